@@ -1,0 +1,67 @@
+// torch.ops.opforge. Every operator writes into tensors that it is given, and returns nothing.
+#include "adapter.h"
+
+namespace opforge::pytorch {
+namespace {
+
+// Schemas are flat, so these spell out the structs of options.
+
+void flat_moe_topk(const Context& ctx, const Tensor& topk_weights, const Tensor& topk_ids,
+                   const Tensor& logits, int64_t top_k, Scoring scoring, bool renormalize,
+                   const OptionalTensor& bias, int64_t num_groups,
+                   std::optional<int64_t> top_groups, float scale) {
+  moe_topk(ctx, topk_weights, topk_ids, logits, top_k,
+           {scoring, renormalize, bias, num_groups, top_groups, scale});
+}
+
+void flat_fused_moe(const Context& ctx, const Tensor& out, const Tensor& x, const Tensor& w13,
+                    const Tensor& w2, const Tensor& topk_weights, const Tensor& topk_ids,
+                    Activation activation, int64_t expert_offset, const OptionalTensor& shared_w13,
+                    const OptionalTensor& shared_w2, const OptionalTensor& shared_token_weights) {
+  MoeOptions options{activation, expert_offset, {}};
+  if (shared_w13 && shared_w2) {
+    options.shared = SharedExpert{*shared_w13, *shared_w2, shared_token_weights};
+  } else if (shared_w13 || shared_w2 || shared_token_weights) {
+    throw InvalidArgument("fused_moe: a shared expert must have both w13 and w2, got a part of one");
+  }
+  fused_moe(ctx, out, x, w13, w2, topk_weights, topk_ids, options);
+}
+
+// clang-format off
+[[maybe_unused]] const bool registered = [] {
+  bind<copy>("copy(Tensor(a!) out, Tensor x) -> ()");
+  bind<gather_rows>("gather_rows(Tensor(a!) out, Tensor x, Tensor indices) -> ()");
+  bind<vector_add>("vector_add(Tensor(a!) out, Tensor a, Tensor b) -> ()");
+  bind<relu>("relu(Tensor(a!) out, Tensor x, float negative_slope) -> ()");
+  bind<act_and_mul>("act_and_mul(Tensor(a!) out, Tensor x, str activation) -> ()");
+  bind<silu_and_mul>("silu_and_mul(Tensor(a!) out, Tensor x) -> ()");
+  bind<gelu_and_mul>("gelu_and_mul(Tensor(a!) out, Tensor x) -> ()");
+  bind<gelu_tanh_and_mul>("gelu_tanh_and_mul(Tensor(a!) out, Tensor x) -> ()");
+  bind<reduce_sum>("reduce_sum(Tensor(a!) out, Tensor x) -> ()");
+  bind<reduce_max>("reduce_max(Tensor(a!) out, Tensor x) -> ()");
+  bind<softmax>("softmax(Tensor(a!) out, Tensor x) -> ()");
+
+  bind<rms_norm>("rms_norm(Tensor(a!) out, Tensor x, Tensor weight, float eps, float weight_offset) -> ()");
+  bind<fused_add_rms_norm>("fused_add_rms_norm(Tensor(a!) x, Tensor(b!) residual, Tensor weight, float eps, float weight_offset) -> ()");
+  bind<residual_rms_norm>("residual_rms_norm(Tensor(a!) out, Tensor(b!) residual_out, Tensor x, Tensor? residual, Tensor weight, float eps, Tensor? bias, float weight_offset) -> ()");
+  bind<gated_rms_norm>("gated_rms_norm(Tensor(a!) out, Tensor x, Tensor gate, Tensor weight, float eps) -> ()");
+
+  bind<rotary_embedding>("rotary_embedding(Tensor positions, Tensor(a!) query, Tensor(b!)? key, int head_dim, Tensor cos_sin_cache, bool is_neox, Tensor? position_axes) -> ()");
+  bind<reshape_paged_cache>("reshape_paged_cache(Tensor key, Tensor? value, Tensor(a!) key_cache, Tensor(b!)? value_cache, Tensor slot_mapping, Tensor? k_scale, Tensor? v_scale) -> ()");
+  bind<block_copy>("block_copy(Tensor(a!)[] key_caches, Tensor(b!)[] value_caches, Tensor block_mapping) -> ()");
+
+  bind<linear>("linear(Tensor(a!) out, Tensor x, Tensor weight, Tensor? bias) -> ()");
+  bind<batched_gemm>("batched_gemm(Tensor(a!) out, Tensor a, Tensor b) -> ()");
+  bind<group_gemm>("group_gemm(Tensor(a!) out, Tensor x, Tensor weight, Tensor tokens_per_expert, Tensor? dst_to_src) -> ()");
+
+  bind<flat_moe_topk>("moe_topk(Tensor(a!) topk_weights, Tensor(b!) topk_ids, Tensor logits, int top_k, str scoring, bool renormalize, Tensor? bias, int num_groups, int? top_groups, float scale) -> ()");
+  bind<moe_compute_index>("moe_compute_index(Tensor(a!) src_to_dst, Tensor(b!) dst_to_src, Tensor(c!) tokens_per_expert, Tensor topk_ids, int num_experts) -> ()");
+  bind<moe_expand>("moe_expand(Tensor(a!) out, Tensor x, Tensor dst_to_src, int top_k) -> ()");
+  bind<moe_combine>("moe_combine(Tensor(a!) out, Tensor y, Tensor topk_weights) -> ()");
+  bind<flat_fused_moe>("fused_moe(Tensor(a!) out, Tensor x, Tensor w13, Tensor w2, Tensor topk_weights, Tensor topk_ids, str activation, int expert_offset, Tensor? shared_w13, Tensor? shared_w2, Tensor? shared_token_weights) -> ()");
+  return true;
+}();
+// clang-format on
+
+}  // namespace
+}  // namespace opforge::pytorch

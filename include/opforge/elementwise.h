@@ -1,0 +1,32 @@
+#pragma once
+
+#include "opforge/context.h"
+
+namespace opforge {
+
+enum class Activation : uint8_t { silu, gelu, gelu_tanh };
+
+/// out = x, with any strides on both sides. Casts among float32, float16 and bfloat16.
+OPFORGE_API void copy(const Context& ctx, const Tensor& out, const Tensor& x);
+
+/// out[i...] = x[indices[i...]] for x [num_rows, width]. A negative index gives a row of zeros.
+OPFORGE_API void gather_rows(const Context& ctx, const Tensor& out, const Tensor& x,
+                             const Tensor& indices);
+
+/// out = a + b, all of one shape.
+OPFORGE_API void vector_add(const Context& ctx, const Tensor& out, const Tensor& a,
+                            const Tensor& b);
+
+/// out = x where x is not negative, else x * negative_slope.
+OPFORGE_API void relu(const Context& ctx, const Tensor& out, const Tensor& x,
+                      float negative_slope = 0.0f);
+
+/// out [..., d] = activation(x[..., :d]) * x[..., d:].
+OPFORGE_API void act_and_mul(const Context& ctx, const Tensor& out, const Tensor& x,
+                             Activation activation);
+
+OPFORGE_API void silu_and_mul(const Context& ctx, const Tensor& out, const Tensor& x);
+OPFORGE_API void gelu_and_mul(const Context& ctx, const Tensor& out, const Tensor& x);
+OPFORGE_API void gelu_tanh_and_mul(const Context& ctx, const Tensor& out, const Tensor& x);
+
+}  // namespace opforge

@@ -1,0 +1,65 @@
+// What the library found on this machine, and the settings that steer kernel selection.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "opforge/tensor.h"
+
+namespace opforge {
+
+/// Families of kernels. A GPU runs its own tier and those below it, down to `simt`.
+enum class Tier : uint8_t { cpu, simt, sm80, sm90 };
+
+/// Instruction sets of the `cpu` tier. Every processor but x86-64 uses `baseline`.
+enum class Isa : uint8_t { baseline, avx2, avx512, avx512_bf16 };
+
+struct Settings {
+  Tier max_tier = Tier::sm90;      ///< OPFORGE_TIER
+  Isa max_isa = Isa::avx512_bf16;  ///< OPFORGE_ISA
+  bool debug = false;              ///< OPFORGE_DEBUG: check a GPU's indices on the host.
+  bool dependent_launch = true;    ///< OPFORGE_DEPENDENT_LAUNCH: overlap consecutive kernels.
+};
+
+/// The calling thread's settings, which start from the environment.
+OPFORGE_API Settings& settings();
+
+/// All that the tuning rules know about a device.
+struct DeviceInfo {
+  const char* name = "";
+  Tier tier = Tier::cpu;  ///< The best that both the device and this build have.
+  Isa isa = Isa::baseline;
+  int num_units = 1;  ///< Multiprocessors, or CPU threads.
+  int warp_size = 32;
+  int64_t shared_bytes = 0;  ///< The most that one block can have.
+  int64_t l2_bytes = 0;
+  bool dependent_launch = false;
+};
+
+OPFORGE_API DeviceInfo describe(Device device);
+
+/// Zero where there is no driver, or the library was built without CUDA.
+OPFORGE_API int num_gpus();
+
+/// The kernels of the calling thread's latest operator, in order of first launch.
+OPFORGE_API const std::vector<std::string_view>& last_kernels();
+
+struct BuildInfo {
+  const char* version;
+  const char* compiler;
+  const char* cuda_version;        ///< Empty without CUDA.
+  const char* cuda_architectures;  ///< Empty without CUDA.
+  std::vector<Tier> tiers;
+};
+
+OPFORGE_API BuildInfo build_info();
+
+OPFORGE_API const char* name_of(DType dtype);
+OPFORGE_API const char* name_of(Tier tier);
+OPFORGE_API const char* name_of(Isa isa);
+OPFORGE_API Tier parse_tier(std::string_view name);
+OPFORGE_API Isa parse_isa(std::string_view name);
+
+}  // namespace opforge

@@ -1,0 +1,63 @@
+"""Operators for LLM inference, on NVIDIA GPUs and CPUs. Results carry no gradient."""
+
+from opforge._integrations.patch import PatchReport, patch
+from opforge._ops.cache import block_copy, reshape_paged_cache, rotary_embedding
+from opforge._ops.elementwise import (
+    act_and_mul,
+    copy,
+    gather_rows,
+    gelu_and_mul,
+    gelu_tanh_and_mul,
+    relu,
+    silu_and_mul,
+    vector_add,
+)
+from opforge._ops.gemm import batched_gemm, group_gemm, linear
+from opforge._ops.moe import (
+    SharedExpert,
+    fused_moe,
+    moe_combine,
+    moe_compute_index,
+    moe_expand,
+    moe_topk,
+)
+from opforge._ops.norm import fused_add_rms_norm, gated_rms_norm, residual_rms_norm, rms_norm
+from opforge._ops.reduce import reduce_max, reduce_sum, softmax
+from opforge._runtime import build_info as _build_info
+from opforge._runtime import last_kernels, override
+
+__version__ = _build_info().version
+
+__all__ = [
+    "PatchReport",
+    "SharedExpert",
+    "act_and_mul",
+    "batched_gemm",
+    "block_copy",
+    "copy",
+    "fused_add_rms_norm",
+    "fused_moe",
+    "gated_rms_norm",
+    "gather_rows",
+    "gelu_and_mul",
+    "gelu_tanh_and_mul",
+    "group_gemm",
+    "last_kernels",
+    "linear",
+    "moe_combine",
+    "moe_compute_index",
+    "moe_expand",
+    "moe_topk",
+    "override",
+    "patch",
+    "reduce_max",
+    "reduce_sum",
+    "relu",
+    "reshape_paged_cache",
+    "residual_rms_norm",
+    "rms_norm",
+    "rotary_embedding",
+    "silu_and_mul",
+    "softmax",
+    "vector_add",
+]

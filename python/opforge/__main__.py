@@ -1,0 +1,3 @@
+from opforge._cli import main
+
+raise SystemExit(main())

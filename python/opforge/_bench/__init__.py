@@ -1,0 +1,1 @@
+"""`opforge bench`: each operator checked, then timed beside its peers."""

@@ -1,0 +1,76 @@
+"""Measures one row."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from statistics import mean
+
+import torch
+
+import opforge
+from opforge._bench.peers import peers_of
+from opforge._bench.rows import Row, bytes_moved, operations
+from opforge._bench.timing import time_calls
+from opforge._checks.cases import run, verify
+from opforge._checks.compare import Mismatch
+from opforge._checks.samples import Arguments, Samples
+
+# Input sets together exceed this, and so the last cache, unless that takes too many of them.
+_ROTATED_BYTES = 128 << 20
+_MOST_SETS = 128
+
+
+@dataclass
+class Measurement:
+    name: str
+    op: str
+    kernels: list[str] = field(default_factory=list)
+    bytes: float = 0
+    operations: float = 0
+    time_us: float | None = None
+    peers_us: dict[str, float] = field(default_factory=dict)
+    peers_failed: dict[str, str] = field(default_factory=dict)
+    wrong: str | None = None
+    skipped: str | None = None
+
+
+def _input_sets(row: Row, first: Arguments, samples: Samples, bytes_per_set: int) -> list[Arguments]:
+    count = min(_ROTATED_BYTES // bytes_per_set + 1, _MOST_SETS)
+    if row.op != "fused_moe":
+        return [first] + [row.case.arguments(row.op, samples) for _ in range(count - 1)]
+    # One layer's weights, under several routings. Small calls get more, to touch most experts.
+    num_tokens, num_experts, top_k, hidden_size, _ = row.case.sizes
+    return [
+        {
+            **first,
+            "x": samples.normal(num_tokens, hidden_size),
+            **samples.routing(num_tokens, num_experts, top_k),
+        }
+        for _ in range(16 if num_tokens * top_k < num_experts else 2)
+    ]
+
+
+def measure(row: Row, device: torch.device, dtype: torch.dtype, with_compile: bool) -> Measurement:
+    """Check the row's result, and if it is right, time it and its peers."""
+    result = Measurement(row.name, row.op)
+    samples = Samples(device, dtype)
+    try:
+        first = row.case.arguments(row.op, samples)
+        verify(row.op, first)
+        result.kernels = opforge.last_kernels()
+        outputs = run(row.op, first)
+        sets = _input_sets(row, first, samples, bytes_moved(row.op, first, outputs))
+        result.bytes = mean(bytes_moved(row.op, arguments, outputs) for arguments in sets)
+        result.operations = operations(row.op, first, outputs)
+        result.time_us = time_calls([partial(getattr(opforge, row.op), **a) for a in sets], device)
+    except Mismatch as error:
+        result.wrong = str(error)
+        return result
+    except torch.OutOfMemoryError:
+        result.skipped = "too large for this device"
+        return result
+    for name, peer in peers_of(row.op, with_compile).items():
+        try:
+            result.peers_us[name] = time_calls([peer(**a) for a in sets], device)
+        except (RuntimeError, AttributeError) as error:  # Not every PyTorch has it for every device.
+            result.peers_failed[name] = str(error).partition("\n")[0]
+    return result

@@ -1,0 +1,159 @@
+"""The same work in PyTorch, for the options that the rows use.
+
+A peer takes an operator's arguments and returns the call to time. What it does before returning is
+not timed: the MoE peers get their sort, and the loops their counts on the host, for free.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Call = Callable[[], Any]
+Peer = Callable[..., Call]
+
+
+def _rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+    return F.rms_norm(x, weight.shape, weight, 1e-6)
+
+
+def _fused_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    return _rms_norm(residual.add_(x), weight), residual
+
+
+def _residual_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: None) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return _rms_norm(total, weight), total
+
+
+def _act_and_mul(x: Tensor, activation: str = "silu") -> Tensor:
+    gate, up = x.chunk(2, dim=-1)
+    if activation == "silu":
+        return F.silu(gate) * up
+    return F.gelu(gate, approximate="tanh" if activation == "gelu_tanh" else "none") * up
+
+
+def _rotary_embedding(
+    positions: Tensor, query: Tensor, key: Tensor, head_dim: int, cos_sin_cache: Tensor, **_: None
+) -> list[Tensor]:
+    cos, sin = cos_sin_cache[positions, None].to(query.dtype).chunk(2, dim=-1)
+    turned = []
+    for x in (query, key):
+        a, b = x.view(len(x), -1, head_dim).chunk(2, dim=-1)
+        turned.append(torch.cat((a * cos - b * sin, b * cos + a * sin), dim=-1).view_as(x))
+    return turned
+
+
+def _reshape_paged_cache(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor
+) -> list[Tensor]:
+    key_cache.flatten(0, 1).index_copy_(0, slot_mapping, key)
+    value_cache.flatten(0, 1).index_copy_(0, slot_mapping, value)
+    return [key_cache, value_cache]
+
+
+def _block_copy(
+    key_caches: list[Tensor], value_caches: list[Tensor], block_mapping: Tensor
+) -> list[Tensor]:
+    sources, destinations = block_mapping.unbind(1)
+    pools = key_caches + value_caches
+    return [pool.index_copy_(0, destinations, pool.index_select(0, sources)) for pool in pools]
+
+
+def _moe_topk(logits: Tensor, top_k: int, bias: None) -> tuple[Tensor, Tensor]:
+    best = logits.topk(top_k)
+    return best.values.softmax(-1, dtype=torch.float32), best.indices
+
+
+def _moe_compute_index(topk_ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    ids = topk_ids.flatten()
+    order = ids.argsort(stable=True)
+    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(ids), device=ids.device))
+    return places, order, ids.new_zeros(num_experts).index_add_(0, ids, torch.ones_like(ids))
+
+
+def _moe_combine(y: Tensor, topk_weights: Tensor) -> Tensor:
+    return torch.bmm(topk_weights[:, None].to(y.dtype), y.view(*topk_weights.shape, -1))[:, 0]
+
+
+_EAGER: dict[str, Callable[..., Any]] = {
+    "copy": lambda x: x.clone(),
+    "gather_rows": lambda x, indices: F.embedding(indices, x),
+    "vector_add": lambda a, b: a + b,
+    "relu": lambda x: x.relu(),
+    "reduce_sum": lambda x: x.sum(-1),
+    "reduce_max": lambda x: x.amax(-1),
+    "softmax": lambda x: x.softmax(-1),
+    "rms_norm": _rms_norm,
+    "fused_add_rms_norm": _fused_add_rms_norm,
+    "residual_rms_norm": _residual_rms_norm,
+    "gated_rms_norm": lambda x, gate, weight: _rms_norm(x, weight) * F.silu(gate),
+    "act_and_mul": _act_and_mul,
+    "silu_and_mul": _act_and_mul,
+    "gelu_and_mul": partial(_act_and_mul, activation="gelu"),
+    "gelu_tanh_and_mul": partial(_act_and_mul, activation="gelu_tanh"),
+    "rotary_embedding": _rotary_embedding,
+    "reshape_paged_cache": _reshape_paged_cache,
+    "block_copy": _block_copy,
+    "linear": lambda x, weight, bias: F.linear(x, weight, bias),
+    "batched_gemm": lambda a, b: torch.bmm(a, b),
+    "moe_topk": _moe_topk,
+    "moe_compute_index": _moe_compute_index,
+    "moe_expand": lambda x, dst_to_src, top_k: x.index_select(0, dst_to_src // top_k),
+    "moe_combine": _moe_combine,
+}
+
+# From the counts of rows per expert to a grouped product of rows and weights.
+Grouped = Callable[[Tensor], Callable[[Tensor, Tensor], Tensor]]
+
+
+def _grouped_mm(counts: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+    ends = counts.cumsum(0).int()
+    return lambda x, weight: torch._grouped_mm(x, weight.mT, ends)
+
+
+def _mm_loop(counts: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+    ends = counts.cumsum(0).tolist()
+    runs = [(e, slice(ends[e] - n, ends[e])) for e, n in enumerate(counts.tolist()) if n]
+
+    def product(x: Tensor, weight: Tensor) -> Tensor:
+        out = x.new_empty((len(x), weight.shape[1]))
+        for expert, rows in runs:
+            torch.mm(x[rows], weight[expert].T, out=out[rows])
+        return out
+
+    return product
+
+
+def _group_gemm(
+    grouped: Grouped, x: Tensor, weight: Tensor, tokens_per_expert: Tensor, dst_to_src: None
+) -> Call:
+    return partial(grouped(tokens_per_expert), x, weight)
+
+
+def _fused_moe(
+    grouped: Grouped, x: Tensor, w13: Tensor, w2: Tensor, topk_weights: Tensor, topk_ids: Tensor
+) -> Call:
+    places, order, counts = _moe_compute_index(topk_ids, len(w13))
+    tokens, product = order // topk_ids.shape[1], grouped(counts)
+    weights = topk_weights.to(x.dtype)
+
+    def layer() -> Tensor:
+        y = product(_act_and_mul(product(x.index_select(0, tokens), w13)), w2)
+        return _moe_combine(y.index_select(0, places), weights)
+
+    return layer
+
+
+def peers_of(op: str, with_compile: bool = False) -> dict[str, Peer]:
+    if op in ("group_gemm", "fused_moe"):
+        pipeline = _group_gemm if op == "group_gemm" else _fused_moe
+        return {"_grouped_mm": partial(pipeline, _grouped_mm), "mm loop": partial(pipeline, _mm_loop)}
+    functions = {"eager": _EAGER[op]}
+    if with_compile:
+        torch.compiler.reset()
+        functions["compiled"] = torch.compile(_EAGER[op], dynamic=False)
+    return {name: partial(partial, function) for name, function in functions.items()}

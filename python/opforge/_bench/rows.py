@@ -1,0 +1,128 @@
+"""The rows of the table, and the work that each must do at the least."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from opforge._checks.cases import Case, tensors_in
+from opforge._checks.samples import Arguments
+
+
+class Row(NamedTuple):
+    name: str
+    op: str
+    case: Case
+
+
+# Experts, top-k, hidden size and expert width.
+_MODELS = {
+    "qwen35": (256, 8, 2048, 512),
+    "qwen3": (128, 8, 2048, 768),
+    "mixtral": (8, 2, 4096, 14336),
+    "wide": (16, 2, 3584, 4736),
+    "small": (16, 2, 2048, 512),
+}
+
+
+def _row(op: str, *sizes: int, **options: object) -> Row:
+    """Named after its operator, its sizes, and the options that are switched on."""
+    flags = [name for name, value in options.items() if value is True]
+    return Row("/".join([op, *map(str, sizes), *flags]), op, Case(*sizes, **options))
+
+
+def _moe(model: str, *token_counts: int) -> list[Row]:
+    return [Row(f"moe/{model}/{n}", "fused_moe", Case(n, *_MODELS[model])) for n in token_counts]
+
+
+def _other_rows(tokens: int, experts: int, slots: int) -> list[Row]:
+    """One row for each operator that has no row of its own for a device."""
+    return [
+        _row("residual_rms_norm", tokens, 4096),
+        _row("gated_rms_norm", tokens * 32, 128),
+        _row("act_and_mul", tokens * 8, 1024, activation="silu"),
+        _row("gelu_and_mul", tokens, 9472),
+        _row("gelu_tanh_and_mul", tokens, 9472),
+        _row("reduce_max", tokens, 4096),
+        _row("copy", tokens, 4096),
+        _row("gather_rows", tokens, tokens * 4, 2048),
+        _row("vector_add", tokens, 4096),
+        _row("relu", tokens, 4096),
+        _row("rotary_embedding", tokens, 32, 8, 128),
+        _row("reshape_paged_cache", tokens, 8, 128),
+        _row("block_copy", tokens // 128, 32, 16, 8, 128),
+        _row("batched_gemm", experts // 8, 256, 1024, 1024),
+        _row("batched_gemm", experts // 8, 256, 1024, 1024, transposed=True),
+        _row("moe_topk", tokens, 256, 8),
+        _row("moe_compute_index", tokens, 256, 8),
+        _row("moe_expand", tokens // 2, 8, 2048),
+        _row("group_gemm", slots, experts, 1024, 2048),
+        _row("moe_combine", tokens // 2, 8, 2048),
+    ]
+
+
+def rows_for(device: torch.device) -> list[Row]:
+    if device.type == "cpu":
+        return [
+            *_moe("small", 1, 16, 256),
+            _row("linear", 1, 12288, 2048),
+            _row("linear", 16, 2048, 4096),
+            _row("linear", 256, 2048, 2048),
+            _row("rms_norm", 200, 3584),
+            _row("rms_norm", 16384, 128),
+            _row("fused_add_rms_norm", 512, 4096),
+            _row("silu_and_mul", 200, 9472),
+            _row("softmax", 1, 248320),
+            _row("softmax", 512, 4096),
+            _row("reduce_sum", 1, 2**24),
+            *_other_rows(512, 16, 512),
+        ]
+    return [
+        *_moe("qwen35", 1, 16, 128, 1024, 8192),
+        *_moe("qwen3", 1, 8192),
+        *_moe("mixtral", 1, 8192),
+        *_moe("wide", 1024, 8192),
+        _row("linear", 1, 12288, 2048),
+        _row("linear", 1, 2048, 4096),
+        _row("linear", 16, 2048, 4096),
+        _row("linear", 1, 256, 2048),
+        _row("linear", 1, 248320, 2048),
+        _row("linear", 8192, 8192, 8192),
+        _row("rms_norm", 200, 3584),
+        _row("rms_norm", 16384, 4096),
+        _row("rms_norm", 262144, 128),
+        _row("fused_add_rms_norm", 16384, 4096),
+        _row("silu_and_mul", 200, 9472),
+        _row("silu_and_mul", 16384, 9472),
+        _row("softmax", 1, 248320),
+        _row("softmax", 16384, 4096),
+        _row("reduce_sum", 1, 2**27),
+        *_other_rows(16384, 256, 65536),
+    ]
+
+
+def _size(value: object) -> int:
+    return sum(tensor.nbytes for tensor in tensors_in(value))
+
+
+def bytes_moved(op: str, a: Arguments, outputs: list[Tensor]) -> int:
+    """Each input that is needed read once, and each output written once."""
+    if op == "fused_moe":
+        used = len(a["topk_ids"].unique())
+        return used * _size([a["w13"][0], a["w2"][0]]) + _size([a["x"], outputs])
+    if op == "gather_rows":
+        return len(a["indices"].unique()) * _size(a["x"][0]) + _size(outputs)
+    if op == "reshape_paged_cache":
+        return 2 * _size([a["key"], a["value"]])
+    if op == "block_copy":
+        return len(a["block_mapping"].unique()) * _size([pool[0] for pool in outputs])
+    return _size([a, outputs])
+
+
+def operations(op: str, a: Arguments, outputs: list[Tensor]) -> int:
+    """Floating-point operations of matrix products. Other arithmetic is not counted."""
+    if op == "fused_moe":
+        return int(6 * a["topk_ids"].numel() * a["w2"][0].numel())
+    if op in ("linear", "group_gemm", "batched_gemm"):
+        return int(2 * outputs[0].numel() * a["a" if op == "batched_gemm" else "x"].shape[-1])
+    return 0

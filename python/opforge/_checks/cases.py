@@ -1,0 +1,131 @@
+"""The table of operators, and for each the calls that reach all of its kernels and options."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+import opforge
+from opforge._checks import reference
+from opforge._checks.compare import compare
+from opforge._checks.samples import Arguments, Samples
+
+
+class Case:
+    """Sizes and options for the method of `Samples` that is named after an operator."""
+
+    def __init__(self, *sizes: int, **options: Any) -> None:
+        self.sizes, self.options = sizes, options
+
+    def __str__(self) -> str:
+        return "/".join([*map(str, self.sizes), *(f"{k}={v}" for k, v in self.options.items())])
+
+    def arguments(self, op: str, samples: Samples) -> Arguments:
+        made: Arguments = getattr(samples, op)(*self.sizes, **self.options)
+        return made
+
+
+_ROWS = [Case(6, 256), Case(2, 3, 102), Case(3, 4096), Case(300, 8), Case(2, 40000)]
+_REDUCTIONS = [*_ROWS, Case(3, 70001), Case(5, 70, 9, dim=1)]
+
+# An operator's first case is small, starts with its number of rows or tokens, and has the optional
+# tensors: the tests vary that one in every way.
+CASES: dict[str, list[Case]] = {
+    "copy": _ROWS,
+    "gather_rows": [Case(6, 11, 256), Case(70, 5, 33)],
+    "vector_add": [*_ROWS, Case(7)],
+    "relu": [*_ROWS, Case(7, 33, negative_slope=0.1)],
+    "reduce_sum": [*_REDUCTIONS, Case(300, 301, dim=None)],
+    "reduce_max": [*_REDUCTIONS, Case(300, 301, dim=None)],
+    "softmax": _REDUCTIONS,
+    "rms_norm": [*_ROWS, Case(5, 8192, fp32_weight=True, weight_offset=1.0, eps=0.1)],
+    "fused_add_rms_norm": [*_ROWS, Case(5, 576, weight_offset=1.0)],
+    "residual_rms_norm": [Case(6, 256, with_bias=True), *_ROWS[1:], Case(5, 576, residual=None)],
+    "gated_rms_norm": [*_ROWS, Case(4, 32, 128, fp32_weight=True)],
+    "act_and_mul": [Case(6, 256, activation=name) for name in ("silu", "gelu", "gelu_tanh")],
+    "silu_and_mul": [*_ROWS, Case(3, 6840)],
+    "gelu_and_mul": _ROWS[:3],
+    "gelu_tanh_and_mul": _ROWS[:3],
+    "rotary_embedding": [
+        Case(6, 4, 2, 128, rot=64),
+        Case(33, 7, 1, 64, is_neox=False, fp32_table=False),
+        Case(5, 3, 0, 50, rot=38, is_neox=False),
+        Case(9, 4, 2, 256, rot=64, axes=3),
+        Case(9, 4, 2, 24, axes=3, is_neox=False),
+    ],
+    "reshape_paged_cache": [
+        Case(6, 2, 64),
+        Case(40, 3, 128, e4m3=True),
+        Case(40, 3, 21, block_size=5, e4m3=True),
+        Case(19, 1, 20, block_size=1, value=None, value_cache=None),
+    ],
+    "block_copy": [Case(6, 2, 4, 2, 32), Case(3, 1, 5, 3, value_caches=None), Case(2, 180, 8)],
+    "linear": [
+        Case(6, 72, 256, with_bias=True),
+        Case(1, 1000, 2056),
+        Case(16, 130, 520),
+        Case(31, 33, 35, with_bias=True),
+        Case(60, 4099, 136, with_bias=True),
+        Case(700, 2304, 200, with_bias=True),
+        Case(2050, 2040, 72),
+    ],
+    "batched_gemm": [Case(6, 5, 24, 64), Case(3, 70, 33, 45), Case(9, 270, 520, 136, transposed=True)],
+    "group_gemm": [
+        Case(6, 3, 40, 64, scatter=True),
+        Case(90, 300, 33, 45, spare=3),
+        Case(500, 16, 1032, 136, scatter=True, spare=20),
+        Case(5000, 19, 776, 72, spare=1),
+    ],
+    "moe_topk": [
+        Case(6, 64, 4, with_bias=True),
+        Case(70, 256, 8),
+        Case(9, 1024, 40, renormalize=False),
+        Case(9, 7, 7, scoring="sigmoid", renormalize=False, scale=2.5),
+        Case(33, 256, 8, scoring="sigmoid", with_bias=True, num_groups=8, top_groups=4),
+        Case(33, 160, 6, num_groups=8, top_groups=3),
+    ],
+    "moe_compute_index": [Case(6, 8, 2), Case(700, 256, 8), Case(9000, 1500, 10)],
+    "moe_expand": [Case(6, 2, 256), Case(33, 3, 51)],
+    "moe_combine": [Case(6, 2, 256), Case(33, 10, 51)],
+    "fused_moe": [
+        Case(6, 4, 2, 64, 32, shared_width=24),
+        Case(1, 16, 8, 520, 136, shared_width=264, activation="gelu"),
+        Case(3, 64, 4, 128, 64, expert_offset=20),
+        Case(37, 5, 3, 45, 19, shared_width=7, activation="gelu_tanh"),
+        Case(200, 32, 4, 264, 520, expert_offset=3, activation="gelu"),
+        Case(1100, 16, 4, 200, 392, shared_width=136, activation="gelu_tanh"),
+        Case(600, 3, 2, 72, 2056),
+    ],
+}
+
+IN_PLACE = {
+    "fused_add_rms_norm": ("x", "residual"),
+    "rotary_embedding": ("query", "key"),
+    "reshape_paged_cache": ("key_cache", "value_cache"),
+    "block_copy": ("key_caches", "value_caches"),
+}
+
+
+def tensors_in(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
+
+
+def run(op: str, arguments: Arguments) -> list[Tensor]:
+    """Call an operator, and return the tensors that it returned or changed."""
+    returned = getattr(opforge, op)(**arguments)
+    return list(tensors_in([arguments[name] for name in IN_PLACE[op]] if op in IN_PLACE else returned))
+
+
+def expect(op: str, arguments: Arguments) -> reference.Results:
+    results: reference.Results = getattr(reference, op)(**arguments)
+    return results
+
+
+def verify(op: str, arguments: Arguments) -> float:
+    """Return the worst error of one call as a share of its bound, or raise `Mismatch`."""
+    expected = expect(op, arguments)
+    return max(compare(*pair) for pair in zip(run(op, arguments), expected, strict=True))

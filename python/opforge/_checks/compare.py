@@ -1,0 +1,61 @@
+"""Element-by-element comparison, within bounds that follow from the dtype."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+F32 = 2.0**-24
+"""The relative error of one float32 rounding."""
+
+
+class Expected(NamedTuple):
+    """A result in float64, and how far float32 arithmetic may stray before the final rounding.
+
+    Without `slack`, `value` has the result's own dtype and must match bit for bit.
+    """
+
+    value: Tensor
+    slack: Tensor | float | None = None
+
+
+class Mismatch(AssertionError):
+    """A wrong result."""
+
+
+def roundoff(dtype: torch.dtype) -> float:
+    return float(torch.finfo(dtype).eps / 2)
+
+
+def rounding_error(value: Tensor, dtype: torch.dtype) -> Tensor:
+    """The most that rounding to `dtype` moves `value`. Float32 subnormals may be flushed."""
+    floor = max(torch.finfo(dtype).tiny * roundoff(dtype), 2 * torch.finfo(torch.float32).tiny)
+    return value.abs() * roundoff(dtype) + floor
+
+
+def bits(x: Tensor) -> Tensor:
+    return x.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[x.itemsize])
+
+
+def compare(actual: Tensor, expected: Expected) -> float:
+    """Return the worst error as a share of its bound, or raise `Mismatch`."""
+    value, slack = expected
+    if actual.shape != value.shape or (slack is None and actual.dtype != value.dtype):
+        raise Mismatch(f"got {actual.dtype} {list(actual.shape)}, not {value.dtype} {list(value.shape)}")
+    if actual.numel() == 0:
+        return 0.0
+    got = actual.double()
+    if slack is None:
+        share = (bits(actual) != bits(value)) * 2.0
+    else:
+        share = (got - value).abs() / (slack + rounding_error(value.abs() + slack, actual.dtype))
+        share = share.nan_to_num(nan=torch.inf).masked_fill(actual == value.to(actual.dtype), 0)
+    share = share.masked_fill(got.isnan() & value.double().isnan(), 0)
+    worst = float(share.max())
+    if worst > 1:
+        index = tuple(int(i) for i in torch.unravel_index(share.argmax(), share.shape))
+        raise Mismatch(
+            f"{int((share > 1).sum())} of {share.numel()} elements are wrong; at {list(index)} "
+            f"got {float(got[index])}, expected {float(value[index])}"
+        )
+    return worst

@@ -1,0 +1,160 @@
+"""Random arguments for the operators, from their sizes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opforge._ops.moe import SharedExpert
+
+Arguments = dict[str, Any]
+
+
+class Samples:
+    """Each method named after an operator takes sizes and options, and returns its arguments."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, seed: int = 0) -> None:
+        self.device, self.dtype = device, dtype
+        self._generator = torch.Generator(device).manual_seed(seed)
+
+    def normal(self, *shape: int, deviation: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
+        empty = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+        return empty.normal_(0, deviation, generator=self._generator)
+
+    def weights(self, *shape: int) -> Tensor:
+        return self.normal(*shape, deviation=max(shape[-1], 1) ** -0.5)
+
+    def integers(self, limit: int, *shape: int) -> Tensor:
+        return torch.randint(limit, shape, generator=self._generator, device=self.device)
+
+    def distinct(self, limit: int, count: int) -> Tensor:
+        return torch.randperm(limit, generator=self._generator, device=self.device)[:count]
+
+    def routing(self, num_tokens: int, num_experts: int, top_k: int) -> Arguments:
+        best = self.normal(num_tokens, num_experts, dtype=torch.float32).topk(top_k)
+        return {"topk_weights": best.values.softmax(-1), "topk_ids": best.indices.int()}
+
+    def _rows(self, *shape: int, **options: Any) -> Arguments:
+        return {"x": self.normal(*shape), **options}
+
+    copy = relu = reduce_sum = reduce_max = softmax = _rows
+    act_and_mul = silu_and_mul = gelu_and_mul = gelu_tanh_and_mul = _rows
+
+    def gather_rows(self, count: int, num_rows: int, width: int) -> Arguments:
+        return self._rows(num_rows, width, indices=self.integers(num_rows, count))
+
+    def vector_add(self, *shape: int) -> Arguments:
+        return {"a": self.normal(*shape), "b": self.normal(*shape)}
+
+    def rms_norm(self, *shape: int, fp32_weight: bool = False, **options: Any) -> Arguments:
+        weight = self.normal(shape[-1], dtype=torch.float32 if fp32_weight else None)
+        return self._rows(*shape, weight=weight, **options)
+
+    def fused_add_rms_norm(self, *shape: int, **options: Any) -> Arguments:
+        return {**self.rms_norm(*shape), "residual": self.normal(*shape), **options}
+
+    def residual_rms_norm(self, *shape: int, with_bias: bool = False, **options: Any) -> Arguments:
+        bias = self.normal(shape[-1]) if with_bias else None
+        return self.fused_add_rms_norm(*shape, bias=bias, **options)
+
+    def gated_rms_norm(self, *shape: int, **options: Any) -> Arguments:
+        return self.rms_norm(*shape, gate=self.normal(*shape), **options)
+
+    def rotary_embedding(
+        self, num_tokens: int, num_heads: int, num_kv_heads: int, head_dim: int,
+        rot: int | None = None, axes: int = 0, fp32_table: bool = True, **options: Any,
+    ) -> Arguments:
+        half, max_position = (rot or head_dim) // 2, 512
+        frequencies = 1e4 ** -(torch.arange(half, device=self.device) / half)
+        angles = torch.arange(max_position, device=self.device)[:, None] * frequencies
+        table = torch.cat((angles.cos(), angles.sin()), dim=1)
+        return {
+            "positions": self.integers(max_position, *([axes] if axes else []), num_tokens),
+            "query": self.normal(num_tokens, num_heads * head_dim),
+            "key": self.normal(num_tokens, num_kv_heads, head_dim) if num_kv_heads else None,
+            "head_dim": head_dim,
+            "cos_sin_cache": table if fp32_table else table.to(self.dtype),
+            "position_axes": self.integers(axes, half) if axes else None,
+            **options,
+        }
+
+    def reshape_paged_cache(
+        self, num_tokens: int, num_kv_heads: int, head_dim: int, block_size: int = 16,
+        e4m3: bool = False, **options: Any,
+    ) -> Arguments:
+        num_blocks = num_tokens // block_size + 3
+        arguments = {"slot_mapping": self.distinct(num_blocks * block_size, num_tokens)}
+        for name in ("key", "value"):
+            arguments[name] = self.normal(num_tokens, num_kv_heads, head_dim)
+            cache = self.normal(num_blocks, block_size, num_kv_heads, head_dim)
+            arguments[f"{name}_cache"] = cache.to(torch.float8_e4m3fn) if e4m3 else cache
+        if e4m3:
+            arguments["k_scale"] = torch.full((1,), 0.004, device=self.device)
+            arguments["v_scale"] = self.normal(num_kv_heads, dtype=torch.float32).exp()
+        return {**arguments, **options}
+
+    def block_copy(self, num_pairs: int, num_layers: int, *block: int, **options: Any) -> Arguments:
+        num_blocks = 2 * num_pairs + 1
+        blocks = self.distinct(num_blocks, num_blocks)
+        sources = blocks[num_pairs:][self.integers(num_pairs + 1, num_pairs)]
+        return {
+            "key_caches": [self.normal(num_blocks, *block) for _ in range(num_layers)],
+            "value_caches": [self.normal(num_blocks, *block) for _ in range(num_layers)],
+            "block_mapping": torch.stack((sources, blocks[:num_pairs]), dim=1),
+            **options,
+        }
+
+    def linear(self, m: int, n: int, k: int, with_bias: bool = False) -> Arguments:
+        return self._rows(m, k, weight=self.weights(n, k), bias=self.normal(n) if with_bias else None)
+
+    def batched_gemm(self, batch: int, m: int, n: int, k: int, transposed: bool = False) -> Arguments:
+        b = self.weights(batch, n, k).mT
+        return {"a": self.normal(batch, m, k), "b": b if transposed else b.contiguous()}
+
+    def group_gemm(
+        self, m: int, num_experts: int, n: int, k: int, scatter: bool = False, spare: int = 0
+    ) -> Arguments:
+        """The last `spare` rows belong to no expert."""
+        counts = self.integers(num_experts, m).bincount(minlength=num_experts)
+        return {
+            "x": self.normal(m + spare, k),
+            "weight": self.weights(num_experts, n, k),
+            "tokens_per_expert": counts.int(),
+            "dst_to_src": self.distinct(m + spare, m + spare).int() if scatter else None,
+        }
+
+    def moe_topk(
+        self, num_tokens: int, num_experts: int, top_k: int, with_bias: bool = False, **options: Any
+    ) -> Arguments:
+        bias = self.normal(num_experts, deviation=0.1, dtype=torch.float32) if with_bias else None
+        return {"logits": self.normal(num_tokens, num_experts), "top_k": top_k, "bias": bias, **options}
+
+    def moe_compute_index(self, num_tokens: int, num_experts: int, top_k: int) -> Arguments:
+        ids = self.routing(num_tokens, num_experts, top_k)["topk_ids"]
+        return {"topk_ids": ids, "num_experts": num_experts}
+
+    def moe_expand(self, num_tokens: int, top_k: int, hidden_size: int) -> Arguments:
+        order = self.distinct(num_tokens * top_k, num_tokens * top_k).int()
+        return self._rows(num_tokens, hidden_size, dst_to_src=order, top_k=top_k)
+
+    def moe_combine(self, num_tokens: int, top_k: int, hidden_size: int) -> Arguments:
+        weights = self.routing(num_tokens, top_k, top_k)["topk_weights"]
+        return {"y": self.normal(num_tokens * top_k, hidden_size), "topk_weights": weights}
+
+    def fused_moe(
+        self, num_tokens: int, num_experts: int, top_k: int, hidden_size: int, width: int,
+        shared_width: int = 0, **options: Any,
+    ) -> Arguments:
+        if shared_width:
+            options["shared"] = SharedExpert(
+                self.weights(2 * shared_width, hidden_size),
+                self.weights(hidden_size, shared_width),
+                self.normal(num_tokens, 1).sigmoid(),
+            )
+        return {
+            "x": self.normal(num_tokens, hidden_size),
+            "w13": self.weights(num_experts, 2 * width, hidden_size),
+            "w2": self.weights(num_experts, hidden_size, width),
+            **self.routing(num_tokens, num_experts, top_k),
+            **options,
+        }

@@ -1,0 +1,139 @@
+"""Forward functions for transformers' modules, and which module gets which."""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from opforge._ops.elementwise import Activation, act_and_mul, gather_rows
+from opforge._ops.gemm import linear
+from opforge._ops.moe import fused_moe, moe_topk
+from opforge._ops.norm import gated_rms_norm, rms_norm
+
+
+class Replacement(NamedTuple):
+    forward: Callable[..., Any]
+    operators: str
+
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "SiLU": "silu",
+    "SiLUActivation": "silu",
+    "GELUActivation": "gelu",
+    "GELUTanh": "gelu_tanh",
+    "NewGELUActivation": "gelu_tanh",
+}
+
+
+def _activation(module: Any) -> Activation:
+    return _ACTIVATIONS[type(module.act_fn).__name__]
+
+
+def _linear(module: nn.Linear, input: Tensor) -> Tensor:
+    return linear(input, module.weight, module.bias)
+
+
+def _embedding(module: nn.Embedding, input: Tensor) -> Tensor:
+    return gather_rows(module.weight, input)
+
+
+def _norm(module: Any, hidden_states: Tensor) -> Tensor:
+    return rms_norm(hidden_states, module.weight, module.variance_epsilon)
+
+
+def _offset_norm(module: Any, x: Tensor) -> Tensor:
+    return rms_norm(x, module.weight, module.eps, weight_offset=1.0)
+
+
+def _gated_norm(module: Any, hidden_states: Tensor, gate: Tensor) -> Tensor:
+    return gated_rms_norm(hidden_states, gate, module.weight, module.variance_epsilon)
+
+
+def _mlp(module: Any, x: Tensor) -> Tensor:
+    gate, up = module.gate_proj, module.up_proj
+    if _is_bare_linear(gate) and _is_bare_linear(up):
+        width = gate.out_features
+        both = x.new_empty((*x.shape[:-1], 2 * width))
+        linear(x, gate.weight, gate.bias, out=both[..., :width])
+        linear(x, up.weight, up.bias, out=both[..., width:])
+    else:
+        both = torch.cat((gate(x), up(x)), dim=-1)
+    result: Tensor = module.down_proj(act_and_mul(both, _activation(module)))
+    return result
+
+
+def _is_bare_linear(module: nn.Module) -> bool:
+    """Whether going past the module to its weight skips nothing, such as an adapter or a hook."""
+    is_ours = getattr(module.forward, "func", None) is _linear
+    return is_ours and not module._forward_hooks and not module._forward_pre_hooks
+
+
+def _router(module: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    logits = linear(hidden_states.reshape(-1, module.hidden_dim), module.weight)
+    renormalize = getattr(module, "norm_topk_prob", True)
+    weights, ids = moe_topk(logits, module.top_k, renormalize=renormalize)
+    return logits, weights, ids
+
+
+def _experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    w13, w2 = module.gate_up_proj, module.down_proj
+    return fused_moe(hidden_states, w13, w2, top_k_weights, top_k_index, activation=_activation(module))
+
+
+_FAMILY = "transformers[.].*[.](Llama|Mixtral|Qwen3|Qwen3Moe|Qwen3_5|Qwen3_5Moe)"
+_QWEN35 = "transformers[.].*[.](Qwen3_5|Qwen3_5Moe)"
+
+# The first pattern that matches the whole of a class's qualified name decides. A subclass has a
+# name of its own, so it is never mistaken for its base. Text is a reason to leave the module.
+_RULES: dict[str, Replacement | str | None] = {
+    "torch[.]nn[.].*[.]Linear": Replacement(_linear, "linear"),
+    "torch[.]nn[.].*[.]Embedding": Replacement(_embedding, "gather_rows"),
+    f"{_QWEN35}RMSNorm": Replacement(_offset_norm, "rms_norm"),
+    f"{_QWEN35}RMSNormGated": Replacement(_gated_norm, "gated_rms_norm"),
+    f"{_FAMILY}RMSNorm": Replacement(_norm, "rms_norm"),
+    f"{_FAMILY}MLP": Replacement(_mlp, "linear, act_and_mul"),
+    f"{_FAMILY}TopKRouter": Replacement(_router, "linear, moe_topk"),
+    f"{_FAMILY}Experts": Replacement(_experts, "fused_moe"),
+    f"{_FAMILY}Attention": "attention, apart from its projections and norms",
+    f"{_FAMILY}(Text)?RotaryEmbedding": "the table of rotary angles",
+    f"{_QWEN35}GatedDeltaNet": "Gated DeltaNet, apart from its projections and norm",
+    f"{_FAMILY}DecoderLayer": "residual additions",
+    f"{_QWEN35}SparseMoeBlock": "gating and adding the shared expert",
+    f"{_QWEN35}Vision.*": "the vision encoder, apart from its projections",
+    "transformers[.]activations[.].*|torch[.]nn[.]modules[.]activation[.].*": None,
+}
+
+
+def _obstacle(module: nn.Module, parent: Any, replacement: Replacement) -> str | None:
+    own_forward = module.__dict__.get("forward")
+    if own_forward is not None and getattr(own_forward, "func", None) is not replacement.forward:
+        return "its forward is already replaced, for instance to offload it"
+    for parameter in module.parameters(recurse=False):
+        if type(parameter) is not nn.Parameter:
+            return f"its weights are a {type(parameter).__name__}"
+        if parameter.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+            return f"its weights are {parameter.dtype}"
+        if parameter.device.type not in ("cpu", "cuda"):
+            return f"its weights are on {parameter.device.type}"
+    if hasattr(module, "act_fn") and type(module.act_fn).__name__ not in _ACTIVATIONS:
+        return f"its activation is {type(module.act_fn).__name__}"
+    if getattr(module, "max_norm", None) is not None:
+        return "it renormalises its rows"
+    if replacement.forward is _gated_norm and getattr(module, "activation", "silu") != "silu":
+        return f"its gate is {module.activation}"
+    # Other implementations of the experts need int64 ids, and weights of the model's dtype.
+    if replacement.forward is _router and not isinstance(replacement_for(parent.experts, parent), Replacement):
+        return "its experts are left"
+    return None
+
+
+def replacement_for(module: nn.Module, parent: nn.Module) -> Replacement | str | None:
+    """A replacement, or why there is none, or `None` for a module that only calls others."""
+    name = f"{type(module).__module__}.{type(module).__name__}"
+    for pattern, rule in _RULES.items():
+        if re.fullmatch(pattern, name):
+            return (_obstacle(module, parent, rule) or rule) if isinstance(rule, Replacement) else rule
+    is_leaf = next(module.children(), None) is None
+    return f"no operator for {type(module).__name__}" if is_leaf else None

@@ -1,0 +1,69 @@
+"""Positions and the paged cache. These operators work in place."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from opforge._native import ops
+from opforge._ops.tensors import rows
+
+
+def rotary_embedding(
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor | None,
+    head_dim: int,
+    cos_sin_cache: Tensor,
+    is_neox: bool = True,
+    *,
+    position_axes: Tensor | None = None,
+) -> None:
+    """Rotate `query` and `key` in place.
+
+    Args:
+        positions: [num_tokens], or [axes, num_tokens]. A negative one turns nothing.
+        query: [num_tokens, heads * head_dim] or [num_tokens, heads, head_dim]; `key` likewise.
+        cos_sin_cache: [max_position, rot], cosines then sines. The first `rot` channels turn.
+        is_neox: Pair channel i with i + rot/2, instead of 2i with 2i + 1.
+        position_axes: [rot/2], the axis of `positions` that each frequency follows.
+    """
+    ops.rotary_embedding(positions, query, key, head_dim, rows(cos_sin_cache), is_neox, position_axes)
+
+
+def reshape_paged_cache(
+    key: Tensor,
+    value: Tensor | None,
+    key_cache: Tensor,
+    value_cache: Tensor | None,
+    slot_mapping: Tensor,
+    *,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+) -> None:
+    """Write each token's key and value to block `slot // block_size`, row `slot % block_size`.
+
+    Args:
+        key: [num_tokens, num_kv_heads, head_dim]; `value` likewise.
+        key_cache: [num_blocks, block_size, num_kv_heads, head_dim], with any strides on the first
+            three dimensions; `value_cache` likewise. The dtype of `key`, or float8_e4m3fn.
+        slot_mapping: [num_tokens]. A negative slot is skipped.
+        k_scale: float32, one element or one per head. An e4m3 cache stores `key / k_scale`,
+            saturating; `v_scale` likewise.
+    """
+    ops.reshape_paged_cache(
+        rows(key), rows(value), key_cache, value_cache, slot_mapping, k_scale, v_scale
+    )
+
+
+def block_copy(
+    key_caches: Sequence[Tensor], value_caches: Sequence[Tensor] | None, block_mapping: Tensor
+) -> None:
+    """Copy `pool[source]` to `pool[destination]` in every pool, for each row of `block_mapping`.
+
+    Any pool that is indexed by its first dimension works. `block_mapping` is [n, 2]; a source may
+    repeat, and a row with a negative index is skipped.
+    """
+    for name, pools in (("key_caches", key_caches), ("value_caches", value_caches)):
+        if isinstance(pools, Tensor):
+            raise ValueError(f"block_copy: {name} must be a list of tensors, got one tensor")
+    ops.block_copy(list(key_caches), list(value_caches or ()), block_mapping)

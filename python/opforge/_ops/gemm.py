@@ -1,0 +1,38 @@
+from torch import Tensor
+
+from opforge._native import ops
+from opforge._ops.tensors import result, rows
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None
+) -> Tensor:
+    """Return `x @ weight.T + bias` for `x` [..., K] and `weight` [N, K]."""
+    out = result(out, x, (*x.shape[:-1], *weight.shape[:1]))
+    ops.linear(out, rows(x), rows(weight), rows(bias))
+    return out
+
+
+def batched_gemm(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """Return `a @ b` for [B, M, K] and [B, K, N]. A transposed view `b` is the faster layout."""
+    out = result(out, a, (*a.shape[:-1], *b.shape[-1:]))
+    ops.batched_gemm(out, rows(a), b)
+    return out
+
+
+def group_gemm(
+    x: Tensor,
+    weight: Tensor,
+    tokens_per_expert: Tensor,
+    *,
+    dst_to_src: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Multiply consecutive runs of the rows of `x` [M, K] by their experts' `weight` [E, N, K].
+
+    `tokens_per_expert` [E] gives the runs' lengths and stays on the device. With `dst_to_src` [M],
+    result row p lands at `dst_to_src[p]`. Rows that nothing lands in are zero.
+    """
+    out = result(out, x, (*x.shape[:1], *weight.shape[1:2]))
+    ops.group_gemm(out, rows(x), rows(weight), tokens_per_expert, dst_to_src)
+    return out

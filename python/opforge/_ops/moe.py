@@ -1,0 +1,117 @@
+"""Mixture of experts. A slot is one (token, choice) pair, numbered `token * top_k + choice`."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opforge._native import ops
+from opforge._ops.elementwise import Activation
+from opforge._ops.tensors import result, results, rows
+
+
+class SharedExpert(NamedTuple):
+    """An expert that every token takes.
+
+    Attributes:
+        w13: [2 * width, H], gate rows first.
+        w2: [H, width].
+        token_weights: [T] or [T, 1], multiplying its output; 1 by default.
+    """
+
+    w13: Tensor
+    w2: Tensor
+    token_weights: Tensor | None = None
+
+
+def moe_topk(
+    logits: Tensor,
+    top_k: int,
+    *,
+    scoring: Literal["softmax", "sigmoid"] = "softmax",
+    renormalize: bool = True,
+    bias: Tensor | None = None,
+    num_groups: int = 1,
+    top_groups: int | None = None,
+    scale: float = 1.0,
+    out: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return float32 weights and int32 ids [T, top_k], best first and ties to the lower id.
+
+    Args:
+        logits: [T, E]. NaN counts as `-inf`.
+        renormalize: Make each token's weights sum to 1.
+        bias: [E], added to the scores for the choice only.
+        num_groups: Equal runs of experts. A group scores the sum of its two best biased scores,
+            or without `bias` its best score.
+        top_groups: How many of the best groups compete; all by default.
+        scale: Multiplies the weights last.
+    """
+    shape = (*logits.shape[:-1], max(top_k, 0))
+    weights, ids = results("moe_topk", out, 2)
+    weights = result(weights, logits, shape, torch.float32)
+    ids = result(ids, logits, shape, torch.int32)
+    ops.moe_topk(
+        weights, ids, rows(logits), top_k, scoring, renormalize, rows(bias), num_groups, top_groups, scale
+    )
+    return weights, ids
+
+
+def moe_compute_index(
+    topk_ids: Tensor, num_experts: int, *, out: tuple[Tensor, Tensor, Tensor] | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Stably sort the slots by expert. Return `(src_to_dst, dst_to_src, tokens_per_expert)`.
+
+    A slot whose id is outside [0, num_experts) is dropped: it gets -1 in `src_to_dst`, and
+    `dst_to_src` ends in as many -1s.
+    """
+    sizes = (topk_ids.numel(), topk_ids.numel(), max(num_experts, 0))
+    src_to_dst, dst_to_src, counts = (
+        result(given, topk_ids, (size,), torch.int32)
+        for given, size in zip(results("moe_compute_index", out, 3), sizes, strict=True)
+    )
+    ops.moe_compute_index(src_to_dst, dst_to_src, counts, topk_ids, num_experts)
+    return src_to_dst, dst_to_src, counts
+
+
+def moe_expand(x: Tensor, dst_to_src: Tensor, top_k: int, *, out: Tensor | None = None) -> Tensor:
+    """Row p of the result is token `dst_to_src[p] // top_k` of `x`, or zero for a negative index."""
+    out = result(out, x, (*dst_to_src.shape[:1], *x.shape[-1:]))
+    ops.moe_expand(out, rows(x), dst_to_src, top_k)
+    return out
+
+
+def moe_combine(y: Tensor, topk_weights: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """Return each token's weighted sum [T, H] of `y` [T * top_k, H], which is in slot order."""
+    out = result(out, y, (*topk_weights.shape[:1], *y.shape[-1:]))
+    ops.moe_combine(out, rows(y), rows(topk_weights))
+    return out
+
+
+def fused_moe(
+    x: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    *,
+    activation: Activation = "silu",
+    expert_offset: int = 0,
+    shared: SharedExpert | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The whole expert layer. Each expert's activation and output may be rounded to `x`'s dtype.
+
+    Args:
+        x: [T, H].
+        w13: [E, 2I, H], gate rows first.
+        w2: [E, H, I].
+        topk_weights: [T, top_k], float32 or the dtype of `x`.
+        topk_ids: [T, top_k]. Ids outside [expert_offset, expert_offset + E) add nothing.
+    """
+    out = result(out, x)
+    extra = (rows(shared.w13), rows(shared.w2), shared.token_weights) if shared else (None,) * 3
+    ops.fused_moe(
+        out, rows(x), rows(w13), rows(w2), rows(topk_weights), topk_ids, activation, expert_offset, *extra
+    )
+    return out

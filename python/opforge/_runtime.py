@@ -1,0 +1,111 @@
+"""The build, the devices, and the settings that steer kernel selection."""
+
+import platform
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import torch
+
+from opforge._native import runtime
+
+Tier = Literal["cpu", "simt", "sm80", "sm90"]
+Isa = Literal["baseline", "avx2", "avx512", "avx512_bf16"]
+
+GPU_TIERS: tuple[Tier, ...] = ("simt", "sm80", "sm90")
+ISAS: tuple[Isa, ...] = ("baseline", "avx2", "avx512", "avx512_bf16")
+
+
+class BuildInfo(NamedTuple):
+    version: str
+    compiler: str
+    cuda_version: str
+    cuda_architectures: str
+    tiers: list[Tier]
+
+
+class DeviceInfo(NamedTuple):
+    name: str
+    tier: Tier
+    isa: Isa
+    num_units: int
+    shared_bytes: int
+    l2_bytes: int
+
+
+class Settings(NamedTuple):
+    tier: Tier
+    isa: Isa
+    debug: bool
+    dependent_launch: bool
+
+
+def build_info() -> BuildInfo:
+    return BuildInfo(*runtime.build())
+
+
+def current_settings() -> Settings:
+    return Settings(*runtime.get_settings())
+
+
+def devices() -> list[torch.device]:
+    """The CPU, then each GPU that both this build and PyTorch can use."""
+    count = runtime.gpu_count() if torch.cuda.is_available() else 0
+    return [torch.device("cpu")] + [torch.device("cuda", index) for index in range(count)]
+
+
+def describe(device: torch.device) -> DeviceInfo:
+    if device.type == "cpu":
+        return DeviceInfo(*runtime.device(-1))._replace(name=_processor_name())
+    return DeviceInfo(*runtime.device(device.index or 0))
+
+
+def _processor_name() -> str:
+    with suppress(OSError):
+        if match := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            return match[1]
+    return platform.machine()
+
+
+def variants(device: torch.device) -> dict[str, Settings]:
+    """Settings for each tier of a GPU, or each instruction set of the CPU, up to the current cap."""
+    info, now = describe(device), current_settings()
+    if device.type == "cpu":
+        count = min(ISAS.index(info.isa), ISAS.index(now.isa)) + 1
+        return {isa: now._replace(isa=isa) for isa in ISAS[:count]}
+    if now.tier == "cpu":
+        raise ValueError(f"the tier is capped at cpu, but the device is {device}")
+    count = min(GPU_TIERS.index(info.tier), GPU_TIERS.index(now.tier)) + 1
+    return {tier: now._replace(tier=tier) for tier in GPU_TIERS[:count]}
+
+
+@contextmanager
+def override(
+    *,
+    tier: Tier | None = None,
+    isa: Isa | None = None,
+    debug: bool | None = None,
+    dependent_launch: bool | None = None,
+) -> Iterator[None]:
+    """Change the calling thread's settings within a `with` block.
+
+    Args:
+        tier: The best tier of kernels to use. Default: `OPFORGE_TIER`.
+        isa: The best CPU instruction set to use. Default: `OPFORGE_ISA`.
+        debug: Check a GPU's indices on the host, which synchronises. Default: `OPFORGE_DEBUG`.
+        dependent_launch: Let consecutive kernels overlap. Default: `OPFORGE_DEPENDENT_LAUNCH`.
+    """
+    before = current_settings()
+    wanted = (tier, isa, debug, dependent_launch)
+    runtime.set_settings(*(old if new is None else new for old, new in zip(before, wanted, strict=True)))
+    try:
+        yield
+    finally:
+        runtime.set_settings(*before)
+
+
+def last_kernels() -> list[str]:
+    """The kernels of the calling thread's latest operator. Each name ends in its tier."""
+    return list(runtime.kernels())

@@ -1,0 +1,207 @@
+// A vector of floats. Each *_cpu.cc file is compiled once per instruction set, into the namespace
+// that OPFORGE_ISA names; this is the only header that knows which.
+#pragma once
+
+#include <utility>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#include "core/number.h"
+#include "core/views.h"
+
+namespace opforge::OPFORGE_ISA {
+
+#if defined(__AVX512F__)
+inline constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+inline constexpr int kLanes = 8;
+#else
+inline constexpr int kLanes = 4;
+#endif
+
+#if defined(__AVX512F__) || defined(__aarch64__)
+inline constexpr int kRegisters = 32;
+#else
+inline constexpr int kRegisters = 16;
+#endif
+
+template <class T>
+struct Lanes {
+  typedef T type __attribute__((vector_size(kLanes * sizeof(T))));  // NOLINT(modernize-use-using)
+};
+
+using Vec = Lanes<float>::type;
+using Bits = Lanes<uint32_t>::type;
+
+/// A lane count that is known to be kLanes. A partial vector has an int instead.
+using Full = std::integral_constant<int, kLanes>;
+
+OPFORGE_INLINE Vec broadcast(float value) { return value - Vec{}; }
+
+template <class V>
+OPFORGE_INLINE V load_raw(const void* from) {
+  V value;
+  memcpy(&value, from, sizeof(V));
+  return value;
+}
+
+template <class V>
+OPFORGE_INLINE void store_raw(void* to, V value) {
+  memcpy(to, &value, sizeof(V));
+}
+
+template <class T>
+OPFORGE_INLINE Vec load(const T* from, Full = {}, float /*fill*/ = 0) {
+  if constexpr (std::is_same_v<T, float>) {
+    return load_raw<Vec>(from);
+  } else {
+    [[maybe_unused]] constexpr bool kHalf = std::is_same_v<T, Half>;
+#if defined(__AVX512F__)
+    const auto bits = load_raw<__m256i>(from);
+    return kHalf ? Vec(_mm512_cvtph_ps(bits)) : Vec(Bits(_mm512_cvtepu16_epi32(bits)) << 16);
+#elif defined(__AVX2__)
+    const auto bits = load_raw<__m128i>(from);
+    return kHalf ? Vec(_mm256_cvtph_ps(bits)) : Vec(Bits(_mm256_cvtepu16_epi32(bits)) << 16);
+#else
+    return widen_bits<T, Vec>(__builtin_convertvector(load_raw<Lanes<uint16_t>::type>(from), Bits));
+#endif
+  }
+}
+
+template <class T>
+OPFORGE_INLINE void store(T* to, Vec value, Full = {}) {
+  if constexpr (std::is_same_v<T, float>) {
+    store_raw(to, value);
+#if defined(__AVX512F__)
+  } else if constexpr (std::is_same_v<T, Half>) {
+    store_raw(to, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    store_raw(to, _mm512_cvtepi32_epi16(__m512i(narrow_bits<T, Bits>(value))));
+#elif defined(__AVX2__)
+  } else if constexpr (std::is_same_v<T, Half>) {
+    store_raw(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    const auto bits = __m256i(narrow_bits<T, Bits>(value));
+    store_raw(to, _mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1)));
+#endif
+  } else {
+    using Narrow = typename Lanes<decltype(T::bits)>::type;
+    store_raw(to, __builtin_convertvector(narrow_bits<T, Bits>(value), Narrow));
+  }
+}
+
+/// Reads `count` elements; the other lanes are `fill`.
+template <class T>
+inline Vec load(const T* from, int count, float fill = 0) {
+  T buffer[kLanes];
+  store(buffer, broadcast(fill));
+  memcpy(buffer, from, count * sizeof(T));
+  return load(buffer);
+}
+
+template <class T>
+inline void store(T* to, Vec value, int count) {
+  T buffer[kLanes];
+  store(buffer, value);
+  memcpy(to, buffer, count * sizeof(T));
+}
+
+template <class T, class Count>
+OPFORGE_INLINE Vec load(const Coefficients& from, int64_t offset, Count count) {
+  return from.is_float ? load(static_cast<const float*>(from.data) + offset, count)
+                       : load(static_cast<const T*>(from.data) + offset, count);
+}
+
+/// Calls f(i, count) for each vector of [begin, end). Only the last count can be other than Full.
+template <class F>
+OPFORGE_INLINE void sweep(int64_t begin, int64_t end, F f) {
+  for (; begin + kLanes <= end; begin += kLanes) f(begin, Full{});
+  if (begin < end) f(begin, static_cast<int>(end - begin));
+}
+
+template <class Pick, int... kLane>
+OPFORGE_INLINE Vec shuffle(Vec a, Vec b, Pick pick, std::integer_sequence<int, kLane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, pick(kLane)...);
+#else
+  return __builtin_shuffle(a, b, Bits{static_cast<uint32_t>(pick(kLane))...});
+#endif
+}
+
+/// Lane i of the result is lane pick(i) of a and b laid end to end.
+template <class Pick>
+OPFORGE_INLINE Vec shuffle(Vec a, Vec b, Pick pick) {
+  return shuffle(a, b, pick, std::make_integer_sequence<int, kLanes>{});
+}
+
+/// Half 0 or 1 of a0 b0 a1 b1 ...
+template <int kHalf>
+OPFORGE_INLINE Vec interleave(Vec a, Vec b) {
+  return shuffle(a, b, [](int i) { return kHalf * kLanes / 2 + i / 2 + i % 2 * kLanes; });
+}
+
+/// Combines all lanes with `op`, as a tree.
+template <int kDistance = kLanes / 2, class Op>
+OPFORGE_INLINE float fold(Vec value, Op op) {
+  if constexpr (kDistance == 0) {
+    return value[0];
+  } else {
+    const Vec other = shuffle(value, value, [](int i) { return i ^ kDistance; });
+    return fold<kDistance / 2>(op(value, other), op);
+  }
+}
+
+OPFORGE_INLINE float sum_lanes(Vec value) {
+  return fold(value, [](Vec a, Vec b) { return a + b; });
+}
+
+/// Reduces a row in four independent chains: `add(chain, vector)` extends one, and `op` joins two.
+template <class T, class Op, class Add>
+OPFORGE_INLINE float reduce_row(const T* x, int64_t count, float identity, Op op, Add add) {
+  Vec chains[4] = {broadcast(identity), broadcast(identity), broadcast(identity),
+                   broadcast(identity)};
+  int64_t done = 0;
+  for (; done + 4 * kLanes <= count; done += 4 * kLanes) {
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) chains[i] = add(chains[i], load(x + done + i * kLanes));
+  }
+  sweep(done, count, [&](int64_t i, auto n) { chains[0] = add(chains[0], load(x + i, n, identity)); });
+  return fold(op(op(chains[0], chains[1]), op(chains[2], chains[3])), op);
+}
+
+template <class T, class Op>
+OPFORGE_INLINE float reduce_row(const T* x, int64_t count, float identity, Op op) {
+  return reduce_row(x, count, identity, op, op);
+}
+
+/// Transposes a square in place. Each step exchanges one bit of the row with that bit of the lane.
+template <int kBit = 1>
+OPFORGE_INLINE void transpose(Vec (&rows)[kLanes]) {
+  if constexpr (kBit < kLanes) {
+#pragma GCC unroll 16
+    for (int row = 0; row < kLanes; ++row) {
+      if (row & kBit) continue;
+      const Vec a = rows[row];
+      const Vec b = rows[row + kBit];
+      rows[row] = shuffle(a, b, [](int i) { return i & kBit ? kLanes + i - kBit : i; });
+      rows[row + kBit] = shuffle(a, b, [](int i) { return i & kBit ? kLanes + i : i + kBit; });
+    }
+    transpose<kBit * 2>(rows);
+  }
+}
+
+#if defined(__AVX512F__)
+inline constexpr bool kMayHavePairDot = true;
+/// Adds to each lane the dot product of a pair of bfloat16 in a and in b. Needs Isa::avx512_bf16.
+OPFORGE_INLINE Vec pair_dot(Vec sum, Vec a, Vec b) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+#else
+inline constexpr bool kMayHavePairDot = false;
+Vec pair_dot(Vec sum, Vec a, Vec b);
+#endif
+
+}  // namespace opforge::OPFORGE_ISA

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <limits>
+
+#include "arch/simt/vendor.cuh"
+#include "core/kernel.h"
+
+namespace opforge::simt {
+
+/// Throws DeviceError unless `status` is success.
+void check(cudaError_t status, const char* doing);
+
+/// Starts a kernel that takes one struct and calls await_predecessor().
+template <class Params>
+void launch_grid(void (*kernel)(Params), const Grid& grid, const Launch& launch,
+                 const Params& params) {
+  if (grid.blocks == 0) return;
+  if (grid.blocks > std::numeric_limits<int32_t>::max()) {
+    throw DeviceError("the problem needs more than 2^31 thread blocks");
+  }
+  if (grid.shared_bytes > 48 * 1024) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               static_cast<int>(grid.shared_bytes)),
+          "reserving shared memory");
+  }
+  check(start_kernel(kernel, grid, static_cast<cudaStream_t>(launch.stream),
+                     launch.device.dependent_launch, params),
+        "launching a kernel");
+}
+
+}  // namespace opforge::simt

@@ -1,0 +1,139 @@
+// All that differs between GPU vendors and generations in the simt tier. Each helper has a portable
+// form, or compiles to nothing.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "core/number.h"
+
+#if defined(__NVCC__)
+#define OPFORGE_NVIDIA 1
+#define OPFORGE_GRID_CONSTANT __grid_constant__
+#else
+#define OPFORGE_NVIDIA 0
+#define OPFORGE_GRID_CONSTANT
+#endif
+
+// The compute capability that device code is being compiled for, if NVIDIA's.
+#if OPFORGE_NVIDIA && defined(__CUDA_ARCH__)
+#define OPFORGE_SM __CUDA_ARCH__
+#else
+#define OPFORGE_SM 0
+#endif
+
+#ifndef OPFORGE_WARP_SIZE
+#define OPFORGE_WARP_SIZE 32
+#endif
+
+#define OPFORGE_DEVICE __device__ __forceinline__
+
+namespace opforge::simt {
+
+inline constexpr int kWarpSize = OPFORGE_WARP_SIZE;
+
+/// One bit per lane.
+using LaneMask = std::conditional_t<kWarpSize == 64, uint64_t, uint32_t>;
+inline constexpr LaneMask kAllLanes = ~LaneMask{0};
+
+template <class T>
+OPFORGE_DEVICE T shuffle_xor(T value, int distance) {
+  return __shfl_xor_sync(kAllLanes, value, distance);
+}
+
+template <class T>
+OPFORGE_DEVICE T shuffle(T value, int lane) {
+  return __shfl_sync(kAllLanes, value, lane);
+}
+
+OPFORGE_DEVICE LaneMask ballot(bool vote) { return __ballot_sync(kAllLanes, vote); }
+OPFORGE_DEVICE int count_lanes(LaneMask lanes) { return __popcll(lanes); }
+OPFORGE_DEVICE int first_lane(LaneMask lanes) { return __ffsll(lanes) - 1; }
+
+OPFORGE_DEVICE uint32_t warp_max(uint32_t value) {
+#if OPFORGE_SM >= 800
+  return __reduce_max_sync(kAllLanes, value);
+#else
+  for (int d = kWarpSize / 2; d > 0; d /= 2) value = greatest(value, shuffle_xor(value, d));
+  return value;
+#endif
+}
+
+/// With dependent launch a kernel starts while its predecessor on the stream still runs. Every
+/// kernel calls this before it touches global memory. It then lets its own successor start, which
+/// therefore finds all but this kernel finished.
+OPFORGE_DEVICE void await_predecessor() {
+#if OPFORGE_SM >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+template <class T>
+OPFORGE_DEVICE float widen(T value) {
+#if OPFORGE_SM
+  if constexpr (std::is_same_v<T, Half>) {
+    float result;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(value.bits));
+    return result;
+  }
+#endif
+  return to_float(value);
+}
+
+/// Two 16-bit values in one word, `low` first in memory.
+template <class T>
+OPFORGE_DEVICE uint32_t narrow_pair(float low, float high) {
+  static_assert(sizeof(T) == 2);
+#if OPFORGE_SM >= 800
+  uint32_t pair;
+  if constexpr (std::is_same_v<T, Half>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+#else
+  return narrow_bits<T, uint32_t>(low) | narrow_bits<T, uint32_t>(high) << 16;
+#endif
+}
+
+template <class T>
+OPFORGE_DEVICE T narrow(float value) {
+  if constexpr (sizeof(T) == 2) {
+    return T{static_cast<uint16_t>(narrow_pair<T>(value, 0))};
+  } else {
+    return from_float<T>(value);
+  }
+}
+
+/// The shape of a launch.
+struct Grid {
+  int64_t blocks;
+  dim3 threads;
+  size_t shared_bytes = 0;
+  int cluster = 1;
+};
+
+template <class Params>
+cudaError_t start_kernel(void (*kernel)(Params), const Grid& grid, cudaStream_t stream,
+                         [[maybe_unused]] bool dependent, const Params& params) {
+  const dim3 blocks(static_cast<unsigned>(grid.blocks));
+#if OPFORGE_NVIDIA
+  cudaLaunchAttribute attributes[2] = {};
+  cudaLaunchConfig_t config{blocks, grid.threads, grid.shared_bytes, stream, attributes, 0};
+  if (dependent) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster > 1) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+    attributes[config.numAttrs++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
+  return cudaLaunchKernelEx(&config, kernel, params);
+#else
+  kernel<<<blocks, grid.threads, grid.shared_bytes, stream>>>(params);
+  return cudaGetLastError();
+#endif
+}
+
+}  // namespace opforge::simt

@@ -1,0 +1,70 @@
+// The instructions of the sm80 tier.
+#pragma once
+
+#include "arch/simt/vendor.cuh"
+
+namespace opforge::sm80 {
+
+/// sums[16, 8] += a[16, 16] * b[8, 16]^T. With g = lane / 4 and t = lane % 4, a lane holds the sums
+/// of rows g and g + 8 at columns 2t and 2t + 1.
+template <class T>
+OPFORGE_DEVICE void mma(float4& sums, uint4 a, uint32_t b0, uint32_t b1) {
+#define OPFORGE_MMA(type)                                                                     \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                  \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                  \
+      : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)                                \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, Half>) {
+    OPFORGE_MMA("f16");
+  } else {
+    OPFORGE_MMA("bf16");
+  }
+#undef OPFORGE_MMA
+}
+
+OPFORGE_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+/// Four 8 x 8 matrices. Lane l gives the address of row l % 8 of matrix l / 8.
+OPFORGE_DEVICE uint4 load_matrices(const void* row) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(shared_address(row))
+               : "memory");
+  return m;
+}
+
+/// Starts copying 16 bytes to shared memory, or writing zeros there unless `valid`.
+OPFORGE_DEVICE void copy_async(void* to, const void* from, bool valid) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+               "l"(from), "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+OPFORGE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPending>
+OPFORGE_DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+/// 16 bytes that are read once, and so kept out of the L1.
+OPFORGE_DEVICE uint4 load_once(const void* from) {
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(from));
+  return v;
+}
+
+/// Starts bringing a multiple of 16 bytes into the L2. Unlike a load, this is safe before
+/// await_predecessor(), which is its purpose; so it does nothing without dependent launch.
+OPFORGE_DEVICE void prefetch_early([[maybe_unused]] const void* from, [[maybe_unused]] int bytes) {
+#if OPFORGE_SM >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
+}
+
+}  // namespace opforge::sm80

@@ -1,0 +1,75 @@
+// Weight streaming, for few tokens. Weights go from global memory straight into the 16-row operand
+// of the MMA, and tokens into the 8-row one. A sum over k may take its terms in any order, so each
+// lane loads 16 consecutive bytes of both operands and no shuffle or shared memory is needed.
+#pragma once
+
+#include "arch/sm80/mma.cuh"
+
+namespace opforge::sm80 {
+
+inline constexpr int kSlabRows = 16;
+inline constexpr int kSlabDepth = 128;
+inline constexpr int kMaxStreamWarps = 16;
+
+/// The row of either operand that this lane loads. It also loads weight row stream_row() + 8.
+OPFORGE_DEVICE int stream_row() { return threadIdx.x % 32 / 4; }
+
+/// One warp's 16 weight rows by 128 values of k.
+template <class T>
+class Slab {
+ public:
+  /// Starts loading values from `begin` of this lane's two rows, which are `k` long.
+  OPFORGE_DEVICE Slab(const T* low, const T* high, int begin, int k)
+      : first_(begin + threadIdx.x % 4 * 8), k_(k) {
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) {
+      low_[i] = high_[i] = {};
+      if (first_ + i * 32 < k) {
+        low_[i] = load_once(low + first_ + i * 32);
+        high_[i] = load_once(high + first_ + i * 32);
+      }
+    }
+  }
+
+  /// Adds the product with 8 tokens. `token` is this lane's, or null for zeros.
+  OPFORGE_DEVICE void multiply(float4& sums, const T* token) const {
+    uint4 x[kSteps] = {};
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) {
+      if (token && first_ + i * 32 < k_) x[i] = *reinterpret_cast<const uint4*>(token + first_ + i * 32);
+    }
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) {
+      mma<T>(sums, {low_[i].x, high_[i].x, low_[i].y, high_[i].y}, x[i].x, x[i].y);
+      mma<T>(sums, {low_[i].z, high_[i].z, low_[i].w, high_[i].w}, x[i].z, x[i].w);
+    }
+  }
+
+ private:
+  static constexpr int kSteps = kSlabDepth / 32;
+  int first_, k_;
+  uint4 low_[kSteps], high_[kSteps];
+};
+
+/// The shared memory of sum_over_warps().
+constexpr size_t exchange_bytes(int warps, int count) { return sizeof(float4) * 32 * warps * count; }
+
+/// Adds up all warps' `sums` in a fixed order, and calls done(i, total) in one warp for each.
+template <int kCount, class F>
+OPFORGE_DEVICE void sum_over_warps(const float4 (&sums)[kCount], F done) {
+  extern __shared__ float4 exchange[];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) exchange[i * blockDim.x + threadIdx.x] = sums[i];
+  __syncthreads();
+  for (int i = threadIdx.x / 32; i < kCount; i += blockDim.x / 32) {
+    float4 total = {};
+#pragma unroll 4
+    for (int thread = threadIdx.x % 32; thread < blockDim.x; thread += 32) {
+      const float4 part = exchange[i * blockDim.x + thread];
+      total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
+    }
+    done(i, total);
+  }
+}
+
+}  // namespace opforge::sm80

@@ -1,0 +1,84 @@
+// A ring of shared-memory stages between producers and consumers.
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+
+#include <cute/arch/cluster_sm90.hpp>
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "arch/simt/vendor.cuh"
+
+namespace opforge::sm90 {
+
+/// A thread's place in the ring.
+template <int kStages>
+struct Cursor {
+  int stage = 0;
+  uint32_t lap = 0;
+
+  OPFORGE_DEVICE void advance() {
+    if (++stage == kStages) {
+      stage = 0;
+      lap ^= 1;
+    }
+  }
+};
+
+template <int kStages>
+class Pipeline {
+  using Barrier = cutlass::arch::ClusterTransactionBarrier;
+
+ public:
+  /// By one thread. The arguments count arrivals per lap.
+  OPFORGE_DEVICE void init(int producers, int consumers) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      Barrier::init(&full_[stage], producers);
+      Barrier::init(&empty_[stage], consumers);
+    }
+    cutlass::arch::fence_barrier_init();
+  }
+
+  OPFORGE_DEVICE void await_empty(Cursor<kStages> at) { Barrier::wait(&empty_[at.stage], at.lap ^ 1); }
+  OPFORGE_DEVICE void await_full(Cursor<kStages> at) { Barrier::wait(&full_[at.stage], at.lap); }
+
+  /// Arrives, and returns the barrier for TMA loads of `bytes` in all to complete on.
+  OPFORGE_DEVICE uint64_t* expect(Cursor<kStages> at, uint32_t bytes) {
+    Barrier::arrive_and_expect_tx(&full_[at.stage], bytes);
+    return &full_[at.stage];
+  }
+
+  /// Arrives once this thread's cp.async copies have landed.
+  OPFORGE_DEVICE void arrive_after_copies(Cursor<kStages> at) {
+    cutlass::arch::cpasync_barrier_arrive_noinc(&full_[at.stage]);
+  }
+
+  /// By a whole warp: one arrival in each block of the cluster.
+  OPFORGE_DEVICE void release(int stage, int cluster) {
+    const int lane = threadIdx.x % 32;
+    if (cluster > 1) {
+      Barrier::arrive(&empty_[stage], lane, lane < cluster);
+    } else if (lane == 0) {
+      Barrier::arrive(&empty_[stage]);
+    }
+  }
+
+ private:
+  uint64_t full_[kStages], empty_[kStages];
+};
+
+/// A barrier among the threads of one warpgroup.
+OPFORGE_DEVICE void sync_warpgroup(int warpgroup) {
+  asm volatile("bar.sync %0, 128;" ::"r"(warpgroup + 1) : "memory");
+}
+
+template <int kRegisters>
+OPFORGE_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+OPFORGE_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+}  // namespace opforge::sm90

@@ -1,0 +1,61 @@
+// Warpgroup MMAs on operands in shared memory, over CuTe's atoms.
+#pragma once
+
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
+
+#include <cute/layout.hpp>
+// The atoms need the layouts first.
+#include <cute/arch/mma_sm90.hpp>
+#include <utility>
+
+#include "arch/sm80/mma.cuh"
+
+namespace opforge::sm90 {
+
+inline constexpr int kWarpgroup = 128;
+
+/// Rows of 64 16-bit values, as TMA's 128-byte swizzle leaves them.
+template <int kRows>
+struct alignas(1024) SwizzledTile {
+  static constexpr int kDepth = 64;
+  uint4 chunks[kRows][8];
+
+  OPFORGE_DEVICE uint4* at(int row, int chunk) { return &chunks[row][chunk ^ (row % 8)]; }
+
+  /// For the rows from `row`, a multiple of 8. Add kNextK for each further 16 values of k.
+  OPFORGE_DEVICE uint64_t descriptor(int row = 0) const {
+    constexpr uint64_t kEightRows = 8 * sizeof(chunks[0]) / 16;
+    constexpr auto kSwizzle = static_cast<uint64_t>(cute::SM90::GMMA::LayoutType::B128);
+    return kSwizzle << 62 | kEightRows << 32 | (sm80::shared_address(chunks[row]) & 0x3ffff) >> 4;
+  }
+  static constexpr uint64_t kNextK = 2;
+};
+
+template <class T>
+using CuteType = std::conditional_t<std::is_same_v<T, Half>, cute::half_t, cute::bfloat16_t>;
+
+template <class T, int kN>
+using MmaAtom = decltype(cute::SM90::GMMA::ss_op_selector<CuteType<T>, CuteType<T>, float,
+                                                    cute::Shape<cute::_64, cute::Int<kN>, cute::_16>>());
+
+template <class Atom, int kSize, int... kIndex>
+OPFORGE_DEVICE void issue(float (&sums)[kSize], uint64_t a, uint64_t b, bool accumulate,
+                          std::integer_sequence<int, kIndex...>) {
+  Atom::fma(a, b, sums[kIndex]..., static_cast<cute::SM90::GMMA::ScaleOut>(accumulate));
+}
+
+/// Starts sums[64, kN] (+)= a[64, 16] * b[kN, 16]^T in the first kN / 2 of `sums`. With g = lane / 4
+/// and t = lane % 4, sums[4j + 2h + i] is row 16 * warp + 8h + g, column 8j + 2t + i.
+template <class T, int kN, int kSize>
+OPFORGE_DEVICE void wgmma(float (&sums)[kSize], uint64_t a, uint64_t b, bool accumulate) {
+  issue<MmaAtom<T, kN>>(sums, a, b, accumulate, std::make_integer_sequence<int, kN / 2>{});
+}
+
+/// Keeps the compiler from moving uses of the first kCount sums across this point.
+template <int kCount, int kBlocks, int kSize>
+OPFORGE_DEVICE void pin(float (&sums)[kBlocks][kSize]) {
+#pragma unroll
+  for (int i = 0; i < kBlocks * kCount; ++i) cute::warpgroup_fence_operand(sums[i / kCount][i % kCount]);
+}
+
+}  // namespace opforge::sm90

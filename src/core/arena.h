@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "core/common.h"
+#include "opforge/tensor.h"
+
+namespace opforge {
+
+/// Carves buffers out of a workspace. Without one it only counts, and its addresses are
+/// placeholders that are aligned like the real ones.
+class Arena {
+ public:
+  static constexpr size_t kAlignment = 256;
+
+  Arena() = default;
+  /// `workspace` must be kAlignment bytes longer than what is taken.
+  explicit Arena(void* workspace)
+      : base_(round_up(reinterpret_cast<uintptr_t>(workspace), kAlignment)) {}
+
+  template <class T = std::byte>
+  T* take(size_t count) {
+    const uintptr_t address = base_ + used_;
+    used_ += round_up(count * sizeof(T), kAlignment);
+    return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
+  }
+
+  Tensor take_tensor(DType dtype, const std::vector<int64_t>& sizes) {
+    Tensor tensor = Tensor::contiguous(nullptr, dtype, sizes);
+    tensor.data = take(tensor.numel() * size_of(dtype));
+    return tensor;
+  }
+
+  size_t used() const { return used_; }
+
+ private:
+  uintptr_t base_ = kAlignment;
+  size_t used_ = 0;
+};
+
+}  // namespace opforge

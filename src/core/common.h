@@ -1,0 +1,62 @@
+// Small helpers shared by host and device code.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#if defined(__CUDACC__)
+#define OPFORGE_INLINE __host__ __device__ __forceinline__
+#else
+#define OPFORGE_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace opforge {
+
+inline constexpr float kInfinity = __builtin_huge_valf();
+
+template <class A, class B>
+OPFORGE_INLINE constexpr A ceil_div(A a, B b) {
+  return static_cast<A>((a + b - 1) / b);
+}
+
+template <class A, class B>
+OPFORGE_INLINE constexpr A round_up(A a, B b) {
+  return static_cast<A>(ceil_div(a, b) * b);
+}
+
+template <class T>
+OPFORGE_INLINE constexpr T least(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+OPFORGE_INLINE constexpr T greatest(T a, T b) {
+  return a < b ? b : a;
+}
+
+constexpr int64_t next_power_of_two(int64_t n) {
+  int64_t power = 1;
+  while (power < n) power *= 2;
+  return power;
+}
+
+/// Whether 0 <= index < limit.
+OPFORGE_INLINE constexpr bool in_range(int64_t index, int64_t limit) {
+  return static_cast<uint64_t>(index) < static_cast<uint64_t>(limit);
+}
+
+/// a / b for operands that are not negative. Both CPUs and GPUs divide 32-bit numbers much faster.
+OPFORGE_INLINE int64_t quotient(int64_t a, int64_t b) {
+  if (((a | b) >> 32) == 0) return static_cast<uint32_t>(a) / static_cast<uint32_t>(b);
+  return a / b;
+}
+
+template <class To, class From>
+OPFORGE_INLINE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+}  // namespace opforge

@@ -1,0 +1,96 @@
+// Kernel selection: an operator lists its kernels best first, and the first that applies runs.
+#pragma once
+
+#include "opforge/runtime.h"
+
+namespace opforge {
+
+/// What a kernel's launcher gets beside its parameters.
+struct Launch {
+  DeviceInfo device;  ///< With the thread's settings applied.
+  void* stream = nullptr;
+};
+
+template <class Params>
+struct Kernel {
+  const char* name;
+  Tier tier;
+  void (*launch)(const Params&, const Launch&);  ///< Null if this build lacks the tier.
+  bool (*accepts)(const Params&, const DeviceInfo&) = nullptr;  ///< Null accepts everything.
+};
+
+/// Adds to last_kernels().
+void record_kernel(const char* name);
+
+/// The list must end in kernels for `simt` and `cpu` that accept everything.
+template <class Entry, size_t kCount, class Params>
+const Entry& select_kernel(const Entry (&kernels)[kCount], const Params& params,
+                           const DeviceInfo& device) {
+  for (const Entry& kernel : kernels) {
+    const bool runs_here =
+        kernel.tier <= device.tier && (kernel.tier == Tier::cpu) == (device.tier == Tier::cpu);
+    if (runs_here && kernel.launch && (!kernel.accepts || kernel.accepts(params, device))) {
+      return kernel;
+    }
+  }
+  throw DeviceError("this build has no kernel for the device");
+}
+
+template <class Params>
+void launch_kernel(const Kernel<Params>& kernel, const Params& params, const Launch& launch) {
+  record_kernel(kernel.name);
+  kernel.launch(params, launch);
+}
+
+template <class Params, size_t kCount>
+void launch_best(const Kernel<Params> (&kernels)[kCount], const Params& params,
+                 const Launch& launch) {
+  launch_kernel(select_kernel(kernels, params, launch.device), params, launch);
+}
+
+template <auto kBaseline, auto kAvx2, auto kAvx512, class Params>
+void launch_for_isa(const Params& params, const Launch& launch) {
+  if (launch.device.isa >= Isa::avx512) return kAvx512(params, launch);
+  if (launch.device.isa == Isa::avx2) return kAvx2(params, launch);
+  kBaseline(params, launch);
+}
+
+}  // namespace opforge
+
+// clang-format off
+/// Declares the two launchers that every operator has: name_simt, and name_cpu once per
+/// instruction set.
+#define OPFORGE_DECLARE_PORTABLE(name, Params)                            \
+  namespace baseline { void name##_cpu(const Params&, const Launch&); }   \
+  namespace avx2 { void name##_cpu(const Params&, const Launch&); }       \
+  namespace avx512 { void name##_cpu(const Params&, const Launch&); }     \
+  void name##_simt(const Params&, const Launch&)
+
+// Each of these gives the first three fields of a Kernel.
+#if OPFORGE_HAS_X86
+#define OPFORGE_CPU(f) #f, Tier::cpu, launch_for_isa<baseline::f, avx2::f, avx512::f>
+#else
+#define OPFORGE_CPU(f) #f, Tier::cpu, baseline::f
+#endif
+
+#if OPFORGE_HAS_SIMT
+#define OPFORGE_SIMT(f) #f, Tier::simt, f
+#else
+#define OPFORGE_SIMT(f) #f, Tier::simt, nullptr
+#endif
+
+#if OPFORGE_HAS_SM80
+#define OPFORGE_SM80(f) #f, Tier::sm80, f
+#else
+#define OPFORGE_SM80(f) #f, Tier::sm80, nullptr
+#endif
+
+#if OPFORGE_HAS_SM90
+#define OPFORGE_SM90(f) #f, Tier::sm90, f
+#else
+#define OPFORGE_SM90(f) #f, Tier::sm90, nullptr
+#endif
+
+/// The two kernels of OPFORGE_DECLARE_PORTABLE, as entries of a list.
+#define OPFORGE_PORTABLE(name) {OPFORGE_SIMT(name##_simt)}, {OPFORGE_CPU(name##_cpu)}
+// clang-format on

@@ -1,0 +1,35 @@
+// The activation functions, written once for CPU vectors and GPU scalars.
+#pragma once
+
+#include "core/dispatch.h"
+#include "opforge/elementwise.h"
+
+namespace opforge {
+
+#if defined(__CUDACC__)
+#pragma nv_exec_check_disable
+#endif
+template <Activation kKind, class Math, class Float>
+OPFORGE_INLINE Float activate(Float x) {
+  if constexpr (kKind == Activation::gelu) {
+    // The normal distribution's tail to within 1e-7: Abramowitz and Stegun, formula 7.1.26.
+    const Float t = Math::divide(Float{} + 1.0f, 1.0f + 0.231641888f * Math::abs(x));
+    Float series = t * 0.5307027145f - 0.7265760135f;
+    series = series * t + 0.7107068705f;
+    series = series * t - 0.142248368f;
+    series = series * t + 0.127414796f;
+    const Float tail = series * t * Math::exp(-0.5f * x * x);
+    return x * (x < 0.0f ? tail : 1.0f - tail);
+  } else {
+    // (1 + tanh u) / 2 is the sigmoid of 2u.
+    const Float z = kKind == Activation::silu ? x : x * (1.595769122f + 0.0713548163f * x * x);
+    return Math::divide(x, 1.0f + Math::exp(-z));
+  }
+}
+
+template <class F>
+void dispatch_activation(Activation kind, F&& f) {
+  dispatch_value<Activation::silu, Activation::gelu, Activation::gelu_tanh>(kind, f);
+}
+
+}  // namespace opforge

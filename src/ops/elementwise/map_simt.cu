@@ -1,0 +1,67 @@
+#include "arch/simt/math.cuh"
+#include "arch/simt/pack.cuh"
+#include "ops/elementwise/activation.h"
+#include "ops/elementwise/params.h"
+
+namespace opforge {
+namespace {
+
+using namespace simt;
+
+struct Relu {
+  float slope;
+  OPFORGE_DEVICE float operator()(float x, float) const {
+    return x < 0 ? (slope == 0 ? 0 : x * slope) : x;
+  }
+};
+
+template <Activation kKind>
+struct ActAndMul {
+  OPFORGE_DEVICE float operator()(float gate, float up) const {
+    return activate<kKind, Math>(gate) * up;
+  }
+};
+
+template <class T, int N, class F>
+struct MapPack {
+  static constexpr int kPack = N;
+  MapParams p;
+  F f;
+
+  OPFORGE_DEVICE void operator()(int64_t row, int64_t column) const {
+    const Pack<T, N> first = load<N>(p.a.row<T>(row) + column);
+    const Pack<T, N> second = std::is_same_v<F, Relu> ? first : load<N>(p.b.row<T>(row) + column);
+    Pack<float, N> a = widen(first);
+    const Pack<float, N> b = widen(second);
+#pragma unroll
+    for (int i = 0; i < N; ++i) a[i] = f(a[i], b[i]);
+    store_floats(p.out.row<T>(row) + column, a);
+  }
+};
+
+template <class F>
+void launch_map(const MapParams& p, const Launch& launch, F f) {
+  dispatch_float(p.dtype, [&](auto type) {
+    using T = type_of<decltype(type)>;
+    dispatch_pack<T>(common_vector(p.width, p.out, p.a, p.b), [&](auto n) {
+      map_packs(launch, p.num_rows, p.width, MapPack<T, decltype(n)::value, F>{p, f});
+    });
+  });
+}
+
+}  // namespace
+
+void map_simt(const MapParams& p, const Launch& launch) {
+  switch (p.kind) {
+    case MapParams::Kind::add:
+      return launch_map(p, launch, Plus{});
+    case MapParams::Kind::relu:
+      return launch_map(p, launch, Relu{p.negative_slope});
+    case MapParams::Kind::act_and_mul:
+      return dispatch_activation(p.activation, [&](auto kind) {
+        launch_map(p, launch, ActAndMul<decltype(kind)::value>{});
+      });
+  }
+}
+
+}  // namespace opforge

@@ -1,0 +1,74 @@
+#include "arch/cpu/parallel.h"
+#include "arch/cpu/vec.h"
+#include "ops/elementwise/params.h"
+
+namespace opforge::OPFORGE_ISA {
+namespace {
+
+template <class From, class To>
+void copy_run(To* out, int64_t out_step, const From* x, int64_t x_step, int64_t count) {
+  const bool dense = out_step == 1 && x_step == 1;
+  if constexpr (std::is_same_v<From, To>) {
+    if (dense) return void(memcpy(out, x, count * sizeof(To)));
+    for (int64_t i = 0; i < count; ++i) out[i * out_step] = x[i * x_step];
+  } else {
+    if (dense) return sweep(0, count, [=](int64_t i, auto n) { store(out + i, load(x + i, n), n); });
+    for (int64_t i = 0; i < count; ++i) out[i * out_step] = from_float<To>(to_float(x[i * x_step]));
+  }
+}
+
+/// Works in squares, turned in a small buffer, so that both sides move whole cache lines.
+template <class From, class To>
+void copy_transposing(const CopyParams& p, const Launch& launch) {
+  constexpr int64_t kSide = 64;
+  const int64_t across = ceil_div(p.width, kSide);
+  parallel_for(launch, ceil_div(p.num_rows, kSide) * across, kSide * kSide, [&](int64_t square) {
+    const int64_t first_row = square / across * kSide;
+    const int64_t first_column = square % across * kSide;
+    const int64_t height = least(kSide, p.num_rows - first_row);
+    const int64_t width = least(kSide, p.width - first_column);
+    const From* sources[kSide];
+    for (int64_t r = 0; r < height; ++r) {
+      sources[r] = p.x.row<From>(first_row + r) + first_column * p.x_step;
+    }
+    From turned[kSide][kSide];
+    for (int64_t c = 0; c < width; ++c) {
+      for (int64_t r = 0; r < height; ++r) turned[r][c] = sources[r][c * p.x_step];
+    }
+    for (int64_t r = 0; r < height; ++r) {
+      To* out = p.out.row<To>(first_row + r) + first_column * p.out_step;
+      copy_run(out, p.out_step, turned[r], 1, width);
+    }
+  });
+}
+
+}  // namespace
+
+void copy_cpu(const CopyParams& p, const Launch& launch) {
+  dispatch_copy(p, [&](auto from, auto to) {
+    using From = type_of<decltype(from)>;
+    using To = type_of<decltype(to)>;
+    if (p.transposes) return copy_transposing<From, To>(p, launch);
+    parallel_spans(launch, p.num_rows, p.width, [&](int64_t row, int64_t begin, int64_t end) {
+      copy_run(p.out.row<To>(row) + begin * p.out_step, p.out_step,
+               p.x.row<From>(row) + begin * p.x_step, p.x_step, end - begin);
+    });
+  });
+}
+
+void gather_cpu(const GatherParams& p, const Launch& launch) {
+  dispatch_size(p.element_bytes, [&](auto type) {
+    using T = type_of<decltype(type)>;
+    parallel_spans(launch, p.num_rows, p.width, [&](int64_t row, int64_t begin, int64_t end) {
+      const int64_t index = p.indices.at(p.index_offsets(row));
+      T* out = p.out.row<T>(row) + begin;
+      if (in_range(index, p.num_sources * p.divisor)) {
+        memcpy(out, p.x.row<T>(quotient(index, p.divisor)) + begin, (end - begin) * sizeof(T));
+      } else {
+        memset(out, 0, (end - begin) * sizeof(T));
+      }
+    });
+  });
+}
+
+}  // namespace opforge::OPFORGE_ISA

@@ -1,0 +1,101 @@
+#include "arch/simt/pack.cuh"
+#include "ops/elementwise/params.h"
+
+namespace opforge {
+namespace {
+
+using namespace simt;
+
+template <class To, class From, int N>
+OPFORGE_DEVICE Pack<To, N> convert(const Pack<From, N>& pack) {
+  if constexpr (std::is_same_v<From, To>) {
+    return pack;
+  } else {
+    return narrow<To>(widen(pack));
+  }
+}
+
+template <class From, class To, int N>
+struct CopyPack {
+  static constexpr int kPack = N;
+  CopyParams p;
+
+  OPFORGE_DEVICE void operator()(int64_t row, int64_t column) const {
+    store(p.out.row<To>(row) + column * p.out_step,
+          convert<To>(load<N>(p.x.row<From>(row) + column * p.x_step)));
+  }
+};
+
+constexpr int kSide = 64;
+constexpr int kLinesAtOnce = 4;
+
+/// A block reads a square down its columns and writes it along its rows.
+template <class From, class To>
+__global__ __launch_bounds__(kSide* kLinesAtOnce) void transpose_kernel(
+    const OPFORGE_GRID_CONSTANT CopyParams p) {
+  __shared__ Pack<To, 1> square[kSide][kSide + ceil_div(4, sizeof(To))];
+  const auto across = static_cast<unsigned>(ceil_div(p.width, kSide));
+  const int64_t first_row = int64_t{blockIdx.x / across} * kSide;
+  const int64_t first_column = int64_t{blockIdx.x % across} * kSide;
+  const int64_t height = p.num_rows - first_row;
+  const int64_t width = p.width - first_column;
+  await_predecessor();
+
+  if (threadIdx.x < height) {
+    const From* x = p.x.row<From>(first_row + threadIdx.x) + first_column * p.x_step;
+#pragma unroll
+    for (int i = 0; i < kSide; i += kLinesAtOnce) {
+      const int c = i + threadIdx.y;
+      square[threadIdx.x][c] = convert<To>(load<1>(x + (c < width ? c : 0) * p.x_step));
+    }
+  }
+  __syncthreads();
+  if (threadIdx.x >= width) return;
+  for (int r = threadIdx.y; r < least<int64_t>(height, kSide); r += kLinesAtOnce) {
+    store(p.out.row<To>(first_row + r) + (first_column + threadIdx.x) * p.out_step,
+          square[r][threadIdx.x]);
+  }
+}
+
+template <class T, int N>
+struct GatherPack {
+  static constexpr int kPack = N;
+  GatherParams p;
+
+  OPFORGE_DEVICE void operator()(int64_t row, int64_t column) const {
+    const int64_t index = p.indices.at(p.index_offsets(row));
+    Pack<T, N> pack{};
+    if (in_range(index, p.num_sources * p.divisor)) {
+      pack = load<N>(p.x.row<T>(quotient(index, p.divisor)) + column);
+    }
+    store(p.out.row<T>(row) + column, pack);
+  }
+};
+
+}  // namespace
+
+void copy_simt(const CopyParams& p, const Launch& launch) {
+  dispatch_copy(p, [&](auto from, auto to) {
+    using From = type_of<decltype(from)>;
+    using To = type_of<decltype(to)>;
+    if (p.transposes) {
+      const int64_t squares = ceil_div(p.num_rows, kSide) * ceil_div(p.width, kSide);
+      return launch_grid(transpose_kernel<From, To>, {squares, dim3(kSide, kLinesAtOnce)}, launch, p);
+    }
+    const bool dense = p.out_step == 1 && p.x_step == 1;
+    dispatch_pack<From>(dense ? common_vector(p.width, p.out, p.x) : 1, [&](auto n) {
+      map_packs(launch, p.num_rows, p.width, CopyPack<From, To, decltype(n)::value>{p});
+    });
+  });
+}
+
+void gather_simt(const GatherParams& p, const Launch& launch) {
+  dispatch_size(p.element_bytes, [&](auto type) {
+    using T = type_of<decltype(type)>;
+    dispatch_pack<T>(common_vector(p.width, p.out, p.x), [&](auto n) {
+      map_packs(launch, p.num_rows, p.width, GatherPack<T, decltype(n)::value>{p});
+    });
+  });
+}
+
+}  // namespace opforge

@@ -1,0 +1,76 @@
+// From sums to outputs, one element at a time.
+#pragma once
+
+#include "arch/simt/math.cuh"
+#include "arch/simt/pack.cuh"
+#include "ops/elementwise/activation.h"
+#include "ops/gemm/params.h"
+
+namespace opforge::simt {
+
+OPFORGE_DEVICE float gate_product(Activation kind, float gate, float up) {
+  if (kind == Activation::silu) return activate<Activation::silu, Math>(gate) * up;
+  if (kind == Activation::gelu) return activate<Activation::gelu, Math>(gate) * up;
+  return activate<Activation::gelu_tanh, Math>(gate) * up;
+}
+
+template <class T>
+OPFORGE_DEVICE float bias_at(const GemmParams& p, int column) {
+  return p.bias.data && column < p.n ? p.bias.at<T>(column) : 0;
+}
+
+/// Where row `r` of a tile goes, or null.
+template <class T>
+OPFORGE_DEVICE T* output_row(const GemmParams& p, RowTile tile, int r) {
+  const int to = r < tile.rows ? p.destination(tile.begin + r) : -1;
+  return to < 0 ? nullptr : p.out.row<T>(tile.group, to);
+}
+
+/// Row `r` of a tile; past its end, the last row.
+template <class T>
+OPFORGE_DEVICE const T* input_row(const GemmParams& p, RowTile tile, int r) {
+  return p.x.row<T>(tile.group, p.source(tile.begin + least(r, tile.rows - 1)));
+}
+
+/// Kernels hold sums in pairs: a gate and its up product, or else two columns `distance` apart.
+template <class T>
+OPFORGE_DEVICE void write_pair(const GemmParams& p, T* row, int column, int distance, float first,
+                               float second) {
+  if (row == nullptr || column >= p.n) return;
+  if (p.gated) {
+    row[column] = narrow<T>(gate_product(p.activation, first, second));
+    return;
+  }
+  row[column] = narrow<T>(first + bias_at<T>(p, column));
+  column += distance;
+  if (column < p.n) row[column] = narrow<T>(second + bias_at<T>(p, column));
+}
+
+/// The weight row behind one sum of such a pair.
+template <class T>
+OPFORGE_DEVICE const T* paired_weights(const GemmParams& p, int group, int column, int distance,
+                                       bool second) {
+  return p.weight_row<T>(group, column + (second && !p.gated ? distance : 0), second && p.gated);
+}
+
+/// The output columns that `weight_rows` rows of weights give.
+OPFORGE_INLINE int columns_of(const GemmParams& p, int weight_rows) {
+  return p.gated ? weight_rows / 2 : weight_rows;
+}
+
+/// For kernels with one block per row tile and run of `weight_rows`, the runs counting fastest.
+inline int64_t count_blocks(const GemmParams& p, int weight_rows) {
+  return int64_t{p.max_tiles} * ceil_div(p.n, columns_of(p, weight_rows));
+}
+
+struct BlockPlace {
+  int tile, column;
+};
+
+OPFORGE_DEVICE BlockPlace place_block(const GemmParams& p, int weight_rows) {
+  const unsigned across = ceil_div(p.n, columns_of(p, weight_rows));
+  return {static_cast<int>(blockIdx.x / across),
+          static_cast<int>(blockIdx.x % across) * columns_of(p, weight_rows)};
+}
+
+}  // namespace opforge::simt

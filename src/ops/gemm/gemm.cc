@@ -1,0 +1,119 @@
+#include "opforge/gemm.h"
+
+#include "core/call.h"
+#include "ops/elementwise/movement.h"
+#include "ops/gemm/plan.h"
+
+namespace opforge {
+namespace {
+
+constexpr Kernel<ZeroUnreachedParams> kZeroKernels[] = {OPFORGE_PORTABLE(zero_unreached)};
+
+void require_sizes(const Call& call, int64_t rows, const Tensor& weight) {
+  call.require(greatest(rows, greatest(weight.size(-1), weight.size(-2))) < kMaxGemmSize,
+               "M, N and K must be below ", kMaxGemmSize, ", got ", rows,
+               " rows and weights of shape ", Shape(weight));
+}
+
+/// A tensor as it is, or a contiguous stand-in in the workspace where kernels cannot address it.
+struct Staged {
+  Tensor original, usable;
+
+  Staged(const Tensor& tensor, bool fits, Arena& arena)
+      : original(tensor), usable(fits ? tensor : arena.take_tensor(tensor.dtype, shape_of(tensor))) {}
+
+  void copy_in(const Launch& launch) const {
+    if (usable.data != original.data) launch_copy(launch, usable, original);
+  }
+  void copy_out(const Launch& launch) const {
+    if (usable.data != original.data) launch_copy(launch, original, usable);
+  }
+};
+
+void check_counts(const Call& call, const Tensor& tokens_per_expert,
+                  const OptionalTensor& dst_to_src, int64_t num_rows) {
+  int64_t total = 0;
+  for (const int64_t count : call.visible_indices(tokens_per_expert)) {
+    call.require(count >= 0, "tokens_per_expert must not be negative, got ", count);
+    call.require(count <= num_rows - total, "tokens_per_expert must add up to at most the ",
+                 num_rows, " rows of x, got ", total, " and then ", count);
+    total += count;
+  }
+  if (!dst_to_src) return;
+  const std::vector<int64_t> rows = call.visible_indices(slice(*dst_to_src, 0, 0, total));
+  call.require_below("dst_to_src", rows, num_rows);
+  call.require_distinct("dst_to_src", rows);
+}
+
+}  // namespace
+
+void linear(const Context& ctx, const Tensor& out, const Tensor& x, const Tensor& weight,
+            const OptionalTensor& bias) {
+  Call call(ctx, "linear");
+  call.input("x", x).floating().rows();
+  call.input("weight", weight).dtype(x.dtype).shape({Argument::kAny, x.size(-1)}).rows();
+  call.input("bias", bias).coefficients_for(x).shape({weight.size(0)}).rows();
+  std::vector<int64_t> shape = shape_of(x);
+  shape.back() = weight.size(0);
+  call.output("out", out).dtype(x.dtype).shape(shape).rows();
+  require_sizes(call, count_rows(x), weight);
+
+  call.run([&](Arena& arena) {
+    const Staged rows(x, as_matrix(x).has_value(), arena);
+    const Staged result(out, as_matrix(out).has_value(), arena);
+    GemmParams p = gemm_params(*as_matrix(result.usable), *as_matrix(rows.usable), weight);
+    p.bias = Coefficients(bias);
+    return [=, plan = GemmPlan(p, call.device(), arena)](const Launch& launch) {
+      rows.copy_in(launch);
+      plan.run(launch);
+      result.copy_out(launch);
+    };
+  });
+}
+
+void batched_gemm(const Context& ctx, const Tensor& out, const Tensor& a, const Tensor& b) {
+  Call call(ctx, "batched_gemm");
+  call.input("a", a).floating().rank(3).rows();
+  call.input("b", b).dtype(a.dtype).shape({a.size(0), a.size(2), Argument::kAny});
+  call.output("out", out).dtype(a.dtype).shape({a.size(0), a.size(1), b.size(2)}).rows();
+  require_sizes(call, a.size(0) * a.size(1), b);
+
+  call.run([&](Arena& arena) {
+    const Staged weight(transpose(b, 1, 2), b.stride(1) == 1 || b.size(1) <= 1, arena);
+    const GemmPlan plan(gemm_params(out, a, weight.usable), call.device(), arena);
+    return [=](const Launch& launch) {
+      weight.copy_in(launch);
+      plan.run(launch);
+    };
+  });
+}
+
+void group_gemm(const Context& ctx, const Tensor& out, const Tensor& x, const Tensor& weight,
+                const Tensor& tokens_per_expert, const OptionalTensor& dst_to_src) {
+  Call call(ctx, "group_gemm");
+  call.input("x", x).floating().rank(2).rows();
+  call.input("weight", weight)
+      .dtype(x.dtype)
+      .shape({Argument::kAny, Argument::kAny, x.size(1)})
+      .rows();
+  call.require(weight.size(0) > 0 && weight.size(0) < kMaxGemmSize,
+               "weight must have at least one expert, got shape ", Shape(weight));
+  call.input("tokens_per_expert", tokens_per_expert).index().shape({weight.size(0)});
+  call.input("dst_to_src", dst_to_src).index().shape({x.size(0)});
+  call.output("out", out).dtype(x.dtype).shape({x.size(0), weight.size(1)}).rows();
+  require_sizes(call, x.size(0), weight);
+  check_counts(call, tokens_per_expert, dst_to_src, x.size(0));
+
+  GemmParams p = gemm_params(out, x, weight);
+  p.counts = Indices(tokens_per_expert);
+  p.scatter = Indices(dst_to_src);
+  call.run([&](Arena& arena) {
+    const GemmPlan plan(p, call.device(), arena);
+    return [=, reached = arena.take<uint8_t>(p.num_rows)](const Launch& launch) {
+      plan.run(launch);
+      launch_best(kZeroKernels, ZeroUnreachedParams{plan.params(), reached}, launch);
+    };
+  });
+}
+
+}  // namespace opforge

@@ -1,0 +1,263 @@
+// The CPU's product. Rows of x are packed once, transposed into *panels* of kLanes rows, so that a
+// vector spans rows and the weights are broadcast from the layout that they come in. Tiles of a few
+// rows take dot products instead, which stream the weights.
+#include "arch/cpu/math.h"
+#include "arch/cpu/parallel.h"
+#include "ops/elementwise/activation.h"
+#include "ops/gemm/params.h"
+
+namespace opforge::OPFORGE_ISA {
+namespace {
+
+constexpr int kBlock = 96;   ///< Weight rows of one task; when gated, half of them gate rows.
+constexpr int kDepth = 256;  ///< Words along k whose weights are staged at once.
+constexpr int kStripe = kRegisters == 32 ? 12 : 6;   ///< Weight rows of the panel micro-kernel.
+constexpr int kDotRows = kRegisters == 32 ? 4 : 2;   ///< Rows of x of the dot micro-kernel.
+constexpr int kDotStripe = 4;
+constexpr int kMostDotRows = kLanes / 2 + 2;
+
+/// Operands as 32-bit *words*: one value widened to float, or with kPairs two bfloat16 as they are.
+template <class T, bool kPairs>
+struct Words {
+  using Element = T;
+  static constexpr int kValues = kLanes * (kPairs ? 2 : 1);  ///< In a vector.
+
+  static OPFORGE_INLINE Vec whole(const T* from) { return kPairs ? load_raw<Vec>(from) : load(from); }
+
+  /// Vector `index` of a row of `k` values, with zeros past its end.
+  static OPFORGE_INLINE Vec read(const T* row, int index, int k) {
+    const int first = index * kValues;
+    if (first + kValues <= k) return whole(row + first);
+    T padded[kValues] = {};
+    memcpy(padded, row + first, (k - first) * sizeof(T));
+    return whole(padded);
+  }
+
+  static OPFORGE_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) {
+    if constexpr (kPairs) {
+      return pair_dot(sum, a, b);
+    } else {
+      return sum + a * b;
+    }
+  }
+};
+
+/// Sums of one task: [kBlock weight rows][panels of the tile].
+struct Sums {
+  int panels;
+  Vec values[kBlock * kCpuTileRows / kLanes];
+
+  explicit Sums(int panels) : panels(panels) { memset(values, 0, sizeof(Vec) * kBlock * panels); }
+  Vec* row(int weight_row) { return values + int64_t{weight_row} * panels; }
+};
+
+template <class W>
+class Product {
+  using T = typename W::Element;
+
+ public:
+  explicit Product(const GemmParams& p)
+      : p_(p), vectors_(ceil_div(p.k, W::kValues)), columns_(p.gated ? kBlock / 2 : kBlock) {}
+
+  /// Works in waves of as many tiles as the packing buffer holds.
+  void run(const Launch& launch) const {
+    constexpr int kMostTiles = 256;
+    const int blocks = ceil_div(p_.n, columns_);
+    for (int first = 0; first < p_.num_tiles();) {
+      int64_t first_panel[kMostTiles + 1] = {0};
+      int count = 0;
+      for (; count < kMostTiles && first + count < p_.num_tiles(); ++count) {
+        const int64_t end = first_panel[count] + ceil_div(p_.tile(first + count).rows, kLanes);
+        if (end * panel_size() * kLanes > p_.packed_floats) break;
+        first_panel[count + 1] = end;
+      }
+      parallel_for(launch, first_panel[count], int64_t{p_.k} * 4, [&](int64_t panel) {
+        int i = 0;
+        while (first_panel[i + 1] <= panel) ++i;
+        pack(p_.tile(first + i), static_cast<int>(panel - first_panel[i]) * kLanes, packed(panel));
+      });
+      parallel_tasks(launch, int64_t{count} * blocks, int64_t{p_.k} * kBlock, [&](int64_t task) {
+        const auto i = static_cast<int>(task / blocks);
+        multiply(p_.tile(first + i), packed(first_panel[i]),
+                 static_cast<int>(task % blocks) * columns_);
+      });
+      first += count;
+    }
+  }
+
+ private:
+  int64_t panel_size() const { return int64_t{vectors_} * kLanes; }
+  Vec* packed(int64_t panel) const { return reinterpret_cast<Vec*>(p_.packed) + panel * panel_size(); }
+
+  /// One panel as [word][row]; a tile of few rows as [vector][row].
+  void pack(RowTile tile, int first_row, Vec* to) const {
+    const T* rows[kLanes];
+    for (int r = 0; r < kLanes; ++r) {
+      rows[r] = p_.x.row<T>(tile.group, p_.source(tile.begin + least(first_row + r, tile.rows - 1)));
+    }
+    for (int v = 0; v < vectors_; ++v) {
+      if (tile.rows <= kMostDotRows) {
+        for (int r = 0; r < tile.rows; ++r) *to++ = W::read(rows[r], v, p_.k);
+      } else {
+        Vec square[kLanes];
+#pragma GCC unroll 16
+        for (int r = 0; r < kLanes; ++r) square[r] = W::read(rows[r], v, p_.k);
+        transpose(square);
+#pragma GCC unroll 16
+        for (const Vec word : square) *to++ = word;
+      }
+    }
+  }
+
+  void multiply(RowTile tile, const Vec* x, int first_column) const {
+    // The entries after the block's own are only prefetched.
+    const T* weights[kBlock + kStripe];
+    for (int j = 0; j < kBlock + kStripe; ++j) {
+      const int column = first_column + j % columns_ + (j >= kBlock ? columns_ : 0);
+      weights[j] = p_.weight_row<T>(tile.group, column, j >= columns_ && j < kBlock);
+    }
+    const int width = least(columns_, p_.n - first_column);
+    Sums sums(ceil_div(tile.rows, kLanes));
+    if (tile.rows <= kMostDotRows) {
+      multiply_rows(sums, x, tile.rows, weights, width);
+    } else {
+      multiply_panels(sums, x, weights, width);
+    }
+    dispatch_activation(p_.activation, [&](auto kind) {
+      write<decltype(kind)::value>(sums, tile, first_column, width);
+    });
+  }
+
+  void multiply_rows(Sums& sums, const Vec* x, int rows, const T* const* weights, int width) const {
+    for (int j = 0; j < kBlock; j += kDotStripe) {
+      for (int r = 0; r < rows && j % columns_ < width; r += kDotRows) {
+        dispatch_value<1, 2, kDotRows - 1, kDotRows>(least(kDotRows, rows - r), [&](auto count) {
+          dot<decltype(count)::value>(sums.row(j), r, x + r, rows, weights + j);
+        });
+      }
+    }
+  }
+
+  template <int kRows>
+  void dot(Vec* sums, int first_row, const Vec* x, int rows, const T* const* weights) const {
+    Vec partial[kDotStripe][kRows] = {};
+    const auto step = [&](int v, auto read) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+      for (int j = 0; j < kDotStripe; ++j) {
+        __builtin_prefetch(weights[j + kDotStripe] + int64_t{v} * W::kValues);
+        const Vec w = read(weights[j]);
+#pragma GCC unroll 4
+        for (int r = 0; r < kRows; ++r) {
+          partial[j][r] = W::multiply_add(partial[j][r], w, x[int64_t{v} * rows + r]);
+        }
+      }
+    };
+    int v = 0;
+    for (const int whole = p_.k / W::kValues; v < whole; ++v) {
+      step(v, [&](const T* row) { return W::whole(row + int64_t{v} * W::kValues); });
+    }
+    if (v < vectors_) step(v, [&](const T* row) { return W::read(row, v, p_.k); });
+#pragma GCC unroll 4
+    for (int j = 0; j < kDotStripe; ++j) {
+#pragma GCC unroll 4
+      for (int r = 0; r < kRows; ++r) sums[j][first_row + r] = sum_lanes(partial[j][r]);
+    }
+  }
+
+  void multiply_panels(Sums& sums, const Vec* x, const T* const* weights, int width) const {
+    alignas(Vec) float staged[kStripe][kDepth];
+    for (int first = 0; first < vectors_; first += kDepth / kLanes) {
+      const int count = least(kDepth / kLanes, vectors_ - first);
+      for (int j = 0; j < kBlock; j += kStripe) {
+        if (j % columns_ >= width) continue;
+        // After a block's last stripe comes its first, one step further along k.
+        const bool wraps = j + kStripe == kBlock;
+        const T* upcoming[kStripe];
+        for (int i = 0; i < kStripe; ++i) {
+          upcoming[i] = weights[wraps ? i : j + kStripe + i] +
+                        int64_t{first + (wraps ? count : 0)} * W::kValues;
+          for (int v = 0; v < count; ++v) {
+            store(&staged[i][int64_t{v} * kLanes], W::read(weights[j + i], first + v, p_.k));
+          }
+        }
+        for (int panel = 0; panel < sums.panels; panel += 2) {
+          const Vec* rows = x + panel * panel_size() + int64_t{first} * kLanes;
+          dispatch_value<1, 2>(sums.panels - panel, [&](auto panels) {
+            outer<decltype(panels)::value>(sums.row(j) + panel, sums.panels, rows, staged, count,
+                                           panel == 0 ? upcoming : nullptr);
+          });
+        }
+      }
+    }
+  }
+
+  /// The register micro-kernel: kStripe weight rows by kPanels panels.
+  template <int kPanels>
+  __attribute__((noinline)) void outer(Vec* sums, int64_t stride, const Vec* x,
+                                       const float (*staged)[kDepth], int vectors,
+                                       const T* const* upcoming) const {
+    const int64_t next_panel = panel_size();
+    Vec partial[kStripe][kPanels] = {};
+    for (int v = 0; v < vectors; ++v) {
+      for (int j = 0; upcoming && j < kStripe; ++j) {
+        __builtin_prefetch(upcoming[j] + int64_t{v} * W::kValues, 0, 2);
+      }
+#pragma GCC unroll 2
+      for (int64_t word = int64_t{v} * kLanes; word < int64_t{v + 1} * kLanes; ++word) {
+#pragma GCC unroll 12
+        for (int j = 0; j < kStripe; ++j) {
+          const Vec w = broadcast(staged[j][word]);
+#pragma GCC unroll 2
+          for (int i = 0; i < kPanels; ++i) {
+            partial[j][i] = W::multiply_add(partial[j][i], w, x[i * next_panel + word]);
+          }
+        }
+      }
+    }
+#pragma GCC unroll 12
+    for (int j = 0; j < kStripe; ++j) {
+#pragma GCC unroll 2
+      for (int i = 0; i < kPanels; ++i) sums[j * stride + i] += partial[j][i];
+    }
+  }
+
+  template <Activation kKind>
+  void write(Sums& sums, RowTile tile, int first_column, int width) const {
+    for (int panel = 0; panel < sums.panels; ++panel) {
+      sweep(0, width, [&](int64_t column, auto n) {
+        Vec square[kLanes];
+        for (int j = 0; j < kLanes; ++j) {
+          const int index = static_cast<int>(column) + j;
+          square[j] = sums.row(index)[panel];
+          if (p_.gated) {
+            square[j] = activate<kKind, Math>(square[j]) * sums.row(index + columns_)[panel];
+          }
+        }
+        transpose(square);
+        const Vec bias = p_.bias.data ? load<T>(p_.bias, first_column + column, n) : Vec{};
+        for (int r = 0; r < least(kLanes, tile.rows - panel * kLanes); ++r) {
+          const int to = p_.destination(tile.begin + panel * kLanes + r);
+          if (to >= 0) store(p_.out.row<T>(tile.group, to) + first_column + column, square[r] + bias, n);
+        }
+      });
+    }
+  }
+
+  const GemmParams& p_;
+  int vectors_;  ///< In a row of x or of the weights.
+  int columns_;  ///< Of the output, per task.
+};
+
+}  // namespace
+
+void gemm_cpu(const GemmParams& p, const Launch& launch) {
+  dispatch_float(p.dtype, [&](auto type) {
+    using T = type_of<decltype(type)>;
+    if constexpr (kMayHavePairDot && std::is_same_v<T, BFloat16>) {
+      if (launch.device.isa == Isa::avx512_bf16) return Product<Words<T, true>>(p).run(launch);
+    }
+    Product<Words<T, false>>(p).run(launch);
+  });
+}
+
+}  // namespace opforge::OPFORGE_ISA

@@ -1,0 +1,132 @@
+// The portable products: any dtype, size and alignment, on float32 multiply-adds.
+#include "ops/gemm/epilogue.cuh"
+
+namespace opforge {
+namespace {
+
+using namespace simt;
+
+constexpr int kThreads = 128;
+constexpr int kWeightRows = 128;
+constexpr int kDepth = 16;
+
+/// 64 rows by 128 weight rows per block, and 8 by 4 pairs of sums per thread. The next step's
+/// operands wait in registers while this step's are multiplied.
+template <class T>
+__global__ __launch_bounds__(kThreads) void tiled_kernel(const OPFORGE_GRID_CONSTANT GemmParams p) {
+  constexpr int kHalf = kWeightRows / 2;
+  constexpr int kLines = kSimtTileRows + kWeightRows;  // Rows of x, then of the weights.
+  constexpr int kLinesAtOnce = kThreads / kDepth;
+  __shared__ const T* lines[kLines];
+  __shared__ alignas(16) float staged[kDepth][kLines + 4];
+
+  const BlockPlace place = place_block(p, kWeightRows);
+  await_predecessor();
+  const RowTile tile = p.tile(place.tile);
+  if (tile.rows == 0) return;
+  const int thread = threadIdx.x;
+  if (thread < kSimtTileRows) lines[thread] = input_row<T>(p, tile, thread);
+  lines[kSimtTileRows + thread] =
+      paired_weights<T>(p, tile.group, place.column + thread % kHalf, kHalf, thread >= kHalf);
+  __syncthreads();
+
+  T fetched[kLines / kLinesAtOnce];
+  const auto fetch = [&](int k) {
+    k += thread % kDepth;
+#pragma unroll
+    for (int i = 0; i < kLines / kLinesAtOnce; ++i) {
+      fetched[i] = k < p.k ? lines[i * kLinesAtOnce + thread / kDepth][k] : T{};
+    }
+  };
+
+  const int row = thread / 16 * 8;
+  const int column = thread % 16 * 4;
+  float sums[8][2][4] = {};
+  fetch(0);
+  for (int k = 0; k < p.k; k += kDepth) {
+#pragma unroll
+    for (int i = 0; i < kLines / kLinesAtOnce; ++i) {
+      staged[thread % kDepth][i * kLinesAtOnce + thread / kDepth] = widen(fetched[i]);
+    }
+    __syncthreads();
+    fetch(k + kDepth);
+#pragma unroll 4
+    for (int d = 0; d < kDepth; ++d) {
+      const Pack<float, 8> x = load<8>(&staged[d][row]);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const Pack<float, 4> w = load<4>(&staged[d][kSimtTileRows + half * kHalf + column]);
+#pragma unroll
+        for (int i = 0; i < 8 * 4; ++i) sums[i / 4][half][i % 4] += x[i / 4] * w[i % 4];
+      }
+    }
+    __syncthreads();
+  }
+
+#pragma unroll
+  for (int r = 0; r < 8; ++r) {
+    T* out = output_row<T>(p, tile, row + r);
+#pragma unroll
+    for (int c = 0; c < 4; ++c) {
+      write_pair(p, out, place.column + column + c, kHalf, sums[r][0][c], sums[r][1][c]);
+    }
+  }
+}
+
+constexpr int kStreamWarps = kThreads / kWarpSize;
+
+/// For few rows: each warp streams one pair of weight rows.
+template <class T, int N>
+__global__ __launch_bounds__(kThreads) void stream_kernel(const OPFORGE_GRID_CONSTANT GemmParams p) {
+  const BlockPlace place = place_block(p, 2 * kStreamWarps);
+  const int column = place.column + threadIdx.x / kWarpSize;
+  const int lane = threadIdx.x % kWarpSize;
+  await_predecessor();
+  const RowTile tile = p.tile(place.tile);
+  if (tile.rows == 0) return;
+
+  const T* first = paired_weights<T>(p, tile.group, column, kStreamWarps, false);
+  const T* second = paired_weights<T>(p, tile.group, column, kStreamWarps, true);
+  const T* rows[kSimtStreamRows];
+#pragma unroll
+  for (int r = 0; r < kSimtStreamRows; ++r) rows[r] = input_row<T>(p, tile, r);
+
+  float sums[kSimtStreamRows][2] = {};
+#pragma unroll 2
+  for (int k = lane * N; k < p.k; k += kWarpSize * N) {
+    const Pack<float, N> w[2] = {load_floats<N>(first + k), load_floats<N>(second + k)};
+#pragma unroll
+    for (int r = 0; r < kSimtStreamRows; ++r) {
+      if (r >= tile.rows) break;
+      const Pack<float, N> x = load_floats<N>(rows[r] + k);
+#pragma unroll
+      for (int i = 0; i < 2 * N; ++i) sums[r][i % 2] += x[i / 2] * w[i % 2][i / 2];
+    }
+  }
+#pragma unroll
+  for (int r = 0; r < kSimtStreamRows; ++r) {
+    const float a = warp_reduce(sums[r][0], Plus{});
+    const float b = warp_reduce(sums[r][1], Plus{});
+    if (lane == r) write_pair(p, output_row<T>(p, tile, r), column, kStreamWarps, a, b);
+  }
+}
+
+}  // namespace
+
+void gemm_simt(const GemmParams& p, const Launch& launch) {
+  dispatch_float(p.dtype, [&](auto type) {
+    launch_grid(tiled_kernel<type_of<decltype(type)>>, {count_blocks(p, kWeightRows), kThreads},
+                launch, p);
+  });
+}
+
+void gemm_stream_simt(const GemmParams& p, const Launch& launch) {
+  dispatch_float(p.dtype, [&](auto type) {
+    using T = type_of<decltype(type)>;
+    const bool aligned = common_vector(p.k, p.x, p.weight) >= kFullPack<T>;
+    launch_grid(aligned ? stream_kernel<T, kFullPack<T>> : stream_kernel<T, 1>,
+                {count_blocks(p, 2 * kStreamWarps), kThreads}, launch, p);
+  });
+}
+
+}  // namespace opforge

@@ -1,0 +1,391 @@
+// The product for many tokens on Hopper: persistent, with one producer and two consumer warpgroups.
+//
+// Weights are the MMA's 64-row operand and tokens its other one, whose size each tile picks at run
+// time. A group is therefore padded to 16 or 32 rows, not to a whole tile. Sums come out as
+// [column, token] and are turned on their way through shared memory.
+#include <cute/arch/copy_sm90.hpp>
+
+#include "arch/sm90/pipeline.cuh"
+#include "arch/sm90/tensor_map.h"
+#include "arch/sm90/wgmma.cuh"
+#include "ops/gemm/epilogue.cuh"
+#include "ops/gemm/tuning.h"
+
+namespace opforge {
+int knob(const char*, int); //TUNE
+namespace {
+
+using namespace simt;
+using namespace sm90;
+
+constexpr int kConsumers = 2;
+constexpr int kThreads = (1 + kConsumers) * kWarpgroup;
+constexpr int kDepth = SwizzledTile<8>::kDepth;
+
+struct HopperParams : GemmParams {
+  CUtensorMap weight_map, x_map;
+  uint64_t weight_policy, x_policy;  ///< For the L2.
+  int cluster;
+  int band;  ///< Row tiles that pass over all weights together, which keeps both in the L2.
+};
+
+template <int kWeightRows_, int kTokens_>
+struct Tiling {
+  static constexpr int kWeightRows = kWeightRows_, kTokens = kTokens_;
+  static constexpr int kBlocks = kWeightRows / kConsumers / 64;  ///< MMAs side by side per consumer.
+  static constexpr int kTokenStep = kTokens > 160 ? 32 : 16;
+  static constexpr int kRound = 32 / kBlocks;  ///< Tokens that the epilogue turns at once.
+
+  struct Stage {
+    SwizzledTile<kWeightRows> weights;
+    SwizzledTile<kTokens> tokens;
+  };
+  static constexpr int kStages = 208 * 1024 / sizeof(Stage);
+
+  struct Shared {
+    Stage stages[kStages];
+    uint4 turning[kConsumers][2][kRound * kBlocks * 8];
+    int32_t destinations[kConsumers][kTokens];
+    Pipeline<kStages> pipeline;
+  };
+  static_assert(sizeof(Shared) <= 227 * 1024);
+};
+
+struct Work {
+  RowTile tile;
+  int column;  ///< The first of the output.
+};
+
+/// Deals tiles to the clusters in turn, reading each one ahead.
+template <class Tile>
+class Schedule {
+ public:
+  OPFORGE_DEVICE explicit Schedule(const HopperParams& p)
+      : p_(p), row_tiles_(p.num_tiles()), index_(blockIdx.x / p.cluster), ahead_(find()) {}
+
+  OPFORGE_DEVICE bool next(Work& work) {
+    work = ahead_;
+    index_ += gridDim.x / p_.cluster;
+    ahead_ = find();
+    return work.tile.rows > 0;
+  }
+
+ private:
+  OPFORGE_DEVICE Work find() const {
+    const int columns = columns_of(p_, Tile::kWeightRows);
+    const int across = ceil_div(p_.n, columns * p_.cluster);
+    if (index_ >= row_tiles_ * across) return {};
+    const int first = index_ / (p_.band * across) * p_.band;
+    const int height = least(p_.band, row_tiles_ - first);
+    const int within = index_ - first * across;
+    const int rank = blockIdx.x % p_.cluster;
+    return {p_.tile(first + within % height), (within / height * p_.cluster + rank) * columns};
+  }
+
+  const HopperParams& p_;
+  int row_tiles_, index_;
+  Work ahead_;
+};
+
+template <class Tile>
+OPFORGE_DEVICE void load_weights(const HopperParams& p, typename Tile::Stage& stage,
+                                 uint64_t* barrier, const Work& work, int k) {
+  const int group = p.weight.group_stride ? work.tile.group : 0;
+  if (p.gated) {
+    cute::SM90_TMA_LOAD_5D::copy(&p.weight_map, barrier, p.weight_policy, &stage.weights, k, 0, 0,
+                                 work.column / 8, group);
+  } else {
+    cute::SM90_TMA_LOAD_3D::copy(&p.weight_map, barrier, p.weight_policy, &stage.weights, k,
+                                 work.column, group);
+  }
+}
+
+/// One thread loads everything. Each block of a cluster loads its share of the tokens for all.
+template <class Tile>
+OPFORGE_DEVICE void produce(const HopperParams& p, typename Tile::Shared& shared) {
+  const int share = blockIdx.x % p.cluster * (Tile::kTokens / p.cluster);
+  Cursor<Tile::kStages> at;
+  Work work;
+  for (Schedule<Tile> schedule(p); schedule.next(work);) {
+    const int row = work.tile.begin + share;
+    const int group = p.x.group_stride ? work.tile.group : 0;
+    for (int k = 0; k < p.k; k += kDepth, at.advance()) {
+      auto& stage = shared.stages[at.stage];
+      shared.pipeline.await_empty(at);
+      uint64_t* barrier = shared.pipeline.expect(at, sizeof(stage));
+      load_weights<Tile>(p, stage, barrier, work, k);
+      if (p.cluster > 1) {
+        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&p.x_map, barrier, (1 << p.cluster) - 1, p.x_policy,
+                                               stage.tokens.chunks[share], k, row, group);
+      } else {
+        cute::SM90_TMA_LOAD_3D::copy(&p.x_map, barrier, p.x_policy, &stage.tokens, k, row, group);
+      }
+    }
+  }
+}
+
+/// The whole warpgroup gathers tokens, eight threads to a row. Rows past the tile's end keep what
+/// they held, which only reaches sums that are never stored.
+template <class T, class Tile>
+OPFORGE_DEVICE void produce_gathering(const HopperParams& p, typename Tile::Shared& shared) {
+  constexpr int kRowsAtOnce = kWarpgroup / 8;
+  const int chunk = threadIdx.x % 8;
+  const int first_row = threadIdx.x / 8;
+  Cursor<Tile::kStages> at;
+  Work work;
+  for (Schedule<Tile> schedule(p); schedule.next(work);) {
+    int32_t sources[Tile::kTokens / kRowsAtOnce];
+#pragma unroll
+    for (int i = 0; i < Tile::kTokens / kRowsAtOnce; ++i) {
+      sources[i] = p.gather[work.tile.begin + least(first_row + i * kRowsAtOnce, work.tile.rows - 1)];
+    }
+#pragma unroll
+    for (int32_t& source : sources) source = static_cast<uint32_t>(source) / p.gather_divisor;
+
+    for (int k = 0; k < p.k; k += kDepth, at.advance()) {
+      auto& stage = shared.stages[at.stage];
+      shared.pipeline.await_empty(at);
+      if (threadIdx.x == 0) {
+        load_weights<Tile>(p, stage, shared.pipeline.expect(at, sizeof(stage.weights)), work, k);
+      }
+      const bool inside = k + chunk * 8 < p.k;
+      const T* x = p.x.row<T>(0, 0) + (inside ? k + chunk * 8 : 0);
+      uint4* to = stage.tokens.at(first_row, chunk);
+#pragma unroll
+      for (int i = 0; i < Tile::kTokens / kRowsAtOnce; ++i) {
+        if (first_row + i * kRowsAtOnce < work.tile.rows) {
+          sm80::copy_async(to + i * kRowsAtOnce * 8, x + sources[i] * p.x.row_stride, inside);
+        }
+      }
+      shared.pipeline.arrive_after_copies(at);
+    }
+  }
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+template <class T, class Tile>
+class Consumer {
+  static constexpr int kBlocks = Tile::kBlocks, kTokens = Tile::kTokens, kRound = Tile::kRound;
+  using Sums = float[kBlocks][kTokens / 2];
+
+ public:
+  OPFORGE_DEVICE Consumer(const HopperParams& p, typename Tile::Shared& shared, int index)
+      : p_(p), shared_(shared), index_(index) {}
+
+  OPFORGE_DEVICE void run() {
+    Sums sums = {};
+    Work work;
+    for (Schedule<Tile> schedule(p_); schedule.next(work);) {
+      work.column += columns_of(p_, index_ * kBlocks * 64);
+      // Read now, so that the products hide the latency.
+      int32_t destinations[ceil_div(kTokens, kWarpgroup)];
+#pragma unroll
+      for (int i = 0; i < ceil_div(kTokens, kWarpgroup); ++i) {
+        const int r = i * kWarpgroup + thread();
+        destinations[i] = r < work.tile.rows ? p_.destination(work.tile.begin + r) : -1;
+      }
+
+      multiply<kTokens>(sums, shuffle(work.tile.rows, 0));
+
+      sync_warpgroup(index_);
+#pragma unroll
+      for (int i = 0; i < ceil_div(kTokens, kWarpgroup); ++i) {
+        const int r = i * kWarpgroup + thread();
+        if (r < kTokens) shared_.destinations[index_][r] = destinations[i];
+      }
+      if (!p_.gated) {
+        write<false, Activation::silu>(sums, work);
+      } else if (p_.activation == Activation::silu) {
+        write<true, Activation::silu>(sums, work);
+      } else if (p_.activation == Activation::gelu) {
+        write<true, Activation::gelu>(sums, work);
+      } else {
+        write<true, Activation::gelu_tanh>(sums, work);
+      }
+    }
+  }
+
+ private:
+  static OPFORGE_DEVICE int thread() { return threadIdx.x % kWarpgroup; }
+
+  /// Runs the main loop with the narrowest MMA that covers `rows`.
+  template <int kN>
+  OPFORGE_DEVICE void multiply(Sums& sums, int rows) {
+    if constexpr (kN > Tile::kTokenStep) {
+      if (rows <= kN - Tile::kTokenStep) return multiply<kN - Tile::kTokenStep>(sums, rows);
+    }
+    int in_use = 0;
+    pin<kN / 2>(sums);
+#pragma unroll 1
+    for (int k = 0; k < p_.k; k += kDepth, at_.advance()) {
+      const auto& stage = shared_.stages[at_.stage];
+      const uint64_t tokens = stage.tokens.descriptor();
+      shared_.pipeline.await_full(at_);
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int step = 0; step < kDepth / 16; ++step) {
+        const uint64_t along = step * SwizzledTile<8>::kNextK;
+#pragma unroll
+        for (int b = 0; b < kBlocks; ++b) {
+          wgmma<T, kN>(sums[b], stage.weights.descriptor((index_ * kBlocks + b) * 64) + along,
+                       tokens + along, k > 0 || step > 0);
+        }
+      }
+      cute::warpgroup_commit_batch();
+      cute::warpgroup_wait<1>();
+      if (k > 0) shared_.pipeline.release(in_use, p_.cluster);
+      in_use = at_.stage;
+    }
+    cute::warpgroup_wait<0>();
+    pin<kN / 2>(sums);
+    shared_.pipeline.release(in_use, p_.cluster);
+  }
+
+  /// In rounds of kRound tokens: transpose into a buffer, then store its rows 16 bytes a thread.
+  /// When gated, a thread's rows g and g + 8 are a gate and its up product.
+  template <bool kGated, Activation kKind>
+  OPFORGE_DEVICE void write(const Sums& sums, const Work& work) {
+    constexpr int kHalves = kGated ? 1 : 2;
+    constexpr int kChunks = kBlocks * 4 * kHalves;  // Of 8 columns, in a token's row.
+    const auto slot = [](int token, int chunk) {
+      return token * kChunks + (chunk ^ (kChunks == 4 ? token / 2 % 4 : token % 8));
+    };
+    const int warp = thread() / 32, lane = thread() % 32;
+    float bias[kBlocks][2] = {};
+#pragma unroll
+    for (int i = 0; i < kBlocks * 2 && !kGated; ++i) {
+      bias[i / 2][i % 2] = bias_at<T>(p_, work.column + i / 2 * 64 + warp * 16 + i % 2 * 8 + lane / 4);
+    }
+    // Two tokens' results, of the eight from `token`.
+    const auto results = [&](int b, int half, int token) {
+      const float* s = &sums[b][token / 2];
+      if (kGated) {
+        return narrow_pair<T>(activate<kKind, Math>(s[0]) * s[2], activate<kKind, Math>(s[1]) * s[3]);
+      }
+      return narrow_pair<T>(s[2 * half] + bias[b][half], s[2 * half + 1] + bias[b][half]);
+    };
+    const int column = work.column + thread() % kChunks * 8;
+    const bool whole = p_.out.vector >= 8 && column + 8 <= p_.n;
+    T* out = p_.out.row<T>(work.tile.group, 0) + column;
+
+#pragma unroll
+    for (int first = 0; first < kTokens; first += kRound) {
+      if (first >= work.tile.rows) break;
+      uint4* buffer = shared_.turning[index_][first / kRound % 2];
+#pragma unroll
+      for (int token = 0; token < kRound; token += 16) {
+#pragma unroll
+        for (int i = 0; i < kBlocks * kHalves; ++i) {
+          const int b = i / kHalves, half = i % kHalves;
+          uint4& to = buffer[slot(token + lane % 16, (b * 4 + warp) * kHalves + half)];
+          cute::SM90_U16x4_STSM_T::copy(results(b, half, first + token),
+                                        results(b, half, first + token + 8),
+                                        reinterpret_cast<cute::uint128_t&>(to));
+        }
+      }
+      sync_warpgroup(index_);
+      uint4 chunks[kHalves];
+      int32_t rows[kHalves];
+#pragma unroll
+      for (int i = 0; i < kHalves; ++i) {
+        const int token = (i * kWarpgroup + thread()) / kChunks;
+        chunks[i] = buffer[slot(token, thread() % kChunks)];
+        rows[i] = shared_.destinations[index_][first + token];
+      }
+#pragma unroll
+      for (int i = 0; i < kHalves; ++i) {
+        if (rows[i] >= 0) store_chunk(out + rows[i] * p_.out.row_stride, chunks[i], whole, p_.n - column);
+      }
+    }
+  }
+
+  static OPFORGE_DEVICE void store_chunk(T* to, uint4 chunk, bool whole, int remaining) {
+    if (whole) {
+      *reinterpret_cast<uint4*>(to) = chunk;
+      return;
+    }
+#pragma unroll 1
+    for (int i = 0; i < least(remaining, 8); ++i) {
+      const uint32_t pair = i < 4 ? (i < 2 ? chunk.x : chunk.y) : (i < 6 ? chunk.z : chunk.w);
+      to[i].bits = static_cast<uint16_t>(pair >> i % 2 * 16);
+    }
+  }
+
+  const HopperParams& p_;
+  typename Tile::Shared& shared_;
+  int index_;
+  Cursor<Tile::kStages> at_;
+};
+
+template <class T, class Tile>
+__global__ __launch_bounds__(kThreads, 1) void gemm_kernel(const __grid_constant__ HopperParams p) {
+  extern __shared__ __align__(1024) uint8_t memory[];
+  auto& shared = *reinterpret_cast<typename Tile::Shared*>(memory);
+  const int warpgroup = shuffle(threadIdx.x / kWarpgroup, 0);
+
+  if (threadIdx.x == 0) {
+    cute::prefetch_tma_descriptor(&p.weight_map);
+    if (!p.gather) cute::prefetch_tma_descriptor(&p.x_map);
+    shared.pipeline.init(p.gather ? 1 + kWarpgroup : 1, kConsumers * 4 * p.cluster);
+  }
+  p.cluster > 1 ? cute::cluster_sync() : __syncthreads();
+  await_predecessor();
+
+  if (warpgroup == 0) {
+    shrink_registers<56>();
+    if (p.gather) {
+      produce_gathering<T, Tile>(p, shared);
+    } else if (threadIdx.x == 0) {
+      produce<Tile>(p, shared);
+    }
+    __syncwarp();
+  } else {
+    grow_registers<224>();
+    Consumer<T, Tile>(p, shared, warpgroup - 1).run();
+  }
+  // The other block may still be arriving on this one's barriers.
+  if (p.cluster > 1) cute::cluster_sync();
+}
+
+HopperParams describe_to_tma(const GemmParams& p, HopperTile tile) {
+  const auto groups = [&](const Matrices& m) {
+    return TensorMapDim{m.group_stride ? p.num_groups : 1, m.group_stride, 1};
+  };
+  const TensorMapDim depth{p.k, 1, kDepth};
+  const int64_t row = p.weight.row_stride;
+  HopperParams params{p};
+  // When gated, eight gate rows alternate with their eight up rows.
+  params.weight_map =
+      p.gated ? make_tensor_map(p.weight.data, {depth, {8, row, 8}, {2, p.n * row, 2},
+                                                {p.n / 8, 8 * row, tile.weight_rows / 16},
+                                                groups(p.weight)})
+              : make_tensor_map(p.weight.data, {depth, {p.n, row, tile.weight_rows}, groups(p.weight)});
+  if (!p.gather) {
+    params.x_map = make_tensor_map(
+        p.x.data, {depth, {p.num_rows, p.x.row_stride, tile.tokens / tile.cluster}, groups(p.x)});
+  }
+  using Hint = cute::TMA::CacheHintSm90;
+  params.weight_policy = static_cast<uint64_t>(knob("K_WP", 0) ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
+  params.x_policy = static_cast<uint64_t>(knob("K_XP", 0) ? Hint::EVICT_LAST : Hint::EVICT_NORMAL);
+  params.cluster = tile.cluster;
+  params.band = knob("K_BAND", 8);
+  return params;
+}
+
+}  // namespace
+
+void gemm_sm90(const GemmParams& p, const Launch& launch) {
+  const HopperTile tile = choose_hopper_tile(p, launch.device);
+  const int64_t clusters = least<int64_t>(count_blocks(p, tile.weight_rows * tile.cluster),
+                                          launch.device.num_units / tile.cluster);
+  dispatch_16_bit(p.dtype, [&](auto type) {
+    dispatch_value<64, 128, 160, 256>(tile.tokens, [&](auto tokens) {
+      using Tile = Tiling<tokens == 160 ? 256 : 128, tokens>;
+      launch_grid(gemm_kernel<type_of<decltype(type)>, Tile>,
+                  {clusters * tile.cluster, kThreads, sizeof(typename Tile::Shared), tile.cluster},
+                  launch, describe_to_tma(p, tile));
+    });
+  });
+}
+
+}  // namespace opforge

@@ -1,0 +1,130 @@
+// One problem description serves linear, batched_gemm, group_gemm and both products of fused_moe.
+#pragma once
+
+#include "core/kernel.h"
+#include "core/views.h"
+#include "opforge/elementwise.h"
+
+namespace opforge {
+
+/// Consecutive rows that meet one group's weights. Kernels work tile by tile.
+struct alignas(16) RowTile {
+  int32_t group, begin, rows;
+};
+
+struct TileTotals {
+  int32_t tiles, rows;
+};
+
+/// [groups, rows, columns], with unit stride between columns.
+struct Matrices {
+  void* data = nullptr;
+  int64_t row_stride = 0, group_stride = 0;
+  int vector = kMaxVector;
+
+  Matrices() = default;
+  /// Of two or three dimensions.
+  explicit Matrices(const Tensor& t)
+      : data(t.data),
+        row_stride(t.size(-2) > 1 ? t.stride(-2) : 0),
+        group_stride(t.rank == 3 && t.size(0) > 1 ? t.stride(0) : 0),
+        vector(vector_of(t)) {}
+
+  template <class T>
+  OPFORGE_INLINE T* row(int64_t group, int64_t index) const {
+    return static_cast<T*>(data) + group * group_stride + index * row_stride;
+  }
+};
+
+/// The tiling of the sm90 kernel.
+struct HopperTile {
+  int weight_rows, tokens;
+  int cluster;  ///< Blocks that share one token tile.
+};
+
+/// out[row] = x[row] * weight[group of row]^T.
+struct GemmParams {
+  DType dtype{};
+  int32_t num_groups = 1;
+  int32_t num_rows = 0;  ///< Of each group; with `counts`, of all groups together.
+  int32_t n = 0, k = 0;
+  Matrices out, x, weight;
+  Coefficients bias;
+
+  /// The weights have 2n rows, and out = activation(first n products) * the other n.
+  bool gated = false;
+  Activation activation = Activation::silu;
+
+  /// Rows per group, on the device. Without it the groups are a batch of equal problems.
+  Indices counts;
+  /// Row r reads x[gather[r] / gather_divisor].
+  const int32_t* gather = nullptr;
+  int32_t gather_divisor = 1;
+  /// Row r lands in out[scatter[r]], or nowhere if there is no such row.
+  Indices scatter;
+
+  // GemmPlan fills in the rest.
+  int32_t tile_rows = 0;
+  int32_t max_tiles = 0;
+  RowTile* tiles = nullptr;  ///< With `counts`: max_tiles entries, the unused ones empty.
+  TileTotals* totals = nullptr;
+  float* packed = nullptr;  ///< The CPU's copy of some rows of x.
+  int64_t packed_floats = 0;
+
+  OPFORGE_INLINE bool grouped() const { return counts.present; }
+  OPFORGE_INLINE int32_t weight_rows() const { return gated ? 2 * n : n; }
+  OPFORGE_INLINE int32_t num_tiles() const { return tiles ? totals->tiles : max_tiles; }
+
+  OPFORGE_INLINE RowTile tile(int32_t index) const {
+    if (tiles) return tiles[index];
+    const int32_t per_group = ceil_div(num_rows, tile_rows);
+    const int32_t begin = index % per_group * tile_rows;
+    return {index / per_group, begin, least(tile_rows, num_rows - begin)};
+  }
+
+  OPFORGE_INLINE int32_t source(int32_t row) const {
+    return gather ? gather[row] / gather_divisor : row;
+  }
+
+  /// -1 for nowhere.
+  OPFORGE_INLINE int32_t destination(int32_t row) const {
+    const int64_t index = scatter.present ? scatter(row) : row;
+    return in_range(index, num_rows) ? static_cast<int32_t>(index) : -1;
+  }
+
+  /// A column past the end reads the last one, and is not stored.
+  template <class T>
+  OPFORGE_INLINE const T* weight_row(int32_t group, int32_t column, bool second_half) const {
+    return weight.row<T>(group, least(column, n - 1) + (second_half ? n : 0));
+  }
+};
+
+/// Tile `index` of a group with `count` rows from `begin`. A group's tiles are about equal, in
+/// multiples of 16 rows where `tile_rows` is one.
+OPFORGE_INLINE RowTile split_group(int32_t group, int32_t begin, int32_t count, int32_t tile_rows,
+                                   int32_t index) {
+  const int32_t size = least(round_up(ceil_div(count, ceil_div(count, tile_rows)), 16), tile_rows);
+  return {group, begin + index * size, least(size, count - index * size)};
+}
+
+/// Zeroes the rows of a grouped product's output that nothing lands in.
+struct ZeroUnreachedParams {
+  GemmParams gemm;
+  uint8_t* reached;  ///< Scratch, one per row.
+};
+
+inline constexpr int kCpuTileRows = 256;
+inline constexpr int kSimtTileRows = 64;
+inline constexpr int kSimtStreamRows = 4;
+inline constexpr int kSm80TileRows = 128;
+inline constexpr int kSm80SharedBytes = 64 * 1024;
+
+OPFORGE_DECLARE_PORTABLE(list_tiles, GemmParams);
+OPFORGE_DECLARE_PORTABLE(zero_unreached, ZeroUnreachedParams);
+OPFORGE_DECLARE_PORTABLE(gemm, GemmParams);
+void gemm_stream_simt(const GemmParams&, const Launch&);
+void gemm_stream_sm80(const GemmParams&, const Launch&);
+void gemm_sm80(const GemmParams&, const Launch&);
+void gemm_sm90(const GemmParams&, const Launch&);
+
+}  // namespace opforge

@@ -1,0 +1,105 @@
+#include "ops/gemm/plan.h"
+
+#include <algorithm>
+
+#include "ops/gemm/tuning.h"
+
+namespace opforge {
+namespace {
+
+struct GemmKernel : Kernel<GemmParams> {
+  int (*tile_rows)(const GemmParams&, const DeviceInfo&);
+};
+
+template <int kRows>
+int always(const GemmParams& /*p*/, const DeviceInfo& /*device*/) {
+  return kRows;
+}
+
+bool accepts_stream_sm80(const GemmParams& p, const DeviceInfo& device) {
+  return suits_tensor_cores(p) && prefers_streaming(p, device);
+}
+
+bool accepts_sm90(const GemmParams& p, const DeviceInfo& /*device*/) {
+  // TMA steps through rows by a stride that is not zero, and pairs gate and up rows in eights.
+  const bool has_strides = (p.x.row_stride > 0 || p.num_rows == 1 || p.gather) &&
+                           (p.weight.row_stride > 0 || p.weight_rows() == 1);
+  const int64_t longest = std::max(
+      {p.x.row_stride, p.x.group_stride, p.weight.row_stride * p.n, p.weight.group_stride});
+  return suits_tensor_cores(p) && has_strides && longest < (int64_t{1} << 39) &&
+         (!p.gated || p.n % 8 == 0);
+}
+
+bool accepts_sm80(const GemmParams& p, const DeviceInfo& device) {
+  return suits_tensor_cores(p) && device.shared_bytes >= kSm80SharedBytes;
+}
+
+bool accepts_stream_simt(const GemmParams& p, const DeviceInfo& /*device*/) {
+  return typical_rows(p) <= 4 * kSimtStreamRows;
+}
+
+constexpr GemmKernel kKernels[] = {
+    {{OPFORGE_SM80(gemm_stream_sm80), accepts_stream_sm80},
+     [](const GemmParams& p, const DeviceInfo&) { return stream_tile_rows(p); }},
+    {{OPFORGE_SM90(gemm_sm90), accepts_sm90},
+     [](const GemmParams& p, const DeviceInfo& d) { return choose_hopper_tile(p, d).tokens; }},
+    {{OPFORGE_SM80(gemm_sm80), accepts_sm80}, always<kSm80TileRows>},
+    {{OPFORGE_SIMT(gemm_stream_simt), accepts_stream_simt}, always<kSimtStreamRows>},
+    {{OPFORGE_SIMT(gemm_simt)}, always<kSimtTileRows>},
+    {{OPFORGE_CPU(gemm_cpu)}, always<kCpuTileRows>},
+};
+
+constexpr Kernel<GemmParams> kListKernels[] = {OPFORGE_PORTABLE(list_tiles)};
+
+/// Room for the CPU to pack all rows, or else about 4 MiB of them and one tile at least.
+int64_t floats_to_pack(const GemmParams& p) {
+  const int64_t depth = round_up(int64_t{p.k}, 16);
+  const int64_t all_rows = p.grouped() ? p.num_rows + int64_t{p.max_tiles} * 16
+                                       : round_up(int64_t{p.num_rows}, 16) * p.num_groups;
+  return std::min(all_rows * depth, std::max(kCpuTileRows * depth, int64_t{1} << 20));
+}
+
+}  // namespace
+
+GemmParams gemm_params(const Tensor& out, const Tensor& x, const Tensor& weight) {
+  GemmParams p;
+  p.dtype = x.dtype;
+  p.num_groups = static_cast<int32_t>(weight.rank == 3 ? weight.size(0) : 1);
+  p.num_rows = static_cast<int32_t>(out.size(-2));
+  p.n = static_cast<int32_t>(out.size(-1));
+  p.k = static_cast<int32_t>(x.size(-1));
+  p.out = Matrices(out);
+  p.x = Matrices(x);
+  p.weight = Matrices(weight);
+  return p;
+}
+
+GemmPlan::GemmPlan(const GemmParams& params, const DeviceInfo& device, Arena& arena,
+                   const GemmPlan* earlier)
+    : params_(params) {
+  GemmParams& p = params_;
+  const GemmKernel& kernel = select_kernel(kKernels, p, device);
+  kernel_ = &kernel;
+  p.tile_rows = kernel.tile_rows(p, device);
+  if (p.grouped()) {
+    // Each group that has rows can add one tile that is not full.
+    const int32_t partial = std::min(p.num_groups, p.num_rows);
+    p.max_tiles = partial + (p.num_rows - partial) / p.tile_rows;
+    lists_tiles_ = !earlier || earlier->params_.tile_rows != p.tile_rows;
+    p.tiles = lists_tiles_ ? arena.take<RowTile>(p.max_tiles) : earlier->params_.tiles;
+    p.totals = lists_tiles_ ? arena.take<TileTotals>(1) : earlier->params_.totals;
+  } else {
+    p.max_tiles = p.num_groups * ceil_div(p.num_rows, p.tile_rows);
+  }
+  if (device.tier == Tier::cpu) {
+    p.packed_floats = floats_to_pack(p);
+    p.packed = arena.take<float>(p.packed_floats);
+  }
+}
+
+void GemmPlan::run(const Launch& launch) const {
+  if (lists_tiles_) launch_best(kListKernels, params_, launch);
+  launch_kernel(*kernel_, params_, launch);
+}
+
+}  // namespace opforge

@@ -1,0 +1,31 @@
+// A product with its kernel chosen and its scratch memory set aside: the building block that the
+// GEMM operators and fused_moe share.
+#pragma once
+
+#include "core/arena.h"
+#include "ops/gemm/params.h"
+
+namespace opforge {
+
+/// Sizes of a product stay below this, so that kernels can count rows and columns in 32 bits.
+inline constexpr int64_t kMaxGemmSize = int64_t{1} << 30;
+
+/// For out [(groups,) rows, n], x [(groups,) rows, k] and weight [(groups,) n or 2n, k].
+GemmParams gemm_params(const Tensor& out, const Tensor& x, const Tensor& weight);
+
+class GemmPlan {
+ public:
+  /// `earlier` has the same counts and runs first. Its tile list is used again if it fits.
+  GemmPlan(const GemmParams& params, const DeviceInfo& device, Arena& arena,
+           const GemmPlan* earlier = nullptr);
+
+  void run(const Launch& launch) const;
+  const GemmParams& params() const { return params_; }
+
+ private:
+  GemmParams params_;
+  const Kernel<GemmParams>* kernel_;
+  bool lists_tiles_ = false;
+};
+
+}  // namespace opforge

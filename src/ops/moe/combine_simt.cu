@@ -1,0 +1,55 @@
+#include "arch/simt/pack.cuh"
+#include "ops/moe/params.h"
+
+namespace opforge {
+namespace {
+
+using namespace simt;
+
+/// Gathers in a fixed order, so that the sum repeats bit for bit.
+template <class T, int N>
+struct CombinePack {
+  static constexpr int kPack = N;
+  static constexpr int kInFlight = 4;
+  CombineParams p;
+
+  OPFORGE_DEVICE void operator()(int64_t token, int64_t column) const {
+    const int top_k = p.routing.top_k;
+    Pack<float, N> sum{};
+    const auto add = [&](const Pack<T, N>& pack, float weight) {
+      const Pack<float, N> values = widen(pack);
+#pragma unroll
+      for (int i = 0; i < N; ++i) sum[i] = fmaf(values[i], weight, sum[i]);
+    };
+    const int64_t stride = p.y.offsets.strides[0];
+    const T* y = static_cast<const T*>(p.y.data) + token * top_k * stride + column;
+    for (int first = 0; first < top_k; first += kInFlight) {
+      Pack<T, N> packs[kInFlight] = {};
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (first + i < top_k) packs[i] = load<N>(y + (first + i) * stride);
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (first + i < top_k && p.routing.expert(token, first + i) >= 0) {
+          add(packs[i], p.weights.of_slot<T>(token, first + i));
+        }
+      }
+    }
+    if (p.shared_y.data) add(load<N>(p.shared_y.row<T>(token) + column), p.weights.of_shared<T>(token));
+    store_floats(p.out.row<T>(token) + column, sum);
+  }
+};
+
+}  // namespace
+
+void combine_simt(const CombineParams& p, const Launch& launch) {
+  dispatch_float(p.dtype, [&](auto type) {
+    using T = type_of<decltype(type)>;
+    dispatch_pack<T>(common_vector(p.width, p.out, p.y, p.shared_y), [&](auto n) {
+      map_packs(launch, p.num_tokens, p.width, CombinePack<T, decltype(n)::value>{p});
+    });
+  });
+}
+
+}  // namespace opforge

@@ -1,0 +1,213 @@
+#include <optional>
+
+#include "ops/elementwise/movement.h"
+#include "ops/gemm/plan.h"
+#include "ops/gemm/tuning.h"
+#include "ops/moe/steps.h"
+
+namespace opforge {
+int knob(const char*, int); //TUNE
+namespace {
+
+/// The checked arguments, for all tokens or for a piece of them.
+struct Layer {
+  Tensor out, x, w13, w2, topk_weights, topk_ids;
+  MoeOptions options;
+
+  int64_t num_tokens() const { return x.size(0); }
+  int64_t hidden_size() const { return x.size(1); }
+  int64_t top_k() const { return topk_ids.size(1); }
+  int64_t width() const { return w2.size(2); }
+  int64_t shared_width() const { return options.shared ? options.shared->w2.size(1) : 0; }
+  Routing routing() const { return routing_of(topk_ids, w13.size(0), options.expert_offset); }
+
+  SlotWeights weights() const {
+    return {Coefficients(topk_weights),
+            Coefficients(options.shared ? options.shared->token_weights : OptionalTensor())};
+  }
+
+  Layer piece(int64_t begin, int64_t length) const {
+    Layer piece = *this;
+    length = least(length, num_tokens() - begin);
+    for (Tensor* t : {&piece.out, &piece.x, &piece.topk_weights, &piece.topk_ids}) {
+      *t = slice(*t, 0, begin, length);
+    }
+    if (options.shared && options.shared->token_weights) {
+      piece.options.shared->token_weights = slice(*options.shared->token_weights, 0, begin, length);
+    }
+    return piece;
+  }
+};
+
+/// Sort the slots; multiply by w13, gathering rows and applying the activation; multiply by w2,
+/// scattering rows back to slot order; add up each token's rows.
+class SortedPipeline {
+ public:
+  SortedPipeline(const Layer& layer, const DeviceInfo& device, Arena& arena) : layer_(layer) {
+    const DType dtype = layer.x.dtype;
+    const int64_t num_slots = layer.topk_ids.numel();
+    order_ = arena.take_tensor(DType::int32, {num_slots});
+    const Tensor counts = arena.take_tensor(DType::int32, {layer.w13.size(0)});
+    const Tensor activations = arena.take_tensor(dtype, {num_slots, layer.width()});
+    y_ = arena.take_tensor(dtype, {num_slots, layer.hidden_size()});
+    sort_ = plan_sort(layer.routing(), nullptr, order_, counts, device, arena);
+
+    GemmParams up = gated_product(activations, layer.x, layer.w13);
+    up.counts = Indices(counts);
+    // Tiles read each row once per run of weight rows. Where that is often, it pays to lay the rows
+    // out in order first, in the memory that y does not need yet, and have TMA load them.
+    expands_ = device.tier == Tier::sm90 && layer.width() >= knob("K_EXPAND", 2048) && typical_rows(up) >= 64;
+    if (expands_) {
+      up.x = Matrices(y_);
+    } else {
+      up.gather = static_cast<const int32_t*>(order_.data);
+      up.gather_divisor = static_cast<int32_t>(layer.top_k());
+    }
+    GemmParams down = gemm_params(y_, activations, layer.w2);
+    down.counts = up.counts;
+    down.scatter = Indices(order_);
+    products_.reserve(4);
+    const GemmPlan& first = products_.emplace_back(up, device, arena);
+    products_.emplace_back(down, device, arena, &first);
+
+    if (const auto& shared = layer.options.shared) {
+      const Tensor inner = arena.take_tensor(dtype, {layer.num_tokens(), layer.shared_width()});
+      shared_y_ = arena.take_tensor(dtype, shape_of(layer.out));
+      products_.emplace_back(gated_product(inner, layer.x, shared->w13), device, arena);
+      products_.emplace_back(gemm_params(*shared_y_, inner, shared->w2), device, arena);
+    }
+  }
+
+  void run(const Launch& launch) const {
+    launch_best(kSortKernels, sort_, launch);
+    if (expands_) launch_gather(launch, y_, layer_.x, order_, layer_.top_k());
+    for (const GemmPlan& product : products_) product.run(launch);
+    launch_best(kCombineKernels,
+                CombineParams{y_.dtype, layer_.num_tokens(), layer_.hidden_size(), Rows(layer_.out),
+                              Rows(y_), layer_.routing(), layer_.weights(), Rows(shared_y_)},
+                launch);
+  }
+
+ private:
+  GemmParams gated_product(const Tensor& out, const Tensor& x, const Tensor& w13) const {
+    GemmParams p = gemm_params(out, x, w13);
+    p.gated = true;
+    p.activation = layer_.options.activation;
+    return p;
+  }
+
+  Layer layer_;
+  Tensor order_, y_;
+  OptionalTensor shared_y_;
+  SortParams sort_{};
+  bool expands_ = false;
+  std::vector<GemmPlan> products_;
+};
+
+/// The longest equal pieces whose intermediate rows stay within a fixed budget.
+int64_t piece_length(const Layer& layer, const DeviceInfo& device) {
+  const int64_t budget = device.tier == Tier::cpu ? int64_t{1} << 28 : int64_t{1} << 30;
+  const int64_t per_token = (layer.top_k() * (layer.width() + layer.hidden_size() + 8) +
+                             layer.shared_width() + layer.hidden_size()) *
+                            size_of(layer.x.dtype);
+  const int64_t pieces = ceil_div(layer.num_tokens(), greatest<int64_t>(budget / per_token, 1));
+  return ceil_div(layer.num_tokens(), pieces);
+}
+
+void run_sorted(const Call& call, const Layer& layer) {
+  call.run([&](Arena& arena) {
+    const int64_t length = piece_length(layer, call.device());
+    size_t bytes = 0;
+    for (const int64_t begin : {int64_t{0}, (layer.num_tokens() - 1) / length * length}) {
+      Arena counter;
+      const SortedPipeline measured(layer.piece(begin, length), call.device(), counter);
+      bytes = greatest(bytes, counter.used());
+    }
+    return [&layer, length, workspace = arena.take(bytes)](const Launch& launch) {
+      for (int64_t begin = 0; begin < layer.num_tokens(); begin += length) {
+        Arena reused(workspace);
+        SortedPipeline(layer.piece(begin, length), launch.device, reused).run(launch);
+      }
+    };
+  });
+}
+
+Experts experts_of(const Tensor& w13, const Tensor& w2, bool& aligned) {
+  aligned &= least(least(vector_of(w13), vector_of(w2)), vector_dividing(w2.size(-1))) >= 8;
+  const Matrices up(w13);
+  const Matrices down(w2);
+  return {up.data,           down.data,       up.group_stride, up.row_stride,
+          down.group_stride, down.row_stride, static_cast<int>(w2.size(-1))};
+}
+
+constexpr Kernel<DirectParams> kDirectKernel{OPFORGE_SM80(moe_direct_sm80)};
+
+/// Without a sort, an expert is read again for each token that takes it. That is the faster way
+/// while slots are few beside the experts.
+std::optional<DirectParams> plan_direct(const Layer& layer, const DeviceInfo& device) {
+  const bool few = layer.num_tokens() == 1 || layer.topk_ids.numel() * 4 <= layer.w13.size(0);
+  if (device.tier < kDirectKernel.tier || layer.x.dtype == DType::float32 || layer.top_k() > 31 || !knob("K_DIRECT", few)) {
+    return {};
+  }
+  bool aligned = least(vector_of(layer.x), vector_dividing(layer.hidden_size())) >= 8;
+  const auto& shared = layer.options.shared;
+  const DirectParams p{layer.x.dtype,
+                       static_cast<int>(layer.num_tokens()),
+                       static_cast<int>(layer.hidden_size()),
+                       layer.options.activation,
+                       Rows(layer.out),
+                       Rows(layer.x),
+                       layer.routing(),
+                       layer.weights(),
+                       experts_of(layer.w13, layer.w2, aligned),
+                       shared ? experts_of(shared->w13, shared->w2, aligned) : Experts{},
+                       nullptr};
+  return aligned ? std::optional(p) : std::nullopt;
+}
+
+void require_width(const Call& call, const char* name, const Tensor& w13) {
+  const int64_t rows = w13.size(-2);
+  call.require(rows > 0 && rows % 2 == 0 && greatest(rows, w13.size(-1)) < kMaxGemmSize, name,
+               " must have an even, positive number of rows and sizes below ", kMaxGemmSize,
+               ", got shape ", Shape(w13));
+}
+
+}  // namespace
+
+void fused_moe(const Context& ctx, const Tensor& out, const Tensor& x, const Tensor& w13,
+               const Tensor& w2, const Tensor& topk_weights, const Tensor& topk_ids,
+               const MoeOptions& options) {
+  constexpr int64_t kAny = Argument::kAny;
+  Call call(ctx, "fused_moe");
+  call.input("x", x).floating().rank(2).rows();
+  const int64_t hidden_size = x.size(1);
+  call.input("w13", w13).dtype(x.dtype).shape({kAny, kAny, hidden_size}).rows();
+  require_num_experts(call, "the first size of w13", w13.size(0));
+  require_width(call, "w13", w13);
+  call.input("w2", w2).dtype(x.dtype).shape({w13.size(0), hidden_size, w13.size(1) / 2}).rows();
+  call.input("topk_ids", topk_ids).index().shape({x.size(0), kAny});
+  call.require(topk_ids.size(1) >= 1 && topk_ids.size(1) <= kMaxExperts,
+               "topk_ids must have from 1 to ", kMaxExperts, " columns, got ", topk_ids.size(1));
+  call.input("topk_weights", topk_weights).coefficients_for(x).shape(shape_of(topk_ids)).rows();
+  call.require(options.expert_offset >= 0, "expert_offset must not be negative, got ",
+               options.expert_offset);
+  if (const auto& shared = options.shared) {
+    call.input("shared.w13", shared->w13).dtype(x.dtype).shape({kAny, hidden_size}).rows();
+    require_width(call, "shared.w13", shared->w13);
+    call.input("shared.w2", shared->w2).dtype(x.dtype).shape({hidden_size, shared->w13.size(0) / 2}).rows();
+    Argument& weights = call.input("shared.token_weights", shared->token_weights).coefficients_for(x);
+    const bool is_column = shared->token_weights && shared->token_weights->rank == 2;
+    is_column ? weights.shape({x.size(0), 1}) : weights.shape({x.size(0)});
+  }
+  call.output("out", out).like(x).rows().may_alias(x);
+
+  const Layer layer{out, x, w13, w2, topk_weights, topk_ids, options};
+  std::optional<DirectParams> direct = plan_direct(layer, call.device());
+  if (!direct) return run_sorted(call, layer);
+  call.run([&](Arena& arena) {
+    direct->activations = arena.take<uint16_t>(layer.num_tokens() * direct->activations_per_token());
+    return [&](const Launch& launch) { launch_kernel(kDirectKernel, *direct, launch); };
+  });
+}
+
+}  // namespace opforge

@@ -1,0 +1,104 @@
+#pragma once
+
+#include "core/kernel.h"
+#include "core/views.h"
+#include "opforge/moe.h"
+
+namespace opforge {
+
+struct TopkParams {
+  DType dtype;
+  int64_t num_tokens;
+  int num_experts, top_k, num_groups, top_groups;
+  bool is_sigmoid, renormalize;
+  float scale;
+  Rows weights, ids, logits;
+  Coefficients bias;
+};
+
+/// Which expert each slot takes.
+struct Routing {
+  Indices ids;  ///< [num_tokens, top_k]. Absent: every slot counts.
+  int64_t expert_offset = 0;
+  int top_k = 0, num_experts = 0;
+
+  /// The expert's place among the local ones, or -1.
+  OPFORGE_INLINE int expert(int64_t token, int choice) const {
+    if (!ids.present) return 0;
+    const int64_t id = ids(token, choice);
+    return id >= expert_offset && id - expert_offset < num_experts ? static_cast<int>(id - expert_offset) : -1;
+  }
+
+  /// Dropped slots sort last, in a bucket of their own.
+  OPFORGE_INLINE int bucket(int32_t slot) const {
+    const int local = expert(slot / top_k, slot % top_k);
+    return local < 0 ? num_experts : local;
+  }
+};
+
+struct SortParams {
+  Routing routing;
+  int32_t num_slots;
+  int32_t* src_to_dst;  ///< May be null.
+  int32_t* dst_to_src;
+  int32_t* counts;
+
+  /// A GPU gives each block one chunk of the slots.
+  static constexpr int kChunkStep = 1024;
+  int32_t num_chunks, chunk_slots;
+  int32_t* histograms;  ///< [num_chunks, num_experts + 1]
+};
+
+/// The weight of each slot, and that of each token's shared expert.
+struct SlotWeights {
+  Coefficients routed;  ///< [num_tokens, top_k]
+  Coefficients shared;  ///< [num_tokens]. Absent for 1.
+
+  template <class T>
+  OPFORGE_INLINE float of_slot(int64_t token, int choice) const {
+    return routed.at<T>(token * routed.row_stride + choice);
+  }
+  template <class T>
+  OPFORGE_INLINE float of_shared(int64_t token) const {
+    return shared.data ? shared.at<T>(token * shared.row_stride) : 1;
+  }
+};
+
+struct CombineParams {
+  DType dtype;
+  int64_t num_tokens, width;
+  Rows out, y;
+  Routing routing;  ///< The rows of dropped slots may hold anything.
+  SlotWeights weights;
+  Rows shared_y{};
+};
+
+/// The two weight tensors of the routed experts, or of the shared one.
+struct Experts {
+  const void *w13 = nullptr, *w2 = nullptr;
+  int64_t w13_expert_stride = 0, w13_row_stride = 0, w2_expert_stride = 0, w2_row_stride = 0;
+  int width = 0;
+};
+
+/// fused_moe without a sort, where tokens are so few that they seldom share an expert.
+struct DirectParams {
+  DType dtype;
+  int num_tokens, hidden_size;
+  Activation activation;
+  Rows out, x;
+  Routing routing;
+  SlotWeights weights;
+  Experts routed, shared;
+  void* activations;  ///< Per token: top_k rows of routed.width, then one of shared.width.
+
+  OPFORGE_INLINE int64_t activations_per_token() const {
+    return int64_t{routing.top_k} * routed.width + shared.width;
+  }
+};
+
+OPFORGE_DECLARE_PORTABLE(topk, TopkParams);
+OPFORGE_DECLARE_PORTABLE(sort_slots, SortParams);
+OPFORGE_DECLARE_PORTABLE(combine, CombineParams);
+void moe_direct_sm80(const DirectParams&, const Launch&);
+
+}  // namespace opforge

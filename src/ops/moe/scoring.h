@@ -1,0 +1,48 @@
+// The arithmetic of moe_topk that the CPU and the GPU share.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+
+#include "core/common.h"
+
+namespace opforge {
+
+/// Makes every logit safe to subtract from: NaN becomes -inf, and +inf the largest float.
+OPFORGE_INLINE float tame(float logit) { return logit > -kInfinity ? least(logit, FLT_MAX) : -kInfinity; }
+
+/// Orders like the score, with NaN as -inf. 0 is below every key and marks an expert that is out.
+OPFORGE_INLINE uint32_t key_of(float score) {
+  const auto bits = bit_cast<uint32_t>(score > -kInfinity ? score + 0.0f : -kInfinity);
+  return bits >> 31 ? ~bits : bits | 0x80000000u;
+}
+
+OPFORGE_INLINE float score_of(uint32_t key) { return bit_cast<float>(key >> 31 ? key & 0x7fffffffu : ~key); }
+
+/// The log of an expert's score, up to a term that is the same for the whole token. Renormalising
+/// is a softmax over these, so scores too small for a float still get their share.
+OPFORGE_INLINE float log_score(float logit, bool is_sigmoid) {
+  return is_sigmoid ? least(logit, 0.0f) - log1pf(expf(-fabsf(logit))) : logit;
+}
+
+/// The key of a group: its best key, or with `two_best` that of the sum of its two best scores.
+OPFORGE_INLINE uint32_t group_key(const uint32_t* keys, int size, bool two_best) {
+  uint32_t best = 0;
+  uint32_t second = 0;
+  for (int i = 0; i < size; ++i) {
+    second = greatest(second, least(best, keys[i]));
+    best = greatest(best, keys[i]);
+  }
+  return two_best && size > 1 ? key_of(score_of(best) + score_of(second)) : best;
+}
+
+/// How many groups beat `group`, ties going to the lower one.
+OPFORGE_INLINE int group_rank(const uint32_t* keys, int num_groups, int group) {
+  int rank = 0;
+  for (int i = 0; i < num_groups; ++i) {
+    rank += keys[i] > keys[group] || (keys[i] == keys[group] && i < group);
+  }
+  return rank;
+}
+
+}  // namespace opforge

@@ -1,0 +1,126 @@
+// A stable counting sort of slots by expert. Each block counts one chunk, and then places it behind
+// what the earlier chunks put in each bucket. A single chunk takes a single launch.
+#include <cub/block/block_scan.cuh>
+
+#include "arch/simt/launch.cuh"
+#include "ops/moe/params.h"
+
+namespace opforge {
+namespace {
+
+using namespace simt;
+
+constexpr int kThreads = SortParams::kChunkStep;
+
+OPFORGE_DEVICE int chunk_end(const SortParams& p) {
+  return least<int>((blockIdx.x + 1) * p.chunk_slots, p.num_slots);
+}
+
+OPFORGE_DEVICE void clear(int* counters, int count) {
+  for (int i = threadIdx.x; i < count; i += kThreads) counters[i] = 0;
+  __syncthreads();
+}
+
+OPFORGE_DEVICE void count_chunk(const SortParams& p, int* histogram) {
+  for (int slot = blockIdx.x * p.chunk_slots + threadIdx.x; slot < chunk_end(p); slot += kThreads) {
+    atomicAdd(&histogram[p.routing.bucket(slot)], 1);
+  }
+}
+
+/// The lanes whose `value`, at most `limit`, equals this one's, among those that are `active`.
+OPFORGE_DEVICE LaneMask lanes_alike(int value, int limit, bool active) {
+  LaneMask lanes = ballot(active);
+  for (int bit = 1; bit <= limit; bit *= 2) {
+    const LaneMask set = ballot(value & bit);
+    lanes &= value & bit ? set : ~set;
+  }
+  return lanes;
+}
+
+__global__ __launch_bounds__(kThreads) void count_kernel(const OPFORGE_GRID_CONSTANT SortParams p) {
+  extern __shared__ int counters[];
+  const int buckets = p.routing.num_experts + 1;
+  clear(counters, buckets);
+  await_predecessor();
+  count_chunk(p, counters);
+  __syncthreads();
+  for (int i = threadIdx.x; i < buckets; i += kThreads) {
+    p.histograms[blockIdx.x * buckets + i] = counters[i];
+  }
+}
+
+__global__ __launch_bounds__(kThreads) void place_kernel(const OPFORGE_GRID_CONSTANT SortParams p) {
+  using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ Scan::TempStorage scratch;
+  extern __shared__ int counters[];
+  const int dropped = p.routing.num_experts;
+  const int buckets = dropped + 1;
+  int* totals = counters;
+  int* cursors = counters + buckets;
+  clear(counters, 2 * buckets);
+  await_predecessor();
+
+  if (p.num_chunks == 1) {
+    count_chunk(p, totals);
+  } else {
+    // Several threads share a bucket's column of the histograms.
+    const int sharers = greatest(kThreads / buckets, 1);
+    for (int i = threadIdx.x; i < sharers * buckets; i += kThreads) {
+      int all = 0;
+      int earlier = 0;
+#pragma unroll 8
+      for (int chunk = i / buckets; chunk < p.num_chunks; chunk += sharers) {
+        const int count = p.histograms[chunk * buckets + i % buckets];
+        all += count;
+        if (chunk < blockIdx.x) earlier += count;
+      }
+      atomicAdd(&totals[i % buckets], all);
+      atomicAdd(&cursors[i % buckets], earlier);
+    }
+  }
+  __syncthreads();
+
+  for (int first = 0, carried = 0; first < buckets; first += kThreads) {
+    const int bucket = first + threadIdx.x;
+    const int total = bucket < buckets ? totals[bucket] : 0;
+    int before, sum;
+    Scan(scratch).ExclusiveSum(total, before, sum);
+    if (bucket < buckets) cursors[bucket] += carried + before;
+    if (bucket < dropped && blockIdx.x == 0) p.counts[bucket] = total;
+    carried += sum;
+    __syncthreads();
+  }
+
+  const int lane = threadIdx.x % kWarpSize;
+  const int end = chunk_end(p);
+  for (int first = blockIdx.x * p.chunk_slots; first < end; first += kThreads) {
+    const int slot = first + threadIdx.x;
+    const int bucket = slot < end ? p.routing.bucket(slot) : 0;
+    const LaneMask alike = lanes_alike(bucket, dropped, slot < end);
+    const int leader = slot < end ? first_lane(alike) : -1;
+    // Warps take turns, which keeps the sort stable.
+    int place = 0;
+    for (int turn = 0; turn < least(end - first, kThreads); turn += kWarpSize) {
+      if (threadIdx.x == turn + leader && lane == leader) {
+        place = cursors[bucket];
+        cursors[bucket] = place + count_lanes(alike);
+      }
+      __syncthreads();
+    }
+    place = shuffle(place, greatest(leader, 0)) + count_lanes(alike & ((LaneMask{1} << lane) - 1));
+    if (slot < end) {
+      p.dst_to_src[place] = bucket == dropped ? -1 : slot;
+      if (p.src_to_dst) p.src_to_dst[slot] = bucket == dropped ? -1 : place;
+    }
+  }
+}
+
+}  // namespace
+
+void sort_slots_simt(const SortParams& p, const Launch& launch) {
+  const size_t bytes = sizeof(int) * (p.routing.num_experts + 1);
+  if (p.num_chunks > 1) launch_grid(count_kernel, {p.num_chunks, kThreads, bytes}, launch, p);
+  launch_grid(place_kernel, {p.num_chunks, kThreads, 2 * bytes}, launch, p);
+}
+
+}  // namespace opforge

@@ -1,0 +1,85 @@
+#include "arch/simt/team.cuh"
+#include "ops/elementwise/activation.h"
+#include "ops/norm/params.h"
+
+namespace opforge {
+namespace {
+
+using namespace simt;
+
+/// The first span stays in registers; a longer row is read twice. Nothing is written before the
+/// second pass, and only by the thread that read it, so outputs may be the inputs.
+template <class T, int N, int kPacks, NormKind kKind>
+__global__ __launch_bounds__(kMaxTeam) void norm_kernel(const OPFORGE_GRID_CONSTANT NormParams p) {
+  using RowSpan = Span<N, kPacks>;
+  const int64_t row = team_index();
+  const RowSpan first{0, row < p.num_rows ? p.width : 0};
+  const T* x = p.x.row<T>(row);
+  const T* other = (kKind == NormKind::gated ? p.gate : p.residual).template row<T>(row);
+  await_predecessor();
+
+  const auto read = [&](RowSpan span) {
+    auto packs = span.read(x);
+    if constexpr (kKind == NormKind::residual) {
+      const auto residual = RowSpan{span.begin, other ? span.end : 0}.read(other);
+      span.for_each([&](int i, int64_t column) {
+        Pack<float, N> sum = widen(packs[i]);
+        const auto bias = p.bias.data ? load_floats<N, T>(p.bias, column) : Pack<float, N>{};
+        const Pack<float, N> addend = widen(residual[i]);
+#pragma unroll
+        for (int j = 0; j < N; ++j) sum[j] = sum[j] + bias[j] + addend[j];
+        packs[i] = narrow<T>(sum);
+      });
+    }
+    return packs;
+  };
+  const auto read_gates = [&](RowSpan span) {
+    return RowSpan{span.begin, kKind == NormKind::gated ? span.end : 0}.read(other);
+  };
+  const auto add_square = [](float sum, float value) { return sum + value * value; };
+
+  auto packs = read(first);
+  auto gates = read_gates(first);
+  float squares = fold(packs, 0, add_square);
+  for (RowSpan span = first.next(); !span.empty(); span = span.next()) {
+    squares += fold(read(span), 0, add_square);
+  }
+  const float scale = rsqrtf(team_reduce(squares, Plus{}, 0) / static_cast<float>(p.width) + p.eps);
+
+  T* out = p.out.row<T>(row);
+  T* residual_out = kKind == NormKind::residual ? p.residual_out.row<T>(row) : nullptr;
+  for (RowSpan span = first;;) {
+    span.for_each([&](int i, int64_t column) {
+      const Pack<float, N> weight = load_floats<N, T>(p.weight, column);
+      const Pack<float, N> gate = widen(gates[i]);
+      Pack<float, N> values = widen(packs[i]);
+#pragma unroll
+      for (int j = 0; j < N; ++j) {
+        values[j] = values[j] * scale * (weight[j] + p.weight_offset);
+        if (kKind == NormKind::gated) values[j] *= activate<Activation::silu, Math>(gate[j]);
+      }
+      if (kKind == NormKind::residual) store(residual_out + column, packs[i]);
+      store_floats(out + column, values);
+    });
+    span = span.next();
+    if (span.empty()) break;
+    packs = read(span);
+    gates = read_gates(span);
+  }
+}
+
+}  // namespace
+
+void norm_simt(const NormParams& p, const Launch& launch) {
+  const int vector =
+      common_vector(p.width, p.out, p.x, p.weight, p.residual_out, p.residual, p.gate, p.bias);
+  dispatch_norm(p.kind, [&](auto kind) {
+    dispatch_teams(p.dtype, p.num_rows, p.width, vector, launch.device,
+                   [&](auto type, auto n, auto packs, const Grid& grid) {
+                     using T = type_of<decltype(type)>;
+                     launch_grid(norm_kernel<T, n, packs, decltype(kind)::value>, grid, launch, p);
+                   });
+  });
+}
+
+}  // namespace opforge

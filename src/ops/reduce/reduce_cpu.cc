@@ -1,0 +1,86 @@
+#include "arch/cpu/math.h"
+#include "arch/cpu/parallel.h"
+#include "core/dispatch.h"
+#include "ops/reduce/params.h"
+
+namespace opforge::OPFORGE_ISA {
+namespace {
+
+template <class T>
+float sum_of(const T* x, int64_t count) {
+  return reduce_row(x, count, 0.0f, [](Vec a, Vec b) { return a + b; });
+}
+
+template <class T>
+float max_of(const T* x, int64_t count) {
+  // NOLINTNEXTLINE(misc-redundant-expression): a != a is the test for NaN.
+  return reduce_row(x, count, -kInfinity, [](Vec a, Vec b) { return (a > b) | (a != a) ? a : b; });
+}
+
+/// Also leaves the exponentials in `kept`, padded to whole vectors.
+template <class T>
+Mass measure(const T* x, int64_t count, float* kept) {
+  Mass mass{max_of(x, count)};
+  const float origin = mass.origin();
+  Vec sum{};
+  sweep(0, count, [&](int64_t i, auto n) {
+    const Vec value = Math::exp(load(x + i, n, -kInfinity) - origin);
+    store(kept + i, value);
+    sum += value;
+  });
+  mass.sum = sum_lanes(sum);
+  return mass;
+}
+
+Mass merge(const Mass* masses, int64_t count) {
+  Mass total;
+  for (int64_t i = 0; i < count; ++i) total.max = greatest(total.max, masses[i].max);
+  for (int64_t i = 0; i < count; ++i) {
+    total.sum += masses[i].sum * Math::exp(masses[i].max - total.origin());
+  }
+  return total;
+}
+
+template <class T>
+void softmax_segment(const SoftmaxParams& p, int64_t segment) {
+  const Segments& s = p.segments;
+  const int64_t count = s.end(segment) - s.begin(segment);
+  const T* x = p.x.row<T>(s.row(segment)) + s.begin(segment);
+  T* out = p.out.row<T>(s.row(segment)) + s.begin(segment);
+  if (p.pass == SoftmaxParams::Pass::write) {
+    const Mass mass = merge(p.masses + s.row(segment) * s.per_row, s.per_row);
+    return sweep(0, count, [=, origin = mass.origin(), scale = mass.normalizer()](int64_t i, auto n) {
+      store(out + i, Math::exp(load(x + i, n) - origin) * scale, n);
+    });
+  }
+  alignas(Vec) float kept[kCpuSegment];
+  const Mass mass = measure(x, count, kept);
+  if (p.pass == SoftmaxParams::Pass::measure) {
+    p.masses[segment] = mass;
+  } else {
+    const float scale = mass.normalizer();
+    sweep(0, count, [&](int64_t i, auto n) { store(out + i, load(kept + i) * scale, n); });
+  }
+}
+
+}  // namespace
+
+void reduce_cpu(const ReduceParams& p, const Launch& launch) {
+  const Segments& s = p.segments;
+  dispatch_float(p.dtype, [&](auto type) {
+    parallel_for(launch, s.count(), s.length, [&](int64_t segment) {
+      const auto* x = p.x.row<type_of<decltype(type)>>(s.row(segment)) + s.begin(segment);
+      const int64_t count = s.end(segment) - s.begin(segment);
+      p.write(segment, p.is_max ? max_of(x, count) : sum_of(x, count));
+    });
+  });
+}
+
+void softmax_cpu(const SoftmaxParams& p, const Launch& launch) {
+  dispatch_float(p.dtype, [&](auto type) {
+    parallel_for(launch, p.segments.count(), p.segments.length,
+                 [&](int64_t segment) { softmax_segment<type_of<decltype(type)>>(p, segment); });
+  });
+}
+
+}  // namespace opforge::OPFORGE_ISA

@@ -1,0 +1,37 @@
+#pragma once
+
+#include "core/kernel.h"
+#include "core/views.h"
+
+namespace opforge {
+
+struct RopeParams {
+  DType dtype;
+  bool is_neox;
+  int64_t num_tokens, num_frequencies, max_position, num_axes;
+  int64_t num_query_heads, num_key_heads;
+  Rows query, key;  ///< One row per token and head.
+  Coefficients table;
+  Indices positions;      ///< [num_axes, num_tokens]
+  Indices position_axes;  ///< Absent with one axis.
+
+  OPFORGE_INLINE int64_t num_heads() const { return num_query_heads + num_key_heads; }
+
+  /// Query heads come first.
+  template <class T>
+  OPFORGE_INLINE T* head(int64_t token, int64_t index) const {
+    return index < num_query_heads ? query.row<T>(token * num_query_heads + index)
+                                   : key.row<T>(token * num_key_heads + index - num_query_heads);
+  }
+
+  /// The offset of a frequency's cosine in the table, or -1 if the pair is not to turn.
+  OPFORGE_INLINE int64_t cosine_offset(int64_t token, int64_t frequency) const {
+    const int64_t axis = position_axes.present ? position_axes(frequency) : 0;
+    const int64_t position = in_range(axis, num_axes) ? positions(axis, token) : -1;
+    return in_range(position, max_position) ? position * table.row_stride + frequency : -1;
+  }
+};
+
+OPFORGE_DECLARE_PORTABLE(rope, RopeParams);
+
+}  // namespace opforge

@@ -1,0 +1,69 @@
+// Kernel selection is host code, so it is tested here against cards that are not present.
+#include "ops/gemm/tuning.h"
+
+#include <gtest/gtest.h>
+
+#include <random>
+
+#include "ops/gemm/plan.h"
+
+namespace opforge {
+namespace {
+
+constexpr DeviceInfo kH100{"H100", Tier::sm90, {}, 132, 32, 227 << 10, 50 << 20, true};
+constexpr DeviceInfo kL4{"L4", Tier::sm80, {}, 58, 32, 99 << 10, 48 << 20, false};
+
+GemmParams product(int64_t rows, int64_t n, int64_t k, int64_t groups = 1) {
+  const auto tensor = [](const std::vector<int64_t>& sizes) {
+    return Tensor::contiguous(nullptr, DType::bfloat16, sizes);
+  };
+  GemmParams p = gemm_params(tensor({rows, n}), tensor({rows, k}), tensor({groups, n, k}));
+  p.counts.present = groups > 1;
+  return p;
+}
+
+TEST(Tuning, StreamsFewRowsAndTilesMany) {
+  for (const DeviceInfo& device : {kH100, kL4}) {
+    EXPECT_TRUE(prefers_streaming(product(1, 12288, 2048), device));
+    EXPECT_TRUE(prefers_streaming(product(16, 2048, 4096), device));
+    EXPECT_TRUE(prefers_streaming(product(128, 1024, 2048, 256), device));
+    EXPECT_FALSE(prefers_streaming(product(4096, 4096, 4096), device));
+    EXPECT_FALSE(prefers_streaming(product(65536, 1024, 2048, 256), device));
+  }
+}
+
+TEST(Tuning, TheSm80KernelFitsConsumerCards) { EXPECT_LE(kSm80SharedBytes, kL4.shared_bytes); }
+
+TEST(Tuning, HopperTilesFollowTheLoadOfAGroup) {
+  EXPECT_EQ(choose_hopper_tile(product(8192, 1024, 2048, 256), kH100).tokens, 64);
+  EXPECT_EQ(choose_hopper_tile(product(65536, 1024, 2048, 256), kH100).tokens, 160);
+  EXPECT_EQ(choose_hopper_tile(product(8192, 8192, 8192), kH100).tokens, 256);
+}
+
+TEST(Tuning, TensorCoresNeedAligned16BitRows) {
+  EXPECT_TRUE(suits_tensor_cores(product(5, 7, 64)));
+  EXPECT_FALSE(suits_tensor_cores(product(5, 7, 60)));
+  GemmParams p = product(5, 7, 64);
+  p.dtype = DType::float32;
+  EXPECT_FALSE(suits_tensor_cores(p));
+}
+
+TEST(Tiles, CoverEachGroupExactlyOnce) {
+  std::mt19937 random(2);
+  for (const int tile_rows : {4, 8, 16, 32, 64, 128, 160, 256}) {
+    for (int trial = 0; trial < 2000; ++trial) {
+      const int count = static_cast<int>(1 + random() % 5000);
+      int next = 7;
+      for (int i = 0; i < ceil_div(count, tile_rows); ++i) {
+        const RowTile tile = split_group(0, 7, count, tile_rows, i);
+        ASSERT_EQ(tile.begin, next);
+        ASSERT_TRUE(tile.rows > 0 && tile.rows <= tile_rows) << count << " by " << tile_rows;
+        next += tile.rows;
+      }
+      ASSERT_EQ(next, 7 + count);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace opforge

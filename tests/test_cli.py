@@ -1,0 +1,94 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import cloned, every_op, sample
+
+import opforge
+from opforge import _cli
+from opforge._bench.peers import peers_of
+from opforge._bench.rows import rows_for
+from opforge._bench.timing import Ceilings
+from opforge._checks.cases import CASES, Case, expect, tensors_in
+
+
+@pytest.fixture
+def quick_ceilings(monkeypatch):
+    monkeypatch.setattr(_cli, "measure_ceilings", lambda *_: Ceilings(50, 1))
+
+
+def test_info(capsys):
+    assert _cli.main(["info"]) == 0
+    assert "tier cpu" in capsys.readouterr().out
+
+
+def test_check(best, capsys):
+    assert _cli.main(["check", "--op", "moe_combine", "--device", best.type]) == 0
+    printed = capsys.readouterr()
+    assert f"All results on {best} are right" in printed.out
+    assert "[1/1] moe_combine" in printed.err
+
+
+def test_bench_saves_what_it_prints(best, tmp_path, capsys):
+    path = tmp_path / "[bold] run.json"
+    assert _cli.main(["bench", "--row", "rms_norm/200/*", "--device", best.type, "--json", str(path)]) == 0
+    saved = json.loads(path.read_text())
+    [row] = saved["rows"]
+    assert saved["version"] == 1
+    assert (row["name"], row["bytes"]) == ("rms_norm/200/3584", 401 * 3584 * 2)
+    assert f"{row['peers_us']['eager'] / row['time_us']:.2f}x" in capsys.readouterr().out
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("command", ["check", "bench"])
+def test_a_wrong_result_fails(command, monkeypatch, capsys, quick_ceilings):
+    monkeypatch.setattr(opforge, "relu", lambda x, **_: x.abs())
+    assert _cli.main([command, "--op", "relu", "--device", "cpu"]) == 1
+    assert "WRONG" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--device", "[red]tpu"], "got '[red]tpu'"),
+        (["--op", "relu", "--row", "nothing"], "--row must match one of relu/"),
+        (["--json", "/no/such/folder/run.json"], "--json must be a file that can be written"),
+    ],
+)
+def test_bad_input_is_one_line(arguments, message, capsys):
+    assert _cli.main(["bench", *arguments]) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tier", "status", "text"), [("sm80", 0, "tier=sm80"), ("fast", 2, "OPFORGE_TIER must be one of")]
+)
+def test_the_tier_comes_from_the_environment(tier, status, text):
+    command = [sys.executable, "-m", "opforge", "info"]
+    done = subprocess.run(command, env={**os.environ, "OPFORGE_TIER": tier}, capture_output=True, text=True)
+    assert done.returncode == status
+    assert text in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("kind", ["cpu", "cuda"])
+def test_the_table_has_every_operator(kind):
+    rows = rows_for(torch.device(kind))
+    assert {row.op for row in rows} == set(CASES)
+    assert len({row.name for row in rows}) == len(rows)
+
+
+@every_op
+def test_peers_do_the_same_work(op):
+    special = {"rotary_embedding": Case(6, 4, 2, 64), "fused_moe": Case(6, 4, 2, 64, 32)}
+    first = CASES[op][0]
+    case = special.get(op, Case(*first.sizes, **(first.options if op == "act_and_mul" else {})))
+    arguments = sample(op, torch.device("cpu"), case, torch.float32)
+    for peer in peers_of(op).values():
+        outputs = tensors_in(peer(**cloned(arguments))())
+        for actual, expected in zip(outputs, expect(op, arguments), strict=True):
+            torch.testing.assert_close(actual.double(), expected.value.double(), rtol=1e-4, atol=1e-4)

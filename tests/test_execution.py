@@ -1,0 +1,127 @@
+"""Every operator in CUDA graphs, on streams, behind dependent launches and under torch.compile."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from helpers import assert_same_bits, cloned, every_op, mapped, poisoned, sample, with_rows
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import opforge
+from opforge._checks.cases import CASES, run, tensors_in
+from opforge._checks.samples import Samples
+
+CUDA = torch.device("cuda")
+
+
+@every_op
+def test_graph_replay_with_new_data(op, gpu):
+    for case in CASES[op]:
+        static, fresh = sample(op, gpu, case), sample(op, gpu, case, seed=1)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            outputs = run(op, static)
+        run(op, sample(op, gpu, with_rows(op, 500)))
+        for old, new in zip(tensors_in(static), tensors_in(fresh), strict=True):
+            old.copy_(new)
+        graph.replay()
+        assert_same_bits(outputs, run(op, fresh))
+
+
+@every_op
+def test_inputs_written_by_the_preceding_kernel(op, gpu):
+    """Each input in turn is poison until the very launch before the operator's."""
+    for case in CASES[op]:
+        arguments = sample(op, gpu, case)
+        with opforge.override(dependent_launch=False):
+            wanted = run(op, cloned(arguments))
+        trials = []
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            for late in list(tensors_in(arguments))[:8]:
+                target = poisoned(torch.empty_like(late))
+                trial = mapped(arguments, lambda t, a=late, b=target: b if t is a else t.clone())
+                opforge.copy(late, out=target)
+                trials.append(run(op, trial))
+        graph.replay()
+        for outputs in trials:
+            assert_same_bits(outputs, wanted)
+
+
+@pytest.mark.gpu
+@every_op
+def test_two_streams_on_two_threads(op):
+    calls = [sample(op, CUDA, CASES[op][-1], seed=seed) for seed in range(2)]
+    serial = [run(op, cloned(arguments)) for arguments in calls]
+    torch.cuda.synchronize()
+
+    def on_own_stream(arguments):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(2_000_000)  # Work on any other stream would now run too early.
+            outputs = [run(op, cloned(arguments)) for _ in range(4)]
+            torch.cuda.current_stream().synchronize()
+        return outputs
+
+    with ThreadPoolExecutor(2) as pool:
+        for outputs, wanted in zip(pool.map(on_own_stream, calls), serial, strict=True):
+            assert_same_bits(outputs, [wanted] * 4)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@every_op
+def test_a_gpu_that_is_not_the_current_one(op):
+    arguments = sample(op, CUDA, CASES[op][-1])
+    elsewhere = run(op, mapped(arguments, lambda t: t.to("cuda:1")))
+    assert torch.cuda.current_device() == 0
+    assert_same_bits(mapped(elsewhere, torch.Tensor.cuda), run(op, arguments))
+
+
+@every_op
+def test_opcheck(op, best):
+    calls = []
+
+    class Record(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func.namespace == "opforge":
+                calls.append((func, args))
+            return func(*args, **(kwargs or {}))
+
+    with Record():
+        run(op, sample(op, best))
+    [(overload, args)] = calls
+    assert set(torch.library.opcheck(overload, args).values()) == {"SUCCESS"}
+
+
+@every_op
+def test_traces_into_one_graph(op, best):
+    torch.compiler.reset()
+    function = getattr(opforge, op)
+    compiled = torch.compile(lambda a: function(**a), fullgraph=True, backend="aot_eager", dynamic=True)
+    for case in (CASES[op][0], CASES[op][-1] if op != "block_copy" else CASES[op][1]):
+        arguments = sample(op, best, case)
+        twin = cloned(arguments)
+        assert_same_bits([compiled(arguments), arguments], [function(**twin), twin])
+
+
+@pytest.mark.slow
+def test_in_place_operators_on_views_under_inductor(best):
+    def layer(x, residual, norm, qkv_weight, rope, cache, slots, experts):
+        opforge.fused_add_rms_norm(x, residual, norm)
+        q, k, v = opforge.linear(x, qkv_weight).view(6, 8, 128).split([4, 2, 2], dim=1)
+        opforge.rotary_embedding(rope["positions"], q, k, 128, rope["cos_sin_cache"])
+        opforge.reshape_paged_cache(k, v, cache[:, 0], cache[:, 1], slots)
+        return opforge.fused_moe(**{**experts, "x": x}) * 2, q.clone()
+
+    normal = Samples(best, torch.bfloat16).normal
+    arguments = [
+        *(normal(6, 64), normal(6, 64), normal(64), normal(1024, 64)),
+        sample("rotary_embedding", best),
+        normal(3, 2, 4, 2, 128),
+        torch.tensor([7, 0, -1, 3, 11, 4], device=best),
+        sample("fused_moe", best),
+    ]
+    twin = cloned(arguments)
+    torch.compiler.reset()
+    with torch.no_grad():
+        assert_same_bits([torch.compile(layer, fullgraph=True)(*arguments), arguments], [layer(*twin), twin])

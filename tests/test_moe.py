@@ -1,0 +1,75 @@
+"""The MoE steps together, and routings that random ones never give."""
+
+import pytest
+import torch
+from helpers import assert_right, sample
+
+import opforge
+from opforge._checks.cases import Case, expect
+from opforge._checks.compare import Expected, compare, rounding_error
+
+
+@pytest.mark.parametrize("num_tokens", [1, 300])
+def test_the_seven_steps_make_the_layer(num_tokens, device):
+    layer = sample("fused_moe", device, Case(num_tokens, 16, 4, 128, 64), torch.float32)
+    logits = sample("moe_topk", device, Case(num_tokens, 16, 4))["logits"]
+    weights, ids = opforge.moe_topk(logits, 4)
+    _, dst_to_src, counts = opforge.moe_compute_index(ids, 16)
+    rows = opforge.moe_expand(layer["x"], dst_to_src, 4)
+    inner = opforge.act_and_mul(opforge.group_gemm(rows, layer["w13"], counts), "silu")
+    y = opforge.group_gemm(inner, layer["w2"], counts, dst_to_src=dst_to_src)
+    [expected] = expect("fused_moe", {**layer, "topk_weights": weights, "topk_ids": ids})
+    compare(opforge.moe_combine(y, weights), expected)
+
+
+@pytest.mark.parametrize("num_tokens", [1, 200])
+def test_expert_parallel_parts_add_up(num_tokens, device):
+    layer = sample("fused_moe", device, Case(num_tokens, 16, 10, 128, 64))
+    [(value, slack)] = expect("fused_moe", layer)
+    parts = [
+        opforge.fused_moe(
+            **{**layer, "w13": layer["w13"][e : e + 4], "w2": layer["w2"][e : e + 4]}, expert_offset=e
+        ).double()
+        for e in range(0, 16, 4)
+    ]
+    slack = slack + sum(rounding_error(part, torch.bfloat16) for part in parts)
+    compare(sum(parts), Expected(value, slack))
+
+
+@pytest.mark.parametrize("num_tokens", [2, 30, 1500])
+def test_every_slot_takes_one_expert(num_tokens, device):
+    layer = sample("fused_moe", device, Case(num_tokens, 32, 3, 136, 200))
+    layer["topk_ids"].fill_(31)
+    assert_right("fused_moe", layer)
+
+
+def test_weights_in_the_activations_dtype_and_an_unweighted_shared_expert(device):
+    for num_tokens in (1, 50):
+        layer = sample("fused_moe", device, Case(num_tokens, 8, 2, 64, 32, shared_width=48))
+        layer["topk_weights"] = layer["topk_weights"].bfloat16()
+        layer["shared"] = layer["shared"]._replace(token_weights=None)
+        assert_right("fused_moe", layer)
+
+
+def test_long_inputs_go_in_pieces(best):
+    num_tokens = 9001 if best.type == "cpu" else 40_001
+    layer = sample("fused_moe", best, Case(num_tokens, 16, 16, 1024, 8, shared_width=8))
+    if best.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        out = opforge.fused_moe(**layer)
+        assert torch.cuda.max_memory_allocated() - before < out.nbytes + 2**30
+    assert_right("fused_moe", layer)
+
+
+EDGES = [n + d for n in (8, 16, 32, 64, 128, 160, 256, 320, 512) for d in (-1, 0, 1)]
+
+
+@pytest.mark.parametrize(
+    "counts",
+    [[16, 0, 16], [0, 0, 0], [0, 5, 0], EDGES, EDGES[:9] * 9, [3000, *EDGES[:6], *[0] * 2000], [2047, 0, 4097]],
+    ids=lambda counts: f"{sum(counts)}_in_{len(counts)}",
+)
+def test_counts_around_every_tile_size(counts, device):
+    arguments = sample("group_gemm", device, Case(sum(counts), len(counts), 520, 72, scatter=True, spare=2))
+    assert_right("group_gemm", {**arguments, "tokens_per_expert": torch.tensor(counts, device=device)})

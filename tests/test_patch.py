@@ -1,0 +1,191 @@
+"""opforge.patch, with transformers' own modules as the oracle."""
+
+import copy
+import json
+import pickle
+
+import pytest
+import real_layers
+import torch
+import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import opforge
+
+# In bfloat16, a patched model's distance from a float32 run may be this many times transformers'.
+MARGIN = 1.1
+
+SIZES = {
+    "vocab_size": 203, "hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4,
+    "num_key_value_heads": 2, "head_dim": 32, "initializer_range": 0.1,
+}
+DENSE = {"intermediate_size": 96}
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+GDN = {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+FAMILIES = {
+    "llama": {**DENSE, "mlp_bias": True, "attention_bias": True},
+    "qwen3": DENSE,
+    "qwen3_moe": {**DENSE, **EXPERTS, "mlp_only_layers": [1], "norm_topk_prob": False},
+    "mixtral": DENSE,
+    "qwen3_5_text": {**DENSE, **GDN},
+    "qwen3_5_moe_text": {**EXPERTS, **GDN, "shared_expert_intermediate_size": 48},
+}
+
+
+@pytest.fixture(autouse=True)
+def _inference():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def tiny(family, **changes):
+    config = transformers.AutoConfig.for_model(family, **{**SIZES, **FAMILIES[family], **changes})
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+def patched(model):
+    model = copy.deepcopy(model)
+    opforge.patch(model)
+    return model
+
+
+class Operators(TorchDispatchMode):
+    def __enter__(self):
+        self.seen = set()
+        super().__enter__()
+        return self.seen
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.seen.add(func.name())
+        return func(*args, **(kwargs or {}))
+
+
+def operators_of(model):
+    with Operators() as seen:
+        model(torch.tensor([[1, 2, 3]]))
+    return seen
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_and_greedy_tokens_match(family, best):
+    model = tiny(family).to(best)
+    ids = torch.randint(1, 203, (2, 19), device=best)
+    mask = torch.ones_like(ids)
+    mask[0, :5] = 0
+    ours = patched(model)
+    torch.testing.assert_close(ours(ids).logits, model(ids).logits, rtol=1e-3, atol=1e-3)
+    options = {"attention_mask": mask, "max_new_tokens": 8, "do_sample": False, "pad_token_id": 0}
+    assert torch.equal(ours.generate(ids, **options), model.generate(ids, **options))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_only_this_model_changes_and_no_weight_is_copied(family):
+    model, other = tiny(family), tiny(family)
+    addresses = {name: t.data_ptr() for name, t in model.state_dict().items()}
+    report = opforge.patch(model)
+    assert {name: t.data_ptr() for name, t in model.state_dict().items()} == addresses
+    assert not any(name.startswith("opforge") for name in operators_of(other))
+
+    seen = operators_of(model)
+    named = {op for ops in report.replaced.values() for op in ops.split(", ")}
+    assert {name for name in seen if name.startswith("opforge")} == {f"opforge::{op}" for op in named}
+    assert not seen & {"aten::mm", "aten::addmm", "aten::embedding", "aten::topk", "aten::_grouped_mm"}
+    assert report.left["model.layers.3.self_attn"].startswith("attention")
+    assert opforge.patch(model) == report
+    assert f"Replaced: {len(report.replaced)} modules" in str(report)
+
+
+def test_a_patched_model_can_be_copied_pickled_and_cast():
+    model = patched(tiny("mixtral"))
+    ids = torch.tensor([[1, 2, 3]])
+    logits = model(ids).logits
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        twin.lm_head.weight *= 2
+        assert torch.equal(twin(ids).logits, 2 * logits)
+    assert model.bfloat16()(ids).logits.dtype == torch.bfloat16
+
+
+def test_what_cannot_be_replaced_is_left_and_reported():
+    model = tiny("mixtral", hidden_act="relu")
+    ids = torch.tensor([[1, 2, 3]])
+    wanted = model(ids).logits
+    report = opforge.patch(model)
+    assert report.left["model.layers.0.mlp.experts"] == "its activation is ReLU"
+    assert report.left["model.layers.0.mlp.gate"] == "its experts are left"
+    torch.testing.assert_close(model(ids).logits, wanted, rtol=1e-3, atol=1e-3)
+
+
+def test_hooks_and_subclasses_still_run():
+    class Doubled(torch.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model = tiny("llama")
+    model.model.layers[0].mlp.up_proj.__class__ = Doubled
+    model.model.layers[1].mlp.gate_proj.register_forward_hook(lambda module, args, out: -out)
+    ids = torch.tensor([[1, 2, 3]])
+    wanted = model(ids).logits
+    assert opforge.patch(model).left["model.layers.0.mlp.up_proj"] == "no operator for Doubled"
+    torch.testing.assert_close(model(ids).logits, wanted, rtol=1e-3, atol=1e-3)
+
+
+def test_other_models_are_refused():
+    with pytest.raises(ValueError, match=r"patch: model must be .* got Linear of type None"):
+        opforge.patch(torch.nn.Linear(2, 2))
+
+
+@pytest.mark.slow
+def test_a_real_checkpoint_generates_the_same_tokens():
+    model, tokenizer = real_layers.load_checkpoint()
+    messages = [{"role": "user", "content": "Explain in two sentences why the sky is blue."}]
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+    options = {"max_new_tokens": 48, "min_new_tokens": 48, "do_sample": False}
+    wanted = model.generate(**prompt, **options)
+    assert opforge.patch(model).replaced["lm_head"] == "linear"
+    assert torch.equal(model.generate(**prompt, **options), wanted)
+
+
+def assert_as_close_as_transformers(model, call):
+    """`model` is in float32, with weights that bfloat16 holds exactly."""
+    exact = call(model)
+    # Not model.bfloat16(), which would round the rotary frequencies too.
+    for parameter in model.parameters():
+        parameter.data = parameter.data.bfloat16()
+    theirs = (call(model) - exact).norm() / exact.norm()
+    opforge.patch(model)
+    ours = (call(model) - exact).norm() / exact.norm()
+    print(f"relative error: transformers {theirs:.5f}, opforge {ours:.5f}")
+    assert 0 < ours <= MARGIN * theirs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("index", range(len(real_layers.LAYERS)))
+def test_real_layers_in_bfloat16(index, best):
+    config, layers = real_layers.load()
+    weights, hidden = layers[index]
+    config = transformers.LlamaConfig(**{**json.loads(config), "num_hidden_layers": 1})
+    model = transformers.LlamaModel(config).eval()
+    model.layers[0].load_state_dict(weights)
+    hidden = hidden.bfloat16().to(best)
+    assert_as_close_as_transformers(
+        model.to(best), lambda m: m(inputs_embeds=hidden.to(m.dtype)).last_hidden_state.float()
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.huge
+def test_a_full_width_qwen35_moe_in_bfloat16():
+    config = transformers.Qwen3_5MoeTextConfig(num_hidden_layers=4)
+    assert (config.hidden_size, config.num_experts, config.moe_intermediate_size) == (2048, 256, 512)
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    for parameter in model.parameters():
+        parameter.copy_(parameter.bfloat16())
+    ids = torch.randint(config.vocab_size, (1, 1024), device="cuda")
+    assert_as_close_as_transformers(model, lambda m: m(ids).logits.float())
