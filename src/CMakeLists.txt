@@ -39,7 +39,9 @@ endfunction()
 function(add_isa name)
   add_part(${name} ${cpu_sources})
   target_compile_definitions(opforge_${name} PRIVATE OPFORGE_ISA=${name})
-  target_compile_options(opforge_${name} PRIVATE ${ARGN})
+  # GCC interleaves independent chains of vector arithmetic only on request.
+  target_compile_options(opforge_${name} PRIVATE ${ARGN}
+                         "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
 endfunction()
 
 # Order matters: of an inline function that several parts compile, the linker keeps the first copy,
@@ -62,8 +64,9 @@ endif()
 add_isa(baseline)
 if(OPFORGE_HAS_X86)
   add_isa(avx2 -mavx2 -mfma -mf16c)
+  # The bfloat16 instructions appear only where asked for, behind a check at run time.
   # GCC 12 warns of uninitialised values inside its own AVX-512 header.
-  add_isa(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c
+  add_isa(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16 -mfma -mf16c
           "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
 endif()
 

@@ -58,7 +58,10 @@ def one_at_a_time(arguments, f):
     for name, value in arguments.items():
         for target in tensors_in(value):
             if (changed := f(target)) is not None:
-                yield name, mapped(arguments, lambda t, a=target, b=changed: b if t is a else t.clone())
+                yield (
+                    name,
+                    mapped(arguments, lambda t, a=target, b=changed: b if t is a else t.clone()),
+                )
 
 
 def poisoned(x):

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from helpers import assert_right, sample
 
+from helpers import assert_right, sample
 from opforge._checks.samples import Samples
 
 LAYOUTS = {
@@ -18,11 +18,22 @@ def test_one_projection_into_each_layout(layout, device):
     normal = Samples(device, torch.bfloat16).normal
     query, key, value = normal(6, 8, 128).split([4, 2, 2], dim=1)
     key_cache, value_cache = LAYOUTS[layout](normal)
-    assert_right("rotary_embedding", {**sample("rotary_embedding", device), "query": query, "key": key})
+    assert_right(
+        "rotary_embedding", {**sample("rotary_embedding", device), "query": query, "key": key}
+    )
     slots = torch.tensor([19, 0, -1, 3, 4, 11], device=device)
     assert_right(
         "reshape_paged_cache",
-        {"key": key, "value": value, "key_cache": key_cache, "value_cache": value_cache, "slot_mapping": slots},
+        {
+            "key": key,
+            "value": value,
+            "key_cache": key_cache,
+            "value_cache": value_cache,
+            "slot_mapping": slots,
+        },
     )
     mapping = torch.tensor([[4, 1], [0, 3]], device=device)
-    assert_right("block_copy", {"key_caches": [key_cache], "value_caches": [value_cache], "block_mapping": mapping})
+    assert_right(
+        "block_copy",
+        {"key_caches": [key_cache], "value_caches": [value_cache], "block_mapping": mapping},
+    )

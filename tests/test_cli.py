@@ -5,9 +5,9 @@ import sys
 
 import pytest
 import torch
-from helpers import cloned, every_op, sample
 
 import opforge
+from helpers import cloned, every_op, sample
 from opforge import _cli
 from opforge._bench.peers import peers_of
 from opforge._bench.rows import rows_for
@@ -34,7 +34,10 @@ def test_check(best, capsys):
 
 def test_bench_saves_what_it_prints(best, tmp_path, capsys):
     path = tmp_path / "[bold] run.json"
-    assert _cli.main(["bench", "--row", "rms_norm/200/*", "--device", best.type, "--json", str(path)]) == 0
+    assert (
+        _cli.main(["bench", "--row", "rms_norm/200/*", "--device", best.type, "--json", str(path)])
+        == 0
+    )
     saved = json.loads(path.read_text())
     [row] = saved["rows"]
     assert saved["version"] == 1
@@ -66,11 +69,14 @@ def test_bad_input_is_one_line(arguments, message, capsys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("tier", "status", "text"), [("sm80", 0, "tier=sm80"), ("fast", 2, "OPFORGE_TIER must be one of")]
+    ("tier", "status", "text"),
+    [("sm80", 0, "tier=sm80"), ("fast", 2, "OPFORGE_TIER must be one of")],
 )
 def test_the_tier_comes_from_the_environment(tier, status, text):
     command = [sys.executable, "-m", "opforge", "info"]
-    done = subprocess.run(command, env={**os.environ, "OPFORGE_TIER": tier}, capture_output=True, text=True)
+    done = subprocess.run(
+        command, env={**os.environ, "OPFORGE_TIER": tier}, capture_output=True, text=True
+    )
     assert done.returncode == status
     assert text in done.stdout + done.stderr
 
@@ -91,4 +97,6 @@ def test_peers_do_the_same_work(op):
     for peer in peers_of(op).values():
         outputs = tensors_in(peer(**cloned(arguments))())
         for actual, expected in zip(outputs, expect(op, arguments), strict=True):
-            torch.testing.assert_close(actual.double(), expected.value.double(), rtol=1e-4, atol=1e-4)
+            torch.testing.assert_close(
+                actual.double(), expected.value.double(), rtol=1e-4, atol=1e-4
+            )

@@ -4,12 +4,19 @@ import re
 
 import pytest
 import torch
-from helpers import (
-    assert_refused, assert_right, assert_same_bits, cloned, every_op, mapped, one_at_a_time, sample,
-    with_out,
-)
 
 import opforge
+from helpers import (
+    assert_refused,
+    assert_right,
+    assert_same_bits,
+    cloned,
+    every_op,
+    mapped,
+    one_at_a_time,
+    sample,
+    with_out,
+)
 from opforge._checks.cases import CASES, run
 
 CPU = torch.device("cpu")
@@ -25,7 +32,9 @@ def test_float64_is_refused(op, best):
 def test_a_wrong_dtype_is_refused(op, best):
     if op == "block_copy":
         arguments = sample(op, best)
-        return assert_refused(op, {**arguments, "block_mapping": arguments["block_mapping"].float()}, "dtype")
+        return assert_refused(
+            op, {**arguments, "block_mapping": arguments["block_mapping"].float()}, "dtype"
+        )
     for _, arguments in one_at_a_time(with_out(op, sample(op, best)), lambda t: t.to(torch.uint8)):
         assert_refused(op, arguments, rf"^{op}: [\w.]+ must have dtype .* got ")
 
@@ -42,14 +51,18 @@ def test_a_wrong_shape_is_refused(op, best):
 
 @every_op
 def test_scalars_never_crash(op):
-    for _, arguments in one_at_a_time(with_out(op, sample(op, CPU)), lambda t: t.flatten()[0].clone()):
+    for _, arguments in one_at_a_time(
+        with_out(op, sample(op, CPU)), lambda t: t.flatten()[0].clone()
+    ):
         assert_refused(op, arguments, rf"^{op}: [\w.]+ must ")
 
 
 @pytest.mark.gpu
 @every_op
 def test_two_devices_are_refused(op):
-    for _, arguments in one_at_a_time(with_out(op, sample(op, torch.device("cuda"))), torch.Tensor.cpu):
+    for _, arguments in one_at_a_time(
+        with_out(op, sample(op, torch.device("cuda"))), torch.Tensor.cpu
+    ):
         assert_refused(op, arguments, rf"^{op}: [\w.]+ must be on (cpu|cuda:0), got ")
 
 
@@ -58,7 +71,9 @@ def test_two_devices_are_refused(op):
 def test_both_index_types_work(op, device, index_dtype):
     for case in CASES[op]:
         arguments = sample(op, device, case)
-        converted = mapped(cloned(arguments), lambda t: t if t.is_floating_point() else t.to(index_dtype))
+        converted = mapped(
+            cloned(arguments), lambda t: t if t.is_floating_point() else t.to(index_dtype)
+        )
         assert_same_bits(run(op, converted), run(op, arguments))
 
 
@@ -74,8 +89,16 @@ def test_results_carry_no_gradient(op):
 @pytest.mark.parametrize(
     ("op", "change", "message"),
     [
-        ("act_and_mul", {"activation": "tanh"}, "activation must be 'silu', 'gelu' or 'gelu_tanh', got 'tanh'"),
-        ("fused_moe", {"activation": ""}, "activation must be 'silu', 'gelu' or 'gelu_tanh', got ''"),
+        (
+            "act_and_mul",
+            {"activation": "tanh"},
+            "activation must be 'silu', 'gelu' or 'gelu_tanh', got 'tanh'",
+        ),
+        (
+            "fused_moe",
+            {"activation": ""},
+            "activation must be 'silu', 'gelu' or 'gelu_tanh', got ''",
+        ),
         ("fused_moe", {"expert_offset": -1}, "expert_offset must not be negative, got -1"),
         ("rms_norm", {"eps": -1.0}, "eps must be zero or more, got -1"),
         ("rms_norm", {"weight": torch.ones(255)}, "weight must have shape [256], got [255]"),
@@ -85,13 +108,25 @@ def test_results_carry_no_gradient(op):
         ("moe_topk", {"scoring": "max"}, "scoring must be 'softmax' or 'sigmoid', got 'max'"),
         ("moe_topk", {"num_groups": 5}, "num_groups must divide the 64 experts, got 5"),
         ("moe_topk", {"num_groups": 32, "top_groups": 1}, "top_k must be from 1 to 2, got 4"),
-        ("moe_topk", {"out": torch.empty(6, 4)}, "out must be a tuple of 2 tensors, got one tensor"),
+        (
+            "moe_topk",
+            {"out": torch.empty(6, 4)},
+            "out must be a tuple of 2 tensors, got one tensor",
+        ),
         ("moe_compute_index", {"num_experts": 0}, "num_experts must be from 1 to 4096, got 0"),
         ("moe_expand", {"top_k": 0}, "top_k must be from 1 to 4096, got 0"),
         ("rotary_embedding", {"head_dim": 0}, "head_dim must be positive, got 0"),
         ("reshape_paged_cache", {"value": None}, "value and value_cache must be given together"),
-        ("reshape_paged_cache", {"k_scale": torch.ones(1)}, "k_scale must come with a float8_e4m3fn cache"),
-        ("block_copy", {"value_caches": torch.ones(2, 13)}, "value_caches must be a list of tensors"),
+        (
+            "reshape_paged_cache",
+            {"k_scale": torch.ones(1)},
+            "k_scale must come with a float8_e4m3fn cache",
+        ),
+        (
+            "block_copy",
+            {"value_caches": torch.ones(2, 13)},
+            "value_caches must be a list of tensors",
+        ),
     ],
 )
 def test_bad_options(op, change, message):
@@ -120,7 +155,9 @@ def test_an_index_past_the_end(op, name, index, device):
         assert_right(op, arguments)
 
 
-@pytest.mark.parametrize(("op", "name"), [*INDEXED, ("fused_moe", "topk_ids"), ("moe_compute_index", "topk_ids")])
+@pytest.mark.parametrize(
+    ("op", "name"), [*INDEXED, ("fused_moe", "topk_ids"), ("moe_compute_index", "topk_ids")]
+)
 @pytest.mark.parametrize("which", [slice(0, None, 3), slice(None)])
 def test_negative_indices_are_padding(op, name, which, device):
     for case in CASES[op]:

@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import assert_same_bits, cloned, every_op, mapped, poisoned, sample, with_rows
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import opforge
+from helpers import assert_same_bits, cloned, every_op, mapped, poisoned, sample, with_rows
 from opforge._checks.cases import CASES, run, tensors_in
 from opforge._checks.samples import Samples
 
@@ -97,7 +97,9 @@ def test_opcheck(op, best):
 def test_traces_into_one_graph(op, best):
     torch.compiler.reset()
     function = getattr(opforge, op)
-    compiled = torch.compile(lambda a: function(**a), fullgraph=True, backend="aot_eager", dynamic=True)
+    compiled = torch.compile(
+        lambda a: function(**a), fullgraph=True, backend="aot_eager", dynamic=True
+    )
     for case in (CASES[op][0], CASES[op][-1] if op != "block_copy" else CASES[op][1]):
         arguments = sample(op, best, case)
         twin = cloned(arguments)
@@ -124,4 +126,6 @@ def test_in_place_operators_on_views_under_inductor(best):
     twin = cloned(arguments)
     torch.compiler.reset()
     with torch.no_grad():
-        assert_same_bits([torch.compile(layer, fullgraph=True)(*arguments), arguments], [layer(*twin), twin])
+        assert_same_bits(
+            [torch.compile(layer, fullgraph=True)(*arguments), arguments], [layer(*twin), twin]
+        )

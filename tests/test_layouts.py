@@ -2,15 +2,27 @@
 
 import pytest
 import torch
-from helpers import (
-    GuardBands, assert_refused, assert_right, assert_same_bits, cloned, every_op, mapped,
-    one_at_a_time, restrided, sample, stale_memory, with_out, with_rows, written,
-)
 
 import opforge
+from helpers import (
+    GuardBands,
+    assert_refused,
+    assert_right,
+    assert_same_bits,
+    cloned,
+    every_op,
+    mapped,
+    one_at_a_time,
+    restrided,
+    sample,
+    stale_memory,
+    with_out,
+    with_rows,
+    written,
+)
+from opforge._checks import reference
 from opforge._checks.cases import CASES, IN_PLACE, Case, run, tensors_in
 from opforge._checks.compare import compare
-from opforge._checks import reference
 
 PRODUCTS = ("linear", "batched_gemm", "group_gemm", "fused_moe")
 
@@ -72,11 +84,16 @@ def test_inputs_that_repeat_one_row(op, device):
                 assert_right(op, arguments)
 
 
-@pytest.mark.parametrize("op", ["copy", "relu", "softmax", "reduce_sum", "gated_rms_norm", "silu_and_mul"])
+@pytest.mark.parametrize(
+    "op", ["copy", "relu", "softmax", "reduce_sum", "gated_rms_norm", "silu_and_mul"]
+)
 def test_permuted_leading_dimensions(op, device):
     case = Case(2, 3, 4, 5, 64)
     arguments = with_out(op, sample(op, device, case))
-    assert_right(op, mapped(arguments, lambda t: t.permute(2, 0, 3, 1, *range(4, t.ndim)) if t.ndim > 1 else t))
+    assert_right(
+        op,
+        mapped(arguments, lambda t: t.permute(2, 0, 3, 1, *range(4, t.ndim)) if t.ndim > 1 else t),
+    )
 
 
 def test_linear_with_leading_dimensions_that_do_not_merge(device):
@@ -166,4 +183,6 @@ def test_tensors_of_more_than_2_to_the_32_elements():
     opforge.relu(x, out=x)
     compare(x[-100:], reference.relu(tail)[0])
     y, weights = x[-655360:], torch.rand((65536, 10), device="cuda")
-    compare(opforge.moe_combine(y, weights)[-10:], reference.moe_combine(y[-100:], weights[-10:])[0])
+    compare(
+        opforge.moe_combine(y, weights)[-10:], reference.moe_combine(y[-100:], weights[-10:])[0]
+    )

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from helpers import assert_right, sample
 
 import opforge
+from helpers import assert_right, sample
 from opforge._checks.cases import Case, expect
 from opforge._checks.compare import Expected, compare, rounding_error
 
@@ -28,7 +28,8 @@ def test_expert_parallel_parts_add_up(num_tokens, device):
     [(value, slack)] = expect("fused_moe", layer)
     parts = [
         opforge.fused_moe(
-            **{**layer, "w13": layer["w13"][e : e + 4], "w2": layer["w2"][e : e + 4]}, expert_offset=e
+            **{**layer, "w13": layer["w13"][e : e + 4], "w2": layer["w2"][e : e + 4]},
+            expert_offset=e,
         ).double()
         for e in range(0, 16, 4)
     ]
@@ -67,9 +68,21 @@ EDGES = [n + d for n in (8, 16, 32, 64, 128, 160, 256, 320, 512) for d in (-1, 0
 
 @pytest.mark.parametrize(
     "counts",
-    [[16, 0, 16], [0, 0, 0], [0, 5, 0], EDGES, EDGES[:9] * 9, [3000, *EDGES[:6], *[0] * 2000], [2047, 0, 4097]],
+    [
+        [16, 0, 16],
+        [0, 0, 0],
+        [0, 5, 0],
+        EDGES,
+        EDGES[:9] * 9,
+        [3000, *EDGES[:6], *[0] * 2000],
+        [2047, 0, 4097],
+    ],
     ids=lambda counts: f"{sum(counts)}_in_{len(counts)}",
 )
 def test_counts_around_every_tile_size(counts, device):
-    arguments = sample("group_gemm", device, Case(sum(counts), len(counts), 520, 72, scatter=True, spare=2))
-    assert_right("group_gemm", {**arguments, "tokens_per_expert": torch.tensor(counts, device=device)})
+    arguments = sample(
+        "group_gemm", device, Case(sum(counts), len(counts), 520, 72, scatter=True, spare=2)
+    )
+    assert_right(
+        "group_gemm", {**arguments, "tokens_per_expert": torch.tensor(counts, device=device)}
+    )

@@ -5,23 +5,33 @@ import json
 import pickle
 
 import pytest
-import real_layers
 import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import opforge
+import real_layers
 
 # In bfloat16, a patched model's distance from a float32 run may be this many times transformers'.
 MARGIN = 1.1
 
 SIZES = {
-    "vocab_size": 203, "hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4,
-    "num_key_value_heads": 2, "head_dim": 32, "initializer_range": 0.1,
+    "vocab_size": 203,
+    "hidden_size": 64,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "initializer_range": 0.1,
 }
 DENSE = {"intermediate_size": 96}
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-GDN = {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+GDN = {
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
 FAMILIES = {
     "llama": {**DENSE, "mlp_bias": True, "attention_bias": True},
     "qwen3": DENSE,
@@ -93,8 +103,16 @@ def test_only_this_model_changes_and_no_weight_is_copied(family):
 
     seen = operators_of(model)
     named = {op for ops in report.replaced.values() for op in ops.split(", ")}
-    assert {name for name in seen if name.startswith("opforge")} == {f"opforge::{op}" for op in named}
-    assert not seen & {"aten::mm", "aten::addmm", "aten::embedding", "aten::topk", "aten::_grouped_mm"}
+    assert {name for name in seen if name.startswith("opforge")} == {
+        f"opforge::{op}" for op in named
+    }
+    assert not seen & {
+        "aten::mm",
+        "aten::addmm",
+        "aten::embedding",
+        "aten::topk",
+        "aten::_grouped_mm",
+    }
     assert report.left["model.layers.3.self_attn"].startswith("attention")
     assert opforge.patch(model) == report
     assert f"Replaced: {len(report.replaced)} modules" in str(report)
@@ -143,7 +161,9 @@ def test_other_models_are_refused():
 def test_a_real_checkpoint_generates_the_same_tokens():
     model, tokenizer = real_layers.load_checkpoint()
     messages = [{"role": "user", "content": "Explain in two sentences why the sky is blue."}]
-    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+    prompt = tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
+    )
     options = {"max_new_tokens": 48, "min_new_tokens": 48, "do_sample": False}
     wanted = model.generate(**prompt, **options)
     assert opforge.patch(model).replaced["lm_head"] == "linear"
@@ -182,7 +202,11 @@ def test_real_layers_in_bfloat16(index, best):
 @pytest.mark.huge
 def test_a_full_width_qwen35_moe_in_bfloat16():
     config = transformers.Qwen3_5MoeTextConfig(num_hidden_layers=4)
-    assert (config.hidden_size, config.num_experts, config.moe_intermediate_size) == (2048, 256, 512)
+    assert (config.hidden_size, config.num_experts, config.moe_intermediate_size) == (
+        2048,
+        256,
+        512,
+    )
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     for parameter in model.parameters():

@@ -1,11 +1,11 @@
 """Seeded random sizes, drawn from near the tile and vector boundaries."""
 
 import torch
-from helpers import assert_right, assert_same_bits, sample
 from hypothesis import given
 from hypothesis import strategies as st
 
 import opforge
+from helpers import assert_right, assert_same_bits, sample
 from opforge._checks.cases import Case
 
 dtypes = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])
@@ -13,7 +13,11 @@ activations = st.sampled_from(["silu", "gelu", "gelu_tanh"])
 
 
 def sizes(limit):
-    edges = [n + d for n in (8, 16, 32, 48, 64, 96, 128, 160, 256, 512, 1024, 4096, 16384) for d in (-8, -1, 0, 1, 8)]
+    edges = [
+        n + d
+        for n in (8, 16, 32, 48, 64, 96, 128, 160, 256, 512, 1024, 4096, 16384)
+        for d in (-8, -1, 0, 1, 8)
+    ]
     return st.sampled_from([n for n in edges if 0 < n <= limit]) | st.integers(1, limit)
 
 
@@ -22,7 +26,15 @@ def widths(limit):
     return sizes(limit // 8).map(lambda n: 8 * n) | sizes(limit)
 
 
-ROW_OPS = ["softmax", "reduce_sum", "reduce_max", "rms_norm", "residual_rms_norm", "gated_rms_norm", "silu_and_mul"]
+ROW_OPS = [
+    "softmax",
+    "reduce_sum",
+    "reduce_max",
+    "rms_norm",
+    "residual_rms_norm",
+    "gated_rms_norm",
+    "silu_and_mul",
+]
 
 
 @given(op=st.sampled_from(ROW_OPS), rows=sizes(40), half=widths(17000), dtype=dtypes)
@@ -36,8 +48,14 @@ def test_linear(every_kernel, m, n, k, bias, dtype):
 
 
 @given(
-    tokens=sizes(600), experts=st.integers(4, 20), top_k=st.integers(1, 4), hidden=widths(300),
-    width=widths(300), shared=st.just(0) | widths(100), activation=activations, dtype=dtypes,
+    tokens=sizes(600),
+    experts=st.integers(4, 20),
+    top_k=st.integers(1, 4),
+    hidden=widths(300),
+    width=widths(300),
+    shared=st.just(0) | widths(100),
+    activation=activations,
+    dtype=dtypes,
 )
 def test_fused_moe(every_kernel, tokens, experts, top_k, hidden, width, shared, activation, dtype):
     case = Case(tokens, experts, top_k, hidden, width, shared_width=shared, activation=activation)
@@ -46,11 +64,18 @@ def test_fused_moe(every_kernel, tokens, experts, top_k, hidden, width, shared, 
 
 @given(tokens=sizes(4200), experts=sizes(4096), top_k=st.integers(1, 10), seed=st.integers(0, 99))
 def test_the_sort_is_stable_and_drops_strangers(device, tokens, experts, top_k, seed):
-    ids = torch.randint(-2, experts + 2, (tokens, top_k), generator=torch.Generator().manual_seed(seed))
+    ids = torch.randint(
+        -2, experts + 2, (tokens, top_k), generator=torch.Generator().manual_seed(seed)
+    )
     assert_right("moe_compute_index", {"topk_ids": ids.to(device), "num_experts": experts})
 
 
-@given(experts=sizes(4096), top_k=sizes(70), scoring=st.sampled_from(["softmax", "sigmoid"]), dtype=dtypes)
+@given(
+    experts=sizes(4096),
+    top_k=sizes(70),
+    scoring=st.sampled_from(["softmax", "sigmoid"]),
+    dtype=dtypes,
+)
 def test_topk(every_kernel, experts, top_k, scoring, dtype):
     case = Case(5, experts, min(top_k, experts), scoring=scoring)
     assert_right("moe_topk", sample("moe_topk", every_kernel, case, dtype))
@@ -77,4 +102,6 @@ def test_copy_between_any_layouts(every_kernel, data, shape, source, target):
 def test_block_copy_over_any_pools(device, data, blocks, dtype):
     pools = [any_layout(data, [4, *block], dtype, device) for block in blocks]
     mapping = torch.tensor([[3, 0], [3, 2]], device=device)
-    assert_right("block_copy", {"key_caches": pools, "value_caches": None, "block_mapping": mapping})
+    assert_right(
+        "block_copy", {"key_caches": pools, "value_caches": None, "block_mapping": mapping}
+    )

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from helpers import every_op, sample
 
 import opforge
+from helpers import every_op, sample
 from opforge._checks.cases import CASES, expect, run, verify
 from opforge._checks.compare import Expected, Mismatch, compare
 from opforge._native import OPERATORS

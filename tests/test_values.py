@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from helpers import assert_right, assert_same_bits, sample
 
 import opforge
+from helpers import assert_right, assert_same_bits, sample
 from opforge._checks.cases import Case
 
 INF, NAN = torch.inf, torch.nan
@@ -107,7 +107,9 @@ def test_ties_go_to_the_lower_id(scoring, every_kernel):
 
 
 @pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
-@pytest.mark.parametrize("options", [{}, {"renormalize": False}, {"with_bias": True, "num_groups": 4, "top_groups": 2}])
+@pytest.mark.parametrize(
+    "options", [{}, {"renormalize": False}, {"with_bias": True, "num_groups": 4, "top_groups": 2}]
+)
 def test_a_bad_router_row_still_gives_valid_ids(scoring, options, every_kernel):
     arguments = sample("moe_topk", every_kernel, Case(6, 64, 8, scoring=scoring, **options))
     clean = opforge.moe_topk(**arguments)
@@ -125,7 +127,9 @@ def test_tiny_weights_renormalise(every_kernel):
     assert_right("moe_topk", {"logits": logits, "top_k": 2, "scoring": "sigmoid"})
     # The bias picks two experts whose softmax scores underflow.
     bias = logits.new_tensor([0, 3, 2])
-    assert_right("moe_topk", {"logits": logits.new_tensor([[0, -200, -201]]), "top_k": 2, "bias": bias})
+    assert_right(
+        "moe_topk", {"logits": logits.new_tensor([[0, -200, -201]]), "top_k": 2, "bias": bias}
+    )
 
 
 @pytest.mark.parametrize("num_tokens", [1, 40, 900])

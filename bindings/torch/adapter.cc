@@ -10,7 +10,9 @@ namespace {
 using torch::headeronly::ScalarType;
 using Library = torch::stable::detail::StableLibrary;
 
-std::string name_in(std::string_view schema) { return std::string(schema.substr(0, schema.find('('))); }
+std::string name_in(std::string_view schema) {
+  return std::string(schema.substr(0, schema.find('(')));
+}
 
 std::optional<DType> dtype_of(const TorchTensor& tensor) {
   static const std::pair<int32_t, DType> known[] = {
@@ -100,7 +102,9 @@ Tensor Frame::view(const TorchTensor& tensor, Site site) {
 Context Frame::context() {
   const Device device = device_.value_or(Device{});
   return {device, device.type == DeviceType::cuda ? current_stream(device.index) : nullptr,
-          [this, device](size_t bytes) { return workspace_.emplace(allocate(bytes, device)).data_ptr(); }};
+          [this, device](size_t bytes) {
+            return workspace_.emplace(allocate(bytes, device)).data_ptr();
+          }};
 }
 
 Activation Parameter<Activation>::convert(const Boxed& name, Frame& /*frame*/, Site site) {

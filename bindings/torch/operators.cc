@@ -22,7 +22,8 @@ void flat_fused_moe(const Context& ctx, const Tensor& out, const Tensor& x, cons
   if (shared_w13 && shared_w2) {
     options.shared = SharedExpert{*shared_w13, *shared_w2, shared_token_weights};
   } else if (shared_w13 || shared_w2 || shared_token_weights) {
-    throw InvalidArgument("fused_moe: a shared expert must have both w13 and w2, got a part of one");
+    throw InvalidArgument(
+        "fused_moe: a shared expert must have both w13 and w2, got a part of one");
   }
   fused_moe(ctx, out, x, w13, w2, topk_weights, topk_ids, options);
 }

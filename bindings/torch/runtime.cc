@@ -11,7 +11,8 @@ std::tuple<std::string, std::string, bool, bool> get_settings() {
   return {name_of(s.max_tier), name_of(s.max_isa), s.debug, s.dependent_launch};
 }
 
-void set_settings(const std::string& tier, const std::string& isa, bool debug, bool dependent_launch) {
+void set_settings(const std::string& tier, const std::string& isa, bool debug,
+                  bool dependent_launch) {
   settings() = {parse_tier(tier), parse_isa(isa), debug, dependent_launch};
 }
 
@@ -23,7 +24,8 @@ int64_t gpu_count() { return num_gpus(); }
 
 /// Of a GPU, or of the CPU for a negative index.
 std::tuple<std::string, std::string, std::string, int64_t, int64_t, int64_t> device(int64_t index) {
-  const DeviceInfo d = describe(index < 0 ? Device{} : Device{DeviceType::cuda, static_cast<int>(index)});
+  const DeviceInfo d =
+      describe(index < 0 ? Device{} : Device{DeviceType::cuda, static_cast<int>(index)});
   return {d.name, name_of(d.tier), name_of(d.isa), d.num_units, d.shared_bytes, d.l2_bytes};
 }
 

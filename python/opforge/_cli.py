@@ -39,8 +39,12 @@ def _progress(items: Sequence[T], label: Callable[[T], str]) -> Iterator[T]:
     console = Console(stderr=True)
     # Without a refresh thread, nothing runs beside what is being timed.
     with Progress(
-        *Progress.get_default_columns()[:2], MofNCompleteColumn(),
-        console=console, transient=True, auto_refresh=False, disable=not console.is_terminal,
+        *Progress.get_default_columns()[:2],
+        MofNCompleteColumn(),
+        console=console,
+        transient=True,
+        auto_refresh=False,
+        disable=not console.is_terminal,
     ) as bar:
         task = bar.add_task("", total=len(items))
         for done, item in enumerate(items):
@@ -63,7 +67,11 @@ def _choose_device(name: str) -> torch.device:
 
 def _info(_: argparse.Namespace) -> int:
     build = _runtime.build_info()
-    cuda = f"CUDA {build.cuda_version} for {build.cuda_architectures}" if build.cuda_version else "no CUDA"
+    cuda = (
+        f"CUDA {build.cuda_version} for {build.cuda_architectures}"
+        if build.cuda_version
+        else "no CUDA"
+    )
     lines = {
         "opforge": f"{build.version}, under PyTorch {torch.__version__}",
         "build": f"{build.compiler}, {cuda}",
@@ -121,7 +129,9 @@ def _bench(args: argparse.Namespace) -> int:
         raise ValueError(f"--json must be a file that can be written, got {str(path)!r}")
 
     ceilings = measure_ceilings(device, dtype)
-    results = [measure(row, device, dtype, args.compile) for row in _progress(rows, lambda r: r.name)]
+    results = [
+        measure(row, device, dtype, args.compile) for row in _progress(rows, lambda r: r.name)
+    ]
     _show(report.table(results, ceilings, device, args.dtype))
     for result in results:
         if result.wrong or result.skipped:
@@ -144,8 +154,12 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(run=run)
         command.add_argument("--op", choices=["all", *CASES], default="all", metavar="NAME|all")
         command.add_argument("--device", default="auto", help="auto (default), cpu, cuda or cuda:N")
-        command.add_argument("--dtype", choices=_DTYPES, default=dtype, help=f"default: {dtype or 'each'}")
-    bench.add_argument("--row", default="*", metavar="PATTERN", help="only rows like 'moe/qwen35/*'")
+        command.add_argument(
+            "--dtype", choices=_DTYPES, default=dtype, help=f"default: {dtype or 'each'}"
+        )
+    bench.add_argument(
+        "--row", default="*", metavar="PATTERN", help="only rows like 'moe/qwen35/*'"
+    )
     bench.add_argument("--compile", action="store_true", help="add torch.compile to the peers")
     bench.add_argument("--json", type=Path, metavar="FILE", help="save the results")
     return parser

@@ -46,7 +46,9 @@ def _fake(*args: object, **kwargs: object) -> None:
 
 OPERATORS: list[str] = torch.ops._opforge.operators()
 ops = _namespace("opforge", OPERATORS)
-runtime = _namespace("_opforge", ["build", "device", "get_settings", "gpu_count", "kernels", "set_settings"])
+runtime = _namespace(
+    "_opforge", ["build", "device", "get_settings", "gpu_count", "kernels", "set_settings"]
+)
 
 for _name in OPERATORS:
     torch.library.register_fake(f"opforge::{_name}", _fake)

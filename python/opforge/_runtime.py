@@ -70,7 +70,7 @@ def _processor_name() -> str:
 
 
 def variants(device: torch.device) -> dict[str, Settings]:
-    """Settings for each tier of a GPU, or each instruction set of the CPU, up to the current cap."""
+    """Settings for each tier of a GPU, or each instruction set of the CPU, up to the cap."""
     info, now = describe(device), current_settings()
     if device.type == "cpu":
         count = min(ISAS.index(info.isa), ISAS.index(now.isa)) + 1
@@ -99,7 +99,9 @@ def override(
     """
     before = current_settings()
     wanted = (tier, isa, debug, dependent_launch)
-    runtime.set_settings(*(old if new is None else new for old, new in zip(before, wanted, strict=True)))
+    runtime.set_settings(
+        *(old if new is None else new for old, new in zip(before, wanted, strict=True))
+    )
     try:
         yield
     finally:

@@ -35,7 +35,8 @@ std::ostream& operator<<(std::ostream& stream, Device device) {
 Argument& Argument::dtype(std::initializer_list<DType> allowed) {
   if (!tensor_ || std::count(allowed.begin(), allowed.end(), tensor_->dtype) > 0) return *this;
   std::string names;
-  for (const DType dtype : allowed) names += (names.empty() ? "" : " or ") + std::string(name_of(dtype));
+  for (const DType dtype : allowed)
+    names += (names.empty() ? "" : " or ") + std::string(name_of(dtype));
   call_->require(false, name_, " must have dtype ", names, ", got ", name_of(tensor_->dtype));
   return *this;
 }
@@ -54,10 +55,9 @@ Argument& Argument::rank(int lowest, int highest) {
 
 Argument& Argument::shape(const std::vector<int64_t>& sizes) {
   if (!tensor_) return *this;
-  const bool matches =
-      std::equal(sizes.begin(), sizes.end(), tensor_->sizes.begin(),
-                 tensor_->sizes.begin() + tensor_->rank,
-                 [](int64_t wanted, int64_t size) { return wanted == kAny || wanted == size; });
+  const bool matches = std::equal(
+      sizes.begin(), sizes.end(), tensor_->sizes.begin(), tensor_->sizes.begin() + tensor_->rank,
+      [](int64_t wanted, int64_t size) { return wanted == kAny || wanted == size; });
   call_->require(matches, name_, " must have shape ", Shape(sizes.data(), sizes.size()), ", got ",
                  Shape(*tensor_));
   return *this;
@@ -96,8 +96,8 @@ Argument& Call::add(const char* name, const Tensor* tensor, bool is_output) {
             tensor->device);
     for (int dim = 0; dim < tensor->rank; ++dim) {
       require(tensor->size(dim) >= 0 && tensor->stride(dim) >= 0, name,
-              " must have no negative size or stride, got size ", tensor->size(dim),
-              " and stride ", tensor->stride(dim), " in dimension ", dim);
+              " must have no negative size or stride, got size ", tensor->size(dim), " and stride ",
+              tensor->stride(dim), " in dimension ", dim);
     }
     require(tensor->data != nullptr || tensor->numel() == 0 || ctx_.dry_run, name,
             " must have data, got a null pointer");

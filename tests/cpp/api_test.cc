@@ -33,7 +33,8 @@ TEST_F(Linear, RunsInTheWorkspaceThatItAsksFor) {
 
 TEST_F(Linear, RefusesAShortWorkspaceBeforeWriting) {
   std::vector<char> workspace(needed() - 1);
-  EXPECT_THROW(run({{}, nullptr, fixed_workspace(workspace.data(), workspace.size())}), InvalidArgument);
+  EXPECT_THROW(run({{}, nullptr, fixed_workspace(workspace.data(), workspace.size())}),
+               InvalidArgument);
   EXPECT_THROW(run({}), InvalidArgument);
   EXPECT_EQ(out, untouched);
 }

@@ -33,7 +33,9 @@ class Measurement:
     skipped: str | None = None
 
 
-def _input_sets(row: Row, first: Arguments, samples: Samples, bytes_per_set: int) -> list[Arguments]:
+def _input_sets(
+    row: Row, first: Arguments, samples: Samples, bytes_per_set: int
+) -> list[Arguments]:
     count = min(_ROTATED_BYTES // bytes_per_set + 1, _MOST_SETS)
     if row.op != "fused_moe":
         return [first] + [row.case.arguments(row.op, samples) for _ in range(count - 1)]
@@ -49,28 +51,35 @@ def _input_sets(row: Row, first: Arguments, samples: Samples, bytes_per_set: int
     ]
 
 
+def _check_and_time(result: Measurement, row: Row, samples: Samples, with_compile: bool) -> None:
+    first = row.case.arguments(row.op, samples)
+    verify(row.op, first)
+    result.kernels = opforge.last_kernels()
+    outputs = run(row.op, first)
+    sets = _input_sets(row, first, samples, bytes_moved(row.op, first, outputs))
+    result.bytes = mean(bytes_moved(row.op, arguments, outputs) for arguments in sets)
+    result.operations = operations(row.op, first, outputs)
+
+    peers = {}
+    for name, peer in peers_of(row.op, with_compile).items():
+        try:
+            calls = [peer(**arguments) for arguments in sets]
+            calls[0]()
+            peers[name] = calls
+        except (RuntimeError, AttributeError) as error:  # Not every PyTorch has it everywhere.
+            result.peers_failed[name] = str(error).partition("\n")[0]
+    ours = [partial(getattr(opforge, row.op), **arguments) for arguments in sets]
+    result.time_us, *theirs = time_calls([ours, *peers.values()], samples.device)
+    result.peers_us = dict(zip(peers, theirs, strict=True))
+
+
 def measure(row: Row, device: torch.device, dtype: torch.dtype, with_compile: bool) -> Measurement:
     """Check the row's result, and if it is right, time it and its peers."""
     result = Measurement(row.name, row.op)
-    samples = Samples(device, dtype)
     try:
-        first = row.case.arguments(row.op, samples)
-        verify(row.op, first)
-        result.kernels = opforge.last_kernels()
-        outputs = run(row.op, first)
-        sets = _input_sets(row, first, samples, bytes_moved(row.op, first, outputs))
-        result.bytes = mean(bytes_moved(row.op, arguments, outputs) for arguments in sets)
-        result.operations = operations(row.op, first, outputs)
-        result.time_us = time_calls([partial(getattr(opforge, row.op), **a) for a in sets], device)
+        _check_and_time(result, row, Samples(device, dtype), with_compile)
     except Mismatch as error:
         result.wrong = str(error)
-        return result
     except torch.OutOfMemoryError:
         result.skipped = "too large for this device"
-        return result
-    for name, peer in peers_of(row.op, with_compile).items():
-        try:
-            result.peers_us[name] = time_calls([peer(**a) for a in sets], device)
-        except (RuntimeError, AttributeError) as error:  # Not every PyTorch has it for every device.
-            result.peers_failed[name] = str(error).partition("\n")[0]
     return result

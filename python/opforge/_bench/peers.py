@@ -24,7 +24,9 @@ def _fused_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Te
     return _rms_norm(residual.add_(x), weight), residual
 
 
-def _residual_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: None) -> tuple[Tensor, Tensor]:
+def _residual_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor, bias: None
+) -> tuple[Tensor, Tensor]:
     total = x + residual
     return _rms_norm(total, weight), total
 
@@ -112,7 +114,14 @@ Grouped = Callable[[Tensor], Callable[[Tensor, Tensor], Tensor]]
 
 def _grouped_mm(counts: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
     ends = counts.cumsum(0).int()
-    return lambda x, weight: torch._grouped_mm(x, weight.mT, ends)
+
+    def product(x: Tensor, weight: Tensor) -> Tensor:
+        # Elsewhere on a GPU it reads the counts on the host, which a CUDA graph cannot do.
+        if x.is_cuda and (x.dtype != torch.bfloat16 or torch.cuda.get_device_capability() < (9, 0)):
+            raise RuntimeError("it has no kernel for this dtype on this GPU")
+        return torch._grouped_mm(x, weight.mT, ends)
+
+    return product
 
 
 def _mm_loop(counts: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
@@ -151,7 +160,10 @@ def _fused_moe(
 def peers_of(op: str, with_compile: bool = False) -> dict[str, Peer]:
     if op in ("group_gemm", "fused_moe"):
         pipeline = _group_gemm if op == "group_gemm" else _fused_moe
-        return {"_grouped_mm": partial(pipeline, _grouped_mm), "mm loop": partial(pipeline, _mm_loop)}
+        return {
+            "_grouped_mm": partial(pipeline, _grouped_mm),
+            "mm loop": partial(pipeline, _mm_loop),
+        }
     functions = {"eager": _EAGER[op]}
     if with_compile:
         torch.compiler.reset()

@@ -33,14 +33,19 @@ def _cells(m: Measurement, ceilings: Ceilings) -> list[str | Text]:
     if m.peers_us:
         peer, peer_us = min(m.peers_us.items(), key=lambda item: item[1])
         ratio = peer_us / m.time_us
-        cells += [f"{_figure(peer_us)} {peer}", Text(f"{ratio:.2f}x", "green" if ratio >= 1 else "yellow")]
+        cells += [
+            f"{_figure(peer_us)} {peer}",
+            Text(f"{ratio:.2f}x", "green" if ratio >= 1 else "yellow"),
+        ]
     return cells
 
 
-def table(measurements: list[Measurement], ceilings: Ceilings, device: torch.device, dtype: str) -> Table:
+def table(
+    measurements: list[Measurement], ceilings: Ceilings, device: torch.device, dtype: str
+) -> Table:
     result = Table(
         title=Text(f"{describe(device).name}, {dtype}, PyTorch {torch.__version__}"),
-        caption=f"Ceilings: {_figure(ceilings.gb_per_s)} GB/s, {_figure(ceilings.tflop_per_s)} TFLOP/s",
+        caption="Ceilings: {} GB/s, {} TFLOP/s".format(*map(_figure, ceilings)),
         box=None,
         pad_edge=False,
     )
@@ -53,7 +58,11 @@ def table(measurements: list[Measurement], ceilings: Ceilings, device: torch.dev
 
 
 def save(
-    path: Path, measurements: list[Measurement], ceilings: Ceilings, device: torch.device, dtype: str
+    path: Path,
+    measurements: list[Measurement],
+    ceilings: Ceilings,
+    device: torch.device,
+    dtype: str,
 ) -> None:
     """Replace `path` whole, or leave it as it was."""
     document: dict[str, Any] = {

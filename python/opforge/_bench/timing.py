@@ -49,19 +49,26 @@ def _time_on_gpu(calls: Calls) -> float:
     return median(_elapsed_on_gpu(graph.replay) for _ in range(_REPEATS)) / (rounds * len(calls))
 
 
-def _time_on_cpu(calls: Calls) -> float:
-    """The median over single calls, for a quarter of a second or three calls."""
-    calls[0]()
-    times: list[float] = []
-    while len(times) < 3 or sum(times) < 0.25:
-        start = time.perf_counter()
-        calls[(len(times) + 1) % len(calls)]()
-        times.append(time.perf_counter() - start)
-    return median(times) * 1e6
+def _time_on_cpu(contenders: Sequence[Calls]) -> list[float]:
+    """Medians over single calls. Contenders take turns, so that other load hits all alike."""
+    times: list[list[float]] = [[] for _ in contenders]
+    outputs: list[dict[int, Any]] = [{} for _ in contenders]
+    cursor, deadline = 0, time.perf_counter() + 0.4 * len(contenders)
+    while len(times[0]) < 4 or time.perf_counter() < deadline:
+        for calls, own_times, own_outputs in zip(contenders, times, outputs, strict=True):
+            index, cursor = cursor % len(calls), cursor + 1
+            own_outputs.pop(len(own_times) % len(calls), None)
+            start = time.perf_counter()
+            own_outputs[len(own_times) % len(calls)] = calls[index]()
+            own_times.append(time.perf_counter() - start)
+    return [median(own_times[1:]) * 1e6 for own_times in times]
 
 
-def time_calls(calls: Calls, device: torch.device) -> float:
-    return _time_on_cpu(calls) if device.type == "cpu" else _time_on_gpu(calls)
+def time_calls(contenders: Sequence[Calls], device: torch.device) -> list[float]:
+    """One time per contender. Each has one call per set of inputs."""
+    if device.type == "cpu":
+        return _time_on_cpu(contenders)
+    return [_time_on_gpu(calls) for calls in contenders]
 
 
 class Ceilings(NamedTuple):
@@ -76,7 +83,7 @@ class Ceilings(NamedTuple):
 
 def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
     def best(*calls: Callable[[], Any]) -> float:
-        return min(time_calls([call], device) for call in calls)
+        return min(time_calls([[call] for call in calls], device))
 
     on_cpu = device.type == "cpu"
     data = torch.rand(2**26 if on_cpu else 2**28, device=device)

@@ -69,7 +69,13 @@ CASES: dict[str, list[Case]] = {
         Case(700, 2304, 200, with_bias=True),
         Case(2050, 2040, 72),
     ],
-    "batched_gemm": [Case(6, 5, 24, 64), Case(3, 70, 33, 45), Case(9, 270, 520, 136, transposed=True)],
+    "batched_gemm": [
+        Case(6, 5, 24, 64),
+        Case(3, 70, 33, 45),
+        Case(2, 5, 33, 64),
+        Case(2, 300, 200, 136),
+        Case(9, 270, 520, 136, transposed=True),
+    ],
     "group_gemm": [
         Case(6, 3, 40, 64, scatter=True),
         Case(90, 300, 33, 45, spare=3),
@@ -117,7 +123,9 @@ def tensors_in(value: object) -> Iterator[Tensor]:
 def run(op: str, arguments: Arguments) -> list[Tensor]:
     """Call an operator, and return the tensors that it returned or changed."""
     returned = getattr(opforge, op)(**arguments)
-    return list(tensors_in([arguments[name] for name in IN_PLACE[op]] if op in IN_PLACE else returned))
+    return list(
+        tensors_in([arguments[name] for name in IN_PLACE[op]] if op in IN_PLACE else returned)
+    )
 
 
 def expect(op: str, arguments: Arguments) -> reference.Results:

@@ -41,7 +41,9 @@ def compare(actual: Tensor, expected: Expected) -> float:
     """Return the worst error as a share of its bound, or raise `Mismatch`."""
     value, slack = expected
     if actual.shape != value.shape or (slack is None and actual.dtype != value.dtype):
-        raise Mismatch(f"got {actual.dtype} {list(actual.shape)}, not {value.dtype} {list(value.shape)}")
+        raise Mismatch(
+            f"got {actual.dtype} {list(actual.shape)}, not {value.dtype} {list(value.shape)}"
+        )
     if actual.numel() == 0:
         return 0.0
     got = actual.double()

@@ -44,7 +44,7 @@ def relu(x: Tensor, negative_slope: float = 0.0) -> Results:
 
 
 def _activate(gate: Tensor, activation: str) -> tuple[Tensor, Tensor]:
-    """With its slack. Each activation is gate * p for a probability p that is right to 8 roundings."""
+    """With its slack. Each is gate * p, for a probability p that is right to 8 roundings."""
     approximate = "tanh" if activation == "gelu_tanh" else "none"
     value = F.silu(gate) if activation == "silu" else F.gelu(gate, approximate=approximate)
     return value, 8 * F32 * gate.abs()
@@ -157,7 +157,9 @@ def reshape_paged_cache(
         return Expected(out.to(cache.dtype))
 
     sides = ((key, key_cache, k_scale), (value, value_cache, v_scale))
-    return [write(x, cache, scale) for x, cache, scale in sides if x is not None and cache is not None]
+    return [
+        write(x, cache, scale) for x, cache, scale in sides if x is not None and cache is not None
+    ]
 
 
 def block_copy(

@@ -17,7 +17,9 @@ class Samples:
         self.device, self.dtype = device, dtype
         self._generator = torch.Generator(device).manual_seed(seed)
 
-    def normal(self, *shape: int, deviation: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
+    def normal(
+        self, *shape: int, deviation: float = 1.0, dtype: torch.dtype | None = None
+    ) -> Tensor:
         empty = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
         return empty.normal_(0, deviation, generator=self._generator)
 
@@ -61,8 +63,15 @@ class Samples:
         return self.rms_norm(*shape, gate=self.normal(*shape), **options)
 
     def rotary_embedding(
-        self, num_tokens: int, num_heads: int, num_kv_heads: int, head_dim: int,
-        rot: int | None = None, axes: int = 0, fp32_table: bool = True, **options: Any,
+        self,
+        num_tokens: int,
+        num_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        rot: int | None = None,
+        axes: int = 0,
+        fp32_table: bool = True,
+        **options: Any,
     ) -> Arguments:
         half, max_position = (rot or head_dim) // 2, 512
         frequencies = 1e4 ** -(torch.arange(half, device=self.device) / half)
@@ -79,8 +88,13 @@ class Samples:
         }
 
     def reshape_paged_cache(
-        self, num_tokens: int, num_kv_heads: int, head_dim: int, block_size: int = 16,
-        e4m3: bool = False, **options: Any,
+        self,
+        num_tokens: int,
+        num_kv_heads: int,
+        head_dim: int,
+        block_size: int = 16,
+        e4m3: bool = False,
+        **options: Any,
     ) -> Arguments:
         num_blocks = num_tokens // block_size + 3
         arguments = {"slot_mapping": self.distinct(num_blocks * block_size, num_tokens)}
@@ -105,9 +119,13 @@ class Samples:
         }
 
     def linear(self, m: int, n: int, k: int, with_bias: bool = False) -> Arguments:
-        return self._rows(m, k, weight=self.weights(n, k), bias=self.normal(n) if with_bias else None)
+        return self._rows(
+            m, k, weight=self.weights(n, k), bias=self.normal(n) if with_bias else None
+        )
 
-    def batched_gemm(self, batch: int, m: int, n: int, k: int, transposed: bool = False) -> Arguments:
+    def batched_gemm(
+        self, batch: int, m: int, n: int, k: int, transposed: bool = False
+    ) -> Arguments:
         b = self.weights(batch, n, k).mT
         return {"a": self.normal(batch, m, k), "b": b if transposed else b.contiguous()}
 
@@ -127,7 +145,12 @@ class Samples:
         self, num_tokens: int, num_experts: int, top_k: int, with_bias: bool = False, **options: Any
     ) -> Arguments:
         bias = self.normal(num_experts, deviation=0.1, dtype=torch.float32) if with_bias else None
-        return {"logits": self.normal(num_tokens, num_experts), "top_k": top_k, "bias": bias, **options}
+        return {
+            "logits": self.normal(num_tokens, num_experts),
+            "top_k": top_k,
+            "bias": bias,
+            **options,
+        }
 
     def moe_compute_index(self, num_tokens: int, num_experts: int, top_k: int) -> Arguments:
         ids = self.routing(num_tokens, num_experts, top_k)["topk_ids"]
@@ -142,8 +165,14 @@ class Samples:
         return {"y": self.normal(num_tokens * top_k, hidden_size), "topk_weights": weights}
 
     def fused_moe(
-        self, num_tokens: int, num_experts: int, top_k: int, hidden_size: int, width: int,
-        shared_width: int = 0, **options: Any,
+        self,
+        num_tokens: int,
+        num_experts: int,
+        top_k: int,
+        hidden_size: int,
+        width: int,
+        shared_width: int = 0,
+        **options: Any,
     ) -> Arguments:
         if shared_width:
             options["shared"] = SharedExpert(

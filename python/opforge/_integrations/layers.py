@@ -77,9 +77,13 @@ def _router(module: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]
     return logits, weights, ids
 
 
-def _experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def _experts(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
     w13, w2 = module.gate_up_proj, module.down_proj
-    return fused_moe(hidden_states, w13, w2, top_k_weights, top_k_index, activation=_activation(module))
+    return fused_moe(
+        hidden_states, w13, w2, top_k_weights, top_k_index, activation=_activation(module)
+    )
 
 
 _FAMILY = "transformers[.].*[.](Llama|Mixtral|Qwen3|Qwen3Moe|Qwen3_5|Qwen3_5Moe)"
@@ -124,7 +128,9 @@ def _obstacle(module: nn.Module, parent: Any, replacement: Replacement) -> str |
     if replacement.forward is _gated_norm and getattr(module, "activation", "silu") != "silu":
         return f"its gate is {module.activation}"
     # Other implementations of the experts need int64 ids, and weights of the model's dtype.
-    if replacement.forward is _router and not isinstance(replacement_for(parent.experts, parent), Replacement):
+    if replacement.forward is _router and not isinstance(
+        replacement_for(parent.experts, parent), Replacement
+    ):
         return "its experts are left"
     return None
 
@@ -134,6 +140,8 @@ def replacement_for(module: nn.Module, parent: nn.Module) -> Replacement | str |
     name = f"{type(module).__module__}.{type(module).__name__}"
     for pattern, rule in _RULES.items():
         if re.fullmatch(pattern, name):
-            return (_obstacle(module, parent, rule) or rule) if isinstance(rule, Replacement) else rule
+            return (
+                (_obstacle(module, parent, rule) or rule) if isinstance(rule, Replacement) else rule
+            )
     is_leaf = next(module.children(), None) is None
     return f"no operator for {type(module).__name__}" if is_leaf else None

@@ -27,7 +27,9 @@ def rotary_embedding(
         is_neox: Pair channel i with i + rot/2, instead of 2i with 2i + 1.
         position_axes: [rot/2], the axis of `positions` that each frequency follows.
     """
-    ops.rotary_embedding(positions, query, key, head_dim, rows(cos_sin_cache), is_neox, position_axes)
+    ops.rotary_embedding(
+        positions, query, key, head_dim, rows(cos_sin_cache), is_neox, position_axes
+    )
 
 
 def reshape_paged_cache(

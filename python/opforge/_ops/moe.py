@@ -52,7 +52,16 @@ def moe_topk(
     weights = result(weights, logits, shape, torch.float32)
     ids = result(ids, logits, shape, torch.int32)
     ops.moe_topk(
-        weights, ids, rows(logits), top_k, scoring, renormalize, rows(bias), num_groups, top_groups, scale
+        weights,
+        ids,
+        rows(logits),
+        top_k,
+        scoring,
+        renormalize,
+        rows(bias),
+        num_groups,
+        top_groups,
+        scale,
     )
     return weights, ids
 
@@ -75,7 +84,7 @@ def moe_compute_index(
 
 
 def moe_expand(x: Tensor, dst_to_src: Tensor, top_k: int, *, out: Tensor | None = None) -> Tensor:
-    """Row p of the result is token `dst_to_src[p] // top_k` of `x`, or zero for a negative index."""
+    """Row p is token `dst_to_src[p] // top_k` of `x`, or zero for a negative index."""
     out = result(out, x, (*dst_to_src.shape[:1], *x.shape[-1:]))
     ops.moe_expand(out, rows(x), dst_to_src, top_k)
     return out
@@ -112,6 +121,14 @@ def fused_moe(
     out = result(out, x)
     extra = (rows(shared.w13), rows(shared.w2), shared.token_weights) if shared else (None,) * 3
     ops.fused_moe(
-        out, rows(x), rows(w13), rows(w2), rows(topk_weights), topk_ids, activation, expert_offset, *extra
+        out,
+        rows(x),
+        rows(w13),
+        rows(w2),
+        rows(topk_weights),
+        topk_ids,
+        activation,
+        expert_offset,
+        *extra,
     )
     return out

@@ -8,8 +8,7 @@ namespace opforge::OPFORGE_ISA {
 struct Math {
   /// Within 3 ulp. Exactly 0 below -87.7, and infinite above 88.4.
   static OPFORGE_INLINE Vec exp(Vec x) {
-    x = x < -88.0f ? broadcast(-88.0f) : x;
-    x = x > 89.0f ? broadcast(89.0f) : x;
+    x = clamp(x, -88, 89);
     // x = n ln 2 + r. Adding 1.5 * 2^23 rounds to an integer, left in the low bits.
     constexpr float kRound = 0x1.8p23f + 127;
     const Vec biased = x * 1.44269504f + kRound;

@@ -84,7 +84,8 @@ OPFORGE_INLINE void store(T* to, Vec value, Full = {}) {
     store_raw(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
   } else if constexpr (std::is_same_v<T, BFloat16>) {
     const auto bits = __m256i(narrow_bits<T, Bits>(value));
-    store_raw(to, _mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1)));
+    store_raw(to,
+              _mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1)));
 #endif
   } else {
     using Narrow = typename Lanes<decltype(T::bits)>::type;
@@ -119,6 +120,31 @@ template <class F>
 OPFORGE_INLINE void sweep(int64_t begin, int64_t end, F f) {
   for (; begin + kLanes <= end; begin += kLanes) f(begin, Full{});
   if (begin < end) f(begin, static_cast<int>(end - begin));
+}
+
+/// Stores f(i, count) at out + i for each vector of [begin, end). Four are computed before any is
+/// stored, which overlaps the latencies of a long formula.
+template <class T, class F>
+OPFORGE_INLINE void transform(T* out, int64_t begin, int64_t end, F f) {
+  for (; begin + 4 * kLanes <= end; begin += 4 * kLanes) {
+    Vec values[4];
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) values[i] = f(begin + i * kLanes, Full{});
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) store(out + begin + i * kLanes, values[i]);
+  }
+  sweep(begin, end, [&](int64_t i, auto n) { store(out + i, f(i, n), n); });
+}
+
+/// Each lane of x within [low, high]. NaN stays NaN.
+OPFORGE_INLINE Vec clamp(Vec x, float low, float high) {
+#if defined(__AVX512F__)
+  return _mm512_min_ps(broadcast(high), _mm512_max_ps(broadcast(low), x));
+#elif defined(__AVX2__)
+  return _mm256_min_ps(broadcast(high), _mm256_max_ps(broadcast(low), x));
+#else
+  return x < low ? broadcast(low) : (x > high ? broadcast(high) : x);
+#endif
 }
 
 template <class Pick, int... kLane>
@@ -167,7 +193,8 @@ OPFORGE_INLINE float reduce_row(const T* x, int64_t count, float identity, Op op
 #pragma GCC unroll 4
     for (int i = 0; i < 4; ++i) chains[i] = add(chains[i], load(x + done + i * kLanes));
   }
-  sweep(done, count, [&](int64_t i, auto n) { chains[0] = add(chains[0], load(x + i, n, identity)); });
+  sweep(done, count,
+        [&](int64_t i, auto n) { chains[0] = add(chains[0], load(x + i, n, identity)); });
   return fold(op(op(chains[0], chains[1]), op(chains[2], chains[3])), op);
 }
 
@@ -196,8 +223,7 @@ OPFORGE_INLINE void transpose(Vec (&rows)[kLanes]) {
 inline constexpr bool kMayHavePairDot = true;
 /// Adds to each lane the dot product of a pair of bfloat16 in a and in b. Needs Isa::avx512_bf16.
 OPFORGE_INLINE Vec pair_dot(Vec sum, Vec a, Vec b) {
-  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-  return sum;
+  return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
 }
 #else
 inline constexpr bool kMayHavePairDot = false;

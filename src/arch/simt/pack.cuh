@@ -32,7 +32,8 @@ OPFORGE_DEVICE Pack<T, N> load(const T* from) {
   using W = Word<alignof(Pack<T, N>)>;
   Pack<W, sizeof(T) * N / sizeof(W)> words;
 #pragma unroll
-  for (int i = 0; i < sizeof(words) / sizeof(W); ++i) words[i] = reinterpret_cast<const W*>(from)[i];
+  for (int i = 0; i < sizeof(words) / sizeof(W); ++i)
+    words[i] = reinterpret_cast<const W*>(from)[i];
   return bit_cast<Pack<T, N>>(words);
 }
 
@@ -116,7 +117,8 @@ struct Mapped {
 inline constexpr int kMapThreads = 256;
 
 template <class Op>
-__global__ __launch_bounds__(kMapThreads) void map_kernel(const OPFORGE_GRID_CONSTANT Mapped<Op> p) {
+__global__ __launch_bounds__(kMapThreads) void map_kernel(
+    const OPFORGE_GRID_CONSTANT Mapped<Op> p) {
   const int64_t pack = int64_t{blockIdx.x} * kMapThreads + threadIdx.x;
   const int64_t row = quotient(pack, p.packs_per_row);
   await_predecessor();
@@ -128,7 +130,8 @@ template <class Op>
 void map_packs(const Launch& launch, int64_t num_rows, int64_t width, const Op& op) {
   const int64_t packs_per_row = width / Op::kPack;
   const Mapped<Op> mapped{op, num_rows * packs_per_row, packs_per_row};
-  launch_grid(map_kernel<Op>, {ceil_div(mapped.num_packs, kMapThreads), kMapThreads}, launch, mapped);
+  launch_grid(map_kernel<Op>, {ceil_div(mapped.num_packs, kMapThreads), kMapThreads}, launch,
+              mapped);
 }
 
 }  // namespace opforge::simt

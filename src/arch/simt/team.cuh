@@ -64,6 +64,9 @@ OPFORGE_DEVICE float team_reduce(float value, Op op, float identity) {
 /// One thread's share of the span that starts at column `begin` of a row that ends at `end`.
 template <int N, int kPacks>
 struct Span {
+  /// plan_teams() gives fewer packs only to rows that fit in one span.
+  static constexpr bool kRepeats = kPacks == 4;
+
   int64_t begin, end;
 
   OPFORGE_DEVICE bool empty() const { return begin >= end; }

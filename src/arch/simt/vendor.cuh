@@ -68,6 +68,23 @@ OPFORGE_DEVICE void await_predecessor() {
 #endif
 }
 
+/// Starts bringing a line into the L2. Unlike a load, this is safe before await_predecessor().
+OPFORGE_DEVICE void prefetch_line([[maybe_unused]] const void* address) {
+#if OPFORGE_SM >= 900
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
+/// Subnormal results may be flushed to zero.
+OPFORGE_DEVICE float fast_exp(float x) {
+#if OPFORGE_SM
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+  return x;
+#else
+  return __expf(x);
+#endif
+}
+
 template <class T>
 OPFORGE_DEVICE float widen(T value) {
 #if OPFORGE_SM
@@ -131,7 +148,7 @@ cudaError_t start_kernel(void (*kernel)(Params), const Grid& grid, cudaStream_t 
   }
   return cudaLaunchKernelEx(&config, kernel, params);
 #else
-  kernel<<<blocks, grid.threads, grid.shared_bytes, stream>>>(params);
+  kernel<<<blocks, grid.threads, grid.shared_bytes, stream> > >(params);
   return cudaGetLastError();
 #endif
 }

@@ -9,10 +9,10 @@ namespace opforge::sm80 {
 /// of rows g and g + 8 at columns 2t and 2t + 1.
 template <class T>
 OPFORGE_DEVICE void mma(float4& sums, uint4 a, uint32_t b0, uint32_t b1) {
-#define OPFORGE_MMA(type)                                                                     \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                  \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                  \
-      : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)                                \
+#define OPFORGE_MMA(type)                                                    \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)               \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<T, Half>) {
     OPFORGE_MMA("f16");
@@ -53,7 +53,7 @@ OPFORGE_DEVICE void await_copies() {
 /// 16 bytes that are read once, and so kept out of the L1.
 OPFORGE_DEVICE uint4 load_once(const void* from) {
   uint4 v;
-  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                : "l"(from));
   return v;

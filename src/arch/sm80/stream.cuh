@@ -8,14 +8,14 @@
 namespace opforge::sm80 {
 
 inline constexpr int kSlabRows = 16;
-inline constexpr int kSlabDepth = 128;
-inline constexpr int kMaxStreamWarps = 16;
+inline constexpr int kSlabDepth = 256;
+inline constexpr int kMaxStreamWarps = 8;
 
 /// The row of either operand that this lane loads. It also loads weight row stream_row() + 8.
 OPFORGE_DEVICE int stream_row() { return threadIdx.x % 32 / 4; }
 
-/// One warp's 16 weight rows by 128 values of k.
-template <class T>
+/// One warp's 16 weight rows by 256 values of k. Without kWhole, the rows may end inside it.
+template <class T, bool kWhole>
 class Slab {
  public:
   /// Starts loading values from `begin` of this lane's two rows, which are `k` long.
@@ -23,21 +23,19 @@ class Slab {
       : first_(begin + threadIdx.x % 4 * 8), k_(k) {
 #pragma unroll
     for (int i = 0; i < kSteps; ++i) {
-      low_[i] = high_[i] = {};
-      if (first_ + i * 32 < k) {
-        low_[i] = load_once(low + first_ + i * 32);
-        high_[i] = load_once(high + first_ + i * 32);
-      }
+      low_[i] = inside(i) ? load_once(low + first_ + i * 32) : uint4{};
+      high_[i] = inside(i) ? load_once(high + first_ + i * 32) : uint4{};
     }
   }
 
-  /// Adds the product with 8 tokens. `token` is this lane's, or null for zeros.
+  /// Adds the product with 8 tokens, of which `token` is this lane's.
   OPFORGE_DEVICE void multiply(float4& sums, const T* token) const {
-    uint4 x[kSteps] = {};
+    uint4 x[kSteps];
 #pragma unroll
     for (int i = 0; i < kSteps; ++i) {
-      if (token && first_ + i * 32 < k_) x[i] = *reinterpret_cast<const uint4*>(token + first_ + i * 32);
+      x[i] = inside(i) ? *reinterpret_cast<const uint4*>(token + first_ + i * 32) : uint4{};
     }
+    __syncwarp();  // Keeps every load ahead of the first MMA, which waits for memory.
 #pragma unroll
     for (int i = 0; i < kSteps; ++i) {
       mma<T>(sums, {low_[i].x, high_[i].x, low_[i].y, high_[i].y}, x[i].x, x[i].y);
@@ -47,12 +45,19 @@ class Slab {
 
  private:
   static constexpr int kSteps = kSlabDepth / 32;
+  OPFORGE_DEVICE bool inside(int step) const { return kWhole || first_ + step * 32 < k_; }
+
   int first_, k_;
   uint4 low_[kSteps], high_[kSteps];
 };
 
-/// The shared memory of sum_over_warps().
-constexpr size_t exchange_bytes(int warps, int count) { return sizeof(float4) * 32 * warps * count; }
+/// For blocks whose rows are `k` long and that pass `count` sums to sum_over_warps(). The memory is
+/// fastest when whole rows are read at once, so as many warps as possible share them.
+inline simt::Grid stream_grid(int64_t blocks, int64_t k, int count = 1) {
+  const auto threads =
+      static_cast<unsigned>(32 * least<int64_t>(ceil_div(k, kSlabDepth), kMaxStreamWarps));
+  return {blocks, dim3(threads), sizeof(float4) * threads * count};
+}
 
 /// Adds up all warps' `sums` in a fixed order, and calls done(i, total) in one warp for each.
 template <int kCount, class F>

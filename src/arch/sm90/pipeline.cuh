@@ -38,7 +38,9 @@ class Pipeline {
     cutlass::arch::fence_barrier_init();
   }
 
-  OPFORGE_DEVICE void await_empty(Cursor<kStages> at) { Barrier::wait(&empty_[at.stage], at.lap ^ 1); }
+  OPFORGE_DEVICE void await_empty(Cursor<kStages> at) {
+    Barrier::wait(&empty_[at.stage], at.lap ^ 1);
+  }
   OPFORGE_DEVICE void await_full(Cursor<kStages> at) { Barrier::wait(&full_[at.stage], at.lap); }
 
   /// Arrives, and returns the barrier for TMA loads of `bytes` in all to complete on.

@@ -22,21 +22,26 @@ struct alignas(1024) SwizzledTile {
 
   OPFORGE_DEVICE uint4* at(int row, int chunk) { return &chunks[row][chunk ^ (row % 8)]; }
 
-  /// For the rows from `row`, a multiple of 8. Add kNextK for each further 16 values of k.
+  /// For the rows from `row`, a multiple of 8.
   OPFORGE_DEVICE uint64_t descriptor(int row = 0) const {
     constexpr uint64_t kEightRows = 8 * sizeof(chunks[0]) / 16;
     constexpr auto kSwizzle = static_cast<uint64_t>(cute::SM90::GMMA::LayoutType::B128);
     return kSwizzle << 62 | kEightRows << 32 | (sm80::shared_address(chunks[row]) & 0x3ffff) >> 4;
   }
-  static constexpr uint64_t kNextK = 2;
 };
+
+// What to add to a descriptor to move it on.
+inline constexpr uint64_t kNext16Columns = 2;
+inline constexpr uint64_t kNext16Rows = 128;
 
 template <class T>
 using CuteType = std::conditional_t<std::is_same_v<T, Half>, cute::half_t, cute::bfloat16_t>;
 
-template <class T, int kN>
-using MmaAtom = decltype(cute::SM90::GMMA::ss_op_selector<CuteType<T>, CuteType<T>, float,
-                                                    cute::Shape<cute::_64, cute::Int<kN>, cute::_16>>());
+template <class T, int kN, bool kTransposedA>
+using MmaAtom =
+    decltype(cute::SM90::GMMA::ss_op_selector<
+             CuteType<T>, CuteType<T>, float, cute::Shape<cute::_64, cute::Int<kN>, cute::_16>,
+             kTransposedA ? cute::SM90::GMMA::Major::MN : cute::SM90::GMMA::Major::K>());
 
 template <class Atom, int kSize, int... kIndex>
 OPFORGE_DEVICE void issue(float (&sums)[kSize], uint64_t a, uint64_t b, bool accumulate,
@@ -44,18 +49,20 @@ OPFORGE_DEVICE void issue(float (&sums)[kSize], uint64_t a, uint64_t b, bool acc
   Atom::fma(a, b, sums[kIndex]..., static_cast<cute::SM90::GMMA::ScaleOut>(accumulate));
 }
 
-/// Starts sums[64, kN] (+)= a[64, 16] * b[kN, 16]^T in the first kN / 2 of `sums`. With g = lane / 4
-/// and t = lane % 4, sums[4j + 2h + i] is row 16 * warp + 8h + g, column 8j + 2t + i.
-template <class T, int kN, int kSize>
+/// Starts sums[64, kN] (+)= a[64, 16] * b[kN, 16]^T in the first kN / 2 of `sums`. With g = lane /
+/// 4 and t = lane % 4, sums[4j + 2h + i] is row 16 * warp + 8h + g, column 8j + 2t + i.
+template <class T, int kN, bool kTransposedA, int kSize>
 OPFORGE_DEVICE void wgmma(float (&sums)[kSize], uint64_t a, uint64_t b, bool accumulate) {
-  issue<MmaAtom<T, kN>>(sums, a, b, accumulate, std::make_integer_sequence<int, kN / 2>{});
+  issue<MmaAtom<T, kN, kTransposedA>>(sums, a, b, accumulate,
+                                      std::make_integer_sequence<int, kN / 2>{});
 }
 
 /// Keeps the compiler from moving uses of the first kCount sums across this point.
 template <int kCount, int kBlocks, int kSize>
 OPFORGE_DEVICE void pin(float (&sums)[kBlocks][kSize]) {
 #pragma unroll
-  for (int i = 0; i < kBlocks * kCount; ++i) cute::warpgroup_fence_operand(sums[i / kCount][i % kCount]);
+  for (int i = 0; i < kBlocks * kCount; ++i)
+    cute::warpgroup_fence_operand(sums[i / kCount][i % kCount]);
 }
 
 }  // namespace opforge::sm90

@@ -25,12 +25,13 @@ void write_token(const CacheWriteParams& p, const CacheSide& side, int64_t token
 
 void cache_write_cpu(const CacheWriteParams& p, const Launch& launch) {
   dispatch_float(p.dtype, [&](auto type) {
-    parallel_for(launch, p.num_tokens, p.num_sides * p.num_kv_heads * p.head_dim, [&](int64_t token) {
-      const int64_t slot = p.slots(token);
-      for (int side = 0; side < p.num_sides && slot >= 0; ++side) {
-        write_token<type_of<decltype(type)>>(p, p.sides[side], token, slot);
-      }
-    });
+    parallel_for(launch, p.num_tokens, p.num_sides * p.num_kv_heads * p.head_dim,
+                 [&](int64_t token) {
+                   const int64_t slot = p.slots(token);
+                   for (int side = 0; side < p.num_sides && slot >= 0; ++side) {
+                     write_token<type_of<decltype(type)>>(p, p.sides[side], token, slot);
+                   }
+                 });
   });
 }
 

@@ -14,7 +14,9 @@ struct CacheSide {
   const float* scale;  ///< Null for 1.
   int64_t scale_stride;
 
-  OPFORGE_INLINE float scale_of(int64_t head) const { return scale ? scale[head * scale_stride] : 1; }
+  OPFORGE_INLINE float scale_of(int64_t head) const {
+    return scale ? scale[head * scale_stride] : 1;
+  }
 
   template <class T>
   OPFORGE_INLINE T* head_at(int64_t slot, int64_t block_size, int64_t head) const {

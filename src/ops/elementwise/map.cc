@@ -22,7 +22,8 @@ void run_map(const Call& call, MapParams p, const Tensor& out, const Tensor& a,
   call.launch(kKernels, p);
 }
 
-void run_gated(const Context& ctx, const char* op, const Tensor& out, const Tensor& x, Activation activation) {
+void run_gated(const Context& ctx, const char* op, const Tensor& out, const Tensor& x,
+               Activation activation) {
   Call call(ctx, op);
   call.input("x", x).floating().rows();
   call.require(x.size(-1) % 2 == 0, "x must have an even last dimension, got shape ", Shape(x));

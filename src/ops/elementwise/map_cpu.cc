@@ -11,9 +11,8 @@ void map_rows(const MapParams& p, const Rows& second, const Launch& launch, F f)
   parallel_spans(launch, p.num_rows, p.width, [&, f](int64_t row, int64_t begin, int64_t end) {
     const T* a = p.a.row<T>(row);
     const T* b = second.row<T>(row);
-    T* out = p.out.row<T>(row);
-    sweep(begin, end,
-          [=](int64_t i, auto n) { store(out + i, f(load(a + i, n), load(b + i, n)), n); });
+    transform(p.out.row<T>(row), begin, end,
+              [=](int64_t i, auto n) { return f(load(a + i, n), load(b + i, n)); });
   });
 }
 
@@ -26,8 +25,11 @@ void map_cpu(const MapParams& p, const Launch& launch) {
       case MapParams::Kind::add:
         return map_rows<T>(p, p.b, launch, [](Vec a, Vec b) { return a + b; });
       case MapParams::Kind::relu:
+        if (p.negative_slope == 0) {
+          return map_rows<T>(p, p.a, launch, [](Vec x, Vec) { return x < 0.0f ? Vec{} : x; });
+        }
         return map_rows<T>(p, p.a, launch, [slope = p.negative_slope](Vec x, Vec) {
-          return x < 0.0f ? (slope == 0 ? Vec{} : x * slope) : x;
+          return x < 0.0f ? x * slope : x;
         });
       case MapParams::Kind::act_and_mul:
         return dispatch_activation(p.activation, [&](auto kind) {

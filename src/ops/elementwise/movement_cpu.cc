@@ -12,8 +12,25 @@ void copy_run(To* out, int64_t out_step, const From* x, int64_t x_step, int64_t 
     if (dense) return void(memcpy(out, x, count * sizeof(To)));
     for (int64_t i = 0; i < count; ++i) out[i * out_step] = x[i * x_step];
   } else {
-    if (dense) return sweep(0, count, [=](int64_t i, auto n) { store(out + i, load(x + i, n), n); });
+    if (dense)
+      return sweep(0, count, [=](int64_t i, auto n) { store(out + i, load(x + i, n), n); });
     for (int64_t i = 0; i < count; ++i) out[i * out_step] = from_float<To>(to_float(x[i * x_step]));
+  }
+}
+
+/// turned[r * stride + c] = x[c * step + r] for a square of kLanes, moving bits through vectors.
+template <class T>
+void turn_square(T* turned, int64_t stride, const T* x, int64_t step) {
+  using Narrow = typename Lanes<std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>>::type;
+  Vec square[kLanes];
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) {
+    square[i] = bit_cast<Vec>(__builtin_convertvector(load_raw<Narrow>(x + i * step), Bits));
+  }
+  transpose(square);
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) {
+    store_raw(turned + i * stride, __builtin_convertvector(bit_cast<Bits>(square[i]), Narrow));
   }
 }
 
@@ -21,19 +38,27 @@ void copy_run(To* out, int64_t out_step, const From* x, int64_t x_step, int64_t 
 template <class From, class To>
 void copy_transposing(const CopyParams& p, const Launch& launch) {
   constexpr int64_t kSide = 64;
-  const int64_t across = ceil_div(p.width, kSide);
-  parallel_for(launch, ceil_div(p.num_rows, kSide) * across, kSide * kSide, [&](int64_t square) {
-    const int64_t first_row = square / across * kSide;
-    const int64_t first_column = square % across * kSide;
+  const int64_t down = ceil_div(p.num_rows, kSide);
+  parallel_for(launch, down * ceil_div(p.width, kSide), kSide * kSide, [&](int64_t square) {
+    const int64_t first_row = square % down * kSide;
+    const int64_t first_column = square / down * kSide;
     const int64_t height = least(kSide, p.num_rows - first_row);
     const int64_t width = least(kSide, p.width - first_column);
-    const From* sources[kSide];
-    for (int64_t r = 0; r < height; ++r) {
-      sources[r] = p.x.row<From>(first_row + r) + first_column * p.x_step;
-    }
-    From turned[kSide][kSide];
-    for (int64_t c = 0; c < width; ++c) {
-      for (int64_t r = 0; r < height; ++r) turned[r][c] = sources[r][c * p.x_step];
+    const auto source = [&](int64_t r) {
+      return p.x.row<From>(first_row + r) + first_column * p.x_step;
+    };
+    const bool is_whole = height == kSide && width == kSide &&
+                          first_row % p.x.offsets.sizes[0] + kSide <= p.x.offsets.sizes[0];
+    alignas(Vec) From turned[kSide][kSide];
+    if (is_whole && (sizeof(From) == 2 || sizeof(From) == 4)) {
+      const From* x = source(0);
+      for (int64_t c = 0; c < kSide; c += kLanes) {
+        for (int64_t r = 0; r < kSide; r += kLanes) {
+          turn_square(&turned[r][c], kSide, x + c * p.x_step + r, p.x_step);
+        }
+      }
+    } else {
+      for (int64_t r = 0; r < height; ++r) copy_run(turned[r], 1, source(r), p.x_step, width);
     }
     for (int64_t r = 0; r < height; ++r) {
       To* out = p.out.row<To>(first_row + r) + first_column * p.out_step;

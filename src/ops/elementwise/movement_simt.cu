@@ -80,7 +80,8 @@ void copy_simt(const CopyParams& p, const Launch& launch) {
     using To = type_of<decltype(to)>;
     if (p.transposes) {
       const int64_t squares = ceil_div(p.num_rows, kSide) * ceil_div(p.width, kSide);
-      return launch_grid(transpose_kernel<From, To>, {squares, dim3(kSide, kLinesAtOnce)}, launch, p);
+      return launch_grid(transpose_kernel<From, To>, {squares, dim3(kSide, kLinesAtOnce)}, launch,
+                         p);
     }
     const bool dense = p.out_step == 1 && p.x_step == 1;
     dispatch_pack<From>(dense ? common_vector(p.width, p.out, p.x) : 1, [&](auto n) {

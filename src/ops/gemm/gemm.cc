@@ -20,7 +20,8 @@ struct Staged {
   Tensor original, usable;
 
   Staged(const Tensor& tensor, bool fits, Arena& arena)
-      : original(tensor), usable(fits ? tensor : arena.take_tensor(tensor.dtype, shape_of(tensor))) {}
+      : original(tensor),
+        usable(fits ? tensor : arena.take_tensor(tensor.dtype, shape_of(tensor))) {}
 
   void copy_in(const Launch& launch) const {
     if (usable.data != original.data) launch_copy(launch, usable, original);
@@ -79,8 +80,11 @@ void batched_gemm(const Context& ctx, const Tensor& out, const Tensor& a, const 
   require_sizes(call, a.size(0) * a.size(1), b);
 
   call.run([&](Arena& arena) {
-    const Staged weight(transpose(b, 1, 2), b.stride(1) == 1 || b.size(1) <= 1, arena);
-    const GemmPlan plan(gemm_params(out, a, weight.usable), call.device(), arena);
+    GemmParams p = gemm_params(out, a, b);
+    p.transposed = true;
+    const bool as_it_is = b.stride(2) == 1 && takes_transposed_weights(p, call.device());
+    const Staged weight(transpose(b, 1, 2), as_it_is || b.stride(1) == 1 || b.size(1) <= 1, arena);
+    const GemmPlan plan(as_it_is ? p : gemm_params(out, a, weight.usable), call.device(), arena);
     return [=](const Launch& launch) {
       weight.copy_in(launch);
       plan.run(launch);

@@ -11,8 +11,9 @@ namespace {
 
 constexpr int kBlock = 96;   ///< Weight rows of one task; when gated, half of them gate rows.
 constexpr int kDepth = 256;  ///< Words along k whose weights are staged at once.
-constexpr int kStripe = kRegisters == 32 ? 12 : 6;   ///< Weight rows of the panel micro-kernel.
-constexpr int kDotRows = kRegisters == 32 ? 4 : 2;   ///< Rows of x of the dot micro-kernel.
+constexpr int kStripe = kRegisters == 32 ? 12 : 6;  ///< Weight rows of the panel micro-kernel.
+constexpr int kDotRows = kRegisters == 32 ? 4 : 2;  ///< Rows of x of the dot micro-kernel.
+constexpr int kPrefetched = 16;  ///< kStripe, rounded up to the words in a cache line.
 constexpr int kDotStripe = 4;
 constexpr int kMostDotRows = kLanes / 2 + 2;
 
@@ -22,7 +23,9 @@ struct Words {
   using Element = T;
   static constexpr int kValues = kLanes * (kPairs ? 2 : 1);  ///< In a vector.
 
-  static OPFORGE_INLINE Vec whole(const T* from) { return kPairs ? load_raw<Vec>(from) : load(from); }
+  static OPFORGE_INLINE Vec whole(const T* from) {
+    return kPairs ? load_raw<Vec>(from) : load(from);
+  }
 
   /// Vector `index` of a row of `k` values, with zeros past its end.
   static OPFORGE_INLINE Vec read(const T* row, int index, int k) {
@@ -87,13 +90,16 @@ class Product {
 
  private:
   int64_t panel_size() const { return int64_t{vectors_} * kLanes; }
-  Vec* packed(int64_t panel) const { return reinterpret_cast<Vec*>(p_.packed) + panel * panel_size(); }
+  Vec* packed(int64_t panel) const {
+    return reinterpret_cast<Vec*>(p_.packed) + panel * panel_size();
+  }
 
   /// One panel as [word][row]; a tile of few rows as [vector][row].
   void pack(RowTile tile, int first_row, Vec* to) const {
     const T* rows[kLanes];
     for (int r = 0; r < kLanes; ++r) {
-      rows[r] = p_.x.row<T>(tile.group, p_.source(tile.begin + least(first_row + r, tile.rows - 1)));
+      rows[r] =
+          p_.x.row<T>(tile.group, p_.source(tile.begin + least(first_row + r, tile.rows - 1)));
     }
     for (int v = 0; v < vectors_; ++v) {
       if (tile.rows <= kMostDotRows) {
@@ -172,10 +178,12 @@ class Product {
         if (j % columns_ >= width) continue;
         // After a block's last stripe comes its first, one step further along k.
         const bool wraps = j + kStripe == kBlock;
-        const T* upcoming[kStripe];
-        for (int i = 0; i < kStripe; ++i) {
-          upcoming[i] = weights[wraps ? i : j + kStripe + i] +
+        const T* upcoming[kPrefetched];
+        for (int i = 0; i < kPrefetched; ++i) {
+          upcoming[i] = weights[(wraps ? 0 : j + kStripe) + i % kStripe] +
                         int64_t{first + (wraps ? count : 0)} * W::kValues;
+        }
+        for (int i = 0; i < kStripe; ++i) {
           for (int v = 0; v < count; ++v) {
             store(&staged[i][int64_t{v} * kLanes], W::read(weights[j + i], first + v, p_.k));
           }
@@ -184,7 +192,7 @@ class Product {
           const Vec* rows = x + panel * panel_size() + int64_t{first} * kLanes;
           dispatch_value<1, 2>(sums.panels - panel, [&](auto panels) {
             outer<decltype(panels)::value>(sums.row(j) + panel, sums.panels, rows, staged, count,
-                                           panel == 0 ? upcoming : nullptr);
+                                           upcoming);
           });
         }
       }
@@ -198,19 +206,15 @@ class Product {
                                        const T* const* upcoming) const {
     const int64_t next_panel = panel_size();
     Vec partial[kStripe][kPanels] = {};
-    for (int v = 0; v < vectors; ++v) {
-      for (int j = 0; upcoming && j < kStripe; ++j) {
-        __builtin_prefetch(upcoming[j] + int64_t{v} * W::kValues, 0, 2);
-      }
-#pragma GCC unroll 2
-      for (int64_t word = int64_t{v} * kLanes; word < int64_t{v + 1} * kLanes; ++word) {
+    for (int64_t word = 0; word < vectors * kLanes; ++word) {
+      // One row a step, in turn: each cache line of the upcoming weights at least once.
+      __builtin_prefetch(upcoming[word % kPrefetched] + word * (W::kValues / kLanes), 0, 2);
 #pragma GCC unroll 12
-        for (int j = 0; j < kStripe; ++j) {
-          const Vec w = broadcast(staged[j][word]);
+      for (int j = 0; j < kStripe; ++j) {
+        const Vec w = broadcast(staged[j][word]);
 #pragma GCC unroll 2
-          for (int i = 0; i < kPanels; ++i) {
-            partial[j][i] = W::multiply_add(partial[j][i], w, x[i * next_panel + word]);
-          }
+        for (int i = 0; i < kPanels; ++i) {
+          partial[j][i] = W::multiply_add(partial[j][i], w, x[i * next_panel + word]);
         }
       }
     }
@@ -237,7 +241,8 @@ class Product {
         const Vec bias = p_.bias.data ? load<T>(p_.bias, first_column + column, n) : Vec{};
         for (int r = 0; r < least(kLanes, tile.rows - panel * kLanes); ++r) {
           const int to = p_.destination(tile.begin + panel * kLanes + r);
-          if (to >= 0) store(p_.out.row<T>(tile.group, to) + first_column + column, square[r] + bias, n);
+          if (to >= 0)
+            store(p_.out.row<T>(tile.group, to) + first_column + column, square[r] + bias, n);
         }
       });
     }

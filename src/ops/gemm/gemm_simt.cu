@@ -77,7 +77,8 @@ constexpr int kStreamWarps = kThreads / kWarpSize;
 
 /// For few rows: each warp streams one pair of weight rows.
 template <class T, int N>
-__global__ __launch_bounds__(kThreads) void stream_kernel(const OPFORGE_GRID_CONSTANT GemmParams p) {
+__global__ __launch_bounds__(kThreads) void stream_kernel(
+    const OPFORGE_GRID_CONSTANT GemmParams p) {
   const BlockPlace place = place_block(p, 2 * kStreamWarps);
   const int column = place.column + threadIdx.x / kWarpSize;
   const int lane = threadIdx.x % kWarpSize;

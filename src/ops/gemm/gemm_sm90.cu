@@ -12,7 +12,6 @@
 #include "ops/gemm/tuning.h"
 
 namespace opforge {
-int knob(const char*, int); //TUNE
 namespace {
 
 using namespace simt;
@@ -21,18 +20,20 @@ using namespace sm90;
 constexpr int kConsumers = 2;
 constexpr int kThreads = (1 + kConsumers) * kWarpgroup;
 constexpr int kDepth = SwizzledTile<8>::kDepth;
+constexpr auto kNoHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 
 struct HopperParams : GemmParams {
   CUtensorMap weight_map, x_map;
-  uint64_t weight_policy, x_policy;  ///< For the L2.
-  int cluster;
-  int band;  ///< Row tiles that pass over all weights together, which keeps both in the L2.
+  int cluster, band;
 };
 
-template <int kWeightRows_, int kTokens_>
+template <int kWeightRows_, int kTokens_, bool kTransposed_ = false>
 struct Tiling {
+  /// Each 64 lines of the weights' tile are then 64 values of k, for 64 weight rows.
+  static constexpr bool kTransposed = kTransposed_;
   static constexpr int kWeightRows = kWeightRows_, kTokens = kTokens_;
-  static constexpr int kBlocks = kWeightRows / kConsumers / 64;  ///< MMAs side by side per consumer.
+  static constexpr int kBlocks =
+      kWeightRows / kConsumers / 64;  ///< MMAs side by side per consumer.
   static constexpr int kTokenStep = kTokens > 160 ? 32 : 16;
   static constexpr int kRound = 32 / kBlocks;  ///< Tokens that the epilogue turns at once.
 
@@ -91,12 +92,17 @@ template <class Tile>
 OPFORGE_DEVICE void load_weights(const HopperParams& p, typename Tile::Stage& stage,
                                  uint64_t* barrier, const Work& work, int k) {
   const int group = p.weight.group_stride ? work.tile.group : 0;
-  if (p.gated) {
-    cute::SM90_TMA_LOAD_5D::copy(&p.weight_map, barrier, p.weight_policy, &stage.weights, k, 0, 0,
+  if constexpr (Tile::kTransposed) {
+    for (int row = 0; row < Tile::kWeightRows; row += 64) {
+      cute::SM90_TMA_LOAD_3D::copy(&p.weight_map, barrier, kNoHint, stage.weights.chunks[row],
+                                   work.column + row, k, group);
+    }
+  } else if (p.gated) {
+    cute::SM90_TMA_LOAD_5D::copy(&p.weight_map, barrier, kNoHint, &stage.weights, k, 0, 0,
                                  work.column / 8, group);
   } else {
-    cute::SM90_TMA_LOAD_3D::copy(&p.weight_map, barrier, p.weight_policy, &stage.weights, k,
-                                 work.column, group);
+    cute::SM90_TMA_LOAD_3D::copy(&p.weight_map, barrier, kNoHint, &stage.weights, k, work.column,
+                                 group);
   }
 }
 
@@ -115,10 +121,10 @@ OPFORGE_DEVICE void produce(const HopperParams& p, typename Tile::Shared& shared
       uint64_t* barrier = shared.pipeline.expect(at, sizeof(stage));
       load_weights<Tile>(p, stage, barrier, work, k);
       if (p.cluster > 1) {
-        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&p.x_map, barrier, (1 << p.cluster) - 1, p.x_policy,
+        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&p.x_map, barrier, (1 << p.cluster) - 1, kNoHint,
                                                stage.tokens.chunks[share], k, row, group);
       } else {
-        cute::SM90_TMA_LOAD_3D::copy(&p.x_map, barrier, p.x_policy, &stage.tokens, k, row, group);
+        cute::SM90_TMA_LOAD_3D::copy(&p.x_map, barrier, kNoHint, &stage.tokens, k, row, group);
       }
     }
   }
@@ -137,7 +143,8 @@ OPFORGE_DEVICE void produce_gathering(const HopperParams& p, typename Tile::Shar
     int32_t sources[Tile::kTokens / kRowsAtOnce];
 #pragma unroll
     for (int i = 0; i < Tile::kTokens / kRowsAtOnce; ++i) {
-      sources[i] = p.gather[work.tile.begin + least(first_row + i * kRowsAtOnce, work.tile.rows - 1)];
+      sources[i] =
+          p.gather[work.tile.begin + least(first_row + i * kRowsAtOnce, work.tile.rows - 1)];
     }
 #pragma unroll
     for (int32_t& source : sources) source = static_cast<uint32_t>(source) / p.gather_divisor;
@@ -193,7 +200,7 @@ class Consumer {
         const int r = i * kWarpgroup + thread();
         if (r < kTokens) shared_.destinations[index_][r] = destinations[i];
       }
-      if (!p_.gated) {
+      if (Tile::kTransposed || !p_.gated) {
         write<false, Activation::silu>(sums, work);
       } else if (p_.activation == Activation::silu) {
         write<true, Activation::silu>(sums, work);
@@ -224,11 +231,12 @@ class Consumer {
       cute::warpgroup_arrive();
 #pragma unroll
       for (int step = 0; step < kDepth / 16; ++step) {
-        const uint64_t along = step * SwizzledTile<8>::kNextK;
 #pragma unroll
         for (int b = 0; b < kBlocks; ++b) {
-          wgmma<T, kN>(sums[b], stage.weights.descriptor((index_ * kBlocks + b) * 64) + along,
-                       tokens + along, k > 0 || step > 0);
+          const uint64_t weights = stage.weights.descriptor((index_ * kBlocks + b) * 64);
+          wgmma<T, kN, Tile::kTransposed>(
+              sums[b], weights + step * (Tile::kTransposed ? kNext16Rows : kNext16Columns),
+              tokens + step * kNext16Columns, k > 0 || step > 0);
         }
       }
       cute::warpgroup_commit_batch();
@@ -254,13 +262,15 @@ class Consumer {
     float bias[kBlocks][2] = {};
 #pragma unroll
     for (int i = 0; i < kBlocks * 2 && !kGated; ++i) {
-      bias[i / 2][i % 2] = bias_at<T>(p_, work.column + i / 2 * 64 + warp * 16 + i % 2 * 8 + lane / 4);
+      bias[i / 2][i % 2] =
+          bias_at<T>(p_, work.column + i / 2 * 64 + warp * 16 + i % 2 * 8 + lane / 4);
     }
     // Two tokens' results, of the eight from `token`.
     const auto results = [&](int b, int half, int token) {
       const float* s = &sums[b][token / 2];
       if (kGated) {
-        return narrow_pair<T>(activate<kKind, Math>(s[0]) * s[2], activate<kKind, Math>(s[1]) * s[3]);
+        return narrow_pair<T>(activate<kKind, Math>(s[0]) * s[2],
+                              activate<kKind, Math>(s[1]) * s[3]);
       }
       return narrow_pair<T>(s[2 * half] + bias[b][half], s[2 * half + 1] + bias[b][half]);
     };
@@ -294,7 +304,8 @@ class Consumer {
       }
 #pragma unroll
       for (int i = 0; i < kHalves; ++i) {
-        if (rows[i] >= 0) store_chunk(out + rows[i] * p_.out.row_stride, chunks[i], whole, p_.n - column);
+        if (rows[i] >= 0)
+          store_chunk(out + rows[i] * p_.out.row_stride, chunks[i], whole, p_.n - column);
       }
     }
   }
@@ -347,28 +358,31 @@ __global__ __launch_bounds__(kThreads, 1) void gemm_kernel(const __grid_constant
   if (p.cluster > 1) cute::cluster_sync();
 }
 
-HopperParams describe_to_tma(const GemmParams& p, HopperTile tile) {
+HopperParams describe_to_tma(const GemmParams& p, HopperTile tile, const DeviceInfo& device) {
   const auto groups = [&](const Matrices& m) {
     return TensorMapDim{m.group_stride ? p.num_groups : 1, m.group_stride, 1};
   };
   const TensorMapDim depth{p.k, 1, kDepth};
   const int64_t row = p.weight.row_stride;
   HopperParams params{p};
-  // When gated, eight gate rows alternate with their eight up rows.
-  params.weight_map =
-      p.gated ? make_tensor_map(p.weight.data, {depth, {8, row, 8}, {2, p.n * row, 2},
-                                                {p.n / 8, 8 * row, tile.weight_rows / 16},
-                                                groups(p.weight)})
-              : make_tensor_map(p.weight.data, {depth, {p.n, row, tile.weight_rows}, groups(p.weight)});
+  if (p.transposed) {
+    params.weight_map =
+        make_tensor_map(p.weight.data, {{p.n, 1, 64}, {p.k, row, kDepth}, groups(p.weight)});
+  } else if (p.gated) {
+    // Eight gate rows alternate with their eight up rows.
+    const TensorMapDim eights{p.n / 8, 8 * row, tile.weight_rows / 16};
+    params.weight_map = make_tensor_map(
+        p.weight.data, {depth, {8, row, 8}, {2, p.n * row, 2}, eights, groups(p.weight)});
+  } else {
+    params.weight_map =
+        make_tensor_map(p.weight.data, {depth, {p.n, row, tile.weight_rows}, groups(p.weight)});
+  }
   if (!p.gather) {
     params.x_map = make_tensor_map(
         p.x.data, {depth, {p.num_rows, p.x.row_stride, tile.tokens / tile.cluster}, groups(p.x)});
   }
-  using Hint = cute::TMA::CacheHintSm90;
-  params.weight_policy = static_cast<uint64_t>(knob("K_WP", 0) ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
-  params.x_policy = static_cast<uint64_t>(knob("K_XP", 0) ? Hint::EVICT_LAST : Hint::EVICT_NORMAL);
   params.cluster = tile.cluster;
-  params.band = knob("K_BAND", 8);
+  params.band = band_height(p, tile, device);
   return params;
 }
 
@@ -379,12 +393,17 @@ void gemm_sm90(const GemmParams& p, const Launch& launch) {
   const int64_t clusters = least<int64_t>(count_blocks(p, tile.weight_rows * tile.cluster),
                                           launch.device.num_units / tile.cluster);
   dispatch_16_bit(p.dtype, [&](auto type) {
-    dispatch_value<64, 128, 160, 256>(tile.tokens, [&](auto tokens) {
-      using Tile = Tiling<tokens == 160 ? 256 : 128, tokens>;
+    const auto start = [&](auto tiling) {
+      using Tile = decltype(tiling);
       launch_grid(gemm_kernel<type_of<decltype(type)>, Tile>,
                   {clusters * tile.cluster, kThreads, sizeof(typename Tile::Shared), tile.cluster},
-                  launch, describe_to_tma(p, tile));
-    });
+                  launch, describe_to_tma(p, tile, launch.device));
+    };
+    if (p.transposed) return start(Tiling<128, 256, true>{});
+    if (tile.tokens == 64) return start(Tiling<128, 64>{});
+    if (tile.tokens == 128) return start(Tiling<128, 128>{});
+    if (tile.tokens == 160) return start(Tiling<256, 160>{});
+    start(Tiling<128, 256>{});
   });
 }
 

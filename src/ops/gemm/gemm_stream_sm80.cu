@@ -4,43 +4,40 @@
 #include "ops/gemm/tuning.h"
 
 namespace opforge {
-int knob(const char*, int); //TUNE
 namespace {
 
 using namespace simt;
 using namespace sm80;
 
 struct StreamParams : GemmParams {
-  int prefetch_bytes;  ///< Of each weight row, while the preceding kernel finishes.
+  bool prefetches;
 };
 
 /// For tiles of 8 * kEights rows.
-template <class T, int kEights>
-__global__ __launch_bounds__(32 * kMaxStreamWarps, kEights == 1 ? 2 : 1) void stream_kernel(
+template <class T, int kEights, bool kWhole>
+__global__ __launch_bounds__(32 * kMaxStreamWarps, kEights <= 2 ? 2 : 1) void stream_kernel(
     const __grid_constant__ StreamParams p) {
   const BlockPlace place = place_block(p, kSlabRows);
-  if (p.prefetch_bytes > 0 && threadIdx.x < kSlabRows) {
-    prefetch_early(paired_weights<T>(p, p.tile(place.tile).group, place.column + threadIdx.x % 8, 8,
-                                     threadIdx.x >= 8),
-                   p.prefetch_bytes);
-  }
-  await_predecessor();
+  // Only a grouped product needs the preceding kernel's results to find its operands.
+  if (p.grouped()) await_predecessor();
   const RowTile tile = p.tile(place.tile);
   if (tile.rows == 0) return;
 
   const int column = place.column + stream_row();
   const T* low = paired_weights<T>(p, tile.group, column, 8, false);
   const T* high = paired_weights<T>(p, tile.group, column, 8, true);
+  if (p.prefetches && threadIdx.x < 32 && threadIdx.x % 4 < 2) {
+    prefetch_early(threadIdx.x % 2 ? high : low, p.k * 2);
+  }
   const T* tokens[kEights];
 #pragma unroll
-  for (int i = 0; i < kEights; ++i) {
-    const int r = 8 * i + stream_row();
-    tokens[i] = r < tile.rows ? input_row<T>(p, tile, r) : nullptr;
-  }
+  for (int i = 0; i < kEights; ++i) tokens[i] = input_row<T>(p, tile, 8 * i + stream_row());
+  if (!p.grouped()) await_predecessor();
 
   float4 sums[kEights] = {};
+#pragma unroll 1
   for (int k = threadIdx.x / 32 * kSlabDepth; k < p.k; k += blockDim.x / 32 * kSlabDepth) {
-    const Slab<T> slab(low, high, k, p.k);
+    const Slab<T, kWhole> slab(low, high, k, p.k);
 #pragma unroll
     for (int i = 0; i < kEights; ++i) slab.multiply(sums[i], tokens[i]);
   }
@@ -56,14 +53,13 @@ __global__ __launch_bounds__(32 * kMaxStreamWarps, kEights == 1 ? 2 : 1) void st
 }  // namespace
 
 void gemm_stream_sm80(const GemmParams& p, const Launch& launch) {
-  const int64_t blocks = count_blocks(p, kSlabRows);
-  const int warps = stream_warps(blocks, p.k, launch.device);
-  // Which weights a grouped block needs is not known until the preceding kernel has finished.
-  const StreamParams params{p, p.grouped() ? 0 : least(p.k * 2, warps * knob("K_PF", 512))};
+  const StreamParams params{p, prefetches_weights(p, launch.device)};
   dispatch_16_bit(p.dtype, [&](auto type) {
     dispatch_value<1, 2, 4>(p.tile_rows / 8, [&](auto eights) {
-      launch_grid(stream_kernel<type_of<decltype(type)>, eights>,
-                  {blocks, dim3(32 * warps), exchange_bytes(warps, eights)}, launch, params);
+      using T = type_of<decltype(type)>;
+      launch_grid(
+          p.k % kSlabDepth == 0 ? stream_kernel<T, eights, true> : stream_kernel<T, eights, false>,
+          stream_grid(count_blocks(p, kSlabRows), p.k, eights), launch, params);
     });
   });
 }

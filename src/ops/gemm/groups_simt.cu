@@ -12,7 +12,8 @@ using namespace simt;
 constexpr int kThreads = 256;
 
 /// One block. Counts are clamped so that no tile reaches past the last row.
-__global__ __launch_bounds__(kThreads) void list_tiles_kernel(const OPFORGE_GRID_CONSTANT GemmParams p) {
+__global__ __launch_bounds__(kThreads) void list_tiles_kernel(
+    const OPFORGE_GRID_CONSTANT GemmParams p) {
   using RowScan = cub::BlockScan<int64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   using TileScan = cub::BlockScan<int32_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ RowScan::TempStorage row_scratch;
@@ -54,7 +55,8 @@ struct MarkReached {
   ZeroUnreachedParams p;
 
   OPFORGE_DEVICE void operator()(int64_t row, int64_t) const {
-    const int32_t to = row < p.gemm.totals->rows ? p.gemm.destination(static_cast<int32_t>(row)) : -1;
+    const int32_t to =
+        row < p.gemm.totals->rows ? p.gemm.destination(static_cast<int32_t>(row)) : -1;
     if (to >= 0) p.reached[to] = 1;
   }
 };

@@ -50,6 +50,8 @@ struct GemmParams {
   int32_t n = 0, k = 0;
   Matrices out, x, weight;
   Coefficients bias;
+  /// The weights are [k, n], where takes_transposed_weights() allows it.
+  bool transposed = false;
 
   /// The weights have 2n rows, and out = activation(first n products) * the other n.
   bool gated = false;
@@ -77,6 +79,7 @@ struct GemmParams {
 
   OPFORGE_INLINE RowTile tile(int32_t index) const {
     if (tiles) return tiles[index];
+    if (num_rows <= tile_rows) return {index, 0, num_rows};
     const int32_t per_group = ceil_div(num_rows, tile_rows);
     const int32_t begin = index % per_group * tile_rows;
     return {index / per_group, begin, least(tile_rows, num_rows - begin)};

@@ -17,13 +17,13 @@ int always(const GemmParams& /*p*/, const DeviceInfo& /*device*/) {
 }
 
 bool accepts_stream_sm80(const GemmParams& p, const DeviceInfo& device) {
-  return suits_tensor_cores(p) && prefers_streaming(p, device);
+  return suits_tensor_cores(p) && !p.transposed && prefers_streaming(p, device);
 }
 
 bool accepts_sm90(const GemmParams& p, const DeviceInfo& /*device*/) {
   // TMA steps through rows by a stride that is not zero, and pairs gate and up rows in eights.
   const bool has_strides = (p.x.row_stride > 0 || p.num_rows == 1 || p.gather) &&
-                           (p.weight.row_stride > 0 || p.weight_rows() == 1);
+                           (p.weight.row_stride > 0 || (p.weight_rows() == 1 && !p.transposed));
   const int64_t longest = std::max(
       {p.x.row_stride, p.x.group_stride, p.weight.row_stride * p.n, p.weight.group_stride});
   return suits_tensor_cores(p) && has_strides && longest < (int64_t{1} << 39) &&
@@ -72,6 +72,10 @@ GemmParams gemm_params(const Tensor& out, const Tensor& x, const Tensor& weight)
   p.x = Matrices(x);
   p.weight = Matrices(weight);
   return p;
+}
+
+bool takes_transposed_weights(const GemmParams& p, const DeviceInfo& device) {
+  return device.tier == Tier::sm90 && accepts_sm90(p, device);
 }
 
 GemmPlan::GemmPlan(const GemmParams& params, const DeviceInfo& device, Arena& arena,

@@ -13,6 +13,9 @@ inline constexpr int64_t kMaxGemmSize = int64_t{1} << 30;
 /// For out [(groups,) rows, n], x [(groups,) rows, k] and weight [(groups,) n or 2n, k].
 GemmParams gemm_params(const Tensor& out, const Tensor& x, const Tensor& weight);
 
+/// Whether a kernel takes `p`, which has transposed weights.
+bool takes_transposed_weights(const GemmParams& p, const DeviceInfo& device);
+
 class GemmPlan {
  public:
   /// `earlier` has the same counts and runs first. Its tile list is used again if it fits.

@@ -2,15 +2,14 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdio> //TUNE
-#include <cstdlib> //TUNE
 
 namespace opforge {
-int knob(const char* name, int fallback) { const char* v = std::getenv(name); return v ? atoi(v) : fallback; } //TUNE
 namespace {
 
 /// What one multiprocessor can read from the L2 per cycle while all the others do too.
 constexpr double kBytesPerCycle = 40;
+/// The same through registers, where few loads are in flight while the MMAs run.
+constexpr double kStreamedBytesPerCycle = 18;
 
 int64_t active_groups(const GemmParams& p) {
   return p.grouped() ? std::min(p.num_groups, p.num_rows) : p.num_groups;
@@ -24,14 +23,23 @@ int busy_rows(const GemmParams& p) {
 
 /// Rough cycles for tiles in shared memory, where each step of 64 along k is bound by the tensor
 /// cores or by the L2.
-double tiled_cycles(const GemmParams& p, HopperTile tile, const DeviceInfo& device) {
+double hopper_cycles(const GemmParams& p, HopperTile tile, const DeviceInfo& device) {
   const int row_tiles = ceil_div(busy_rows(p), tile.tokens);
-  const int tokens = round_up(ceil_div(typical_rows(p), row_tiles), 16);
+  const int tokens = ceil_div(typical_rows(p), row_tiles) + (p.grouped() ? 8 : 0);
   const int64_t tiles = active_groups(p) * row_tiles * ceil_div(p.weight_rows(), tile.weight_rows);
-  const double multiply = tile.weight_rows * tokens / 32.0;
-  const double load = (tile.weight_rows + tokens) * 128 / kBytesPerCycle;
+  // Two narrow MMAs read more shared memory than one wide one, and gathering is slower than TMA.
+  const double multiply = tile.weight_rows * tokens / (tile.weight_rows > 128 ? 30.0 : 32.0);
+  const double token_cost = p.gather ? 2.0 : 1.0 / tile.cluster;
+  const double load = (tile.weight_rows + tokens * token_cost) * 128 / kBytesPerCycle;
   const double per_tile = ceil_div(p.k, 64) * std::max(multiply, load) + multiply + 500;
   return static_cast<double>(ceil_div(tiles, device.num_units)) * per_tile;
+}
+
+/// The sm80 kernel multiplies whole tiles, at about 16 cycles for each value of k.
+double sm80_cycles(const GemmParams& p, const DeviceInfo& device) {
+  const int64_t tiles =
+      active_groups(p) * ceil_div(busy_rows(p), kSm80TileRows) * ceil_div(p.weight_rows(), 128);
+  return static_cast<double>(ceil_div(tiles, device.num_units)) * 16 * p.k;
 }
 
 /// Streaming reads the rows again for every 16 weight rows.
@@ -39,7 +47,7 @@ double streaming_cycles(const GemmParams& p, const DeviceInfo& device) {
   const int row_tiles = ceil_div(typical_rows(p), stream_tile_rows(p));
   const int64_t blocks = active_groups(p) * row_tiles * ceil_div(p.weight_rows(), 16);
   const double bytes = (16.0 + ceil_div(typical_rows(p), row_tiles)) * p.k * 2;
-  return static_cast<double>(ceil_div(blocks, device.num_units)) * (bytes / kBytesPerCycle + 100);
+  return static_cast<double>(ceil_div(blocks, device.num_units)) * bytes / kStreamedBytesPerCycle;
 }
 
 }  // namespace
@@ -54,37 +62,41 @@ bool suits_tensor_cores(const GemmParams& p) {
 }
 
 bool prefers_streaming(const GemmParams& p, const DeviceInfo& device) {
-  if (knob("K_STREAM", -1) >= 0) return knob("K_STREAM", -1); //TUNE
-  if (typical_rows(p) <= 4) return true;
-  const HopperTile tile =
-      device.tier == Tier::sm90 ? choose_hopper_tile(p, device) : HopperTile{128, kSm80TileRows, 1};
-  return streaming_cycles(p, device) < tiled_cycles(p, tile, device);
+  if (busy_rows(p) <= 8) return true;
+  const double tiled = device.tier == Tier::sm90
+                           ? hopper_cycles(p, choose_hopper_tile(p, device), device)
+                           : sm80_cycles(p, device);
+  return streaming_cycles(p, device) < tiled;
 }
 
 int stream_tile_rows(const GemmParams& p) {
-  if (knob("K_SROWS", 0)) return knob("K_SROWS", 0); //TUNE
   return static_cast<int>(std::clamp<int64_t>(next_power_of_two(busy_rows(p)), 8, 32));
 }
 
-int stream_warps(int64_t blocks, int64_t k, const DeviceInfo& device) {
-  if (knob("K_WARPS", 0)) return std::min<int>(knob("K_WARPS", 0), ceil_div(k, 128)); //TUNE
-  const int64_t to_fill = next_power_of_two(ceil_div(int64_t{device.num_units} * 15, blocks));
-  return static_cast<int>(std::min(std::clamp<int64_t>(to_fill, 4, 16), ceil_div(k, 128)));
+bool prefetches_weights(const GemmParams& p, const DeviceInfo& device) {
+  const int64_t bytes = int64_t{p.num_groups} * p.weight_rows() * p.k * 2;
+  return device.dependent_launch && !p.grouped() && bytes <= device.l2_bytes / 8;
 }
 
 HopperTile choose_hopper_tile(const GemmParams& p, const DeviceInfo& device) {
+  const bool pairs_up = !p.gather && ceil_div(p.weight_rows(), 128) % 2 == 0;
+  const HopperTile widest{128, 256, pairs_up ? 2 : 1};
+  if (p.transposed) return widest;
   HopperTile best{128, 64, 1};
-  if (busy_rows(p) > best.tokens) {
-    for (const HopperTile tile : {HopperTile{128, 128, 1}, {256, 160, 1}, {128, 256, 1}}) {
-      if (tiled_cycles(p, tile, device) <= tiled_cycles(p, best, device)) best = tile;
-    }
+  if (busy_rows(p) <= best.tokens) return best;
+  for (const HopperTile tile : {HopperTile{128, 128, 1}, HopperTile{256, 160, 1}, widest}) {
+    const bool is_half_empty = busy_rows(p) <= tile.tokens / 2;
+    if (!is_half_empty && hopper_cycles(p, tile, device) < hopper_cycles(p, best, device))
+      best = tile;
   }
-  if (int t = knob("K_TILE", 0)) best = {t == 160 ? 256 : 128, t, 1}; //TUNE
-  if (!p.gather && best.tokens == 256 && ceil_div(p.weight_rows(), best.weight_rows) % 2 == 0) {
-    best.cluster = 2;
-  }
-  if (!p.gather && knob("K_CLUSTER", 0)) best.cluster = knob("K_CLUSTER", 0); //TUNE
   return best;
+}
+
+int band_height(const GemmParams& p, HopperTile tile, const DeviceInfo& device) {
+  const int down = ceil_div(busy_rows(p), tile.tokens);
+  const int64_t across = ceil_div(p.weight_rows(), tile.weight_rows);
+  // The order within a group does not matter if all its tiles run at once.
+  return down * across <= device.num_units / 2 ? 1 : std::min(down, 8);
 }
 
 }  // namespace opforge

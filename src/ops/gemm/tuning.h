@@ -18,9 +18,13 @@ bool prefers_streaming(const GemmParams& p, const DeviceInfo& device);
 /// The rows that one block of the sm80 streaming kernel takes: 8, 16 or 32.
 int stream_tile_rows(const GemmParams& p);
 
-/// The warps that share the length `k` of one block's weight rows, for a grid of `blocks`.
-int stream_warps(int64_t blocks, int64_t k, const DeviceInfo& device);
+/// Whether to fetch streamed weights into the L2 while the preceding kernel finishes. That hides a
+/// small matrix's latency, but reads a large one more slowly than plain loads do.
+bool prefetches_weights(const GemmParams& p, const DeviceInfo& device);
 
 HopperTile choose_hopper_tile(const GemmParams& p, const DeviceInfo& device);
+
+/// The row tiles that pass over all weights together, which keeps both in the L2.
+int band_height(const GemmParams& p, HopperTile tile, const DeviceInfo& device);
 
 }  // namespace opforge

@@ -36,7 +36,8 @@ struct CombinePack {
         }
       }
     }
-    if (p.shared_y.data) add(load<N>(p.shared_y.row<T>(token) + column), p.weights.of_shared<T>(token));
+    if (p.shared_y.data)
+      add(load<N>(p.shared_y.row<T>(token) + column), p.weights.of_shared<T>(token));
     store_floats(p.out.row<T>(token) + column, sum);
   }
 };

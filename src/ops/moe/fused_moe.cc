@@ -6,7 +6,6 @@
 #include "ops/moe/steps.h"
 
 namespace opforge {
-int knob(const char*, int); //TUNE
 namespace {
 
 /// The checked arguments, for all tokens or for a piece of them.
@@ -56,7 +55,7 @@ class SortedPipeline {
     up.counts = Indices(counts);
     // Tiles read each row once per run of weight rows. Where that is often, it pays to lay the rows
     // out in order first, in the memory that y does not need yet, and have TMA load them.
-    expands_ = device.tier == Tier::sm90 && layer.width() >= knob("K_EXPAND", 2048) && typical_rows(up) >= 64;
+    expands_ = device.tier == Tier::sm90 && layer.width() >= 2048 && typical_rows(up) >= 64;
     if (expands_) {
       up.x = Matrices(y_);
     } else {
@@ -136,8 +135,13 @@ Experts experts_of(const Tensor& w13, const Tensor& w2, bool& aligned) {
   aligned &= least(least(vector_of(w13), vector_of(w2)), vector_dividing(w2.size(-1))) >= 8;
   const Matrices up(w13);
   const Matrices down(w2);
-  return {up.data,           down.data,       up.group_stride, up.row_stride,
-          down.group_stride, down.row_stride, static_cast<int>(w2.size(-1))};
+  return {up.data,
+          down.data,
+          up.group_stride,
+          up.row_stride,
+          down.group_stride,
+          down.row_stride,
+          static_cast<int>(w2.size(-1))};
 }
 
 constexpr Kernel<DirectParams> kDirectKernel{OPFORGE_SM80(moe_direct_sm80)};
@@ -146,7 +150,8 @@ constexpr Kernel<DirectParams> kDirectKernel{OPFORGE_SM80(moe_direct_sm80)};
 /// while slots are few beside the experts.
 std::optional<DirectParams> plan_direct(const Layer& layer, const DeviceInfo& device) {
   const bool few = layer.num_tokens() == 1 || layer.topk_ids.numel() * 4 <= layer.w13.size(0);
-  if (device.tier < kDirectKernel.tier || layer.x.dtype == DType::float32 || layer.top_k() > 31 || !knob("K_DIRECT", few)) {
+  if (device.tier < kDirectKernel.tier || layer.x.dtype == DType::float32 || layer.top_k() > 31 ||
+      !few) {
     return {};
   }
   bool aligned = least(vector_of(layer.x), vector_dividing(layer.hidden_size())) >= 8;
@@ -194,8 +199,12 @@ void fused_moe(const Context& ctx, const Tensor& out, const Tensor& x, const Ten
   if (const auto& shared = options.shared) {
     call.input("shared.w13", shared->w13).dtype(x.dtype).shape({kAny, hidden_size}).rows();
     require_width(call, "shared.w13", shared->w13);
-    call.input("shared.w2", shared->w2).dtype(x.dtype).shape({hidden_size, shared->w13.size(0) / 2}).rows();
-    Argument& weights = call.input("shared.token_weights", shared->token_weights).coefficients_for(x);
+    call.input("shared.w2", shared->w2)
+        .dtype(x.dtype)
+        .shape({hidden_size, shared->w13.size(0) / 2})
+        .rows();
+    Argument& weights =
+        call.input("shared.token_weights", shared->token_weights).coefficients_for(x);
     const bool is_column = shared->token_weights && shared->token_weights->rank == 2;
     is_column ? weights.shape({x.size(0), 1}) : weights.shape({x.size(0)});
   }
@@ -205,7 +214,8 @@ void fused_moe(const Context& ctx, const Tensor& out, const Tensor& x, const Ten
   std::optional<DirectParams> direct = plan_direct(layer, call.device());
   if (!direct) return run_sorted(call, layer);
   call.run([&](Arena& arena) {
-    direct->activations = arena.take<uint16_t>(layer.num_tokens() * direct->activations_per_token());
+    direct->activations =
+        arena.take<uint16_t>(layer.num_tokens() * direct->activations_per_token());
     return [&](const Launch& launch) { launch_kernel(kDirectKernel, *direct, launch); };
   });
 }

@@ -26,7 +26,9 @@ struct Routing {
   OPFORGE_INLINE int expert(int64_t token, int choice) const {
     if (!ids.present) return 0;
     const int64_t id = ids(token, choice);
-    return id >= expert_offset && id - expert_offset < num_experts ? static_cast<int>(id - expert_offset) : -1;
+    return id >= expert_offset && id - expert_offset < num_experts
+               ? static_cast<int>(id - expert_offset)
+               : -1;
   }
 
   /// Dropped slots sort last, in a bucket of their own.

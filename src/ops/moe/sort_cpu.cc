@@ -10,7 +10,8 @@ void sort_slots_cpu(const SortParams& p, const Launch& /*launch*/) {
   const Routing routing = p.routing;
   const auto for_each_slot = [&](auto f) {
     for (int32_t slot = 0, token = 0; slot < p.num_slots; ++token) {
-      for (int choice = 0; choice < routing.top_k; ++choice) f(slot++, routing.expert(token, choice));
+      for (int choice = 0; choice < routing.top_k; ++choice)
+        f(slot++, routing.expert(token, choice));
     }
   };
   std::fill_n(p.counts, routing.num_experts, 0);

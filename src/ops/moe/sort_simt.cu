@@ -3,6 +3,7 @@
 #include <cub/block/block_scan.cuh>
 
 #include "arch/simt/launch.cuh"
+#include "core/dispatch.h"
 #include "ops/moe/params.h"
 
 namespace opforge {
@@ -10,19 +11,21 @@ namespace {
 
 using namespace simt;
 
-constexpr int kThreads = SortParams::kChunkStep;
+constexpr size_t kSharedBytes = 47 * 1024;  // The scan has the rest.
+constexpr int kMostThreads = SortParams::kChunkStep;
 
 OPFORGE_DEVICE int chunk_end(const SortParams& p) {
   return least<int>((blockIdx.x + 1) * p.chunk_slots, p.num_slots);
 }
 
 OPFORGE_DEVICE void clear(int* counters, int count) {
-  for (int i = threadIdx.x; i < count; i += kThreads) counters[i] = 0;
+  for (int i = threadIdx.x; i < count; i += blockDim.x) counters[i] = 0;
   __syncthreads();
 }
 
 OPFORGE_DEVICE void count_chunk(const SortParams& p, int* histogram) {
-  for (int slot = blockIdx.x * p.chunk_slots + threadIdx.x; slot < chunk_end(p); slot += kThreads) {
+  for (int slot = blockIdx.x * p.chunk_slots + threadIdx.x; slot < chunk_end(p);
+       slot += blockDim.x) {
     atomicAdd(&histogram[p.routing.bucket(slot)], 1);
   }
 }
@@ -37,27 +40,35 @@ OPFORGE_DEVICE LaneMask lanes_alike(int value, int limit, bool active) {
   return lanes;
 }
 
-__global__ __launch_bounds__(kThreads) void count_kernel(const OPFORGE_GRID_CONSTANT SortParams p) {
+__global__ __launch_bounds__(kMostThreads) void count_kernel(
+    const OPFORGE_GRID_CONSTANT SortParams p) {
   extern __shared__ int counters[];
   const int buckets = p.routing.num_experts + 1;
   clear(counters, buckets);
   await_predecessor();
   count_chunk(p, counters);
   __syncthreads();
-  for (int i = threadIdx.x; i < buckets; i += kThreads) {
+  for (int i = threadIdx.x; i < buckets; i += blockDim.x) {
     p.histograms[blockIdx.x * buckets + i] = counters[i];
   }
 }
 
+/// Two counters per bucket, and a byte for each warp.
+OPFORGE_INLINE constexpr size_t place_bytes(int buckets, int threads) {
+  return sizeof(int) * 2 * buckets + round_up(buckets * (threads / kWarpSize), 4);
+}
+
+template <int kThreads>
 __global__ __launch_bounds__(kThreads) void place_kernel(const OPFORGE_GRID_CONSTANT SortParams p) {
   using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-  __shared__ Scan::TempStorage scratch;
+  __shared__ typename Scan::TempStorage scratch;
   extern __shared__ int counters[];
   const int dropped = p.routing.num_experts;
   const int buckets = dropped + 1;
   int* totals = counters;
   int* cursors = counters + buckets;
-  clear(counters, 2 * buckets);
+  auto* warp_counts = reinterpret_cast<uint8_t*>(cursors + buckets);
+  clear(counters, place_bytes(buckets, kThreads) / sizeof(int));
   await_predecessor();
 
   if (p.num_chunks == 1) {
@@ -92,35 +103,45 @@ __global__ __launch_bounds__(kThreads) void place_kernel(const OPFORGE_GRID_CONS
   }
 
   const int lane = threadIdx.x % kWarpSize;
+  const int warp = threadIdx.x / kWarpSize;
   const int end = chunk_end(p);
   for (int first = blockIdx.x * p.chunk_slots; first < end; first += kThreads) {
     const int slot = first + threadIdx.x;
     const int bucket = slot < end ? p.routing.bucket(slot) : 0;
     const LaneMask alike = lanes_alike(bucket, dropped, slot < end);
-    const int leader = slot < end ? first_lane(alike) : -1;
-    // Warps take turns, which keeps the sort stable.
-    int place = 0;
-    for (int turn = 0; turn < least(end - first, kThreads); turn += kWarpSize) {
-      if (threadIdx.x == turn + leader && lane == leader) {
-        place = cursors[bucket];
-        cursors[bucket] = place + count_lanes(alike);
-      }
-      __syncthreads();
-    }
-    place = shuffle(place, greatest(leader, 0)) + count_lanes(alike & ((LaneMask{1} << lane) - 1));
+    const bool leads = slot < end && lane == first_lane(alike);
+    if (leads) warp_counts[warp * buckets + bucket] = count_lanes(alike);
+    __syncthreads();
+    int place = cursors[bucket] + count_lanes(alike & ((LaneMask{1} << lane) - 1));
+#pragma unroll 8
+    for (int w = 0; w < warp; ++w) place += warp_counts[w * buckets + bucket];
     if (slot < end) {
       p.dst_to_src[place] = bucket == dropped ? -1 : slot;
       if (p.src_to_dst) p.src_to_dst[slot] = bucket == dropped ? -1 : place;
     }
+    __syncthreads();
+    if (leads) {
+      atomicAdd(&cursors[bucket], count_lanes(alike));
+      warp_counts[warp * buckets + bucket] = 0;
+    }
+    __syncthreads();
   }
 }
 
 }  // namespace
 
 void sort_slots_simt(const SortParams& p, const Launch& launch) {
-  const size_t bytes = sizeof(int) * (p.routing.num_experts + 1);
-  if (p.num_chunks > 1) launch_grid(count_kernel, {p.num_chunks, kThreads, bytes}, launch, p);
-  launch_grid(place_kernel, {p.num_chunks, kThreads, 2 * bytes}, launch, p);
+  const int buckets = p.routing.num_experts + 1;
+  if (p.num_chunks > 1) {
+    launch_grid(count_kernel, {p.num_chunks, kMostThreads, sizeof(int) * buckets}, launch, p);
+  }
+  // Very many experts leave shared memory for few warps.
+  static_assert(place_bytes(kMaxExperts + 1, 64) <= kSharedBytes);
+  dispatch_value<kMostThreads, 64>(
+      place_bytes(buckets, kMostThreads) <= kSharedBytes ? kMostThreads : 64, [&](auto threads) {
+        launch_grid(place_kernel<threads>,
+                    {p.num_chunks, dim3(threads), place_bytes(buckets, threads)}, launch, p);
+      });
 }
 
 }  // namespace opforge

@@ -66,7 +66,10 @@ void moe_compute_index(const Context& ctx, const Tensor& src_to_dst, const Tenso
                " elements, got ", num_slots);
   call.output("src_to_dst", src_to_dst).dtype(DType::int32).shape({num_slots}).rows();
   call.output("dst_to_src", dst_to_src).dtype(DType::int32).shape({num_slots}).rows();
-  call.output("tokens_per_expert", tokens_per_expert).dtype(DType::int32).shape({num_experts}).rows();
+  call.output("tokens_per_expert", tokens_per_expert)
+      .dtype(DType::int32)
+      .shape({num_experts})
+      .rows();
   call.run([&](Arena& arena) {
     const SortParams p = plan_sort(routing_of(topk_ids, num_experts), src_to_dst.data, dst_to_src,
                                    tokens_per_expert, call.device(), arena);
@@ -96,8 +99,13 @@ void moe_combine(const Context& ctx, const Tensor& out, const Tensor& y,
   call.output("out", out).dtype(y.dtype).shape({topk_weights.size(0), y.size(1)}).rows();
   Routing routing;
   routing.top_k = static_cast<int>(topk_weights.size(1));
-  call.launch(kCombineKernels, CombineParams{y.dtype, out.size(0), out.size(1), Rows(out), Rows(y),
-                                             routing, {Coefficients(topk_weights), {}}});
+  call.launch(kCombineKernels, CombineParams{y.dtype,
+                                             out.size(0),
+                                             out.size(1),
+                                             Rows(out),
+                                             Rows(y),
+                                             routing,
+                                             {Coefficients(topk_weights), {}}});
 }
 
 }  // namespace opforge

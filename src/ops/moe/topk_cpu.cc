@@ -14,7 +14,8 @@ void drop_losing_groups(const TopkParams& p, uint32_t* keys) {
   const int64_t size = p.num_experts / p.num_groups;
   uint32_t group_keys[kMaxExperts];
   for (int group = 0; group < p.num_groups; ++group) {
-    group_keys[group] = group_key(keys + group * size, static_cast<int>(size), p.bias.data != nullptr);
+    group_keys[group] =
+        group_key(keys + group * size, static_cast<int>(size), p.bias.data != nullptr);
   }
   for (int group = 0; group < p.num_groups; ++group) {
     if (group_rank(group_keys, p.num_groups, group) >= p.top_groups) {
@@ -39,7 +40,9 @@ void select(const TopkParams& p, const uint32_t* keys, int32_t* ids) {
 Mass mass_of(const float* logits, int count) {
   Mass mass{reduce_row(logits, count, -kInfinity, [](Vec a, Vec b) { return a > b ? a : b; })};
   Vec sum{};
-  sweep(0, count, [&](int64_t i, auto n) { sum += Math::exp(load(logits + i, n, -kInfinity) - mass.origin()); });
+  sweep(0, count, [&](int64_t i, auto n) {
+    sum += Math::exp(load(logits + i, n, -kInfinity) - mass.origin());
+  });
   mass.sum = sum_lanes(sum);
   return mass;
 }
@@ -75,7 +78,8 @@ void route_token(const TopkParams& p, int64_t token) {
   for (int k = 0; k < p.top_k; ++k) scores[k] = log_score(logits[ids[k]], p.is_sigmoid);
   if (p.renormalize) mass = mass_of(scores, p.top_k);
   sweep(0, p.top_k, [&](int64_t k, auto n) {
-    store(weights + k, Math::exp(load(scores + k, n) - mass.origin()) * mass.normalizer() * p.scale, n);
+    store(weights + k, Math::exp(load(scores + k, n) - mass.origin()) * mass.normalizer() * p.scale,
+          n);
   });
 }
 

@@ -13,8 +13,8 @@ NormParams norm_params(Call& call, NormKind kind, const Tensor& out, const Tenso
                        const Tensor& weight, float eps, float weight_offset) {
   call.input("weight", weight).coefficients_for(x).shape({x.size(-1)}).rows();
   call.require(eps >= 0, "eps must be zero or more, got ", eps);
-  return {kind,    x.dtype, count_rows(x), x.size(-1), Rows(out), Rows(x), Coefficients(weight),
-          eps, weight_offset};
+  return {kind, x.dtype,      count_rows(x), x.size(-1), Rows(out), Rows(x), Coefficients(weight),
+          eps,  weight_offset};
 }
 
 }  // namespace

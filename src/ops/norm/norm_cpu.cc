@@ -12,25 +12,27 @@ void norm_row(const NormParams& p, int64_t row) {
   if constexpr (kKind == NormKind::residual) {
     const T* residual = p.residual.row<T>(row);
     T* sum = p.residual_out.row<T>(row);
-    sweep(0, p.width, [=, bias = p.bias](int64_t i, auto n) {
+    transform(sum, 0, p.width, [=, bias = p.bias](int64_t i, auto n) {
       Vec value = load(x + i, n);
       if (bias.data) value += load<T>(bias, i, n);
       if (residual) value += load(residual + i, n);
-      store(sum + i, value, n);
+      return value;
     });
     x = sum;
   }
   const float squares = reduce_row(
-      x, p.width, 0, [](Vec a, Vec b) { return a + b; }, [](Vec sum, Vec v) { return sum + v * v; });
+      x, p.width, 0, [](Vec a, Vec b) { return a + b; },
+      [](Vec sum, Vec v) { return sum + v * v; });
   const float scale = 1 / __builtin_sqrtf(squares / static_cast<float>(p.width) + p.eps);
 
   const T* gate = p.gate.row<T>(row);
-  T* out = p.out.row<T>(row);
-  sweep(0, p.width, [=, weight = p.weight, offset = p.weight_offset](int64_t i, auto n) {
-    Vec value = load(x + i, n) * scale * (load<T>(weight, i, n) + offset);
-    if (kKind == NormKind::gated) value *= activate<Activation::silu, Math>(load(gate + i, n));
-    store(out + i, value, n);
-  });
+  transform(p.out.row<T>(row), 0, p.width,
+            [=, weight = p.weight, offset = p.weight_offset](int64_t i, auto n) {
+              Vec value = load(x + i, n) * scale * (load<T>(weight, i, n) + offset);
+              if (kKind == NormKind::gated)
+                value *= activate<Activation::silu, Math>(load(gate + i, n));
+              return value;
+            });
 }
 
 }  // namespace

@@ -16,6 +16,11 @@ __global__ __launch_bounds__(kMaxTeam) void norm_kernel(const OPFORGE_GRID_CONST
   const RowSpan first{0, row < p.num_rows ? p.width : 0};
   const T* x = p.x.row<T>(row);
   const T* other = (kKind == NormKind::gated ? p.gate : p.residual).template row<T>(row);
+  T* out = p.out.row<T>(row);
+  T* residual_out = kKind == NormKind::residual ? p.residual_out.row<T>(row) : nullptr;
+  if (kPacks == 1 && threadIdx.x % 4 == 0) {
+    first.for_each([&](int, int64_t column) { prefetch_line(x + column); });
+  }
   await_predecessor();
 
   const auto read = [&](RowSpan span) {
@@ -38,19 +43,23 @@ __global__ __launch_bounds__(kMaxTeam) void norm_kernel(const OPFORGE_GRID_CONST
   };
   const auto add_square = [](float sum, float value) { return sum + value * value; };
 
+  // With one pack a thread latency is all that counts, so the weights start loading now.
+  Pack<float, N> weight;
+  const auto read_weights = [&](int, int64_t column) {
+    weight = load_floats<N, T>(p.weight, column);
+  };
   auto packs = read(first);
+  if (kPacks == 1) first.for_each(read_weights);
   auto gates = read_gates(first);
   float squares = fold(packs, 0, add_square);
-  for (RowSpan span = first.next(); !span.empty(); span = span.next()) {
+  for (RowSpan span = first.next(); RowSpan::kRepeats && !span.empty(); span = span.next()) {
     squares += fold(read(span), 0, add_square);
   }
   const float scale = rsqrtf(team_reduce(squares, Plus{}, 0) / static_cast<float>(p.width) + p.eps);
 
-  T* out = p.out.row<T>(row);
-  T* residual_out = kKind == NormKind::residual ? p.residual_out.row<T>(row) : nullptr;
   for (RowSpan span = first;;) {
     span.for_each([&](int i, int64_t column) {
-      const Pack<float, N> weight = load_floats<N, T>(p.weight, column);
+      if (kPacks > 1) read_weights(i, column);
       const Pack<float, N> gate = widen(gates[i]);
       Pack<float, N> values = widen(packs[i]);
 #pragma unroll
@@ -62,7 +71,7 @@ __global__ __launch_bounds__(kMaxTeam) void norm_kernel(const OPFORGE_GRID_CONST
       store_floats(out + column, values);
     });
     span = span.next();
-    if (span.empty()) break;
+    if (!RowSpan::kRepeats || span.empty()) break;
     packs = read(span);
     gates = read_gates(span);
   }

@@ -18,7 +18,9 @@ struct Segments {
   OPFORGE_INLINE int64_t begin(int64_t segment) const {
     return (segment - row(segment) * per_row) * length;
   }
-  OPFORGE_INLINE int64_t end(int64_t segment) const { return least(begin(segment) + length, width); }
+  OPFORGE_INLINE int64_t end(int64_t segment) const {
+    return least(begin(segment) + length, width);
+  }
 };
 
 /// The CPU's segment length. It is fixed, so that results do not depend on the number of threads.

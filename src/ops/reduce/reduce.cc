@@ -37,7 +37,8 @@ void reduce(const Context& ctx, const char* op, bool is_max, const Tensor& out, 
   const Segments segments = plan_segments(x, call.device());
   if (segments.per_row == 1) return call.launch(kReduceKernels, pass(out, x, segments));
   call.run([&](Arena& arena) {
-    const Tensor partials = arena.take_tensor(DType::float32, {segments.num_rows, segments.per_row});
+    const Tensor partials =
+        arena.take_tensor(DType::float32, {segments.num_rows, segments.per_row});
     return [&, partials](const Launch& launch) {
       launch_best(kReduceKernels, pass(partials, x, segments), launch);
       launch_best(kReduceKernels, pass(out, partials, whole_rows(partials)), launch);

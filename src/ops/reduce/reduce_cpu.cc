@@ -17,18 +17,14 @@ float max_of(const T* x, int64_t count) {
   return reduce_row(x, count, -kInfinity, [](Vec a, Vec b) { return (a > b) | (a != a) ? a : b; });
 }
 
-/// Also leaves the exponentials in `kept`, padded to whole vectors.
+/// Also leaves the exponentials in `kept`.
 template <class T>
 Mass measure(const T* x, int64_t count, float* kept) {
   Mass mass{max_of(x, count)};
-  const float origin = mass.origin();
-  Vec sum{};
-  sweep(0, count, [&](int64_t i, auto n) {
-    const Vec value = Math::exp(load(x + i, n, -kInfinity) - origin);
-    store(kept + i, value);
-    sum += value;
+  transform(kept, 0, count, [=, origin = mass.origin()](int64_t i, auto n) {
+    return Math::exp(load(x + i, n) - origin);
   });
-  mass.sum = sum_lanes(sum);
+  mass.sum = sum_of(kept, count);
   return mass;
 }
 
@@ -49,9 +45,10 @@ void softmax_segment(const SoftmaxParams& p, int64_t segment) {
   T* out = p.out.row<T>(s.row(segment)) + s.begin(segment);
   if (p.pass == SoftmaxParams::Pass::write) {
     const Mass mass = merge(p.masses + s.row(segment) * s.per_row, s.per_row);
-    return sweep(0, count, [=, origin = mass.origin(), scale = mass.normalizer()](int64_t i, auto n) {
-      store(out + i, Math::exp(load(x + i, n) - origin) * scale, n);
-    });
+    return transform(out, 0, count,
+                     [=, origin = mass.origin(), scale = mass.normalizer()](int64_t i, auto n) {
+                       return Math::exp(load(x + i, n) - origin) * scale;
+                     });
   }
   alignas(Vec) float kept[kCpuSegment];
   const Mass mass = measure(x, count, kept);

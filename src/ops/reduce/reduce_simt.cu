@@ -22,7 +22,8 @@ OPFORGE_DEVICE Span<N, kPacks> first_span(const Segments& s, int64_t segment) {
 }
 
 template <class T, int N, int kPacks, class Op>
-__global__ __launch_bounds__(kMaxTeam) void reduce_kernel(const OPFORGE_GRID_CONSTANT ReduceParams p) {
+__global__ __launch_bounds__(kMaxTeam) void reduce_kernel(
+    const OPFORGE_GRID_CONSTANT ReduceParams p) {
   const int64_t segment = team_index();
   const T* x = p.x.row<T>(p.segments.row(segment));
   await_predecessor();
@@ -52,7 +53,8 @@ OPFORGE_DEVICE Mass absorb(Mass mass, const Packs& packs) {
 
 /// The first span stays in registers; a longer segment is read twice.
 template <class T, int N, int kPacks>
-__global__ __launch_bounds__(kMaxTeam) void softmax_kernel(const OPFORGE_GRID_CONSTANT SoftmaxParams p) {
+__global__ __launch_bounds__(kMaxTeam) void softmax_kernel(
+    const OPFORGE_GRID_CONSTANT SoftmaxParams p) {
   using Pass = SoftmaxParams::Pass;
   const int64_t segment = team_index();
   const int64_t row = p.segments.row(segment);
@@ -71,7 +73,7 @@ __global__ __launch_bounds__(kMaxTeam) void softmax_kernel(const OPFORGE_GRID_CO
     }
   } else {
     mass = absorb(mass, packs);
-    for (auto span = first.next(); !span.empty(); span = span.next()) {
+    for (auto span = first.next(); span.kRepeats && !span.empty(); span = span.next()) {
       mass = absorb(mass, span.read(x, -kInfinity));
     }
   }
@@ -92,7 +94,7 @@ __global__ __launch_bounds__(kMaxTeam) void softmax_kernel(const OPFORGE_GRID_CO
       store_floats(out + column, values);
     });
     span = span.next();
-    if (span.empty()) break;
+    if (!span.kRepeats || span.empty()) break;
     packs = span.read(x);
   }
 }
@@ -104,8 +106,9 @@ void reduce_simt(const ReduceParams& p, const Launch& launch) {
   dispatch_teams(p.dtype, s.count(), s.length, common_vector(s.width, p.x), launch.device,
                  [&](auto type, auto n, auto packs, const Grid& grid) {
                    using T = type_of<decltype(type)>;
-                   launch_grid(p.is_max ? reduce_kernel<T, n, packs, Max> : reduce_kernel<T, n, packs, Sum>,
-                               grid, launch, p);
+                   launch_grid(
+                       p.is_max ? reduce_kernel<T, n, packs, Max> : reduce_kernel<T, n, packs, Sum>,
+                       grid, launch, p);
                  });
 }
 

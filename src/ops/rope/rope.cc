@@ -40,7 +40,8 @@ void rotary_embedding(const Context& ctx, const Tensor& positions, const Tensor&
   call.input("cos_sin_cache", cos_sin_cache).coefficients_for(query).rank(2).rows();
   const int64_t rot = cos_sin_cache.size(1);
   call.require(rot > 0 && rot % 2 == 0 && rot <= head_dim,
-               "cos_sin_cache must have an even width from 2 to head_dim ", head_dim, ", got ", rot);
+               "cos_sin_cache must have an even width from 2 to head_dim ", head_dim, ", got ",
+               rot);
   call.input("position_axes", position_axes).index().shape({rot / 2});
   call.require(position_axes || positions.rank != 2,
                "position_axes must be given for positions of shape ", Shape(positions),
@@ -53,11 +54,11 @@ void rotary_embedding(const Context& ctx, const Tensor& positions, const Tensor&
   if (position_axes) {
     call.require_below("position_axes", call.visible_indices(*position_axes), by_axis.size(0));
   }
-  call.launch(kKernels, RopeParams{query.dtype, is_neox, num_tokens, rot / 2, cos_sin_cache.size(0),
-                                   by_axis.size(0), query_heads.size(1),
-                                   key_heads ? key_heads->size(1) : 0, Rows(query_heads),
-                                   Rows(key_heads), Coefficients(cos_sin_cache), Indices(by_axis),
-                                   Indices(position_axes)});
+  call.launch(kKernels,
+              RopeParams{query.dtype, is_neox, num_tokens, rot / 2, cos_sin_cache.size(0),
+                         by_axis.size(0), query_heads.size(1), key_heads ? key_heads->size(1) : 0,
+                         Rows(query_heads), Rows(key_heads), Coefficients(cos_sin_cache),
+                         Indices(by_axis), Indices(position_axes)});
 }
 
 }  // namespace opforge

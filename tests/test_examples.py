@@ -1,0 +1,36 @@
+"""The examples, and the code in the README, run as they are written."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import real_layers
+
+ROOT = Path(__file__).parents[1]
+
+
+def printed_by(name, capsys):
+    runpy.run_path(str(ROOT / "examples" / name))
+    return capsys.readouterr().out
+
+
+def test_expert_layer(capsys):
+    assert float(printed_by("expert_layer.py", capsys).split()[-1]) < 0.01
+
+
+def test_paged_cache(capsys):
+    assert printed_by("paged_cache.py", capsys).endswith("True\n")
+
+
+@pytest.mark.slow
+def test_patch_model(capsys):
+    real_layers.load_checkpoint()
+    assert "Paris" in printed_by("patch_model.py", capsys)
+
+
+def test_readme(capsys):
+    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    exec(code, {})
+    assert "gemm_" in capsys.readouterr().out
