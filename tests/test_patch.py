@@ -200,7 +200,9 @@ def test_real_layers_in_bfloat16(index, best):
 @pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.huge
-def test_a_full_width_qwen35_moe_in_bfloat16():
+@pytest.mark.parametrize("routing", ["free", "pinned"])
+def test_a_full_width_qwen35_moe_in_bfloat16(routing):
+    """Rounding flips some choices of experts, which swamps all other error unless it is pinned."""
     config = transformers.Qwen3_5MoeTextConfig(num_hidden_layers=4)
     assert (config.hidden_size, config.num_experts, config.moe_intermediate_size) == (
         2048,
@@ -211,5 +213,8 @@ def test_a_full_width_qwen35_moe_in_bfloat16():
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     for parameter in model.parameters():
         parameter.copy_(parameter.bfloat16())
+    first_run = {}
+    for layer in model.model.layers if routing == "pinned" else ():
+        layer.mlp.gate.register_forward_hook(lambda gate, _, out: first_run.setdefault(gate, out))
     ids = torch.randint(config.vocab_size, (1, 1024), device="cuda")
     assert_as_close_as_transformers(model, lambda m: m(ids).logits.float())

@@ -4,12 +4,15 @@
 #pragma once
 
 #include "arch/sm80/mma.cuh"
+#include "opforge/runtime.h"
+#include <cstdlib> //TUNE
+inline int knob(const char* name, int fallback) { const char* v = std::getenv(name); return v ? atoi(v) : fallback; } //TUNE
 
 namespace opforge::sm80 {
 
 inline constexpr int kSlabRows = 16;
 inline constexpr int kSlabDepth = 256;
-inline constexpr int kMaxStreamWarps = 8;
+inline constexpr int kMaxStreamWarps = 16;
 
 /// The row of either operand that this lane loads. It also loads weight row stream_row() + 8.
 OPFORGE_DEVICE int stream_row() { return threadIdx.x % 32 / 4; }
@@ -52,10 +55,11 @@ class Slab {
 };
 
 /// For blocks whose rows are `k` long and that pass `count` sums to sum_over_warps(). The memory is
-/// fastest when whole rows are read at once, so as many warps as possible share them.
-inline simt::Grid stream_grid(int64_t blocks, int64_t k, int count = 1) {
-  const auto threads =
-      static_cast<unsigned>(32 * least<int64_t>(ceil_div(k, kSlabDepth), kMaxStreamWarps));
+/// fastest when whole rows are read at once, so as many warps as possible share them. Two blocks of
+/// eight warps fit in a multiprocessor, and one covers the other's start and end.
+inline simt::Grid stream_grid(const DeviceInfo& device, int64_t blocks, int64_t k, int count = 1) {
+  const int64_t most = blocks <= device.num_units && knob("K_W16", 1) ? kMaxStreamWarps : kMaxStreamWarps / 2;
+  const auto threads = static_cast<unsigned>(32 * least(ceil_div(k, kSlabDepth), most));
   return {blocks, dim3(threads), sizeof(float4) * threads * count};
 }
 

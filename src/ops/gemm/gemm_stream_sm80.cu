@@ -15,7 +15,7 @@ struct StreamParams : GemmParams {
 
 /// For tiles of 8 * kEights rows.
 template <class T, int kEights, bool kWhole>
-__global__ __launch_bounds__(32 * kMaxStreamWarps, kEights <= 2 ? 2 : 1) void stream_kernel(
+__global__ __launch_bounds__(32 * kMaxStreamWarps) void stream_kernel(
     const __grid_constant__ StreamParams p) {
   const BlockPlace place = place_block(p, kSlabRows);
   // Only a grouped product needs the preceding kernel's results to find its operands.
@@ -59,7 +59,7 @@ void gemm_stream_sm80(const GemmParams& p, const Launch& launch) {
       using T = type_of<decltype(type)>;
       launch_grid(
           p.k % kSlabDepth == 0 ? stream_kernel<T, eights, true> : stream_kernel<T, eights, false>,
-          stream_grid(count_blocks(p, kSlabRows), p.k, eights), launch, params);
+          stream_grid(launch.device, count_blocks(p, kSlabRows), p.k, eights), launch, params);
     });
   });
 }

@@ -15,7 +15,7 @@ OPFORGE_INLINE float tame(float logit) {
 
 /// Orders like the score, with NaN as -inf. 0 is below every key and marks an expert that is out.
 OPFORGE_INLINE uint32_t key_of(float score) {
-  const auto bits = bit_cast<uint32_t>(score > -kInfinity ? score + 0.0f : -kInfinity);
+  const auto bits = bit_cast<uint32_t>(greatest(-kInfinity, score + 0.0f));
   return bits >> 31 ? ~bits : bits | 0x80000000u;
 }
 

@@ -69,7 +69,7 @@ void route_token(const TopkParams& p, int64_t token) {
       store(scores + i, score + load<T>(p.bias, i, n));
     });
   }
-  for (int i = 0; i < count; ++i) keys[i] = key_of(scores[i]);
+  std::transform(scores, scores + count, keys, [](float score) { return key_of(score); });
   if (p.top_groups < p.num_groups) drop_losing_groups(p, keys);
 
   auto* ids = p.ids.row<int32_t>(token);
