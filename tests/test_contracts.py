@@ -41,11 +41,12 @@ def test_a_wrong_dtype_is_refused(op, best):
 
 @every_op
 def test_a_wrong_shape_is_refused(op, best):
-    # With `out` given, every size is tied to another, but for those of pools and reduced rows.
+    # With `out` given, every size is tied to another, but for those of pools, block tables
+    # and reduced rows.
     changes = [lambda t: t[None], lambda t: torch.cat((t, t[..., :1]), dim=-1)]
     for change in changes[:1] if op.startswith("reduce") else changes:
         for name, arguments in one_at_a_time(with_out(op, sample(op, best)), change):
-            if name not in ("key_caches", "value_caches"):
+            if name not in ("key_caches", "value_caches") and (name, change) != ("block_table", changes[1]):
                 assert_refused(op, arguments, rf"^{op}: [\w.]+ must .* got ")
 
 
@@ -114,6 +115,11 @@ def test_results_carry_no_gradient(op):
             "out must be a tuple of 2 tensors, got one tensor",
         ),
         ("moe_compute_index", {"num_experts": 0}, "num_experts must be from 1 to 4096, got 0"),
+        ("paged_attention", {"window": 0}, "window must be at least 1, got 0"),
+        ("paged_attention", {"softcap": 0.0}, "softcap must be positive and finite, got 0"),
+        ("paged_attention", {"scale": torch.nan}, "scale must be finite, got nan"),
+        ("paged_attention", {"q": torch.ones(2, 4, 257)}, "q must have a head_dim from 1 to 256, got 257"),
+        ("varlen_attention", {"q": torch.ones(2, 3, 64).bfloat16()}, "k must have a number of heads that divides q's 3, got 2"),
         ("moe_expand", {"top_k": 0}, "top_k must be from 1 to 4096, got 0"),
         ("rotary_embedding", {"head_dim": 0}, "head_dim must be positive, got 0"),
         ("reshape_paged_cache", {"value": None}, "value and value_cache must be given together"),

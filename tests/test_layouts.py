@@ -28,9 +28,9 @@ PRODUCTS = ("linear", "batched_gemm", "group_gemm", "fused_moe")
 
 
 def varied_cases(op, device):
-    """The first case, and for products on a GPU a large one too, which takes other kernels."""
-    large = op in PRODUCTS and device.type == "cuda"
-    return [CASES[op][0], *([CASES[op][-2 if op != "batched_gemm" else -1]] if large else [])]
+    """The first case, and for products and attention on a GPU a large one too, which takes other kernels."""
+    large = (op in PRODUCTS or op.endswith("_attention")) and device.type == "cuda"
+    return [CASES[op][0], *([CASES[op][-2 if op in ("linear", "group_gemm", "fused_moe") else -1]] if large else [])]
 
 
 @every_op
@@ -112,6 +112,8 @@ def test_no_rows(op, device):
 def test_more_rows_than_a_grid_dimension_holds(op, device):
     # The block_copy reference is a loop, and 70,000 blocks of it add nothing on the CPU.
     rows = 3000 if op == "block_copy" or (device.type == "cpu" and op in PRODUCTS) else 70_000
+    if op in ("paged_attention", "varlen_attention"):
+        pytest.skip("test_attention.py has its own large batch")
     assert_right(op, sample(op, device, with_rows(op, rows)))
 
 

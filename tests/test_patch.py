@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -95,7 +96,9 @@ def test_logits_and_greedy_tokens_match(family, best):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_only_this_model_changes_and_no_weight_is_copied(family):
-    model, other = tiny(family), tiny(family)
+    model = tiny(family)
+    other = transformers.AutoModelForCausalLM.from_config(model.config)
+    assert other.config is model.config
     addresses = {name: t.data_ptr() for name, t in model.state_dict().items()}
     report = opforge.patch(model)
     assert {name: t.data_ptr() for name, t in model.state_dict().items()} == addresses
@@ -113,7 +116,7 @@ def test_only_this_model_changes_and_no_weight_is_copied(family):
         "aten::topk",
         "aten::_grouped_mm",
     }
-    assert report.left["model.layers.3.self_attn"].startswith("attention")
+    assert report.replaced["model.layers.3.self_attn"] == "paged_attention"
     assert opforge.patch(model) == report
     assert f"Replaced: {len(report.replaced)} modules" in str(report)
 
@@ -150,6 +153,46 @@ def test_hooks_and_subclasses_still_run():
     wanted = model(ids).logits
     assert opforge.patch(model).left["model.layers.0.mlp.up_proj"] == "no operator for Doubled"
     torch.testing.assert_close(model(ids).logits, wanted, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3"])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_windows_and_caches_with_left_padding(family, cache, best):
+    windows = {"use_sliding_window": True, "max_window_layers": 2} if family == "qwen3" else {}
+    model = tiny(family, sliding_window=9, **windows).to(best)
+    ids = torch.randint(1, 203, (3, 12), device=best)
+    mask = (torch.arange(12, device=best) >= torch.tensor([[0], [3], [10]], device=best)).long()
+    options = {"attention_mask": mask, "max_new_tokens": 12, "do_sample": False, "pad_token_id": 0}
+    options.update(cache_implementation=cache, disable_compile=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "opforge")
+        assert torch.equal(patched(model).generate(ids, **options), model.generate(ids, **options))
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        {"attention_mask": torch.tensor([[1, 1, 0, 0, 1, 1]])},
+        {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2]]), "use_cache": False},
+        {"attention_mask": torch.ones(1, 1, 6, 6, dtype=torch.bool)},
+    ],
+    ids=["gap", "packed", "custom"],
+)
+def test_other_masks_stay_right_and_warn(inputs):
+    model, ids = tiny("llama"), torch.randint(203, (1, 6))
+    with pytest.warns(UserWarning, match="PyTorch's attention runs"):
+        logits = patched(model)(ids, **inputs).logits
+    torch.testing.assert_close(logits, model(ids, **inputs).logits, rtol=1e-3, atol=1e-3)
+
+
+def test_a_multimodal_model_keeps_its_vision_attention():
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+    config = transformers.Qwen3_5Config(text_config={**SIZES, **FAMILIES["qwen3_5_text"]}, vision_config=vision)
+    model, ids = transformers.Qwen3_5ForConditionalGeneration(config).eval(), torch.randint(203, (2, 7))
+    ours = patched(model)
+    torch.testing.assert_close(ours(ids).logits, model(ids).logits, rtol=1e-3, atol=1e-3)
+    assert "opforge::paged_attention" in operators_of(ours)
+    assert ours.model.visual.config._attn_implementation == "sdpa"
 
 
 def test_other_models_are_refused():

@@ -45,6 +45,14 @@ struct Parameter {
 };
 
 template <>
+struct Parameter<std::optional<float>> {
+  using Boxed = std::optional<double>;
+  static std::optional<float> convert(const Boxed& value, Frame& /*frame*/, Site /*site*/) {
+    return value ? static_cast<float>(*value) : std::optional<float>();
+  }
+};
+
+template <>
 struct Parameter<Tensor> {
   using Boxed = TorchTensor;
   static Tensor convert(const Boxed& value, Frame& frame, Site site) {

@@ -28,6 +28,20 @@ void flat_fused_moe(const Context& ctx, const Tensor& out, const Tensor& x, cons
   fused_moe(ctx, out, x, w13, w2, topk_weights, topk_ids, options);
 }
 
+/// `Lengths` are the parameters of kAttention between the values and the options.
+template <auto kAttention, class... Lengths>
+struct FlatAttention {
+static void call(const Context& ctx, const Tensor& out, const OptionalTensor& lse, const Tensor& q, const Tensor& k, const Tensor& v,
+                    const Lengths&... lengths, std::optional<float> scale, bool causal, std::optional<int64_t> window,
+                    const OptionalTensor& kv_starts, std::optional<float> softcap, const OptionalTensor& alibi_slopes,
+                    const OptionalTensor& sinks, const OptionalTensor& k_scale, const OptionalTensor& v_scale) {
+  kAttention(ctx, out, lse, q, k, v, lengths..., {scale, causal, window, kv_starts, softcap, alibi_slopes, sinks, k_scale, v_scale});
+}
+};
+
+#define OPFORGE_ATTENTION_OPTIONS \
+  "float? scale, bool causal, int? window, Tensor? kv_starts, float? softcap, Tensor? alibi_slopes, Tensor? sinks, Tensor? k_scale, Tensor? v_scale"
+
 // clang-format off
 [[maybe_unused]] const bool registered = [] {
   bind<copy>("copy(Tensor(a!) out, Tensor x) -> ()");
@@ -60,6 +74,10 @@ void flat_fused_moe(const Context& ctx, const Tensor& out, const Tensor& x, cons
   bind<moe_expand>("moe_expand(Tensor(a!) out, Tensor x, Tensor dst_to_src, int top_k) -> ()");
   bind<moe_combine>("moe_combine(Tensor(a!) out, Tensor y, Tensor topk_weights) -> ()");
   bind<flat_fused_moe>("fused_moe(Tensor(a!) out, Tensor x, Tensor w13, Tensor w2, Tensor topk_weights, Tensor topk_ids, str activation, int expert_offset, Tensor? shared_w13, Tensor? shared_w2, Tensor? shared_token_weights) -> ()");
+
+  bind<FlatAttention<paged_attention, Tensor, Tensor, OptionalTensor>::call>("paged_attention(Tensor(a!) out, Tensor(b!)? lse, Tensor q, Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor seq_lens, Tensor? cu_seqlens_q, " OPFORGE_ATTENTION_OPTIONS ") -> ()");
+  bind<FlatAttention<varlen_attention, Tensor, Tensor>::call>("varlen_attention(Tensor(a!) out, Tensor(b!)? lse, Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, " OPFORGE_ATTENTION_OPTIONS ") -> ()");
+  bind<merge_attention_states>("merge_attention_states(Tensor(a!) out, Tensor(b!) lse, Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b) -> ()");
   return true;
 }();
 // clang-format on

@@ -1,6 +1,7 @@
 // The whole C++ API. Operators take a context, then their outputs, then their inputs.
 #pragma once
 
+#include "opforge/attention.h"
 #include "opforge/cache.h"
 #include "opforge/elementwise.h"
 #include "opforge/gemm.h"

@@ -1,6 +1,7 @@
 """Operators for LLM inference, on NVIDIA GPUs and CPUs. Results carry no gradient."""
 
 from opforge._integrations.patch import PatchReport, patch
+from opforge._ops.attention import merge_attention_states, paged_attention, varlen_attention
 from opforge._ops.cache import block_copy, reshape_paged_cache, rotary_embedding
 from opforge._ops.elementwise import (
     act_and_mul,
@@ -60,4 +61,7 @@ __all__ = [
     "silu_and_mul",
     "softmax",
     "vector_add",
+    "merge_attention_states",
+    "paged_attention",
+    "varlen_attention",
 ]

@@ -45,6 +45,20 @@ OPFORGE_INLINE Bits narrow_to_minifloat(Float value) {
   return result | ((bits >> 31) << kWidth);
 }
 
+/// Magnitudes from kSpecial on are infinite or NaN.
+template <int kExponent, int kMantissa, uint32_t kSpecial, class Float, class Bits>
+OPFORGE_INLINE Float widen_minifloat(Bits bits) {
+  constexpr uint32_t kWidth = kExponent + kMantissa;
+  constexpr uint32_t kRebias = (128 - (1u << (kExponent - 1))) << 23;
+  const Bits magnitude = bits & ((1u << kWidth) - 1);
+  const Bits normal = (magnitude << (23 - kMantissa)) + kRebias;
+  // Read with the smallest exponent, a subnormal gains a leading 1, which is subtracted again.
+  const Bits subnormal = bit_cast<Bits>(bit_cast<Float>(normal + (1u << 23)) - bit_cast<float>(kRebias + (1u << 23)));
+  Bits result = magnitude < (1u << kMantissa) ? subnormal : normal;
+  result = magnitude >= kSpecial ? normal | 0x7f800000u : result;
+  return bit_cast<Float>(result | ((bits >> kWidth) << 31));
+}
+
 }  // namespace detail
 
 /// The bit pattern of `value` as a T, in the low bits of each lane.
@@ -61,20 +75,15 @@ OPFORGE_INLINE Bits narrow_bits(Float value) {
   }
 }
 
-/// The value of the 16-bit T in the low bits of each lane.
+/// The value of the T in the low bits of each lane.
 template <class T, class Float, class Bits>
 OPFORGE_INLINE Float widen_bits(Bits bits) {
-  if constexpr (std::is_same_v<T, BFloat16>) {
-    return bit_cast<Float>(bits << 16);
+  if constexpr (std::is_same_v<T, Half>) {
+    return detail::widen_minifloat<5, 10, 0x7c00, Float>(bits);
+  } else if constexpr (std::is_same_v<T, Fp8>) {
+    return detail::widen_minifloat<4, 3, 0x7f, Float>(bits);
   } else {
-    static_assert(std::is_same_v<T, Half>);
-    constexpr uint32_t kRebias = (127 - 15) << 23;
-    const Bits magnitude = bits & 0x7fffu;
-    const Bits normal = (magnitude << 13) + kRebias;
-    const Bits subnormal = bit_cast<Bits>(bit_cast<Float>(normal + (1u << 23)) - 0x1p-14f);
-    Bits result = magnitude < 0x0400u ? subnormal : normal;
-    result = magnitude >= 0x7c00u ? normal + kRebias : result;
-    return bit_cast<Float>(result | ((bits >> 15) << 31));
+    return bit_cast<Float>(bits << 16);
   }
 }
 

@@ -61,7 +61,7 @@ def _check_and_time(result: Measurement, row: Row, samples: Samples, with_compil
     result.operations = operations(row.op, first, outputs)
 
     peers = {}
-    for name, peer in peers_of(row.op, with_compile).items():
+    for name, peer in peers_of(row.op, samples.device, with_compile).items():
         try:
             calls = [peer(**arguments) for arguments in sets]
             calls[0]()

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from opforge._bench.attention_peers import attention_peers
+
 Call = Callable[[], Any]
 Peer = Callable[..., Call]
 
@@ -81,6 +83,11 @@ def _moe_combine(y: Tensor, topk_weights: Tensor) -> Tensor:
     return torch.bmm(topk_weights[:, None].to(y.dtype), y.view(*topk_weights.shape, -1))[:, 0]
 
 
+def _merge_attention_states(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
+    share = (lse_b - lse_a).sigmoid()[..., None].to(out_a.dtype)
+    return out_a.lerp(out_b, share), lse_a.logaddexp(lse_b)
+
+
 _EAGER: dict[str, Callable[..., Any]] = {
     "copy": lambda x: x.clone(),
     "gather_rows": lambda x, indices: F.embedding(indices, x),
@@ -106,6 +113,7 @@ _EAGER: dict[str, Callable[..., Any]] = {
     "moe_compute_index": _moe_compute_index,
     "moe_expand": lambda x, dst_to_src, top_k: x.index_select(0, dst_to_src // top_k),
     "moe_combine": _moe_combine,
+    "merge_attention_states": _merge_attention_states,
 }
 
 # From the counts of rows per expert to a grouped product of rows and weights.
@@ -157,7 +165,9 @@ def _fused_moe(
     return layer
 
 
-def peers_of(op: str, with_compile: bool = False) -> dict[str, Peer]:
+def peers_of(op: str, device: torch.device, with_compile: bool = False) -> dict[str, Peer]:
+    if op in ("paged_attention", "varlen_attention"):
+        return attention_peers(op, device)
     if op in ("group_gemm", "fused_moe"):
         pipeline = _group_gemm if op == "group_gemm" else _fused_moe
         return {

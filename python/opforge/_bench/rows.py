@@ -35,6 +35,12 @@ def _moe(model: str, *token_counts: int) -> list[Row]:
     return [Row(f"moe/{model}/{n}", "fused_moe", Case(n, *_MODELS[model])) for n in token_counts]
 
 
+def _attention(phase: str, head_dim: int, num_seqs: int, length: int) -> Row:
+    heads = (16, 2) if head_dim == 256 else (32, 8)
+    case = Case(num_seqs, *heads, head_dim, length, q_len=1 if phase == "decode" else length)
+    return Row(f"{phase}/{head_dim}/{num_seqs}/{length}", "paged_attention", case)
+
+
 def _other_rows(tokens: int, experts: int, slots: int) -> list[Row]:
     """One row for each operator that has no row of its own for a device."""
     return [
@@ -58,6 +64,8 @@ def _other_rows(tokens: int, experts: int, slots: int) -> list[Row]:
         _row("moe_expand", tokens // 2, 8, 2048),
         _row("group_gemm", slots, experts, 1024, 2048),
         _row("moe_combine", tokens // 2, 8, 2048),
+        _row("varlen_attention", 2, 32, 8, 128, tokens // 4, q_len=tokens // 4),
+        _row("merge_attention_states", tokens, 32, 128),
     ]
 
 
@@ -75,6 +83,10 @@ def rows_for(device: torch.device) -> list[Row]:
             _row("softmax", 1, 248320),
             _row("softmax", 512, 4096),
             _row("reduce_sum", 1, 2**24),
+            _attention("decode", 128, 1, 4096),
+            _attention("decode", 256, 8, 1024),
+            _attention("prefill", 128, 1, 512),
+            _attention("prefill", 256, 1, 512),
             *_other_rows(512, 16, 512),
         ]
     return [
@@ -97,6 +109,17 @@ def rows_for(device: torch.device) -> list[Row]:
         _row("softmax", 1, 248320),
         _row("softmax", 16384, 4096),
         _row("reduce_sum", 1, 2**27),
+        _attention("decode", 128, 1, 4096),
+        _attention("decode", 128, 64, 4096),
+        _attention("decode", 256, 1, 4096),
+        _attention("decode", 256, 1, 32768),
+        _attention("decode", 256, 64, 4096),
+        # The same number of keys, evenly and as one sequence of 32,768 with 63 of 256.
+        _attention("decode", 128, 64, 764),
+        Row("decode/128/64/ragged", "paged_attention", Case(64, 32, 8, 128, 256, longest=32768)),
+        _attention("prefill", 128, 8, 1024),
+        _attention("prefill", 128, 1, 8192),
+        _attention("prefill", 256, 1, 8192),
         *_other_rows(16384, 256, 65536),
     ]
 
@@ -112,6 +135,8 @@ def bytes_moved(op: str, a: Arguments, outputs: list[Tensor]) -> int:
         return used * _size([a["w13"][0], a["w2"][0]]) + _size([a["x"], outputs])
     if op == "gather_rows":
         return len(a["indices"].unique()) * _size(a["x"][0]) + _size(outputs)
+    if op == "paged_attention":
+        return 2 * int(a["seq_lens"].sum()) * _size(a["key_cache"][0, 0]) + _size([a["q"], outputs])
     if op == "reshape_paged_cache":
         return 2 * _size([a["key"], a["value"]])
     if op == "block_copy":
@@ -123,6 +148,11 @@ def operations(op: str, a: Arguments, outputs: list[Tensor]) -> int:
     """Floating-point operations of matrix products. Other arithmetic is not counted."""
     if op == "fused_moe":
         return int(6 * a["topk_ids"].numel() * a["w2"][0].numel())
+    if op in ("paged_attention", "varlen_attention"):
+        kv_lens = (a["seq_lens"] if "seq_lens" in a else a["cu_seqlens_k"].diff()).long()
+        q_lens = 1 if a["cu_seqlens_q"] is None else a["cu_seqlens_q"].diff()
+        causal_pairs = q_lens * kv_lens - q_lens * (q_lens - 1) // 2
+        return int(4 * causal_pairs.sum() * a["q"][0].numel())
     if op in ("linear", "group_gemm", "batched_gemm"):
         return int(2 * outputs[0].numel() * a["a" if op == "batched_gemm" else "x"].shape[-1])
     return 0

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import opforge
 from opforge._checks import reference
-from opforge._checks.compare import compare
+from opforge._checks.compare import Results, compare
 from opforge._checks.samples import Arguments, Samples
 
 
@@ -27,6 +27,14 @@ class Case:
 
 _ROWS = [Case(6, 256), Case(2, 3, 102), Case(3, 4096), Case(300, 8), Case(2, 40000)]
 _REDUCTIONS = [*_ROWS, Case(3, 70001), Case(5, 70, 9, dim=1)]
+
+_ATTENTION = [
+    Case(4, 7, 1, 128, 400, q_len=90, ragged=True, window=150, softcap=2.0, return_lse=True),
+    Case(3, 16, 1, 256, 300, q_len=20, ragged=True, extras=True),
+    Case(3, 3, 3, 80, 280, q_len=140, ragged=True, causal=False, window=77, extras=True),
+    Case(3, 6, 2, 21, 70, q_len=30, ragged=True, causal=False, scale=-0.3),
+    Case(4, 4, 2, 200, 200, q_len=40, ragged=True, e4m3=True, return_lse=True),
+]
 
 # An operator's first case is small, starts with its number of rows or tokens, and has the optional
 # tensors: the tests vary that one in every way.
@@ -102,6 +110,21 @@ CASES: dict[str, list[Case]] = {
         Case(1100, 16, 4, 200, 392, shared_width=136, activation="gelu_tanh"),
         Case(600, 3, 2, 72, 2056),
     ],
+    "paged_attention": [
+        Case(6, 4, 2, 64, 40, q_len=12, ragged=True, extras=True, return_lse=True),
+        *_ATTENTION,
+        Case(3, 8, 2, 128, 700),
+        Case(5, 40, 2, 256, 300, ragged=True, block_size=5, window=100, return_lse=True),
+        Case(2, 2, 2, 64, 500, q_len=300, block_size=24),
+        Case(2, 4, 2, 128, 600, q_len=200, block_size=256, e4m3=True),
+        Case(2, 8, 2, 128, 600, q_len=150),
+    ],
+    "varlen_attention": [
+        Case(6, 4, 2, 64, 40, q_len=12, ragged=True, extras=True, return_lse=True),
+        *_ATTENTION,
+        Case(2, 8, 2, 128, 600, q_len=150),
+    ],
+    "merge_attention_states": [Case(6, 4, 64), Case(33, 3, 21)],
 }
 
 IN_PLACE = {
@@ -128,8 +151,8 @@ def run(op: str, arguments: Arguments) -> list[Tensor]:
     )
 
 
-def expect(op: str, arguments: Arguments) -> reference.Results:
-    results: reference.Results = getattr(reference, op)(**arguments)
+def expect(op: str, arguments: Arguments) -> Results:
+    results: Results = getattr(reference, op)(**arguments)
     return results
 
 

@@ -1,5 +1,7 @@
 """Element-by-element comparison, within bounds that follow from the dtype."""
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,6 +21,9 @@ class Expected(NamedTuple):
     slack: Tensor | float | None = None
 
 
+Results = Sequence[Expected]
+
+
 class Mismatch(AssertionError):
     """A wrong result."""
 
@@ -31,6 +36,11 @@ def rounding_error(value: Tensor, dtype: torch.dtype) -> Tensor:
     """The most that rounding to `dtype` moves `value`. Float32 subnormals may be flushed."""
     floor = max(torch.finfo(dtype).tiny * roundoff(dtype), 2 * torch.finfo(torch.float32).tiny)
     return value.abs() * roundoff(dtype) + floor
+
+
+def sum_slack(magnitude: Tensor, terms: int) -> Tensor:
+    """For a sum of terms whose absolute values add up to `magnitude`: about sqrt(terms) roundings."""
+    return magnitude * (F32 * (4 + math.sqrt(terms)))
 
 
 def bits(x: Tensor) -> Tensor:

@@ -1,10 +1,9 @@
 """What each operator should give, under the operator's own name and arguments.
 
 Each returns one `Expected` per tensor that the operator returns or changes. Slack counts float32
-roundings against the size of the terms. A sum of n terms is allowed about sqrt(n) of them.
+roundings against the size of the terms.
 """
 
-import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -12,15 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opforge._checks.compare import F32, Expected, rounding_error
+from opforge._checks import attention
+from opforge._checks.compare import F32, Expected, Results, rounding_error, sum_slack
 from opforge._ops.moe import SharedExpert
-
-Results = Sequence[Expected]
-
-
-def _sum_slack(magnitude: Tensor, terms: int) -> Tensor:
-    return magnitude * (F32 * (4 + math.sqrt(terms)))
-
 
 def copy(x: Tensor) -> Results:
     return [Expected(x.clone())]
@@ -176,7 +169,7 @@ def block_copy(
 def _product(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """x @ weight.mT, with its slack."""
     x, weight = x.double(), weight.double().mT
-    return x @ weight, _sum_slack(x.abs() @ weight.abs(), x.shape[-1])
+    return x @ weight, sum_slack(x.abs() @ weight.abs(), x.shape[-1])
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Results:
@@ -243,7 +236,7 @@ def moe_expand(x: Tensor, dst_to_src: Tensor, top_k: int) -> Results:
 
 def moe_combine(y: Tensor, topk_weights: Tensor) -> Results:
     terms = y.double().reshape(*topk_weights.shape, y.shape[1]) * topk_weights.double()[..., None]
-    return [Expected(terms.sum(1), _sum_slack(terms.abs().sum(1), topk_weights.shape[1]))]
+    return [Expected(terms.sum(1), sum_slack(terms.abs().sum(1), topk_weights.shape[1]))]
 
 
 def _expert(x: Tensor, w13: Tensor, w2: Tensor, activation: str) -> tuple[Tensor, Tensor]:
@@ -288,3 +281,8 @@ def fused_moe(
         weights = x.new_ones(len(x)) if shared.token_weights is None else shared.token_weights
         add(torch.arange(len(x), device=x.device), weights, shared.w13, shared.w2)
     return [Expected(out, slack)]
+
+
+paged_attention = attention.paged_attention
+varlen_attention = attention.varlen_attention
+merge_attention_states = attention.merge_attention_states

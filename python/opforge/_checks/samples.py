@@ -1,5 +1,6 @@
 """Random arguments for the operators, from their sizes."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,10 @@ from torch import Tensor
 from opforge._ops.moe import SharedExpert
 
 Arguments = dict[str, Any]
+
+
+def _offsets(lengths: Tensor) -> Tensor:
+    return torch.cat((lengths.new_zeros(1), lengths.cumsum(0))).int()
 
 
 class Samples:
@@ -187,3 +192,71 @@ class Samples:
             **self.routing(num_tokens, num_experts, top_k),
             **options,
         }
+
+    def _attention(
+        self, num_seqs: int, num_heads: int, head_dim: int, kv_len: int, q_len: int = 1,
+        ragged: bool = False, extras: bool = False, **options: Any,
+    ) -> tuple[Arguments, Tensor]:
+        """All but the keys and values, and the sequences' lengths.
+
+        Ragged lengths vary around the given ones, with the same totals under every seed. Two
+        tokens then belong to no sequence, and some sequences have more queries than keys.
+        """
+
+        def lengths(mean: int) -> Tensor:
+            if not ragged or num_seqs == 0 or mean == 1:
+                return torch.full((num_seqs,), mean, device=self.device)
+            pattern = torch.tensor([mean + 1, 1, 2 * mean - 1, 0, mean // 2, 2], device=self.device)
+            return pattern.repeat(num_seqs)[:num_seqs][self.distinct(num_seqs, num_seqs)]
+
+        q_lens = lengths(q_len)
+        padding = 2 if ragged and q_len > 1 and num_seqs else 0
+        options["q"] = self.normal(int(q_lens.sum()) + padding, num_heads, head_dim)
+        options["cu_seqlens_q"] = _offsets(q_lens)
+        if extras:
+            options["kv_starts"] = self.integers(kv_len // 2, num_seqs).int()
+            options["alibi_slopes"] = self.normal(num_heads, dtype=torch.float32).abs() / 50
+            options["sinks"] = self.normal(num_heads)
+        return options, lengths(kv_len)
+
+    def _keys_and_values(self, names: tuple[str, str], e4m3: bool, *shape: int) -> Arguments:
+        if not e4m3 or self.dtype == torch.float32:
+            return {name: self.normal(*shape) for name in names}
+        return {
+            **{name: self.normal(*shape, deviation=20).to(torch.float8_e4m3fn) for name in names},
+            "k_scale": self.normal(shape[-2], dtype=torch.float32).sigmoid() / 10,
+            "v_scale": torch.full((1,), 0.07, device=self.device),
+        }
+
+    def paged_attention(
+        self, num_seqs: int, num_heads: int, num_kv_heads: int, head_dim: int, kv_len: int,
+        block_size: int = 16, e4m3: bool = False, longest: int = 0, **options: Any,
+    ) -> Arguments:
+        """Blocks are shuffled, and unused entries are -1. `longest` is the first sequence's length."""
+        arguments, seq_lens = self._attention(num_seqs, num_heads, head_dim, kv_len, **options)
+        if options.get("q_len", 1) == 1:
+            arguments["cu_seqlens_q"] = None
+        if longest:
+            seq_lens[0] = longest
+        counts = (seq_lens + block_size - 1) // block_size
+        used = torch.arange(max(counts.tolist(), default=0), device=self.device) < counts[:, None]
+        shape = (int(counts.sum()) + 1, block_size, num_kv_heads, head_dim)
+        table = torch.full_like(used, -1, dtype=torch.int32)
+        return {
+            **arguments,
+            **self._keys_and_values(("key_cache", "value_cache"), e4m3, *shape),
+            "block_table": table.masked_scatter(used, self.distinct(shape[0], shape[0]).int()),
+            "seq_lens": seq_lens.int(),
+        }
+
+    def varlen_attention(
+        self, num_seqs: int, num_heads: int, num_kv_heads: int, head_dim: int, kv_len: int,
+        e4m3: bool = False, **options: Any,
+    ) -> Arguments:
+        arguments, lengths = self._attention(num_seqs, num_heads, head_dim, kv_len, **options)
+        packed = self._keys_and_values(("k", "v"), e4m3, int(lengths.sum()), num_kv_heads, head_dim)
+        return {**arguments, **packed, "cu_seqlens_k": _offsets(lengths)}
+
+    def merge_attention_states(self, *shape: int) -> Arguments:
+        lse = partial(self.normal, *shape[:-1], deviation=3, dtype=torch.float32)
+        return {"out_a": self.normal(*shape), "lse_a": lse(), "out_b": self.normal(*shape), "lse_b": lse()}

@@ -14,7 +14,9 @@ from opforge._ops.norm import gated_rms_norm, rms_norm
 
 
 class Replacement(NamedTuple):
-    forward: Callable[..., Any]
+    """Attention has no forward function: it goes through transformers' own registry."""
+
+    forward: Callable[..., Any] | None
     operators: str
 
 
@@ -100,8 +102,8 @@ _RULES: dict[str, Replacement | str | None] = {
     f"{_FAMILY}MLP": Replacement(_mlp, "linear, act_and_mul"),
     f"{_FAMILY}TopKRouter": Replacement(_router, "linear, moe_topk"),
     f"{_FAMILY}Experts": Replacement(_experts, "fused_moe"),
-    f"{_FAMILY}Attention": "attention, apart from its projections and norms",
-    f"{_FAMILY}(Text)?RotaryEmbedding": "the table of rotary angles",
+    f"{_FAMILY}Attention": Replacement(None, "paged_attention"),
+    f"{_FAMILY}(Text)?RotaryEmbedding": "rotary angles, and turning queries and keys by them",
     f"{_QWEN35}GatedDeltaNet": "Gated DeltaNet, apart from its projections and norm",
     f"{_FAMILY}DecoderLayer": "residual additions",
     f"{_QWEN35}SparseMoeBlock": "gating and adding the shared expert",
@@ -111,6 +113,8 @@ _RULES: dict[str, Replacement | str | None] = {
 
 
 def _obstacle(module: nn.Module, parent: Any, replacement: Replacement) -> str | None:
+    if replacement.forward is None:
+        return None if getattr(module, "head_dim", 0) <= 256 else "its heads are wider than 256"
     own_forward = module.__dict__.get("forward")
     if own_forward is not None and getattr(own_forward, "func", None) is not replacement.forward:
         return "its forward is already replaced, for instance to offload it"

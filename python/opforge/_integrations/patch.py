@@ -57,9 +57,14 @@ def patch(model: nn.Module) -> PatchReport:
     for name, module in modules.items():
         found = layers.replacement_for(module, parent=modules[name.rpartition(".")[0]])
         if isinstance(found, layers.Replacement):
-            # Unlike a bound method, a partial survives pickling and deep copies.
-            module.forward = partial(found.forward, module)
+            if found.forward is not None:
+                # Unlike a bound method, a partial survives pickling and deep copies.
+                module.forward = partial(found.forward, module)
             report.replaced[name] = found.operators
         elif found is not None:
             report.left[name] = found
+    if "paged_attention" in report.replaced.values():
+        from opforge._integrations import attention  # Only now is transformers needed.
+
+        attention.install(model)
     return report

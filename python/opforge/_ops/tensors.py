@@ -21,7 +21,7 @@ def result(
     return like.new_empty(like.shape if shape is None else shape, dtype=dtype)
 
 
-def results(op: str, out: Sequence[Tensor] | None, count: int) -> Sequence[Tensor | None]:
+def results(op: str, out: Tensor | Sequence[Tensor] | None, count: int) -> Sequence[Tensor | None]:
     """The `out` of an operator that returns several tensors."""
     if out is None:
         return (None,) * count

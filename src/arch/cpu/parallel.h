@@ -30,7 +30,7 @@ void parallel_for(const Launch& launch, int64_t count, int64_t cost, F f) {
 template <class F>
 void parallel_tasks(const Launch& launch, int64_t count, int64_t cost, F f) {
   [[maybe_unused]] const int threads = threads_for(launch, count, cost);
-#pragma omp parallel for num_threads(threads) schedule(guided) if (threads > 1)
+#pragma omp parallel for num_threads(threads) schedule(dynamic) if (threads > 1)
   for (int64_t i = 0; i < count; ++i) f(i);
 }
 

@@ -56,6 +56,8 @@ template <class T>
 OPFORGE_INLINE Vec load(const T* from, Full = {}, float /*fill*/ = 0) {
   if constexpr (std::is_same_v<T, float>) {
     return load_raw<Vec>(from);
+  } else if constexpr (std::is_same_v<T, Fp8>) {
+    return widen_bits<T, Vec>(__builtin_convertvector(load_raw<Lanes<uint8_t>::type>(from), Bits));
   } else {
     [[maybe_unused]] constexpr bool kHalf = std::is_same_v<T, Half>;
 #if defined(__AVX512F__)
@@ -217,6 +219,14 @@ OPFORGE_INLINE void transpose(Vec (&rows)[kLanes]) {
     }
     transpose<kBit * 2>(rows);
   }
+}
+
+/// Lane i of the result is the sum of the lanes of rows[i].
+OPFORGE_INLINE Vec sum_each(Vec (&rows)[kLanes]) {
+  transpose(rows);
+#pragma GCC unroll 16
+  for (int i = kLanes - 1; i > 0; --i) rows[(i - 1) / 2] += rows[i];
+  return rows[0];
 }
 
 #if defined(__AVX512F__)

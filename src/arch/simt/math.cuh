@@ -6,7 +6,7 @@ namespace opforge::simt {
 
 /// The functions that formulas shared with the CPU are written in.
 struct Math {
-  static OPFORGE_DEVICE float exp(float x) { return fast_exp(x); }
+  static OPFORGE_DEVICE float exp(float x) { return fast_exp2(x * 1.44269504f); }
   static OPFORGE_DEVICE float divide(float a, float b) { return __fdividef(a, b); }
   static OPFORGE_DEVICE float abs(float x) { return fabsf(x); }
 };

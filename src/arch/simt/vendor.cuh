@@ -76,12 +76,12 @@ OPFORGE_DEVICE void prefetch_line([[maybe_unused]] const void* address) {
 }
 
 /// Subnormal results may be flushed to zero.
-OPFORGE_DEVICE float fast_exp(float x) {
+OPFORGE_DEVICE float fast_exp2(float x) {
 #if OPFORGE_SM
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
   return x;
 #else
-  return __expf(x);
+  return exp2f(x);
 #endif
 }
 
@@ -92,6 +92,13 @@ OPFORGE_DEVICE float widen(T value) {
     float result;
     asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(value.bits));
     return result;
+  }
+#endif
+#if OPFORGE_SM >= 890
+  if constexpr (std::is_same_v<T, Fp8>) {
+    uint32_t halves;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(uint16_t{value.bits}));
+    return widen(Half{static_cast<uint16_t>(halves)});
   }
 #endif
   return to_float(value);

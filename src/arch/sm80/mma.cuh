@@ -8,11 +8,11 @@ namespace opforge::sm80 {
 /// sums[16, 8] += a[16, 16] * b[8, 16]^T. With g = lane / 4 and t = lane % 4, a lane holds the sums
 /// of rows g and g + 8 at columns 2t and 2t + 1.
 template <class T>
-OPFORGE_DEVICE void mma(float4& sums, uint4 a, uint32_t b0, uint32_t b1) {
+OPFORGE_DEVICE void mma(float* sums, uint4 a, uint32_t b0, uint32_t b1) {
 #define OPFORGE_MMA(type)                                                    \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)               \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])               \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<T, Half>) {
     OPFORGE_MMA("f16");
@@ -20,6 +20,28 @@ OPFORGE_DEVICE void mma(float4& sums, uint4 a, uint32_t b0, uint32_t b1) {
     OPFORGE_MMA("bf16");
   }
 #undef OPFORGE_MMA
+}
+
+template <class T>
+OPFORGE_DEVICE void mma(float4& sums, uint4 a, uint32_t b0, uint32_t b1) {
+  mma<T>(&sums.x, a, b0, b1);
+}
+
+/// Rows of 64 16-bit values, permuted as TMA's 128-byte swizzle does, so that the same chunk of
+/// eight rows spans all banks.
+template <int kRows>
+struct alignas(1024) SwizzledTile {
+  static constexpr int kDepth = 64;
+  uint4 chunks[kRows][8];
+
+  OPFORGE_DEVICE uint4* at(int row, int chunk) { return &chunks[row][chunk ^ (row % 8)]; }
+};
+
+/// For kernels without static shared memory.
+template <class T>
+OPFORGE_DEVICE T* dynamic_shared() {
+  extern __shared__ __align__(1024) uint8_t memory[];
+  return reinterpret_cast<T*>(memory);
 }
 
 OPFORGE_DEVICE uint32_t shared_address(const void* pointer) {
@@ -30,6 +52,16 @@ OPFORGE_DEVICE uint32_t shared_address(const void* pointer) {
 OPFORGE_DEVICE uint4 load_matrices(const void* row) {
   uint4 m;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(shared_address(row))
+               : "memory");
+  return m;
+}
+
+/// The same, with each matrix transposed.
+OPFORGE_DEVICE uint4 load_transposed(const void* row) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
                : "r"(shared_address(row))
                : "memory");
@@ -49,6 +81,8 @@ template <int kPending>
 OPFORGE_DEVICE void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
+
+OPFORGE_DEVICE void await_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 /// 16 bytes that are read once, and so kept out of the L1.
 OPFORGE_DEVICE uint4 load_once(const void* from) {

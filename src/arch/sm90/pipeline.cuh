@@ -10,6 +10,8 @@
 
 namespace opforge::sm90 {
 
+inline constexpr auto kNoCacheHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+
 /// A thread's place in the ring.
 template <int kStages>
 struct Cursor {

@@ -14,21 +14,17 @@ namespace opforge::sm90 {
 
 inline constexpr int kWarpgroup = 128;
 
-/// Rows of 64 16-bit values, as TMA's 128-byte swizzle leaves them.
+using sm80::SwizzledTile;
+
+/// For the rows from `row`, a multiple of 8. A transposed operand that is wider than 64 goes on in
+/// the tiles that follow this one.
 template <int kRows>
-struct alignas(1024) SwizzledTile {
-  static constexpr int kDepth = 64;
-  uint4 chunks[kRows][8];
-
-  OPFORGE_DEVICE uint4* at(int row, int chunk) { return &chunks[row][chunk ^ (row % 8)]; }
-
-  /// For the rows from `row`, a multiple of 8.
-  OPFORGE_DEVICE uint64_t descriptor(int row = 0) const {
-    constexpr uint64_t kEightRows = 8 * sizeof(chunks[0]) / 16;
-    constexpr auto kSwizzle = static_cast<uint64_t>(cute::SM90::GMMA::LayoutType::B128);
-    return kSwizzle << 62 | kEightRows << 32 | (sm80::shared_address(chunks[row]) & 0x3ffff) >> 4;
-  }
-};
+OPFORGE_DEVICE uint64_t descriptor(const SwizzledTile<kRows>& tile, int row = 0) {
+  constexpr auto kSwizzle = static_cast<uint64_t>(cute::SM90::GMMA::LayoutType::B128);
+  constexpr uint64_t kEightRows = 8 * sizeof(tile.chunks[0]) / 16;
+  constexpr uint64_t kNextTile = sizeof(tile) / 16;
+  return kSwizzle << 62 | kEightRows << 32 | kNextTile << 16 | (sm80::shared_address(tile.chunks[row]) & 0x3ffff) >> 4;
+}
 
 // What to add to a descriptor to move it on.
 inline constexpr uint64_t kNext16Columns = 2;
@@ -57,12 +53,28 @@ OPFORGE_DEVICE void wgmma(float (&sums)[kSize], uint64_t a, uint64_t b, bool acc
                                       std::make_integer_sequence<int, kN / 2>{});
 }
 
-/// Keeps the compiler from moving uses of the first kCount sums across this point.
-template <int kCount, int kBlocks, int kSize>
-OPFORGE_DEVICE void pin(float (&sums)[kBlocks][kSize]) {
+template <class T, int kN>
+using RegisterMmaAtom = decltype(cute::SM90::GMMA::rs_op_selector<CuteType<T>, CuteType<T>, float,
+    cute::Shape<cute::_64, cute::Int<kN>, cute::_16>, cute::SM90::GMMA::Major::K, cute::SM90::GMMA::Major::MN>());
+
+template <class Atom, int kSize, int... kIndex>
+OPFORGE_DEVICE void issue(float (&sums)[kSize], uint4 a, uint64_t b, std::integer_sequence<int, kIndex...>) {
+  Atom::fma(a.x, a.y, a.z, a.w, b, sums[kIndex]...);
+}
+
+/// Starts sums[64, n] += a[64, 16] * b[16, n], where each warp holds its rows of `a` as for mma.sync.
+template <class T, int kSize>
+OPFORGE_DEVICE void wgmma_from_registers(float (&sums)[kSize], uint4 a, uint64_t b) {
+  issue<RegisterMmaAtom<T, 2 * kSize>>(sums, a, b, std::make_integer_sequence<int, kSize>{});
+}
+
+/// Keeps the compiler from moving uses of the first `count` sums across this point.
+template <int kSize>
+OPFORGE_DEVICE void pin(float (&sums)[kSize], int count = kSize) {
 #pragma unroll
-  for (int i = 0; i < kBlocks * kCount; ++i)
-    cute::warpgroup_fence_operand(sums[i / kCount][i % kCount]);
+  for (int i = 0; i < kSize; ++i) {
+    if (i < count) cute::warpgroup_fence_operand(sums[i]);
+  }
 }
 
 }  // namespace opforge::sm90

@@ -12,7 +12,7 @@ void write_token(const CacheWriteParams& p, const CacheSide& side, int64_t token
     const T* from = side.source.row<T>(token * p.num_kv_heads + head);
     if (p.quantizes) {
       Fp8* to = side.head_at<Fp8>(slot, p.block_size, head);
-      sweep(0, p.head_dim, [=, scale = side.scale_of(head)](int64_t i, auto n) {
+      sweep(0, p.head_dim, [=, scale = side.scales(head)](int64_t i, auto n) {
         store(to + i, load(from + i, n) / scale, n);
       });
     } else {

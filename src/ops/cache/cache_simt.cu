@@ -23,7 +23,7 @@ struct WritePack {
     if (!in_range(slot, p.num_slots)) return;
     if (!p.quantizes) return store(side.head_at<T>(slot, p.block_size, head) + column, pack);
 
-    const float scale = side.scale_of(head);
+    const float scale = side.scales(head);
     Pack<float, N> values = widen(pack);
 #pragma unroll
     for (int i = 0; i < N; ++i) values[i] /= scale;

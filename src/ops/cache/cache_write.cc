@@ -9,22 +9,13 @@ constexpr Kernel<CacheWriteParams> kKernels[] = {OPFORGE_PORTABLE(cache_write)};
 
 CacheSide side_of(Call& call, const Tensor& source, const Tensor& cache, const char* scale_name,
                   const OptionalTensor& scale) {
-  call.input(scale_name, scale).dtype(DType::float32).rank(0, 1);
-  const bool per_head = scale && scale->numel() != 1;
-  if (scale) {
-    call.require(cache.dtype == DType::float8_e4m3, scale_name,
-                 " must come with a float8_e4m3fn cache, got ", name_of(cache.dtype));
-    call.require(!per_head || scale->numel() == source.size(1), scale_name, " must have 1 or ",
-                 source.size(1), " elements, got ", scale->numel());
-  }
   return {Rows(source),
           cache.data,
           cache.stride(0),
           cache.stride(1),
           cache.stride(2),
           least(vector_of(source), vector_of(cache)),
-          scale ? static_cast<const float*>(scale->data) : nullptr,
-          per_head ? scale->stride(0) : 0};
+          head_scales(call, scale_name, scale, cache)};
 }
 
 }  // namespace

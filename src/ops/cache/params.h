@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/kernel.h"
+#include "core/scales.h"
 #include "core/views.h"
 
 namespace opforge {
@@ -11,12 +12,7 @@ struct CacheSide {
   void* cache;
   int64_t block_stride, row_stride, head_stride;
   int vector;
-  const float* scale;  ///< Null for 1.
-  int64_t scale_stride;
-
-  OPFORGE_INLINE float scale_of(int64_t head) const {
-    return scale ? scale[head * scale_stride] : 1;
-  }
+  HeadScales scales;
 
   template <class T>
   OPFORGE_INLINE T* head_at(int64_t slot, int64_t block_size, int64_t head) const {

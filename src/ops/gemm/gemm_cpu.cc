@@ -3,6 +3,7 @@
 // rows take dot products instead, which stream the weights.
 #include "arch/cpu/math.h"
 #include "arch/cpu/parallel.h"
+#include "arch/cpu/words.h"
 #include "ops/elementwise/activation.h"
 #include "ops/gemm/params.h"
 
@@ -16,34 +17,6 @@ constexpr int kDotRows = kRegisters == 32 ? 4 : 2;  ///< Rows of x of the dot mi
 constexpr int kPrefetched = 16;  ///< kStripe, rounded up to the words in a cache line.
 constexpr int kDotStripe = 4;
 constexpr int kMostDotRows = kLanes / 2 + 2;
-
-/// Operands as 32-bit *words*: one value widened to float, or with kPairs two bfloat16 as they are.
-template <class T, bool kPairs>
-struct Words {
-  using Element = T;
-  static constexpr int kValues = kLanes * (kPairs ? 2 : 1);  ///< In a vector.
-
-  static OPFORGE_INLINE Vec whole(const T* from) {
-    return kPairs ? load_raw<Vec>(from) : load(from);
-  }
-
-  /// Vector `index` of a row of `k` values, with zeros past its end.
-  static OPFORGE_INLINE Vec read(const T* row, int index, int k) {
-    const int first = index * kValues;
-    if (first + kValues <= k) return whole(row + first);
-    T padded[kValues] = {};
-    memcpy(padded, row + first, (k - first) * sizeof(T));
-    return whole(padded);
-  }
-
-  static OPFORGE_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) {
-    if constexpr (kPairs) {
-      return pair_dot(sum, a, b);
-    } else {
-      return sum + a * b;
-    }
-  }
-};
 
 /// Sums of one task: [kBlock weight rows][panels of the tile].
 struct Sums {
@@ -209,14 +182,7 @@ class Product {
     for (int64_t word = 0; word < vectors * kLanes; ++word) {
       // One row a step, in turn: each cache line of the upcoming weights at least once.
       __builtin_prefetch(upcoming[word % kPrefetched] + word * (W::kValues / kLanes), 0, 2);
-#pragma GCC unroll 12
-      for (int j = 0; j < kStripe; ++j) {
-        const Vec w = broadcast(staged[j][word]);
-#pragma GCC unroll 2
-        for (int i = 0; i < kPanels; ++i) {
-          partial[j][i] = W::multiply_add(partial[j][i], w, x[i * next_panel + word]);
-        }
-      }
+      W::outer_product(partial, [&](int j) { return staged[j][word]; }, [&](int i) { return x[i * next_panel + word]; });
     }
 #pragma GCC unroll 12
     for (int j = 0; j < kStripe; ++j) {

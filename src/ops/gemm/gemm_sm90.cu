@@ -20,7 +20,6 @@ using namespace sm90;
 constexpr int kConsumers = 2;
 constexpr int kThreads = (1 + kConsumers) * kWarpgroup;
 constexpr int kDepth = SwizzledTile<8>::kDepth;
-constexpr auto kNoHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 
 struct HopperParams : GemmParams {
   CUtensorMap weight_map, x_map;
@@ -94,14 +93,14 @@ OPFORGE_DEVICE void load_weights(const HopperParams& p, typename Tile::Stage& st
   const int group = p.weight.group_stride ? work.tile.group : 0;
   if constexpr (Tile::kTransposed) {
     for (int row = 0; row < Tile::kWeightRows; row += 64) {
-      cute::SM90_TMA_LOAD_3D::copy(&p.weight_map, barrier, kNoHint, stage.weights.chunks[row],
+      cute::SM90_TMA_LOAD_3D::copy(&p.weight_map, barrier, kNoCacheHint, stage.weights.chunks[row],
                                    work.column + row, k, group);
     }
   } else if (p.gated) {
-    cute::SM90_TMA_LOAD_5D::copy(&p.weight_map, barrier, kNoHint, &stage.weights, k, 0, 0,
+    cute::SM90_TMA_LOAD_5D::copy(&p.weight_map, barrier, kNoCacheHint, &stage.weights, k, 0, 0,
                                  work.column / 8, group);
   } else {
-    cute::SM90_TMA_LOAD_3D::copy(&p.weight_map, barrier, kNoHint, &stage.weights, k, work.column,
+    cute::SM90_TMA_LOAD_3D::copy(&p.weight_map, barrier, kNoCacheHint, &stage.weights, k, work.column,
                                  group);
   }
 }
@@ -121,10 +120,10 @@ OPFORGE_DEVICE void produce(const HopperParams& p, typename Tile::Shared& shared
       uint64_t* barrier = shared.pipeline.expect(at, sizeof(stage));
       load_weights<Tile>(p, stage, barrier, work, k);
       if (p.cluster > 1) {
-        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&p.x_map, barrier, (1 << p.cluster) - 1, kNoHint,
+        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&p.x_map, barrier, (1 << p.cluster) - 1, kNoCacheHint,
                                                stage.tokens.chunks[share], k, row, group);
       } else {
-        cute::SM90_TMA_LOAD_3D::copy(&p.x_map, barrier, kNoHint, &stage.tokens, k, row, group);
+        cute::SM90_TMA_LOAD_3D::copy(&p.x_map, barrier, kNoCacheHint, &stage.tokens, k, row, group);
       }
     }
   }
@@ -167,7 +166,7 @@ OPFORGE_DEVICE void produce_gathering(const HopperParams& p, typename Tile::Shar
       shared.pipeline.arrive_after_copies(at);
     }
   }
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  sm80::await_all_copies();
 }
 
 template <class T, class Tile>
@@ -222,18 +221,19 @@ class Consumer {
       if (rows <= kN - Tile::kTokenStep) return multiply<kN - Tile::kTokenStep>(sums, rows);
     }
     int in_use = 0;
-    pin<kN / 2>(sums);
+#pragma unroll
+    for (auto& block : sums) pin(block, kN / 2);
 #pragma unroll 1
     for (int k = 0; k < p_.k; k += kDepth, at_.advance()) {
       const auto& stage = shared_.stages[at_.stage];
-      const uint64_t tokens = stage.tokens.descriptor();
+      const uint64_t tokens = descriptor(stage.tokens);
       shared_.pipeline.await_full(at_);
       cute::warpgroup_arrive();
 #pragma unroll
       for (int step = 0; step < kDepth / 16; ++step) {
 #pragma unroll
         for (int b = 0; b < kBlocks; ++b) {
-          const uint64_t weights = stage.weights.descriptor((index_ * kBlocks + b) * 64);
+          const uint64_t weights = descriptor(stage.weights, (index_ * kBlocks + b) * 64);
           wgmma<T, kN, Tile::kTransposed>(
               sums[b], weights + step * (Tile::kTransposed ? kNext16Rows : kNext16Columns),
               tokens + step * kNext16Columns, k > 0 || step > 0);
@@ -245,7 +245,8 @@ class Consumer {
       in_use = at_.stage;
     }
     cute::warpgroup_wait<0>();
-    pin<kN / 2>(sums);
+#pragma unroll
+    for (auto& block : sums) pin(block, kN / 2);
     shared_.pipeline.release(in_use, p_.cluster);
   }
 
@@ -330,8 +331,7 @@ class Consumer {
 
 template <class T, class Tile>
 __global__ __launch_bounds__(kThreads, 1) void gemm_kernel(const __grid_constant__ HopperParams p) {
-  extern __shared__ __align__(1024) uint8_t memory[];
-  auto& shared = *reinterpret_cast<typename Tile::Shared*>(memory);
+  auto& shared = *sm80::dynamic_shared<typename Tile::Shared>();
   const int warpgroup = shuffle(threadIdx.x / kWarpgroup, 0);
 
   if (threadIdx.x == 0) {

@@ -1,0 +1,111 @@
+"""Attention over packed sequences."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opforge._native import ops
+from opforge._ops.tensors import result, results, rows
+
+Output = Tensor | tuple[Tensor, Tensor]
+
+
+def _outputs(op: str, q: Tensor, out: Output | None, return_lse: bool) -> tuple[Tensor, Tensor | None]:
+    if return_lse:
+        values, lse = results(op, out, 2)
+        return result(values, q), result(lse, q, q.shape[:-1], torch.float32)
+    if isinstance(out, tuple):
+        raise ValueError(f"{op}: out must be one tensor without return_lse, got a tuple")
+    return result(out, q), None
+
+
+def paged_attention(
+    q: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    cu_seqlens_q: Tensor | None = None,
+    *,
+    scale: float | None = None,
+    causal: bool = True,
+    window: int | None = None,
+    kv_starts: Tensor | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    return_lse: bool = False,
+    out: Output | None = None,
+) -> Any:
+    """Prefill, chunked prefill and decode over a paged cache, mixed in one call.
+
+    Returns a tensor like `q`; with `return_lse`, also the float32 natural log of each softmax's
+    denominator, [num_tokens, num_heads]. A query that sees nothing gives zeros and `-inf`. With
+    16-bit inputs, probabilities may be rounded to that dtype.
+
+    Args:
+        q: [num_tokens, num_heads, head_dim]. A sequence's queries are its last positions.
+        key_cache: [num_blocks, block_size, num_kv_heads, head_dim], with any strides on the first
+            three dimensions; `value_cache` likewise. The dtype of `q`, or float8_e4m3fn.
+        block_table: [num_seqs, max_blocks].
+        seq_lens: [num_seqs], the cached tokens, including the queries' own.
+        cu_seqlens_q: [num_seqs + 1], where each sequence's queries start. Without it, each has one.
+        scale: Multiplies q·k; `head_dim ** -0.5` by default.
+        causal: A query at position i sees only keys j <= i.
+        window: It sees only keys with |i - j| < window.
+        kv_starts: [num_seqs]. It sees only keys j >= kv_starts[sequence], for left padding.
+        softcap: A logit s becomes `softcap * tanh(s / softcap)`.
+        alibi_slopes: [num_heads]. After that, a logit loses `slope * |i - j|`.
+        sinks: [num_heads], one more logit, whose value is zero. It counts in the LSE.
+        k_scale: float32, one element or one per KV head, multiplying an e4m3 cache; `v_scale` too.
+    """
+    values, lse = _outputs("paged_attention", q, out, return_lse)
+    operands = (rows(q), rows(key_cache), rows(value_cache), block_table, seq_lens, cu_seqlens_q)
+    options = (scale, causal, window, kv_starts, softcap, alibi_slopes, sinks, k_scale, v_scale)
+    ops.paged_attention(values, lse, *operands, *options)
+    return (values, lse) if return_lse else values
+
+
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    *,
+    scale: float | None = None,
+    causal: bool = True,
+    window: int | None = None,
+    kv_starts: Tensor | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    return_lse: bool = False,
+    out: Output | None = None,
+) -> Any:
+    """`paged_attention` over packed `k` and `v`, each [total_keys, num_kv_heads, head_dim].
+
+    `cu_seqlens_k` [num_seqs + 1] says where each sequence's keys start.
+    """
+    values, lse = _outputs("varlen_attention", q, out, return_lse)
+    options = (scale, causal, window, kv_starts, softcap, alibi_slopes, sinks, k_scale, v_scale)
+    ops.varlen_attention(values, lse, rows(q), rows(k), rows(v), cu_seqlens_q, cu_seqlens_k, *options)
+    return (values, lse) if return_lse else values
+
+
+def merge_attention_states(
+    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, *, out: tuple[Tensor, Tensor] | None = None
+) -> tuple[Tensor, Tensor]:
+    """Join attention over two disjoint sets of keys. Return the result and its LSE.
+
+    A part whose LSE is `-inf` is not looked at. Give `sinks` to only one of the two parts.
+    """
+    values, lse = results("merge_attention_states", out, 2)
+    values, lse = result(values, out_a), result(lse, lse_a)
+    ops.merge_attention_states(values, lse, rows(out_a), lse_a, rows(out_b), lse_b)
+    return values, lse

@@ -1,0 +1,141 @@
+// The portable kernel: any dtype, head size and alignment. A block takes a few heads of one token
+// through its keys in steps, first with a thread per key and then with a thread per channel.
+#include "arch/simt/math.cuh"
+#include "arch/simt/pack.cuh"
+#include "ops/attention/params.h"
+
+namespace opforge {
+namespace {
+
+using namespace simt;
+
+constexpr int kThreads = 128;
+constexpr int kHeads = 4;
+constexpr int kSlice = 32;  ///< Channels of the keys that pass through shared memory at once.
+constexpr int kChannels = kMaxHeadDim / kThreads;  ///< Per thread.
+
+/// A token that belongs to no sequence gets an empty one of its own.
+OPFORGE_DEVICE Sequence sequence_of(const AttentionParams& p, int token) {
+  if (!p.cu_seqlens_q.present) return p.sequence(token);
+  int low = 0;
+  for (int high = p.num_seqs; high - low > 1;) {
+    const int middle = (low + high) / 2;
+    (p.cu_seqlens_q(middle) <= token ? low : high) = middle;
+  }
+  const Sequence seq = p.num_seqs > 0 ? p.sequence(low) : Sequence{};
+  return in_range(token - seq.q_begin, seq.q_len) ? seq : Sequence{-1, token, 1, 0, 0, 0};
+}
+
+template <class T, class Stored>
+__global__ __launch_bounds__(kThreads) void attention_kernel(const OPFORGE_GRID_CONSTANT AttentionParams p) {
+  __shared__ Pack<float, kHeads> q[kMaxHeadDim], weights[kThreads];
+  __shared__ float slice[kThreads][kSlice + 1];
+  __shared__ const Stored *keys[kThreads], *values[kThreads];
+  __shared__ float maxima[kHeads], totals[kHeads], corrections[kHeads];
+
+  const int thread = threadIdx.x;
+  const int parts = ceil_div(p.group, kHeads);
+  const int first_head = blockIdx.x % parts * kHeads;
+  const int kv_head = blockIdx.x / parts % p.num_kv_heads;
+  const int token = blockIdx.x / parts / p.num_kv_heads;
+  await_predecessor();
+  const Sequence seq = sequence_of(p, token);
+  const RowBlock block{seq, kv_head, (token - seq.q_begin) * p.group + first_head, least(kHeads, p.group - first_head)};
+  const KeyRange seen = p.seen_by_any(block);
+  const float scale = p.scale * p.keys.scales(kv_head);
+
+  for (int h = 0; h < kHeads; ++h) {
+    const T* row = p.row_of<T>(p.q, block, h);
+    for (int d = thread; d < kMaxHeadDim; d += kThreads) q[d][h] = d < p.head_dim ? widen(row[d]) : 0;
+  }
+  if (thread < kHeads) maxima[thread] = -kInfinity, totals[thread] = 0;
+  float sums[kChannels][kHeads] = {};
+
+  for (int first = seen.begin; first < seen.end; first += kThreads) {
+    const KeyPlace place = p.place(seq, seen, first + thread);
+    __syncthreads();
+    keys[thread] = static_cast<const Stored*>(p.keys.at(place, kv_head));
+    values[thread] = static_cast<const Stored*>(p.values.at(place, kv_head));
+
+    Pack<float, kHeads> logits{};
+    for (int begin = 0; begin < p.head_dim; begin += kSlice) {
+      __syncthreads();
+      const int d = begin + thread % kSlice;
+#pragma unroll 8
+      for (int key = thread / kSlice; key < kThreads; key += kThreads / kSlice) {
+        slice[key][thread % kSlice] = keys[key] && d < p.head_dim ? widen(keys[key][d]) : 0;
+      }
+      __syncthreads();
+#pragma unroll
+      for (int i = 0; i < kSlice * kHeads; ++i) {
+        logits[i % kHeads] += slice[thread][i / kHeads] * q[begin + i / kHeads][i % kHeads];
+      }
+    }
+    const auto distance = static_cast<float>(p.position_of(block, 0) - (first + thread));
+#pragma unroll
+    for (int h = 0; h < kHeads; ++h) {
+      const float logit = p.bend<Math>(logits[h] * scale, p.slope<T>(p.head_of(block, h)), distance);
+      weights[thread][h] = seen.has(first + thread) ? logit * kLog2E : -kInfinity;
+    }
+    __syncthreads();
+
+    // A warp per head turns the logits into weights.
+    for (int h = thread / kWarpSize; h < kHeads; h += kThreads / kWarpSize) {
+      const int lane = thread % kWarpSize;
+      const Mass before = lane == 0 ? Mass{maxima[h], totals[h]} : Mass{};
+      Mass mass{before.max};
+      for (int key = lane; key < kThreads; key += kWarpSize) mass.max = fmaxf(mass.max, weights[key][h]);
+      mass.max = warp_reduce(mass.max, Larger{});
+      const float correction = exp2f(before.max - mass.origin());
+      mass.sum = before.sum * correction;
+      for (int key = lane; key < kThreads; key += kWarpSize) {
+        mass.sum += weights[key][h] = exp2f(weights[key][h] - mass.origin());
+      }
+      mass.sum = warp_reduce(mass.sum, Plus{});
+      if (lane == 0) maxima[h] = mass.max, totals[h] = mass.sum, corrections[h] = correction;
+    }
+    __syncthreads();
+
+#pragma unroll
+    for (int c = 0; c < kChannels; ++c) {
+      const int d = c * kThreads + thread;
+      if (d >= p.head_dim) break;
+      float step[kHeads] = {};
+#pragma unroll 8
+      for (int key = 0; key < least(kThreads, seen.end - first); ++key) {
+        const float value = values[key] ? widen(values[key][d]) : 0;
+#pragma unroll
+        for (int h = 0; h < kHeads; ++h) step[h] += weights[key][h] * value;
+      }
+#pragma unroll
+      for (int h = 0; h < kHeads; ++h) sums[c][h] = sums[c][h] * corrections[h] + step[h];
+    }
+  }
+  __syncthreads();
+
+#pragma unroll
+  for (int h = 0; h < kHeads; ++h) {
+    if (h >= block.rows) break;
+    const int head = p.head_of(block, h);
+    const float factor = p.finish<T>(token, head, Mass{maxima[h], totals[h]}, thread == 0);
+    if (seq.index < 0 && thread == 0 && p.lse.data) *p.lse.at<float>(token, head) = -kInfinity;
+#pragma unroll
+    for (int c = 0; c < kChannels; ++c) {
+      const int d = c * kThreads + thread;
+      if (d < p.head_dim) p.out.at<T>(token, head)[d] = narrow<T>(sums[c][h] * factor);
+    }
+  }
+}
+
+}  // namespace
+
+void attention_simt(const AttentionParams& p, const Launch& launch) {
+  const int64_t blocks = int64_t{p.num_tokens} * p.num_kv_heads * ceil_div(p.group, kHeads);
+  dispatch_float(p.dtype, [&](auto type) {
+    using T = type_of<decltype(type)>;
+    using Narrower = std::conditional_t<sizeof(T) == 2, Fp8, T>;
+    launch_grid(p.is_fp8 ? attention_kernel<T, Narrower> : attention_kernel<T, T>, {blocks, kThreads}, launch, p);
+  });
+}
+
+}  // namespace opforge

@@ -1,0 +1,261 @@
+// Logits are kept as powers of two throughout, since that is the exponential that hardware has.
+#pragma once
+
+#include <cmath>
+
+#include "core/kernel.h"
+#include "core/mass.h"
+#include "core/scales.h"
+#include "core/views.h"
+
+namespace opforge {
+
+inline constexpr int kMaxHeadDim = 256;
+/// Lengths and rows stay below this, so that sums of two positions fit in 32 bits.
+inline constexpr int kMaxLength = 1 << 30;
+inline constexpr float kLog2E = 1.44269504f;
+inline constexpr float kLn2 = 0.693147181f;
+
+/// [num_tokens, num_heads] of rows, or of single values.
+struct Heads {
+  void* data = nullptr;
+  int64_t token_stride = 0, head_stride = 0;
+
+  template <class T>
+  OPFORGE_INLINE T* at(int token, int head) const {
+    return static_cast<T*>(data) + token * token_stride + head * head_stride;
+  }
+};
+
+/// Where a key lies in the cache. A negative block is nowhere, and reads as zeros.
+struct KeyPlace {
+  int block, row;
+};
+
+/// Keys or values. Packed ones are a cache of one block.
+struct Cache {
+  const char* data;
+  int64_t block_bytes, row_bytes, head_bytes;
+  HeadScales scales;
+
+  OPFORGE_INLINE const void* at(KeyPlace place, int head) const {
+    if (place.block < 0) return nullptr;
+    return data + place.block * block_bytes + place.row * row_bytes + head * head_bytes;
+  }
+};
+
+struct Sequence {
+  int index;
+  int q_begin, q_len;
+  int kv_base, kv_start, kv_len;  ///< kv_base is the row of key 0 among packed keys.
+
+  OPFORGE_INLINE int position(int query) const { return kv_len - q_len + query; }
+};
+
+struct KeyRange {
+  int begin, end;
+
+  OPFORGE_INLINE bool has(int key) const { return key >= begin && key < end; }
+  OPFORGE_INLINE bool has_all(int first, int count) const { return first >= begin && first + count <= end; }
+};
+
+/// The queries of one sequence and KV head form a matrix, whose row query * group + g is query head
+/// g of the group. This is some of its rows.
+struct RowBlock {
+  Sequence seq;
+  int kv_head, first_row, rows;
+};
+
+struct AttentionParams {
+  DType dtype;
+  bool is_fp8;  ///< The cache.
+  bool aligned;  ///< Every row can be moved in runs of 8 elements.
+  int num_seqs, num_tokens, num_kv_heads, group, head_dim;
+  Heads out, lse, q;
+  Cache keys, values;
+  int num_blocks, block_size, max_kv_len;
+  Indices block_table, seq_lens;  ///< Absent for packed keys.
+  Indices cu_seqlens_q, cu_seqlens_k, kv_starts;
+
+  float scale;
+  float softcap;  ///< 0 for none.
+  bool causal;
+  int window;  ///< kMaxLength for none.
+  Coefficients alibi_slopes, sinks;
+
+  /// Lengths are clamped, so that no value on the device leads outside a tensor.
+  OPFORGE_INLINE Sequence sequence(int index) const {
+    const auto clamped = [](int64_t value, int low, int high) {
+      return static_cast<int>(least<int64_t>(greatest<int64_t>(value, low), high));
+    };
+    Sequence s{index, index, 1, 0, 0, 0};
+    if (cu_seqlens_q.present) {
+      s.q_begin = clamped(cu_seqlens_q(index), 0, num_tokens);
+      s.q_len = clamped(cu_seqlens_q(index + 1), s.q_begin, num_tokens) - s.q_begin;
+    }
+    if (seq_lens.present) {
+      s.kv_len = clamped(seq_lens(index), 0, max_kv_len);
+    } else {
+      s.kv_base = clamped(cu_seqlens_k(index), 0, max_kv_len);
+      s.kv_len = clamped(cu_seqlens_k(index + 1), s.kv_base, max_kv_len) - s.kv_base;
+    }
+    if (kv_starts.present) s.kv_start = clamped(kv_starts(index), 0, s.kv_len);
+    return s;
+  }
+
+  /// From the first key that position `from` sees to the last that position `to` sees.
+  OPFORGE_INLINE KeyRange keys_between(const Sequence& s, int from, int to) const {
+    const int begin = greatest(s.kv_start, from - window + 1);
+    return {begin, greatest(begin, least(s.kv_len, to + (causal ? 1 : window)))};
+  }
+
+  /// What some query of the sequence sees. Nothing else may be read: it can be stale.
+  OPFORGE_INLINE KeyRange live_keys(const Sequence& s) const {
+    return keys_between(s, s.position(0), s.position(s.q_len - 1));
+  }
+
+  // Of row r of a block; past its end, of its last row.
+  OPFORGE_INLINE int query_of(const RowBlock& b, int r) const {
+    return (b.first_row + least(r, b.rows - 1)) / group;
+  }
+  OPFORGE_INLINE int head_of(const RowBlock& b, int r) const {
+    return b.kv_head * group + (b.first_row + least(r, b.rows - 1)) % group;
+  }
+  OPFORGE_INLINE int token_of(const RowBlock& b, int r) const { return b.seq.q_begin + query_of(b, r); }
+  OPFORGE_INLINE int position_of(const RowBlock& b, int r) const { return b.seq.position(query_of(b, r)); }
+  template <class T>
+  OPFORGE_INLINE T* row_of(const Heads& heads, const RowBlock& b, int r) const {
+    return heads.at<T>(token_of(b, r), head_of(b, r));
+  }
+
+  OPFORGE_INLINE KeyRange seen_by_any(const RowBlock& b) const {
+    return keys_between(b.seq, position_of(b, 0), position_of(b, b.rows - 1));
+  }
+  OPFORGE_INLINE KeyRange seen_by_all(const RowBlock& b) const {
+    return keys_between(b.seq, position_of(b, b.rows - 1), position_of(b, 0));
+  }
+
+  OPFORGE_INLINE KeyPlace place(const Sequence& s, KeyRange live, int key) const {
+    if (!live.has(key)) return {-1, 0};
+    if (!block_table.present) return {0, s.kv_base + key};
+    const auto entry = static_cast<int>(static_cast<unsigned>(key) / block_size);
+    const int64_t block = block_table(s.index, entry);
+    return {in_range(block, num_blocks) ? static_cast<int>(block) : -1, key - entry * block_size};
+  }
+
+  /// Whether logits are more than a positive multiple of q.k.
+  OPFORGE_INLINE bool bends_logits() const { return softcap > 0 || alibi_slopes.data; }
+
+  template <class T>
+  OPFORGE_INLINE float slope(int head) const {
+    return alibi_slopes.data ? alibi_slopes.at<T>(head * alibi_slopes.row_stride) : 0;
+  }
+
+  /// The logit for a scaled product `s` at `distance` from the query, in natural units.
+#if defined(__CUDACC__)
+#pragma nv_exec_check_disable
+#endif
+  template <class Math, class Float>
+  OPFORGE_INLINE Float bend(Float s, Float slope, Float distance) const {
+    if (softcap > 0) s = softcap - Math::divide(Float{} + 2 * softcap, 1.0f + Math::exp(s * (2 / softcap)));
+    return s - slope * Math::abs(distance);
+  }
+
+  /// Ends a row whose weights 2^(logit - mass.max) add up to mass.sum: adds the sink, stores the LSE
+  /// if asked to, and returns what the weighted sum of values is to be multiplied by.
+  template <class T>
+  OPFORGE_INLINE float finish(int token, int head, Mass mass, bool stores_lse) const {
+    const float sink = sinks.data ? sinks.at<T>(head * sinks.row_stride) * kLog2E : -kInfinity;
+    Mass all{greatest(mass.max, sink)};
+    const float own = exp2f(mass.max - all.origin());
+    all.sum = mass.sum * own + exp2f(sink - all.origin());
+    if (stores_lse && lse.data) *lse.at<float>(token, head) = (all.origin() + log2f(all.sum)) * kLn2;
+    return own * all.normalizer() * values.scales(head / group);
+  }
+};
+
+/// The rows of an MMA, and the keys of a step, in the split kernel.
+inline constexpr int kSplitRows = 16;
+
+/// Sequences with few rows are bound by memory, and have their keys split among blocks.
+OPFORGE_INLINE bool is_short(const AttentionParams& p, const Sequence& s) {
+  return s.q_len <= 1 || s.q_len * p.group <= 2 * kSplitRows;
+}
+
+/// The head size that the tensor-core kernels pad to.
+OPFORGE_INLINE int padded_head_dim(const AttentionParams& p) {
+  return p.head_dim <= 64 ? 64 : p.head_dim <= 128 ? 128 : 256;
+}
+
+/// Rows that a worker began and the `more` workers after it went on with.
+struct Unfinished {
+  RowBlock block;
+  int more;  ///< 0 for none.
+};
+
+/// For the short sequences. Each worker can leave two partial results: [0] for rows that an earlier
+/// worker began, and [1] for rows that it began itself.
+struct SplitParams : AttentionParams {
+  int num_workers;
+  int max_rows;            ///< Of any block.
+  Unfinished* unfinished;  ///< [num_workers]
+  Mass* masses;            ///< [num_workers, 2, max_rows]
+  float* sums;             ///< [num_workers, 2, max_rows, head_dim]
+};
+
+struct TileQueue {
+  int count, taken;
+};
+
+/// For the other sequences, as a list of row blocks, longest first, that stands for every KV head.
+struct PrefillParams : AttentionParams {
+  int tile_rows, max_tiles;
+  int heads_at_once;  ///< That go through the list together.
+  RowBlock* tiles;
+  TileQueue* queue;
+
+  /// Without rows past the end.
+  OPFORGE_INLINE RowBlock work(int count, int index) const {
+    if (index >= count * num_kv_heads) return {};
+    const int first_head = index / (count * heads_at_once) * heads_at_once;
+    const int heads = least(heads_at_once, num_kv_heads - first_head);
+    index -= first_head * count;
+    RowBlock block = tiles[index / heads];
+    block.kv_head = first_head + index % heads;
+    return block;
+  }
+};
+
+inline constexpr int kSm80PrefillRows = 64;
+inline constexpr int kSm90PrefillRows = 128;
+inline constexpr int kSplitSharedBytes = 96 * 1024;
+
+struct MergeParams {
+  DType dtype;
+  int64_t num_rows, head_dim;
+  Rows out, out_a, out_b;
+  Rows lse, lse_a, lse_b;
+
+  struct Shares {
+    float a, b, lse;
+  };
+
+  OPFORGE_INLINE Shares shares(int64_t row) const {
+    const float a = *lse_a.row<float>(row);
+    const float b = *lse_b.row<float>(row);
+    Mass both{greatest(a, b)};
+    const float weight_a = expf(a - both.origin());
+    const float weight_b = expf(b - both.origin());
+    both.sum = weight_a + weight_b;
+    return {weight_a * both.normalizer(), weight_b * both.normalizer(), both.origin() + logf(both.sum)};
+  }
+};
+
+OPFORGE_DECLARE_PORTABLE(attention, AttentionParams);
+OPFORGE_DECLARE_PORTABLE(merge_states, MergeParams);
+void attention_split_sm80(const SplitParams&, const Launch&);
+void list_query_tiles_sm80(const PrefillParams&, const Launch&);
+void attention_prefill_sm80(const PrefillParams&, const Launch&);
+void attention_prefill_sm90(const PrefillParams&, const Launch&);
+
+}  // namespace opforge

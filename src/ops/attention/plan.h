@@ -1,0 +1,11 @@
+#pragma once
+
+#include "core/call.h"
+#include "ops/attention/params.h"
+
+namespace opforge {
+
+/// Chooses kernels from shapes alone, and runs them. Each finds its own sequences on the device.
+void run_attention(const Call& call, const AttentionParams& p);
+
+}  // namespace opforge

@@ -1,0 +1,103 @@
+// The list of work for both prefill kernels, and prefill on NVIDIA cards other than Hopper.
+#include <cub/block/block_scan.cuh>
+
+#include "ops/attention/warp.cuh"
+
+namespace opforge {
+namespace {
+
+using namespace simt;
+using namespace sm80;
+
+constexpr int kBuckets = 512;
+
+/// One block sorts the row blocks of all long sequences by their keys, to a sixteenth of an octave.
+/// The order within a bucket varies between runs, which changes no result.
+__global__ __launch_bounds__(kBuckets) void list_kernel(const __grid_constant__ PrefillParams p) {
+  using Scan = cub::BlockScan<int, kBuckets, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ Scan::TempStorage scratch;
+  __shared__ int cursors[kBuckets];
+  cursors[threadIdx.x] = 0;
+  __syncthreads();
+  await_predecessor();
+
+  const int team = p.num_seqs > 1 ? 32 : kBuckets;
+  const auto for_each_tile = [&](auto f) {
+    for (int index = threadIdx.x / team; index < p.num_seqs; index += kBuckets / team) {
+      const Sequence seq = p.sequence(index);
+      const int rows = is_short(p, seq) ? 0 : seq.q_len * p.group;
+      for (int row = threadIdx.x % team * p.tile_rows; row < rows; row += team * p.tile_rows) {
+        const RowBlock block{seq, 0, row, least(p.tile_rows, rows - row)};
+        const KeyRange seen = p.seen_by_any(block);
+        const auto keys = static_cast<float>(seen.end - seen.begin + 1);
+        f(block, cursors[kBuckets - 1 - ((__float_as_int(keys) - __float_as_int(1)) >> 19)]);
+      }
+    }
+    __syncthreads();
+  };
+  for_each_tile([](const RowBlock&, int& count) { atomicAdd(&count, 1); });
+  int total;
+  Scan(scratch).ExclusiveSum(cursors[threadIdx.x], cursors[threadIdx.x], total);
+  __syncthreads();
+  for_each_tile([&](const RowBlock& block, int& cursor) {
+    const int place = atomicAdd(&cursor, 1);
+    if (place < p.max_tiles) p.tiles[place] = block;  // Only offsets that fall can overflow it.
+  });
+  if (threadIdx.x == 0) *p.queue = {least(total, p.max_tiles), 0};
+}
+
+constexpr int kWarps = kSm80PrefillRows / 16;
+
+template <int kDim>
+constexpr int kKeysPerStep = kDim > 128 ? 32 : 64;
+
+template <int kDim>
+using Stage = KeysAndValues<kKeysPerStep<kDim>, kDim>;
+
+template <class T, int kDim>
+__global__ __launch_bounds__(32 * kWarps) void prefill_kernel(const __grid_constant__ PrefillParams p) {
+  constexpr int kKeys = kKeysPerStep<kDim>;
+  constexpr int kShare = kKeys / kWarps;
+  Stage<kDim>* stages = dynamic_shared<Stage<kDim>>();
+  const int warp = threadIdx.x / 32;
+  await_predecessor();
+  const RowBlock block = p.work(p.queue->count, blockIdx.x);
+  if (block.rows == 0) return;
+
+  const KeyRange seen = p.seen_by_any(block);
+  const KeySteps steps = steps_over<kKeys>(seen);
+  const auto look_up = [&](int step) {
+    return p.place(block.seq, seen, (steps.first + step) * kKeys + warp * kShare + threadIdx.x % kShare);
+  };
+  KeyPlace place = look_up(0);
+  const auto fetch = [&](int step) {
+    stages[step % 2].template load<T, kShare>(p, block.kv_head, warp * kShare, place);
+    commit_copies();
+    place = look_up(step + 1);
+  };
+
+  fetch(0);
+  WarpAttention<T, kDim> attention(p, block, 16 * warp);
+  for (int step = 0; step < steps.count; ++step) {
+    await_copies<0>();
+    __syncthreads();
+    if (step + 1 < steps.count) fetch(step + 1);
+    attention.attend(stages[step % 2], (steps.first + step) * kKeys);
+  }
+  attention.softmax.write(attention.sums);
+}
+
+}  // namespace
+
+void list_query_tiles_sm80(const PrefillParams& p, const Launch& launch) {
+  launch_grid(list_kernel, {1, kBuckets}, launch, p);
+}
+
+void attention_prefill_sm80(const PrefillParams& p, const Launch& launch) {
+  dispatch_heads(p, [&](auto type, auto dim) {
+    launch_grid(prefill_kernel<type_of<decltype(type)>, dim>,
+                {int64_t{p.max_tiles} * p.num_kv_heads, 32 * kWarps, 2 * sizeof(Stage<dim>)}, launch, p);
+  });
+}
+
+}  // namespace opforge

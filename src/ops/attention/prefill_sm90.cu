@@ -1,0 +1,287 @@
+// Prefill on Hopper: persistent, with one producer and two consumer warpgroups of 64 rows each.
+//
+// A consumer's softmax of one step runs beside its own product with the previous step's values, and
+// the consumers take turns at the tensor cores, so that one's softmax also hides behind the other's
+// products.
+#include <numeric>
+
+#include "arch/sm90/pipeline.cuh"
+#include "arch/sm90/tensor_map.h"
+#include "arch/sm90/wgmma.cuh"
+#include "ops/attention/softmax.cuh"
+#include "ops/attention/tiles.cuh"
+
+namespace opforge {
+namespace {
+
+using namespace simt;
+using namespace sm80;
+using namespace sm90;
+
+constexpr int kConsumers = 2;
+constexpr int kThreads = (1 + kConsumers) * kWarpgroup;
+
+struct HopperParams : PrefillParams {
+  CUtensorMap key_map, value_map;
+  int box_rows;  ///< The keys in one TMA load, or 0 where TMA cannot address the cache.
+};
+
+template <int kDim_>
+struct Tiling {
+  static constexpr int kDim = kDim_;
+  static constexpr int kKeys = kDim > 128 ? 80 : 128;
+  static constexpr int kStages = kDim > 128 ? 2 : 3;
+  using Keys = HeadTile<kKeys, kDim>;
+
+  struct Shared {
+    HeadTile<kSm90PrefillRows, kDim> q;
+    Keys keys[kStages], values[kStages];
+    Pipeline<1> q_pipeline;
+    Pipeline<kStages> key_pipeline, value_pipeline;
+    RowBlock block;  ///< Travels with q. Without rows, it ends the consumers.
+    int tickets[2];
+  };
+  static_assert(sizeof(Shared) <= 227 * 1024);
+};
+
+template <class T, class Tile>
+class Producer {
+  static constexpr int kKeys = Tile::kKeys, kShare = kKeys / 4;
+
+ public:
+  OPFORGE_DEVICE Producer(const HopperParams& p, typename Tile::Shared& shared) : p_(p), shared_(shared) {}
+
+  OPFORGE_DEVICE void run() {
+    const int count = p_.queue->count;
+    for (int index = blockIdx.x, turn = 0;; turn ^= 1) {
+      const RowBlock block = p_.work(count, index);
+      if (block.rows == 0) {
+        load_queries(block);
+        break;
+      }
+      const KeyRange live = p_.live_keys(block.seq);
+      const KeySteps steps = steps_over<kKeys>(p_.seen_by_any(block));
+      for (int step = 0; step < steps.count; ++step, at_.advance()) {
+        // TMA takes whole boxes, so it must not meet rows that may be stale.
+        const int first_key = (steps.first + step) * kKeys;
+        const bool by_tma = p_.box_rows > 0 && live.has_all(first_key, kKeys);
+        const int row = by_tma ? (lane() * 4 + warp()) * p_.box_rows : warp() * kShare + lane();
+        const KeyPlace place = row < kKeys ? p_.place(block.seq, live, first_key + row) : KeyPlace{-1, 0};
+        load(shared_.key_pipeline, shared_.keys[at_.stage], p_.keys, p_.key_map, by_tma, row, place, block.kv_head);
+        if (step == 0) load_queries(block);
+        load(shared_.value_pipeline, shared_.values[at_.stage], p_.values, p_.value_map, by_tma, row, place, block.kv_head);
+      }
+      if (threadIdx.x == 0) shared_.tickets[turn] = gridDim.x + atomicAdd(&p_.queue->taken, 1);
+      sync_warpgroup(0);
+      index = shared_.tickets[turn];
+    }
+    await_all_copies();
+  }
+
+ private:
+  static OPFORGE_DEVICE int warp() { return threadIdx.x / 32; }
+  static OPFORGE_DEVICE int lane() { return threadIdx.x % 32; }
+
+  OPFORGE_DEVICE void load_queries(const RowBlock& block) {
+    const int row = threadIdx.x;
+    const T* source = row < block.rows ? p_.template row_of<T>(p_.q, block, row) : nullptr;
+    shared_.q_pipeline.await_empty(q_at_);
+    if (threadIdx.x == 0) {
+      shared_.block = block;
+      shared_.q_pipeline.expect(q_at_, 0);
+    }
+    load_rows<T, 32>(shared_.q, warp() * 32, source, p_.head_dim, false);
+    shared_.q_pipeline.arrive_after_copies(q_at_);
+    q_at_.advance();
+  }
+
+  /// Every thread arrives once, whichever way the tile comes. This one has looked up `row`.
+  OPFORGE_DEVICE void load(Pipeline<Tile::kStages>& pipeline, typename Tile::Keys& tile, const Cache& cache,
+                           const CUtensorMap& map, bool by_tma, int row, KeyPlace place, int head) {
+    pipeline.await_empty(at_);
+    if (by_tma) {
+      uint64_t* barrier = pipeline.expect(at_, row < kKeys ? p_.box_rows * Tile::kDim * 2 : 0);
+      if (row < kKeys) {
+#pragma unroll
+        for (int slab = 0; slab < Tile::Keys::kSlabs; ++slab) {
+          cute::SM90_TMA_LOAD_4D::copy(&map, barrier, kNoCacheHint, tile.slabs[slab].chunks[row],
+                                       slab * 64, place.row, head, place.block);
+        }
+      }
+      __syncwarp();
+      return;
+    }
+    load_rows<T, kShare>(tile, warp() * kShare, cache.at(place, head), p_.head_dim, p_.is_fp8);
+    if (p_.is_fp8) {
+      cutlass::arch::fence_view_async_shared();
+      pipeline.expect(at_, 0);
+    } else {
+      pipeline.arrive_after_copies(at_);
+    }
+  }
+
+  const HopperParams& p_;
+  typename Tile::Shared& shared_;
+  Cursor<Tile::kStages> at_;
+  Cursor<1> q_at_;
+};
+
+template <class T, class Tile>
+class Consumer {
+  static constexpr int kKeys = Tile::kKeys, kDim = Tile::kDim;
+
+ public:
+  OPFORGE_DEVICE Consumer(const HopperParams& p, typename Tile::Shared& shared, int index)
+      : p_(p), shared_(shared), index_(index) {}
+
+  OPFORGE_DEVICE void run() {
+    if (index_ == 1) pass_turn();
+    for (Cursor<1> q_at;; q_at.advance()) {
+      shared_.q_pipeline.await_full(q_at);
+      const RowBlock block = shared_.block;
+      if (shuffle(block.rows, 0) == 0) return;
+      attend(block);
+    }
+  }
+
+ private:
+  OPFORGE_DEVICE void attend(const RowBlock& block) {
+    const KeySteps steps = steps_over<kKeys>(p_.seen_by_any(block));
+    const int count = shuffle(steps.count, 0);
+    RunningSoftmax<T> softmax(p_, block, index_ * 64 + threadIdx.x % kWarpgroup / 32 * 16);
+    float s[kKeys / 2];
+    float sums[kDim / 2] = {};
+    uint4 weights[kKeys / 16];
+    const auto weigh = [&](int step) {
+      pin(s);
+      shared_.key_pipeline.release(key_at_.stage, 1);
+      key_at_.advance();
+      if (step == count - 1) shared_.q_pipeline.release(0, 1);
+      softmax.weigh(s, (steps.first + step) * kKeys);
+    };
+    const auto round_weights = [&] {
+#pragma unroll
+      for (int n = 0; n < kKeys / 16; ++n) weights[n] = weights_operand<T>(s, n);
+    };
+    const auto finish_values = [&] {
+      cute::warpgroup_wait<0>();
+      pin(sums);
+      shared_.value_pipeline.release(value_at_.stage, 1);
+      value_at_.advance();
+    };
+
+    shared_.key_pipeline.await_full(key_at_);
+    start_keys(s);
+    cute::warpgroup_wait<0>();
+    weigh(0);
+    round_weights();
+#pragma unroll 1
+    for (int step = 1; step < count; ++step) {
+      shared_.key_pipeline.await_full(key_at_);
+      await_turn();
+      start_keys(s);
+      start_values(sums, weights);
+      pass_turn();
+      cute::warpgroup_wait<1>();
+      weigh(step);
+      finish_values();
+      round_weights();
+      softmax.rescale(sums);
+    }
+    start_values(sums, weights);
+    finish_values();
+    softmax.write(sums);
+  }
+
+  /// Starts s = q * keys^T.
+  OPFORGE_DEVICE void start_keys(float (&s)[kKeys / 2]) {
+    const uint64_t q = descriptor(shared_.q.slabs[0], index_ * 64);
+    const uint64_t keys = descriptor(shared_.keys[key_at_.stage].slabs[0]);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int d = 0; d < kDim / 16; ++d) {
+      const auto along = [&](int rows) { return d / 4 * (rows / 16) * kNext16Rows + d % 4 * kNext16Columns; };
+      wgmma<T, kKeys, false>(s, q + along(kSm90PrefillRows), keys + along(kKeys), d > 0);
+    }
+    cute::warpgroup_commit_batch();
+  }
+
+  /// Starts sums += weights * values.
+  OPFORGE_DEVICE void start_values(float (&sums)[kDim / 2], uint4 (&weights)[kKeys / 16]) {
+    const uint64_t values = descriptor(shared_.values[value_at_.stage].slabs[0]);
+    shared_.value_pipeline.await_full(value_at_);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int n = 0; n < kKeys / 16; ++n) wgmma_from_registers<T>(sums, weights[n], values + n * kNext16Rows);
+    cute::warpgroup_commit_batch();
+  }
+
+  // Barriers 0 and 1 are the block's and the producer's.
+  OPFORGE_DEVICE void await_turn() const { asm volatile("bar.sync %0, 256;" ::"r"(2 + index_) : "memory"); }
+  OPFORGE_DEVICE void pass_turn() const { asm volatile("bar.arrive %0, 256;" ::"r"(3 - index_) : "memory"); }
+
+  const HopperParams& p_;
+  typename Tile::Shared& shared_;
+  int index_;
+  Cursor<Tile::kStages> key_at_, value_at_;
+};
+
+template <class T, class Tile>
+__global__ __launch_bounds__(kThreads, 1) void prefill_kernel(const __grid_constant__ HopperParams p) {
+  auto& shared = *dynamic_shared<typename Tile::Shared>();
+  const int warpgroup = shuffle(threadIdx.x / kWarpgroup, 0);
+  if (threadIdx.x == 0) {
+    shared.q_pipeline.init(kWarpgroup + 1, kConsumers * 4);
+    shared.key_pipeline.init(kWarpgroup, kConsumers * 4);
+    shared.value_pipeline.init(kWarpgroup, kConsumers * 4);
+  }
+  __syncthreads();
+  await_predecessor();
+
+  if (warpgroup == 0) {
+    shrink_registers<56>();
+    Producer<T, Tile>(p, shared).run();
+  } else {
+    grow_registers<224>();
+    Consumer<T, Tile>(p, shared, warpgroup - 1).run();
+  }
+}
+
+HopperParams describe_to_tma(const PrefillParams& p, int keys_per_step) {
+  const auto steps_suit = [&](const Cache& c) {
+    const auto suits = [](int64_t bytes, int size) { return size == 1 || (bytes > 0 && bytes < int64_t{1} << 40); };
+    return suits(c.row_bytes, p.block_size) && suits(c.head_bytes, p.num_kv_heads) && suits(c.block_bytes, p.num_blocks);
+  };
+  HopperParams params{p};
+  if (p.is_fp8 || p.num_blocks == 0 || p.max_kv_len < keys_per_step || !steps_suit(p.keys) || !steps_suit(p.values)) {
+    return params;
+  }
+  // No box may cross the end of a block.
+  if (p.max_kv_len == p.block_size) {
+    params.box_rows = keys_per_step;
+  } else if (const int common = std::gcd(p.block_size, keys_per_step); common % 8 == 0) {
+    params.box_rows = common;
+  } else {
+    return params;
+  }
+  const auto map = [&](const Cache& c) {
+    return make_tensor_map(c.data, {{p.head_dim, 1, 64}, {p.block_size, c.row_bytes / 2, params.box_rows},
+                                    {p.num_kv_heads, c.head_bytes / 2, 1}, {p.num_blocks, c.block_bytes / 2, 1}});
+  };
+  params.key_map = map(p.keys);
+  params.value_map = map(p.values);
+  return params;
+}
+
+}  // namespace
+
+void attention_prefill_sm90(const PrefillParams& p, const Launch& launch) {
+  const int64_t blocks = least<int64_t>(int64_t{p.max_tiles} * p.num_kv_heads, launch.device.num_units);
+  dispatch_heads(p, [&](auto type, auto dim) {
+    using Tile = Tiling<dim>;
+    launch_grid(prefill_kernel<type_of<decltype(type)>, Tile>, {blocks, kThreads, sizeof(typename Tile::Shared)},
+                launch, describe_to_tma(p, Tile::kKeys));
+  });
+}
+
+}  // namespace opforge

@@ -1,0 +1,146 @@
+// The running softmax of the tensor-core kernels, on sums as both kinds of MMA leave them: a thread
+// has two rows, 8 apart, and sums[4j + 2h + i] is its row h at column 8j + 2 * (lane % 4) + i.
+#pragma once
+
+#include "arch/simt/math.cuh"
+#include "arch/simt/pack.cuh"
+#include "ops/attention/params.h"
+
+namespace opforge::sm80 {
+
+template <class T>
+class RunningSoftmax {
+ public:
+  /// `warp_row` is the first of the warp's 16 rows in `block`.
+  OPFORGE_DEVICE RunningSoftmax(const AttentionParams& p, const RowBlock& block, int warp_row)
+      : p_(p), block_(block), row_(warp_row + threadIdx.x % 32 / 4), unmasked_(p.seen_by_all(block)),
+        scale_(p.scale * p.keys.scales(block.kv_head)) {}
+
+  /// Turns the products with keys from `first_key` into weights.
+  template <int N>
+  OPFORGE_DEVICE void weigh(float (&s)[N], int first_key) {
+    const int key = first_key + threadIdx.x % 4 * 2;
+    float scale = scale_ * kLog2E;
+    if (p_.bends_logits() || !(scale > 0)) {
+      bend(s, key);
+      scale = kLog2E;
+    }
+    if (!unmasked_.has_all(first_key, 2 * N)) mask(s, key);
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      float max = fmaxf(s[2 * h], s[2 * h + 1]);
+#pragma unroll
+      for (int j = 4; j < N; j += 4) max = fmaxf(max, fmaxf(s[j + 2 * h], s[j + 2 * h + 1]));
+      const float before = masses_[h].max;
+      masses_[h].max = fmaxf(before, simt::warp_reduce(max, simt::Larger{}, 4) * scale);
+      corrections_[h] = simt::fast_exp2(before - masses_[h].origin());
+      masses_[h].sum *= corrections_[h];
+    }
+    const float origins[2] = {masses_[0].origin(), masses_[1].origin()};
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      s[i] = simt::fast_exp2(fmaf(s[i], scale, -origins[i / 2 % 2]));
+      masses_[i / 2 % 2].sum += s[i];
+    }
+  }
+
+  /// Brings sums of earlier values to the origin of the latest weights.
+  template <int N>
+  OPFORGE_DEVICE void rescale(float (&sums)[N]) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i) sums[i] *= corrections_[i / 2 % 2];
+  }
+
+  /// Of the thread's row h. The whole warp must call it.
+  OPFORGE_DEVICE Mass mass(int h) const {
+    return {masses_[h].max, simt::warp_reduce(masses_[h].sum, simt::Plus{}, 4)};
+  }
+
+  /// Normalises the sums of values, and writes them and the LSE.
+  template <int N>
+  OPFORGE_DEVICE void write(const float (&sums)[N]) const {
+    const int t = threadIdx.x % 4;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const int r = row_ + 8 * h;
+      const int token = p_.token_of(block_, r), head = p_.head_of(block_, r);
+      const float factor = p_.template finish<T>(token, head, mass(h), r < block_.rows && t == 0);
+      T* out = p_.out.template at<T>(token, head);
+#pragma unroll
+      for (int j = 0; j < N / 4; j += 4) {
+        simt::Pack<uint32_t, 4> pairs;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const float* s = &sums[4 * (j + i) + 2 * h];
+          pairs[i] = simt::narrow_pair<T>(s[0] * factor, s[1] * factor);
+        }
+        transpose_in_quad(pairs);
+        const int column = 8 * (j + t);
+        if (r < block_.rows && column < p_.head_dim) {
+          simt::store(reinterpret_cast<uint32_t*>(out + column), pairs);
+        }
+      }
+    }
+  }
+
+ private:
+  template <int N>
+  OPFORGE_DEVICE void bend(float (&s)[N], int key) const {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const float slope = p_.template slope<T>(p_.head_of(block_, row_ + 8 * h));
+      const auto distance = static_cast<float>(p_.position_of(block_, row_ + 8 * h) - key);
+#pragma unroll
+      for (int c = 0; c < N / 2; ++c) {
+        float& value = s[c / 2 * 4 + 2 * h + c % 2];
+        value = p_.template bend<simt::Math>(value * scale_, slope, distance - (c / 2 * 8 + c % 2));
+      }
+    }
+  }
+
+  template <int N>
+  OPFORGE_DEVICE void mask(float (&s)[N], int key) const {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const int position = p_.position_of(block_, row_ + 8 * h);
+      const KeyRange seen = p_.keys_between(block_.seq, position, position);
+      const KeyRange columns{seen.begin - key, seen.end - key};
+#pragma unroll
+      for (int c = 0; c < N / 2; ++c) {
+        if (!columns.has(c / 2 * 8 + c % 2)) s[c / 2 * 4 + 2 * h + c % 2] = -kInfinity;
+      }
+    }
+  }
+
+  /// Afterwards, word i of a quad's lane t is what was word t of its lane i.
+  static OPFORGE_DEVICE void transpose_in_quad(simt::Pack<uint32_t, 4>& words) {
+#pragma unroll
+    for (int bit = 1; bit <= 2; bit *= 2) {
+      const bool upper = threadIdx.x & bit;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (i & bit) continue;
+        const uint32_t got = simt::shuffle_xor(upper ? words[i] : words[i + bit], bit);
+        words[i] = upper ? got : words[i];
+        words[i + bit] = upper ? words[i + bit] : got;
+      }
+    }
+  }
+
+  const AttentionParams& p_;
+  RowBlock block_;
+  int row_;
+  KeyRange unmasked_;
+  float scale_;
+  Mass masses_[2];  ///< Each sum is of this thread's columns only.
+  float corrections_[2];
+};
+
+/// The weights of keys 16n to 16n + 15, as the first operand of an MMA.
+template <class T, int N>
+OPFORGE_DEVICE uint4 weights_operand(const float (&s)[N], int n) {
+  const auto pair = [&](int i) { return simt::narrow_pair<T>(s[8 * n + i], s[8 * n + i + 1]); };
+  return {pair(0), pair(2), pair(4), pair(6)};
+}
+
+}  // namespace opforge::sm80
