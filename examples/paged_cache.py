@@ -1,4 +1,4 @@
-"""Rotate new tokens, write them to a paged cache, and fork a block for a second sequence."""
+"""Rotate new tokens, write them to a paged cache, attend to them, and fork a block."""
 
 import torch
 
@@ -18,6 +18,14 @@ key_cache, value_cache = qkv.new_zeros(4, 2, block_size, num_kv_heads, head_dim)
 positions = torch.arange(num_tokens, device=device)
 opforge.rotary_embedding(positions, query, key, head_dim, cos_sin_cache)
 opforge.reshape_paged_cache(key, value, key_cache, value_cache, 2 * block_size + positions)
-opforge.block_copy([key_cache], [value_cache], torch.tensor([[2, 0]], device=device))
 
+# One sequence, in block 2, whose tokens are all queries.
+block_table, offsets = (
+    torch.tensor([[2]], device=device),
+    torch.tensor([0, num_tokens], device=device),
+)
+out = opforge.paged_attention(query, key_cache, value_cache, block_table, offsets[1:], offsets)
+print("the first token sees only itself:", torch.equal(out[0, 0], value[0, 0]))
+
+opforge.block_copy([key_cache], [value_cache], torch.tensor([[2, 0]], device=device))
 print("block 0 holds the keys:", torch.equal(key_cache[0, :num_tokens], key))

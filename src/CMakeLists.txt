@@ -18,7 +18,8 @@ target_compile_definitions(opforge_internal INTERFACE
 target_compile_options(opforge_internal INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-unknown-pragmas;-fno-math-errno;-ffp-contract=fast>"
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>"
-  "$<$<AND:$<BOOL:${OPFORGE_WERROR}>,$<COMPILE_LANGUAGE:CXX>>:-Werror>")
+  "$<$<AND:$<BOOL:${OPFORGE_WERROR}>,$<COMPILE_LANGUAGE:CXX>>:-Werror>"
+  "$<$<AND:$<BOOL:${OPFORGE_WERROR}>,$<COMPILE_LANGUAGE:CUDA>>:-Werror=all-warnings>")
 if(OpenMP_CXX_FOUND)
   target_link_libraries(opforge_internal INTERFACE OpenMP::OpenMP_CXX)
 endif()

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from helpers import assert_refused, assert_right, assert_same_bits, poisoned, sample, with_out
 from hypothesis import given
 from hypothesis import strategies as st
 
 import opforge
+from helpers import assert_refused, assert_right, assert_same_bits, poisoned, sample, with_out
 from opforge._checks.cases import CASES, Case, expect
 from opforge._checks.compare import Expected, compare, rounding_error
 from opforge._checks.samples import Samples
@@ -14,9 +14,26 @@ from opforge._checks.samples import Samples
 OP = "paged_attention"
 
 
-def batch(device, q_lens, kv_lens, heads=(4, 2), head_dim=64, block_size=16, dtype=torch.bfloat16, **options):
+def batch(
+    device,
+    q_lens,
+    kv_lens,
+    heads=(4, 2),
+    head_dim=64,
+    block_size=16,
+    dtype=torch.bfloat16,
+    **options,
+):
     """Sequences of the given lengths, in a shuffled cache with room for the longest in each row."""
-    case = Case(len(kv_lens), *heads, head_dim, max(*kv_lens, 1), block_size=block_size, return_lse=True, **options)
+    case = Case(
+        len(kv_lens),
+        *heads,
+        head_dim,
+        max(*kv_lens, 1),
+        block_size=block_size,
+        return_lse=True,
+        **options,
+    )
     return {
         **sample(OP, device, case, dtype),
         "q": Samples(device, dtype, seed=1).normal(sum(q_lens), heads[0], head_dim),
@@ -30,7 +47,10 @@ def poison_what_no_query_sees(a):
     block_size, offsets = live.shape[1], a["cu_seqlens_q"].tolist()
     for s, length in enumerate(a["seq_lens"].tolist()):
         q_len = offsets[s + 1] - offsets[s]
-        first = max(length - q_len - a.get("window", length) + 1, int(a["kv_starts"][s]) if "kv_starts" in a else 0)
+        first = max(
+            length - q_len - a.get("window", length) + 1,
+            int(a["kv_starts"][s]) if "kv_starts" in a else 0,
+        )
         keys = torch.arange(min(first, length) if q_len else length, length, device=live.device)
         live[a["block_table"][s, keys // block_size].long(), keys % block_size] = True
         entries = torch.arange(a["block_table"].shape[1], device=live.device)
@@ -43,7 +63,9 @@ def poison_what_no_query_sees(a):
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 @pytest.mark.parametrize("options", [{}, {"window": 290}, {"extras": True, "e4m3": True}], ids=str)
 def test_nan_in_every_unused_row_changes_no_bit(head_dim, options, device):
-    arguments = batch(device, [1, 0, 300, 3, 45, 1], [777, 50, 300, 513, 1001, 0], head_dim=head_dim, **options)
+    arguments = batch(
+        device, [1, 0, 300, 3, 45, 1], [777, 50, 300, 513, 1001, 0], head_dim=head_dim, **options
+    )
     clean = opforge.paged_attention(**arguments)
     poison_what_no_query_sees(arguments)
     assert_same_bits(opforge.paged_attention(**arguments), clean)
@@ -96,7 +118,11 @@ def test_one_graph_for_any_lengths(gpu):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         outputs = opforge.paged_attention(**arguments)
-    for q_lens, kv_lens in [([1, 1, 1, 1], [3000, 5, 0, 77]), ([397, 1, 0, 2], [500, 2999, 9, 2]), ([0] * 4, [0] * 4)]:
+    for q_lens, kv_lens in [
+        ([1, 1, 1, 1], [3000, 5, 0, 77]),
+        ([397, 1, 0, 2], [500, 2999, 9, 2]),
+        ([0] * 4, [0] * 4),
+    ]:
         arguments["cu_seqlens_q"][1:] = torch.tensor(q_lens).cumsum(0)
         arguments["seq_lens"].copy_(torch.tensor(kv_lens))
         graph.replay()
@@ -110,10 +136,14 @@ def test_cache_layouts(layout, device):
     wanted = opforge.paged_attention(**arguments)
     keys, values = arguments["key_cache"], arguments["value_cache"]
     if layout == "head_major":
-        keys, values = torch.stack((keys, values), 1).transpose(2, 3).contiguous().transpose(2, 3).unbind(1)
+        keys, values = (
+            torch.stack((keys, values), 1).transpose(2, 3).contiguous().transpose(2, 3).unbind(1)
+        )
     else:
         keys, values = torch.cat((keys, values), -1).chunk(2, -1)
-    assert_same_bits(opforge.paged_attention(**{**arguments, "key_cache": keys, "value_cache": values}), wanted)
+    assert_same_bits(
+        opforge.paged_attention(**{**arguments, "key_cache": keys, "value_cache": values}), wanted
+    )
 
 
 def test_two_parts_merge_into_the_whole(device):
@@ -133,7 +163,10 @@ def test_merging_ignores_an_empty_part(every_kernel):
     a["lse_a"][:4] = a["lse_b"][2:] = -torch.inf
     a["out_a"][:4] = a["out_b"][2:] = torch.nan
     out, lse = opforge.merge_attention_states(**a)
-    assert_same_bits([out[:2], lse[:2], out[4:], lse[4:]], [a["out_b"][:2], a["lse_b"][:2], a["out_a"][4:], a["lse_a"][4:]])
+    assert_same_bits(
+        [out[:2], lse[:2], out[4:], lse[4:]],
+        [a["out_b"][:2], a["lse_b"][:2], a["out_a"][4:], a["lse_a"][4:]],
+    )
     assert not out[2:4].any() and lse[2:4].isneginf().all()
 
 
@@ -175,9 +208,14 @@ def test_offsets_that_fall_or_overshoot(name, best):
 
 def test_each_tier_uses_its_own_kernels(gpu):
     opforge.paged_attention(**sample(OP, gpu, CASES[OP][-1]))
-    assert opforge.last_kernels()[-1] == {
-        "simt": "attention_simt", "sm80": "attention_prefill_sm80", "sm90": "attention_prefill_sm90",
-    }[opforge._runtime.current_settings().tier]
+    assert (
+        opforge.last_kernels()[-1]
+        == {
+            "simt": "attention_simt",
+            "sm80": "attention_prefill_sm80",
+            "sm90": "attention_prefill_sm90",
+        }[opforge._runtime.current_settings().tier]
+    )
 
 
 @pytest.mark.gpu
@@ -190,15 +228,26 @@ def test_extra_memory_does_not_grow_with_the_square_of_the_length():
 
 
 @given(
-    lengths=st.lists(st.tuples(st.sampled_from([0, 1, 1, 2, 5, 33, 140]), st.integers(0, 600)), min_size=1, max_size=5),
+    lengths=st.lists(
+        st.tuples(st.sampled_from([0, 1, 1, 2, 5, 33, 140]), st.integers(0, 600)),
+        min_size=1,
+        max_size=5,
+    ),
     group=st.sampled_from([1, 2, 3, 8, 17, 40]),
     head_dim=st.sampled_from([8, 40, 64, 96, 128, 192, 256, 1, 255]),
     dtype=st.sampled_from([torch.bfloat16, torch.float16, torch.float32]),
     options=st.fixed_dictionaries(
         {"block_size": st.sampled_from([1, 7, 8, 16, 48, 128, 1024]), "causal": st.booleans()},
-        optional={"window": st.integers(1, 400), "softcap": st.just(1.5), "e4m3": st.just(True), "scale": st.sampled_from([0.0, 0.5])},
+        optional={
+            "window": st.integers(1, 400),
+            "softcap": st.just(1.5),
+            "e4m3": st.just(True),
+            "scale": st.sampled_from([0.0, 0.5]),
+        },
     ),
 )
 def test_any_batch(every_kernel, lengths, group, head_dim, dtype, options):
     q_lens, kv_lens = zip(*lengths, strict=True)
-    assert_right(OP, batch(every_kernel, q_lens, kv_lens, (2 * group, 2), head_dim, dtype=dtype, **options))
+    assert_right(
+        OP, batch(every_kernel, q_lens, kv_lens, (2 * group, 2), head_dim, dtype=dtype, **options)
+    )

@@ -90,7 +90,12 @@ def test_the_table_has_every_operator(kind):
 
 @every_op
 def test_peers_do_the_same_work(op):
-    special = {"rotary_embedding": Case(6, 4, 2, 64), "fused_moe": Case(6, 4, 2, 64, 32), "paged_attention": Case(3, 4, 2, 64, 40), "varlen_attention": Case(3, 4, 2, 64, 40, q_len=40)}
+    special = {
+        "rotary_embedding": Case(6, 4, 2, 64),
+        "fused_moe": Case(6, 4, 2, 64, 32),
+        "paged_attention": Case(3, 4, 2, 64, 40),
+        "varlen_attention": Case(3, 4, 2, 64, 40, q_len=40),
+    }
     first = CASES[op][0]
     case = special.get(op, Case(*first.sizes, **(first.options if op == "act_and_mul" else {})))
     arguments = sample(op, torch.device("cpu"), case, torch.float32)

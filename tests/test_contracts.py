@@ -46,7 +46,10 @@ def test_a_wrong_shape_is_refused(op, best):
     changes = [lambda t: t[None], lambda t: torch.cat((t, t[..., :1]), dim=-1)]
     for change in changes[:1] if op.startswith("reduce") else changes:
         for name, arguments in one_at_a_time(with_out(op, sample(op, best)), change):
-            if name not in ("key_caches", "value_caches") and (name, change) != ("block_table", changes[1]):
+            if name not in ("key_caches", "value_caches") and (name, change) != (
+                "block_table",
+                changes[1],
+            ):
                 assert_refused(op, arguments, rf"^{op}: [\w.]+ must .* got ")
 
 
@@ -118,8 +121,16 @@ def test_results_carry_no_gradient(op):
         ("paged_attention", {"window": 0}, "window must be at least 1, got 0"),
         ("paged_attention", {"softcap": 0.0}, "softcap must be positive and finite, got 0"),
         ("paged_attention", {"scale": torch.nan}, "scale must be finite, got nan"),
-        ("paged_attention", {"q": torch.ones(2, 4, 257)}, "q must have a head_dim from 1 to 256, got 257"),
-        ("varlen_attention", {"q": torch.ones(2, 3, 64).bfloat16()}, "k must have a number of heads that divides q's 3, got 2"),
+        (
+            "paged_attention",
+            {"q": torch.ones(2, 4, 257)},
+            "q must have a head_dim from 1 to 256, got 257",
+        ),
+        (
+            "varlen_attention",
+            {"q": torch.ones(2, 3, 64).bfloat16()},
+            "k must have a number of heads that divides q's 3, got 2",
+        ),
         ("moe_expand", {"top_k": 0}, "top_k must be from 1 to 4096, got 0"),
         ("rotary_embedding", {"head_dim": 0}, "head_dim must be positive, got 0"),
         ("reshape_paged_cache", {"value": None}, "value and value_cache must be given together"),

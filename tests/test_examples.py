@@ -21,7 +21,7 @@ def test_expert_layer(capsys):
 
 
 def test_paged_cache(capsys):
-    assert printed_by("paged_cache.py", capsys).endswith("True\n")
+    assert printed_by("paged_cache.py", capsys).count("True") == 2
 
 
 @pytest.mark.slow

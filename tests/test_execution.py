@@ -38,7 +38,7 @@ def test_inputs_written_by_the_preceding_kernel(op, gpu):
         trials = []
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
-            for late in list(tensors_in(arguments))[:8]:
+            for late in list(tensors_in(arguments))[:12]:
                 target = poisoned(torch.empty_like(late))
                 trial = mapped(arguments, lambda t, a=late, b=target: b if t is a else t.clone())
                 opforge.copy(late, out=target)

@@ -28,9 +28,12 @@ PRODUCTS = ("linear", "batched_gemm", "group_gemm", "fused_moe")
 
 
 def varied_cases(op, device):
-    """The first case, and for products and attention on a GPU a large one too, which takes other kernels."""
+    """The first case, and on a GPU a large one too where that takes other kernels."""
     large = (op in PRODUCTS or op.endswith("_attention")) and device.type == "cuda"
-    return [CASES[op][0], *([CASES[op][-2 if op in ("linear", "group_gemm", "fused_moe") else -1]] if large else [])]
+    return [
+        CASES[op][0],
+        *([CASES[op][-2 if op in ("linear", "group_gemm", "fused_moe") else -1]] if large else []),
+    ]
 
 
 @every_op
@@ -63,7 +66,7 @@ def test_last_stride_other_than_one(op, device):
     def spread(t):
         return restrided(t, [2 * s for s in t.stride()]) if t.ndim and t.shape[-1] > 1 else None
 
-    takes_any_strides = op in ("copy", "block_copy", "reduce_sum", "reduce_max")
+    takes_any_strides = op in ("copy", "block_copy")
     for name, arguments in one_at_a_time(with_out(op, sample(op, device)), spread):
         if name in written(op) and not takes_any_strides:
             assert_refused(op, arguments, rf"^{op}: \w+ must have stride 1 .* got 2")

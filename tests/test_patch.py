@@ -186,9 +186,20 @@ def test_other_masks_stay_right_and_warn(inputs):
 
 
 def test_a_multimodal_model_keeps_its_vision_attention():
-    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
-    config = transformers.Qwen3_5Config(text_config={**SIZES, **FAMILIES["qwen3_5_text"]}, vision_config=vision)
-    model, ids = transformers.Qwen3_5ForConditionalGeneration(config).eval(), torch.randint(203, (2, 7))
+    vision = {
+        "depth": 1,
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_heads": 2,
+        "out_hidden_size": 64,
+    }
+    config = transformers.Qwen3_5Config(
+        text_config={**SIZES, **FAMILIES["qwen3_5_text"]}, vision_config=vision
+    )
+    model, ids = (
+        transformers.Qwen3_5ForConditionalGeneration(config).eval(),
+        torch.randint(203, (2, 7)),
+    )
     ours = patched(model)
     torch.testing.assert_close(ours(ids).logits, model(ids).logits, rtol=1e-3, atol=1e-3)
     assert "opforge::paged_attention" in operators_of(ours)

@@ -42,7 +42,7 @@ def test_the_cases_reach_every_product_kernel_of_a_tier(gpu):
 def test_one_wrong_element_is_noticed(op):
     arguments = sample(op, torch.device("cpu"), dtype=torch.float16)
     for expected, actual in zip(expect(op, arguments), run(op, arguments), strict=True):
-        worst = actual.abs().argmax()
+        worst = actual.nan_to_num(neginf=0).abs().argmax()
         actual.view(-1)[worst] += actual.view(-1)[worst] * 0.03 if actual.is_floating_point() else 1
         with pytest.raises(Mismatch, match=r"^1 of"):
             compare(actual, expected)

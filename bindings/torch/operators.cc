@@ -31,16 +31,20 @@ void flat_fused_moe(const Context& ctx, const Tensor& out, const Tensor& x, cons
 /// `Lengths` are the parameters of kAttention between the values and the options.
 template <auto kAttention, class... Lengths>
 struct FlatAttention {
-static void call(const Context& ctx, const Tensor& out, const OptionalTensor& lse, const Tensor& q, const Tensor& k, const Tensor& v,
-                    const Lengths&... lengths, std::optional<float> scale, bool causal, std::optional<int64_t> window,
-                    const OptionalTensor& kv_starts, std::optional<float> softcap, const OptionalTensor& alibi_slopes,
-                    const OptionalTensor& sinks, const OptionalTensor& k_scale, const OptionalTensor& v_scale) {
-  kAttention(ctx, out, lse, q, k, v, lengths..., {scale, causal, window, kv_starts, softcap, alibi_slopes, sinks, k_scale, v_scale});
-}
+  static void call(const Context& ctx, const Tensor& out, const OptionalTensor& lse,
+                   const Tensor& q, const Tensor& k, const Tensor& v, const Lengths&... lengths,
+                   std::optional<float> scale, bool causal, std::optional<int64_t> window,
+                   const OptionalTensor& kv_starts, std::optional<float> softcap,
+                   const OptionalTensor& alibi_slopes, const OptionalTensor& sinks,
+                   const OptionalTensor& k_scale, const OptionalTensor& v_scale) {
+    kAttention(ctx, out, lse, q, k, v, lengths...,
+               {scale, causal, window, kv_starts, softcap, alibi_slopes, sinks, k_scale, v_scale});
+  }
 };
 
-#define OPFORGE_ATTENTION_OPTIONS \
-  "float? scale, bool causal, int? window, Tensor? kv_starts, float? softcap, Tensor? alibi_slopes, Tensor? sinks, Tensor? k_scale, Tensor? v_scale"
+#define OPFORGE_ATTENTION_OPTIONS                                                       \
+  "float? scale, bool causal, int? window, Tensor? kv_starts, float? softcap, Tensor? " \
+  "alibi_slopes, Tensor? sinks, Tensor? k_scale, Tensor? v_scale"
 
 // clang-format off
 [[maybe_unused]] const bool registered = [] {

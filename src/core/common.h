@@ -51,6 +51,27 @@ OPFORGE_INLINE int64_t quotient(int64_t a, int64_t b) {
   return a / b;
 }
 
+/// An int that divides numbers from 0 to 2^31 - 1 with one multiplication and a shift.
+class Divisor {
+ public:
+  Divisor() = default;
+  explicit Divisor(int64_t value) : value_(static_cast<int32_t>(value)) {
+    while ((int64_t{1} << (shift_ - 31)) < value) ++shift_;
+    multiplier_ = static_cast<uint32_t>((uint64_t{1} << shift_) / greatest<int64_t>(value, 1) + 1);
+  }
+
+  OPFORGE_INLINE operator int32_t() const { return value_; }
+  OPFORGE_INLINE int32_t divide(int32_t n) const {
+    return static_cast<int32_t>(uint64_t{static_cast<uint32_t>(n)} * multiplier_ >> shift_);
+  }
+  OPFORGE_INLINE int32_t remainder(int32_t n) const { return n - divide(n) * value_; }
+
+ private:
+  int32_t value_ = 0;
+  uint32_t multiplier_ = 0;
+  int shift_ = 31;
+};
+
 template <class To, class From>
 OPFORGE_INLINE To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));

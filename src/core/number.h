@@ -53,7 +53,8 @@ OPFORGE_INLINE Float widen_minifloat(Bits bits) {
   const Bits magnitude = bits & ((1u << kWidth) - 1);
   const Bits normal = (magnitude << (23 - kMantissa)) + kRebias;
   // Read with the smallest exponent, a subnormal gains a leading 1, which is subtracted again.
-  const Bits subnormal = bit_cast<Bits>(bit_cast<Float>(normal + (1u << 23)) - bit_cast<float>(kRebias + (1u << 23)));
+  const Bits subnormal =
+      bit_cast<Bits>(bit_cast<Float>(normal + (1u << 23)) - bit_cast<float>(kRebias + (1u << 23)));
   Bits result = magnitude < (1u << kMantissa) ? subnormal : normal;
   result = magnitude >= kSpecial ? normal | 0x7f800000u : result;
   return bit_cast<Float>(result | ((bits >> kWidth) << 31));

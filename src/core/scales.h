@@ -16,6 +16,7 @@ struct HeadScales {
 };
 
 /// Checks the scale of `cache` [..., num_kv_heads, head_dim].
-HeadScales head_scales(Call& call, const char* name, const OptionalTensor& scale, const Tensor& cache);
+HeadScales head_scales(Call& call, const char* name, const OptionalTensor& scale,
+                       const Tensor& cache);
 
 }  // namespace opforge

@@ -29,21 +29,36 @@ def _sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, lengths: Tensor)
     return call
 
 
-def _varlen(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, cu_seqlens_k: Tensor, **_: Any) -> Call:
+def _varlen(
+    backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, cu_seqlens_k: Tensor, **_: Any
+) -> Call:
     return _sdpa(backend, q, k, v, cu_seqlens_k.diff())
 
 
 def _paged(
-    backend: SDPBackend, q: Tensor, key_cache: Tensor, value_cache: Tensor, block_table: Tensor, seq_lens: Tensor, **_: Any
+    backend: SDPBackend,
+    q: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    **_: Any,
 ) -> Call:
     length = int(seq_lens.min())
     blocks = block_table[:, : -(-length // key_cache.shape[1])].long()
-    k, v = (cache[blocks].flatten(1, 2)[:, :length].flatten(0, 1) for cache in (key_cache, value_cache))
+    k, v = (
+        cache[blocks].flatten(1, 2)[:, :length].flatten(0, 1) for cache in (key_cache, value_cache)
+    )
     return _sdpa(backend, q, k, v, seq_lens)
 
 
 def _flashinfer(
-    q: Tensor, key_cache: Tensor, value_cache: Tensor, block_table: Tensor, seq_lens: Tensor, cu_seqlens_q: Tensor | None
+    q: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    cu_seqlens_q: Tensor | None,
 ) -> Call:
     import flashinfer
 

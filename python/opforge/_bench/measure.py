@@ -66,7 +66,7 @@ def _check_and_time(result: Measurement, row: Row, samples: Samples, with_compil
             calls = [peer(**arguments) for arguments in sets]
             calls[0]()
             peers[name] = calls
-        except (RuntimeError, AttributeError) as error:  # Not every PyTorch has it everywhere.
+        except Exception as error:  # Not every release of a peer takes every row.
             result.peers_failed[name] = str(error).partition("\n")[0]
     ours = [partial(getattr(opforge, row.op), **arguments) for arguments in sets]
     result.time_us, *theirs = time_calls([ours, *peers.values()], samples.device)

@@ -83,7 +83,9 @@ def _moe_combine(y: Tensor, topk_weights: Tensor) -> Tensor:
     return torch.bmm(topk_weights[:, None].to(y.dtype), y.view(*topk_weights.shape, -1))[:, 0]
 
 
-def _merge_attention_states(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
+def _merge_attention_states(
+    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor
+) -> tuple[Tensor, Tensor]:
     share = (lse_b - lse_a).sigmoid()[..., None].to(out_a.dtype)
     return out_a.lerp(out_b, share), lse_a.logaddexp(lse_b)
 

@@ -31,7 +31,11 @@ def _attend(
     dtype, (num_queries, _, head_dim), num_kv_heads = q.dtype, q.shape, k.shape[1]
     distance = torch.arange(num_queries, device=q.device)[:, None] + first_position
     distance = distance - (keys := torch.arange(len(k), device=q.device))
-    visible = (keys >= kv_start) & (distance.abs() < (window or math.inf)) & (distance >= (0 if causal else -math.inf))
+    visible = (
+        (keys >= kv_start)
+        & (distance.abs() < (window or math.inf))
+        & (distance >= (0 if causal else -math.inf))
+    )
     used = visible.any(0)
     visible, distance = visible[:, used], distance[:, used]
 
@@ -44,7 +48,7 @@ def _attend(
     k, v = (x[used].transpose(0, 1) for x in (k, v))
 
     def product(a: Tensor, b: Tensor) -> Tensor:
-        return (a.flatten(1, 2) @ b).unflatten(1, (q.shape[1], num_queries))
+        return torch.unflatten(a.flatten(1, 2) @ b, 1, (q.shape[1], num_queries))
 
     logits, error = product(q, k.mT), sum_slack(product(q.abs(), k.abs().mT), head_dim)
     if softcap is not None:
@@ -53,15 +57,27 @@ def _attend(
         logits = logits - by_head(alibi_slopes) * distance.abs()
     error += F32 * (16 + 4 * logits.abs())
     sink = logits.new_full((*logits.shape[:-1], 1), -math.inf)
-    logits = torch.cat((logits.masked_fill(~visible, -math.inf), sink if sinks is None else by_head(sinks).expand_as(sink)), -1)
+    logits = torch.cat(
+        (
+            logits.masked_fill(~visible, -math.inf),
+            sink if sinks is None else by_head(sinks).expand_as(sink),
+        ),
+        -1,
+    )
     lse = logits.logsumexp(-1, keepdim=True)
     p = (logits - lse.nan_to_num(neginf=0)).exp()
     largest, p = p.amax(-1, keepdim=True), p[..., :-1]
     out = product(p, v)
 
-    lse_slack = (p * error).sum(-1, keepdim=True) + F32 * (8 + math.sqrt(k.shape[1]) + 4 * lse.abs().nan_to_num(posinf=0))
-    slack = product(p * error, v.abs()) + lse_slack * out.abs() + sum_slack(product(p, v.abs()), k.shape[1])
-    # Weights, relative to the largest, are rounded independently: seven deviations, as in fused_moe.
+    lse_slack = (p * error).sum(-1, keepdim=True) + F32 * (
+        8 + math.sqrt(k.shape[1]) + 4 * lse.abs().nan_to_num(posinf=0)
+    )
+    slack = (
+        product(p * error, v.abs())
+        + lse_slack * out.abs()
+        + sum_slack(product(p, v.abs()), k.shape[1])
+    )
+    # Weights, relative to the largest, round independently: seven deviations, as in fused_moe.
     rounding = rounding_error(p / largest.clamp(min=1e-300), dtype) * largest * visible
     slack += 4 * product(rounding.square(), v.square()).sqrt()
     for x in (out, lse, slack, lse_slack):
@@ -108,7 +124,10 @@ def paged_attention(
         blocks = block_table[index, : math.ceil(length / key_cache.shape[1])].long()
         exists = (blocks >= 0) & (blocks < len(key_cache))
         return tuple(
-            cache[blocks * exists].double().where(exists[:, None, None, None], 0).flatten(0, 1)[:length]
+            cache[blocks * exists]
+            .double()
+            .where(exists[:, None, None, None], 0)
+            .flatten(0, 1)[:length]
             for cache in (key_cache, value_cache)
         )
 
@@ -133,4 +152,7 @@ def merge_attention_states(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: T
     shares = (parts - lse.nan_to_num(neginf=0)).exp()[..., None]
     terms = (torch.stack((out_a, out_b)).double() * shares).where(shares > 0, 0)
     slack = F32 * (terms.abs() * (8 - shares.log().nan_to_num(neginf=0))).sum(0)
-    return [Expected(terms.sum(0), slack), Expected(lse, F32 * (4 + lse.abs().nan_to_num(posinf=0)))]
+    return [
+        Expected(terms.sum(0), slack),
+        Expected(lse, F32 * (4 + lse.abs().nan_to_num(posinf=0))),
+    ]

@@ -39,7 +39,7 @@ def rounding_error(value: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def sum_slack(magnitude: Tensor, terms: int) -> Tensor:
-    """For a sum of terms whose absolute values add up to `magnitude`: about sqrt(terms) roundings."""
+    """For terms whose absolute values add up to `magnitude`: about sqrt(terms) roundings."""
     return magnitude * (F32 * (4 + math.sqrt(terms)))
 
 

@@ -15,6 +15,7 @@ from opforge._checks import attention
 from opforge._checks.compare import F32, Expected, Results, rounding_error, sum_slack
 from opforge._ops.moe import SharedExpert
 
+
 def copy(x: Tensor) -> Results:
     return [Expected(x.clone())]
 

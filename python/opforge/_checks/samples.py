@@ -194,8 +194,15 @@ class Samples:
         }
 
     def _attention(
-        self, num_seqs: int, num_heads: int, head_dim: int, kv_len: int, q_len: int = 1,
-        ragged: bool = False, extras: bool = False, **options: Any,
+        self,
+        num_seqs: int,
+        num_heads: int,
+        head_dim: int,
+        kv_len: int,
+        q_len: int = 1,
+        ragged: bool = False,
+        extras: bool = False,
+        **options: Any,
     ) -> tuple[Arguments, Tensor]:
         """All but the keys and values, and the sequences' lengths.
 
@@ -229,10 +236,18 @@ class Samples:
         }
 
     def paged_attention(
-        self, num_seqs: int, num_heads: int, num_kv_heads: int, head_dim: int, kv_len: int,
-        block_size: int = 16, e4m3: bool = False, longest: int = 0, **options: Any,
+        self,
+        num_seqs: int,
+        num_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        kv_len: int,
+        block_size: int = 16,
+        e4m3: bool = False,
+        longest: int = 0,
+        **options: Any,
     ) -> Arguments:
-        """Blocks are shuffled, and unused entries are -1. `longest` is the first sequence's length."""
+        """Blocks are shuffled, and unused entries are -1. `longest` sets the first length."""
         arguments, seq_lens = self._attention(num_seqs, num_heads, head_dim, kv_len, **options)
         if options.get("q_len", 1) == 1:
             arguments["cu_seqlens_q"] = None
@@ -250,8 +265,14 @@ class Samples:
         }
 
     def varlen_attention(
-        self, num_seqs: int, num_heads: int, num_kv_heads: int, head_dim: int, kv_len: int,
-        e4m3: bool = False, **options: Any,
+        self,
+        num_seqs: int,
+        num_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        kv_len: int,
+        e4m3: bool = False,
+        **options: Any,
     ) -> Arguments:
         arguments, lengths = self._attention(num_seqs, num_heads, head_dim, kv_len, **options)
         packed = self._keys_and_values(("k", "v"), e4m3, int(lengths.sum()), num_kv_heads, head_dim)
@@ -259,4 +280,9 @@ class Samples:
 
     def merge_attention_states(self, *shape: int) -> Arguments:
         lse = partial(self.normal, *shape[:-1], deviation=3, dtype=torch.float32)
-        return {"out_a": self.normal(*shape), "lse_a": lse(), "out_b": self.normal(*shape), "lse_b": lse()}
+        return {
+            "out_a": self.normal(*shape),
+            "lse_a": lse(),
+            "out_b": self.normal(*shape),
+            "lse_b": lse(),
+        }

@@ -29,9 +29,16 @@ def _mask(batch_size: int, q_length: int, kv_length: int, **kwargs: Any) -> Tens
     q_offset, kv_offset = kwargs.get("q_offset", 0), kwargs.get("kv_offset", 0)
     keep = kwargs.get("attention_mask")
     # transformers forbids skipping the mask when it has laid a pattern over the causal one.
-    is_plain = (kwargs.get("allow_is_causal_skip", True) or q_length == 1) and not kwargs.get("use_vmap")
+    is_plain = (kwargs.get("allow_is_causal_skip", True) or q_length == 1) and not kwargs.get(
+        "use_vmap"
+    )
     if not is_plain or (keep is not None and _has_gaps(keep)):
-        mask: Tensor | None = sdpa_mask(batch_size=batch_size, q_length=q_length, kv_length=kv_length, **{**kwargs, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
+        mask: Tensor | None = sdpa_mask(
+            batch_size=batch_size,
+            q_length=q_length,
+            kv_length=kv_length,
+            **{**kwargs, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False},
+        )
         return mask
     spans = torch.zeros((batch_size, 1, 1, 2), dtype=torch.int32, device=kwargs["device"])
     if keep is not None:
@@ -41,11 +48,19 @@ def _mask(batch_size: int, q_length: int, kv_length: int, **kwargs: Any) -> Tens
 
 
 def _attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """All three are [batch, heads, length, head_dim], so each sequence's keys are one block."""
     if attention_mask is None or attention_mask.dtype != torch.int32:
-        warnings.warn("opforge: this mask is more than padding at the ends, so PyTorch's attention runs", stacklevel=2)
+        warnings.warn(
+            "opforge: this mask is more than padding at the ends, so PyTorch's attention runs",
+            stacklevel=2,
+        )
         return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
     batch_size, _, q_length, _ = query.shape
     numbers = torch.arange(batch_size + 1, dtype=torch.int32, device=query.device)

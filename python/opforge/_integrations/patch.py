@@ -44,7 +44,8 @@ def patch(model: nn.Module) -> PatchReport:
     """Put a transformers model on opforge's operators, in place and for inference only.
 
     Takes Llama, Mixtral, Qwen3, Qwen3-MoE, and Qwen3.5 dense and MoE. Only this model's modules
-    change, and they go on using their own parameters, so no weight is copied.
+    change, and they go on using their own parameters, so no weight is copied. The model gets
+    its own copy of its config, which names opforge as the attention implementation.
     """
     model_type = getattr(getattr(model, "config", None), "model_type", None)
     if model_type not in _MODEL_TYPES:

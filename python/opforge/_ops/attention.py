@@ -11,7 +11,9 @@ from opforge._ops.tensors import result, results, rows
 Output = Tensor | tuple[Tensor, Tensor]
 
 
-def _outputs(op: str, q: Tensor, out: Output | None, return_lse: bool) -> tuple[Tensor, Tensor | None]:
+def _outputs(
+    op: str, q: Tensor, out: Output | None, return_lse: bool
+) -> tuple[Tensor, Tensor | None]:
     if return_lse:
         values, lse = results(op, out, 2)
         return result(values, q), result(lse, q, q.shape[:-1], torch.float32)
@@ -94,12 +96,19 @@ def varlen_attention(
     """
     values, lse = _outputs("varlen_attention", q, out, return_lse)
     options = (scale, causal, window, kv_starts, softcap, alibi_slopes, sinks, k_scale, v_scale)
-    ops.varlen_attention(values, lse, rows(q), rows(k), rows(v), cu_seqlens_q, cu_seqlens_k, *options)
+    ops.varlen_attention(
+        values, lse, rows(q), rows(k), rows(v), cu_seqlens_q, cu_seqlens_k, *options
+    )
     return (values, lse) if return_lse else values
 
 
 def merge_attention_states(
-    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, *, out: tuple[Tensor, Tensor] | None = None
+    out_a: Tensor,
+    lse_a: Tensor,
+    out_b: Tensor,
+    lse_b: Tensor,
+    *,
+    out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Join attention over two disjoint sets of keys. Return the result and its LSE.
 

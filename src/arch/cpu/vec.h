@@ -27,6 +27,8 @@ inline constexpr int kRegisters = 32;
 inline constexpr int kRegisters = 16;
 #endif
 
+inline constexpr int kPrefetchBytes = 2048;
+
 template <class T>
 struct Lanes {
   typedef T type __attribute__((vector_size(kLanes * sizeof(T))));  // NOLINT(modernize-use-using)
@@ -117,6 +119,13 @@ OPFORGE_INLINE Vec load(const Coefficients& from, int64_t offset, Count count) {
                        : load(static_cast<const T*>(from.data) + offset, count);
 }
 
+/// As load(), for rows that stream from memory: hardware prefetchers stop at every page's end.
+template <class T, class Count>
+OPFORGE_INLINE Vec load_streaming(const T* from, Count count) {
+  __builtin_prefetch(reinterpret_cast<const char*>(from) + kPrefetchBytes);
+  return load(from, count);
+}
+
 /// Calls f(i, count) for each vector of [begin, end). Only the last count can be other than Full.
 template <class F>
 OPFORGE_INLINE void sweep(int64_t begin, int64_t end, F f) {
@@ -133,7 +142,10 @@ OPFORGE_INLINE void transform(T* out, int64_t begin, int64_t end, F f) {
 #pragma GCC unroll 4
     for (int i = 0; i < 4; ++i) values[i] = f(begin + i * kLanes, Full{});
 #pragma GCC unroll 4
-    for (int i = 0; i < 4; ++i) store(out + begin + i * kLanes, values[i]);
+    for (int i = 0; i < 4; ++i) {
+      __builtin_prefetch(reinterpret_cast<char*>(out + begin + i * kLanes) + kPrefetchBytes, 1);
+      store(out + begin + i * kLanes, values[i]);
+    }
   }
   sweep(begin, end, [&](int64_t i, auto n) { store(out + i, f(i, n), n); });
 }
@@ -193,7 +205,8 @@ OPFORGE_INLINE float reduce_row(const T* x, int64_t count, float identity, Op op
   int64_t done = 0;
   for (; done + 4 * kLanes <= count; done += 4 * kLanes) {
 #pragma GCC unroll 4
-    for (int i = 0; i < 4; ++i) chains[i] = add(chains[i], load(x + done + i * kLanes));
+    for (int i = 0; i < 4; ++i)
+      chains[i] = add(chains[i], load_streaming(x + done + i * kLanes, Full{}));
   }
   sweep(done, count,
         [&](int64_t i, auto n) { chains[0] = add(chains[0], load(x + i, n, identity)); });

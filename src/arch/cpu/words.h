@@ -33,7 +33,8 @@ struct Words {
 
   /// The step of a register micro-kernel: sums[j][i] += word(j) * vector(i).
   template <int kWords, int kVectors, class Word, class Vector>
-  static OPFORGE_INLINE void outer_product(Vec (&sums)[kWords][kVectors], Word word, Vector vector) {
+  static OPFORGE_INLINE void outer_product(Vec (&sums)[kWords][kVectors], Word word,
+                                           Vector vector) {
 #pragma GCC unroll 12
     for (int j = 0; j < kWords; ++j) {
       const Vec w = broadcast(word(j));
@@ -45,7 +46,8 @@ struct Words {
 
 /// Words of two bfloat16.
 OPFORGE_INLINE Vec round_to_pairs(Vec first, Vec second) {
-  return bit_cast<Vec>(narrow_bits<BFloat16, Bits>(first) | narrow_bits<BFloat16, Bits>(second) << 16);
+  return bit_cast<Vec>(narrow_bits<BFloat16, Bits>(first) | narrow_bits<BFloat16, Bits>(second)
+                                                                << 16);
 }
 
 }  // namespace opforge::OPFORGE_ISA

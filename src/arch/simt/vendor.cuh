@@ -94,13 +94,6 @@ OPFORGE_DEVICE float widen(T value) {
     return result;
   }
 #endif
-#if OPFORGE_SM >= 890
-  if constexpr (std::is_same_v<T, Fp8>) {
-    uint32_t halves;
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(uint16_t{value.bits}));
-    return widen(Half{static_cast<uint16_t>(halves)});
-  }
-#endif
   return to_float(value);
 }
 

@@ -12,7 +12,7 @@ OPFORGE_DEVICE void mma(float* sums, uint4 a, uint32_t b0, uint32_t b1) {
 #define OPFORGE_MMA(type)                                                    \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])               \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<T, Half>) {
     OPFORGE_MMA("f16");
@@ -68,11 +68,41 @@ OPFORGE_DEVICE uint4 load_transposed(const void* row) {
   return m;
 }
 
-/// Starts copying 16 bytes to shared memory, or writing zeros there unless `valid`.
+/// Starts copying 8 or 16 bytes to shared memory, or writing zeros there unless `valid`. A miss in
+/// the L2 fetches the 64, 128 or 256 bytes around them, which should all be wanted.
+template <int kBytes = 16, int kFetched = 128>
 OPFORGE_DEVICE void copy_async(void* to, const void* from, bool valid) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-               "l"(from), "r"(valid ? 16 : 0)
-               : "memory");
+#define OPFORGE_COPY(how)                                                                   \
+  asm volatile("cp.async." how " [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), \
+               "n"(kBytes), "r"(valid ? kBytes : 0)                                         \
+               : "memory")
+  if constexpr (kBytes == 16 && kFetched == 256) {
+    OPFORGE_COPY("cg.shared.global.L2::256B");
+  } else if constexpr (kBytes == 16) {
+    OPFORGE_COPY("cg.shared.global.L2::128B");
+  } else if constexpr (kFetched == 64) {
+    OPFORGE_COPY("ca.shared.global");
+  } else {
+    OPFORGE_COPY("ca.shared.global.L2::128B");
+  }
+#undef OPFORGE_COPY
+}
+
+/// The two e4m3 values in the low half of `bytes`, as two T. That is exact.
+template <class T>
+OPFORGE_DEVICE uint32_t widen_fp8_pair(uint32_t bytes) {
+#if OPFORGE_SM >= 890
+  uint32_t halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<uint16_t>(bytes)));
+  if (std::is_same_v<T, Half>) return halves;
+  const auto half = [&](int shift) {
+    return simt::widen(Half{static_cast<uint16_t>(halves >> shift)});
+  };
+  return simt::narrow_pair<T>(half(0), half(16));
+#else
+  return simt::narrow_pair<T>(widen_bits<Fp8, float>(bytes & 0xff),
+                              widen_bits<Fp8, float>(bytes >> 8 & 0xff));
+#endif
 }
 
 OPFORGE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

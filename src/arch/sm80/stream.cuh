@@ -5,8 +5,6 @@
 
 #include "arch/sm80/mma.cuh"
 #include "opforge/runtime.h"
-#include <cstdlib> //TUNE
-inline int knob(const char* name, int fallback) { const char* v = std::getenv(name); return v ? atoi(v) : fallback; } //TUNE
 
 namespace opforge::sm80 {
 
@@ -58,7 +56,8 @@ class Slab {
 /// fastest when whole rows are read at once, so as many warps as possible share them. Two blocks of
 /// eight warps fit in a multiprocessor, and one covers the other's start and end.
 inline simt::Grid stream_grid(const DeviceInfo& device, int64_t blocks, int64_t k, int count = 1) {
-  const int64_t most = blocks <= device.num_units && knob("K_W16", 1) ? kMaxStreamWarps : kMaxStreamWarps / 2;
+  const int64_t most =
+      blocks <= device.num_units && count == 1 ? kMaxStreamWarps : kMaxStreamWarps / 2;
   const auto threads = static_cast<unsigned>(32 * least(ceil_div(k, kSlabDepth), most));
   return {blocks, dim3(threads), sizeof(float4) * threads * count};
 }

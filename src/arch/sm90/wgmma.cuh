@@ -23,7 +23,8 @@ OPFORGE_DEVICE uint64_t descriptor(const SwizzledTile<kRows>& tile, int row = 0)
   constexpr auto kSwizzle = static_cast<uint64_t>(cute::SM90::GMMA::LayoutType::B128);
   constexpr uint64_t kEightRows = 8 * sizeof(tile.chunks[0]) / 16;
   constexpr uint64_t kNextTile = sizeof(tile) / 16;
-  return kSwizzle << 62 | kEightRows << 32 | kNextTile << 16 | (sm80::shared_address(tile.chunks[row]) & 0x3ffff) >> 4;
+  return kSwizzle << 62 | kEightRows << 32 | kNextTile << 16 |
+         (sm80::shared_address(tile.chunks[row]) & 0x3ffff) >> 4;
 }
 
 // What to add to a descriptor to move it on.
@@ -54,15 +55,19 @@ OPFORGE_DEVICE void wgmma(float (&sums)[kSize], uint64_t a, uint64_t b, bool acc
 }
 
 template <class T, int kN>
-using RegisterMmaAtom = decltype(cute::SM90::GMMA::rs_op_selector<CuteType<T>, CuteType<T>, float,
-    cute::Shape<cute::_64, cute::Int<kN>, cute::_16>, cute::SM90::GMMA::Major::K, cute::SM90::GMMA::Major::MN>());
+using RegisterMmaAtom =
+    decltype(cute::SM90::GMMA::rs_op_selector<
+             CuteType<T>, CuteType<T>, float, cute::Shape<cute::_64, cute::Int<kN>, cute::_16>,
+             cute::SM90::GMMA::Major::K, cute::SM90::GMMA::Major::MN>());
 
 template <class Atom, int kSize, int... kIndex>
-OPFORGE_DEVICE void issue(float (&sums)[kSize], uint4 a, uint64_t b, std::integer_sequence<int, kIndex...>) {
+OPFORGE_DEVICE void issue(float (&sums)[kSize], uint4 a, uint64_t b,
+                          std::integer_sequence<int, kIndex...>) {
   Atom::fma(a.x, a.y, a.z, a.w, b, sums[kIndex]...);
 }
 
-/// Starts sums[64, n] += a[64, 16] * b[16, n], where each warp holds its rows of `a` as for mma.sync.
+/// Starts sums[64, n] += a[64, 16] * b[16, n], where each warp holds its rows of `a` as for
+/// mma.sync.
 template <class T, int kSize>
 OPFORGE_DEVICE void wgmma_from_registers(float (&sums)[kSize], uint4 a, uint64_t b) {
   issue<RegisterMmaAtom<T, 2 * kSize>>(sums, a, b, std::make_integer_sequence<int, kSize>{});

@@ -10,7 +10,8 @@ constexpr Kernel<MergeParams> kMergeKernels[] = {OPFORGE_PORTABLE(merge_states)}
 
 Heads heads_of(const Tensor& t) { return {t.data, t.stride(0), t.stride(1)}; }
 
-Cache cache_of(Call& call, const Tensor& cache, const char* scale_name, const OptionalTensor& scale) {
+Cache cache_of(Call& call, const Tensor& cache, const char* scale_name,
+               const OptionalTensor& scale) {
   const auto bytes = [&](int dim) { return cache.stride(dim) * size_of(cache.dtype); };
   return {static_cast<const char*>(cache.data), bytes(0), bytes(1), bytes(2),
           head_scales(call, scale_name, scale, cache)};
@@ -27,9 +28,11 @@ void check_operands(Call& call, const Tensor& q, const char* key_name, const Ten
   std::vector<int64_t> shape(leading + 1, kAny);
   shape.push_back(q.size(2));
   Argument& argument = call.input(key_name, keys).shape(shape).rows();
-  q.dtype == DType::float32 ? argument.dtype(q.dtype) : argument.dtype({q.dtype, DType::float8_e4m3});
+  q.dtype == DType::float32 ? argument.dtype(q.dtype)
+                            : argument.dtype({q.dtype, DType::float8_e4m3});
   call.require(keys.size(-2) >= 1 && q.size(1) % keys.size(-2) == 0, key_name,
-               " must have a number of heads that divides q's ", q.size(1), ", got ", keys.size(-2));
+               " must have a number of heads that divides q's ", q.size(1), ", got ",
+               keys.size(-2));
   call.require(greatest(keys.size(0), keys.size(1)) < kMaxLength, key_name,
                " must have sizes below ", kMaxLength, ", got shape ", Shape(keys));
   call.input(value_name, values).like(keys).rows();
@@ -38,8 +41,9 @@ void check_operands(Call& call, const Tensor& q, const char* key_name, const Ten
 void check_offsets(const Call& call, const char* name, const Tensor& offsets, int64_t limit) {
   int64_t previous = 0;
   for (const int64_t offset : call.visible_indices(offsets)) {
-    call.require(offset >= previous && offset <= limit, name, " must rise from 0 or more to at most ",
-                 limit, ", got ", offset, " after ", previous);
+    call.require(offset >= previous && offset <= limit, name,
+                 " must rise from 0 or more to at most ", limit, ", got ", offset, " after ",
+                 previous);
     previous = offset;
   }
 }
@@ -56,13 +60,14 @@ AttentionParams common_params(Call& call, const Tensor& out, const OptionalTenso
   call.input("alibi_slopes", options.alibi_slopes).coefficients_for(q).shape({num_heads});
   call.input("sinks", options.sinks).coefficients_for(q).shape({num_heads});
   call.output("out", out).like(q).rows();
-  call.output("lse", lse).dtype(DType::float32).shape(shape_of(q, 1));
+  call.output("lse", lse).dtype(DType::float32).shape(shape_of(q, 1)).rows();
 
   const float scale = options.scale.value_or(1 / std::sqrt(static_cast<float>(q.size(2))));
   const float softcap = options.softcap.value_or(1);
   const int64_t window = options.window.value_or(kMaxLength);
   call.require(std::isfinite(scale), "scale must be finite, got ", scale);
-  call.require(softcap > 0 && std::isfinite(softcap), "softcap must be positive and finite, got ", softcap);
+  call.require(softcap > 0 && std::isfinite(softcap), "softcap must be positive and finite, got ",
+               softcap);
   call.require(window >= 1, "window must be at least 1, got ", window);
   if (cu_seqlens_q) check_offsets(call, "cu_seqlens_q", *cu_seqlens_q, q.size(0));
 
@@ -74,7 +79,7 @@ AttentionParams common_params(Call& call, const Tensor& out, const OptionalTenso
   p.num_seqs = static_cast<int>(num_seqs);
   p.num_tokens = static_cast<int>(q.size(0));
   p.num_kv_heads = static_cast<int>(keys.size(2));
-  p.group = static_cast<int>(num_heads / keys.size(2));
+  p.group = Divisor(num_heads / keys.size(2));
   p.head_dim = static_cast<int>(q.size(2));
   p.out = heads_of(out);
   p.lse = lse ? heads_of(*lse) : Heads{};
@@ -82,7 +87,7 @@ AttentionParams common_params(Call& call, const Tensor& out, const OptionalTenso
   p.keys = cache_of(call, keys, "k_scale", options.k_scale);
   p.values = cache_of(call, values, "v_scale", options.v_scale);
   p.num_blocks = static_cast<int>(keys.size(0));
-  p.block_size = static_cast<int>(keys.size(1));
+  p.block_size = Divisor(keys.size(1));
   p.cu_seqlens_q = Indices(cu_seqlens_q);
   p.kv_starts = Indices(options.kv_starts);
   p.scale = scale;
@@ -107,7 +112,8 @@ void check_block_table(const Call& call, AttentionParams p, const Tensor& block_
     indices.is_wide = true;
     return values;
   };
-  const std::vector<int64_t> kept[] = {on_host(p.seq_lens, seq_lens), on_host(p.cu_seqlens_q, cu_seqlens_q),
+  const std::vector<int64_t> kept[] = {on_host(p.seq_lens, seq_lens),
+                                       on_host(p.cu_seqlens_q, cu_seqlens_q),
                                        on_host(p.kv_starts, kv_starts)};
   for (int s = 0; s < p.num_seqs; ++s) {
     call.require(lengths[s] >= 0 && lengths[s] <= p.max_kv_len, "seq_lens must be from 0 to the ",
@@ -116,7 +122,8 @@ void check_block_table(const Call& call, AttentionParams p, const Tensor& block_
     const KeyRange live = p.live_keys(seq);
     if (seq.q_len == 0 || live.begin == live.end) continue;
     const int first = live.begin / p.block_size;
-    const Tensor used = slice(slice(block_table, 0, s, 1), 1, first, ceil_div(live.end, p.block_size) - first);
+    const Tensor used =
+        slice(slice(block_table, 0, s, 1), 1, first, ceil_div(live.end, p.block_size) - first);
     for (const int64_t block : call.visible_indices(used)) {
       call.require(in_range(block, p.num_blocks), "block_table must name one of the ", p.num_blocks,
                    " blocks for each key in sight, got ", block, " in sequence ", s);
@@ -137,10 +144,12 @@ void paged_attention(const Context& ctx, const Tensor& out, const OptionalTensor
   call.input("block_table", block_table).index().shape({num_seqs, kAny});
   call.input("cu_seqlens_q", cu_seqlens_q).index().shape({num_seqs + 1});
 
-  AttentionParams p = common_params(call, out, lse, q, key_cache, value_cache, num_seqs, cu_seqlens_q, options);
+  AttentionParams p =
+      common_params(call, out, lse, q, key_cache, value_cache, num_seqs, cu_seqlens_q, options);
   p.block_table = Indices(block_table);
   p.seq_lens = Indices(seq_lens);
-  p.max_kv_len = static_cast<int>(least<int64_t>(block_table.size(1) * p.block_size, kMaxLength - 1));
+  p.max_kv_len =
+      static_cast<int>(least<int64_t>(block_table.size(1) * p.block_size, kMaxLength - 1));
   check_block_table(call, p, block_table, seq_lens, cu_seqlens_q, options.kv_starts);
   run_attention(call, p);
 }
@@ -173,9 +182,10 @@ void merge_attention_states(const Context& ctx, const Tensor& out, const Tensor&
   call.input("out_b", out_b).like(out_a).rows();
   call.input("lse_b", lse_b).like(lse_a);
   call.output("out", out).like(out_a).rows().may_alias(out_a).may_alias(out_b);
-  call.output("lse", lse).like(lse_a);
-  call.launch(kMergeKernels, MergeParams{out.dtype, count_rows(out), out.size(-1), Rows(out), Rows(out_a),
-                                         Rows(out_b), Rows(lse, 0), Rows(lse_a, 0), Rows(lse_b, 0)});
+  call.output("lse", lse).like(lse_a).unit_stride();
+  call.launch(kMergeKernels,
+              MergeParams{out.dtype, count_rows(out), out.size(-1), Rows(out), Rows(out_a),
+                          Rows(out_b), Rows(lse, 0), Rows(lse_a, 0), Rows(lse_b, 0)});
 }
 
 }  // namespace opforge

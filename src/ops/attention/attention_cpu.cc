@@ -25,7 +25,7 @@ OPFORGE_INLINE Vec origin_of(Vec max) { return max == -kInfinity ? Vec{} : max; 
 /// kKeys rows of keys or values as words, zero where there is nothing to see.
 template <class W>
 struct Staged {
-  int vectors;  ///< Per row: a multiple of 4 and of kStripe lanes.
+  int vectors;  ///< Per row, rounded up so that loops over channels have no tail.
   Vec words[kKeys * kVectors];
 
   explicit Staged(int head_dim) : vectors(round_up(ceil_div(head_dim, W::kValues), 4)) {}
@@ -55,7 +55,8 @@ void for_each_step(const AttentionParams& p, const RowBlock& block, F step) {
   const KeyRange seen = p.seen_by_any(block);
   KeyPlace places[2 * kKeys];
   for (int first = seen.begin - kKeys; first < seen.end; first += kKeys) {
-    for (int key = 0; key < kKeys; ++key) places[kKeys + key] = p.place(block.seq, seen, first + kKeys + key);
+    for (int key = 0; key < kKeys; ++key)
+      places[kKeys + key] = p.place(block.seq, seen, first + kKeys + key);
     if (first >= seen.begin) step(first, places);
     memcpy(places, places + kKeys, sizeof(places) / 2);
   }
@@ -90,16 +91,22 @@ void attend_few(const AttentionParams& p, const RowBlock& block) {
           for (int i = 0; i < kLanes; ++i) dots[i] += staged.row(key + i)[v] * q[r][v];
         }
         const auto offset = [&](int from) { return static_cast<float>(from - first_key - key); };
-        const Vec logits = p.bend<Math>(sum_each(dots) * scale, broadcast(p.slope<T>(p.head_of(block, r))), offset(position) - lanes);
+        const Vec logits =
+            p.bend<Math>(sum_each(dots) * scale, broadcast(p.slope<T>(p.head_of(block, r))),
+                         offset(position) - lanes);
         const auto visible = (lanes >= offset(seen.begin)) & (lanes < offset(seen.end));
         store(weights[r] + key, visible ? logits : broadcast(-kInfinity));
       }
       Mass& mass = masses[r];
       const float before = mass.max;
-      mass.max = greatest(before, reduce_row(weights[r], kKeys, -kInfinity, [](Vec a, Vec b) { return larger(a, b); }));
+      mass.max = greatest(before, reduce_row(weights[r], kKeys, -kInfinity,
+                                             [](Vec a, Vec b) { return larger(a, b); }));
       corrections[r] = Math::exp(before - mass.origin());
-      transform(weights[r], 0, kKeys, [&](int64_t i, auto n) { return Math::exp(load(weights[r] + i, n) - mass.origin()); });
-      mass.sum = mass.sum * corrections[r] + reduce_row(weights[r], kKeys, 0, [](Vec a, Vec b) { return a + b; });
+      transform(weights[r], 0, kKeys, [&](int64_t i, auto n) {
+        return Math::exp(load(weights[r] + i, n) - mass.origin());
+      });
+      mass.sum = mass.sum * corrections[r] +
+                 reduce_row(weights[r], kKeys, 0, [](Vec a, Vec b) { return a + b; });
     }
     staged.read(p, p.values, block.kv_head, places);
     for (int r = 0; r < block.rows; ++r) {
@@ -107,18 +114,22 @@ void attend_few(const AttentionParams& p, const RowBlock& block) {
         Vec step[2][4] = {};
         for (int key = 0; key < kKeys; key += 2) {
 #pragma GCC unroll 8
-          for (int i = 0; i < 8; ++i) step[i / 4][i % 4] += staged.row(key + i / 4)[v + i % 4] * weights[r][key + i / 4];
+          for (int i = 0; i < 8; ++i)
+            step[i / 4][i % 4] += staged.row(key + i / 4)[v + i % 4] * weights[r][key + i / 4];
         }
 #pragma GCC unroll 4
-        for (int i = 0; i < 4; ++i) sums[r][v + i] = sums[r][v + i] * corrections[r] + (step[0][i] + step[1][i]);
+        for (int i = 0; i < 4; ++i)
+          sums[r][v + i] = sums[r][v + i] * corrections[r] + (step[0][i] + step[1][i]);
       }
     }
   });
 
   for (int r = 0; r < block.rows; ++r) {
-    const float factor = p.finish<T>(p.token_of(block, r), p.head_of(block, r), {masses[r].max * kLog2E, masses[r].sum}, true);
+    const float factor = p.finish<T>(p.token_of(block, r), p.head_of(block, r),
+                                     {masses[r].max * kLog2E, masses[r].sum}, true);
     T* out = p.row_of<T>(p.out, block, r);
-    sweep(0, p.head_dim, [&](int64_t d, auto n) { store(out + d, sums[r][d / kLanes] * factor, n); });
+    sweep(0, p.head_dim,
+          [&](int64_t d, auto n) { store(out + d, sums[r][d / kLanes] * factor, n); });
   }
 }
 
@@ -166,11 +177,13 @@ class Band {
     Panels weights[kKeys];
     Panels corrections;
     for (int key = 0; key < count; key += kStripe) {
-      multiply(weights + key, nullptr, keys + key * key_stride, key_stride, 1, q_, ceil_div(p.head_dim, kPairs ? 2 : 1));
+      multiply(weights + key, nullptr, keys + key * key_stride, key_stride, 1, q_,
+               ceil_div(p.head_dim, kPairs ? 2 : 1));
     }
     for (int i = 0; i < panels_; ++i) corrections[i] = weigh(p, weights, i, first_key, count);
     for (int d = 0; d < p.head_dim; d += kStripe) {
-      multiply(sums_ + d, corrections, values + d, 1, value_stride, weights, kPairs ? count / 2 : count);
+      multiply(sums_ + d, corrections, values + d, 1, value_stride, weights,
+               kPairs ? count / 2 : count);
     }
   }
 
@@ -196,12 +209,15 @@ class Band {
 
  private:
   /// out[j] = out[j] * keep + the sum over w of a[j * a_row + w * a_step] * b[w], for one stripe.
-  void multiply(Panels* out, const Vec* keep, const float* a, int64_t a_row, int64_t a_step, const Panels* b, int depth) const {
+  void multiply(Panels* out, const Vec* keep, const float* a, int64_t a_row, int64_t a_step,
+                const Panels* b, int depth) const {
     dispatch_value<1, 2, kPanels>(panels_, [&](auto count) {
       constexpr int kCount = decltype(count)::value;
       Vec partial[kStripe][kCount] = {};
       for (int w = 0; w < depth; ++w) {
-        W::outer_product(partial, [&](int j) { return a[j * a_row + w * a_step]; }, [&](int i) { return b[w][i]; });
+        W::outer_product(
+            partial, [&](int j) { return a[j * a_row + w * a_step]; },
+            [&](int i) { return b[w][i]; });
       }
 #pragma GCC unroll 24
       for (int n = 0; n < kStripe * kCount; ++n) {
@@ -218,7 +234,8 @@ class Band {
     if (p.bends_logits() || !(scale > 0) || !p.seen_by_all(block_).has_all(first_key, count)) {
       for (int j = 0; j < count; ++j) {
         const int key = first_key + j;
-        const Vec logits = p.bend<Math>(s[j][i] * scale, slopes_[i], __builtin_convertvector(positions_[i] - key, Vec));
+        const Vec logits = p.bend<Math>(s[j][i] * scale, slopes_[i],
+                                        __builtin_convertvector(positions_[i] - key, Vec));
         s[j][i] = ((begins_[i] <= key) & (ends_[i] > key)) ? logits : broadcast(-kInfinity);
       }
       scale = 1;
@@ -261,7 +278,8 @@ void attend_many(const AttentionParams& p, const RowBlock& block) {
   Band<T, kPairs> bands[kBands];
   const int count = ceil_div(block.rows, kBandRows);
   for (int b = 0; b < count; ++b) {
-    bands[b].start(p, {block.seq, block.kv_head, block.first_row + b * kBandRows, least(kBandRows, block.rows - b * kBandRows)});
+    bands[b].start(p, {block.seq, block.kv_head, block.first_row + b * kBandRows,
+                       least(kBandRows, block.rows - b * kBandRows)});
   }
   Staged<Words<Stored, kPairs>> keys(p.head_dim);
   Staged<Words<Stored, false>> values(p.head_dim);
@@ -274,8 +292,9 @@ void attend_many(const AttentionParams& p, const RowBlock& block) {
       }
     }
     for (int b = 0; b < count; ++b) {
-      bands[b].attend(p, first_key, reinterpret_cast<const float*>(keys.words), keys.vectors * kLanes,
-                      reinterpret_cast<const float*>(values.words), values.vectors * kLanes);
+      bands[b].attend(p, first_key, reinterpret_cast<const float*>(keys.words),
+                      keys.vectors * kLanes, reinterpret_cast<const float*>(values.words),
+                      values.vectors * kLanes);
     }
   });
   for (int b = 0; b < count; ++b) bands[b].write(p);
@@ -297,7 +316,8 @@ std::vector<RowBlock> list_blocks(const AttentionParams& p, int threads) {
   for (int index = 0; index < p.num_seqs; ++index) {
     const Sequence seq = p.sequence(index);
     const int rows = seq.q_len * p.group;
-    const int size = least(round_up(ceil_div(rows, parts), rows <= kFewRows ? 1 : kBandRows), kBands * kBandRows);
+    const int size = least(round_up(ceil_div(rows, parts), rows <= kFewRows ? 1 : kBandRows),
+                           kBands * kBandRows);
     for (int head = 0; head < p.num_kv_heads && rows > 0; ++head) {
       // Later rows see more keys, so they start first.
       for (int row = (rows - 1) / size * size; row >= 0; row -= size) {

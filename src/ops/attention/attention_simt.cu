@@ -27,26 +27,29 @@ OPFORGE_DEVICE Sequence sequence_of(const AttentionParams& p, int token) {
 }
 
 template <class T, class Stored>
-__global__ __launch_bounds__(kThreads) void attention_kernel(const OPFORGE_GRID_CONSTANT AttentionParams p) {
+__global__ __launch_bounds__(kThreads) void attention_kernel(
+    const OPFORGE_GRID_CONSTANT AttentionParams p) {
   __shared__ Pack<float, kHeads> q[kMaxHeadDim], weights[kThreads];
   __shared__ float slice[kThreads][kSlice + 1];
   __shared__ const Stored *keys[kThreads], *values[kThreads];
   __shared__ float maxima[kHeads], totals[kHeads], corrections[kHeads];
 
   const int thread = threadIdx.x;
-  const int parts = ceil_div(p.group, kHeads);
+  const int parts = ceil_div(int{p.group}, kHeads);
   const int first_head = blockIdx.x % parts * kHeads;
   const int kv_head = blockIdx.x / parts % p.num_kv_heads;
   const int token = blockIdx.x / parts / p.num_kv_heads;
   await_predecessor();
   const Sequence seq = sequence_of(p, token);
-  const RowBlock block{seq, kv_head, (token - seq.q_begin) * p.group + first_head, least(kHeads, p.group - first_head)};
+  const RowBlock block{seq, kv_head, (token - seq.q_begin) * p.group + first_head,
+                       least(kHeads, p.group - first_head)};
   const KeyRange seen = p.seen_by_any(block);
   const float scale = p.scale * p.keys.scales(kv_head);
 
   for (int h = 0; h < kHeads; ++h) {
     const T* row = p.row_of<T>(p.q, block, h);
-    for (int d = thread; d < kMaxHeadDim; d += kThreads) q[d][h] = d < p.head_dim ? widen(row[d]) : 0;
+    for (int d = thread; d < kMaxHeadDim; d += kThreads)
+      q[d][h] = d < p.head_dim ? widen(row[d]) : 0;
   }
   if (thread < kHeads) maxima[thread] = -kInfinity, totals[thread] = 0;
   float sums[kChannels][kHeads] = {};
@@ -74,7 +77,8 @@ __global__ __launch_bounds__(kThreads) void attention_kernel(const OPFORGE_GRID_
     const auto distance = static_cast<float>(p.position_of(block, 0) - (first + thread));
 #pragma unroll
     for (int h = 0; h < kHeads; ++h) {
-      const float logit = p.bend<Math>(logits[h] * scale, p.slope<T>(p.head_of(block, h)), distance);
+      const float logit =
+          p.bend<Math>(logits[h] * scale, p.slope<T>(p.head_of(block, h)), distance);
       weights[thread][h] = seen.has(first + thread) ? logit * kLog2E : -kInfinity;
     }
     __syncthreads();
@@ -84,7 +88,8 @@ __global__ __launch_bounds__(kThreads) void attention_kernel(const OPFORGE_GRID_
       const int lane = thread % kWarpSize;
       const Mass before = lane == 0 ? Mass{maxima[h], totals[h]} : Mass{};
       Mass mass{before.max};
-      for (int key = lane; key < kThreads; key += kWarpSize) mass.max = fmaxf(mass.max, weights[key][h]);
+      for (int key = lane; key < kThreads; key += kWarpSize)
+        mass.max = fmaxf(mass.max, weights[key][h]);
       mass.max = warp_reduce(mass.max, Larger{});
       const float correction = exp2f(before.max - mass.origin());
       mass.sum = before.sum * correction;
@@ -130,11 +135,12 @@ __global__ __launch_bounds__(kThreads) void attention_kernel(const OPFORGE_GRID_
 }  // namespace
 
 void attention_simt(const AttentionParams& p, const Launch& launch) {
-  const int64_t blocks = int64_t{p.num_tokens} * p.num_kv_heads * ceil_div(p.group, kHeads);
+  const int64_t blocks = int64_t{p.num_tokens} * p.num_kv_heads * ceil_div(int{p.group}, kHeads);
   dispatch_float(p.dtype, [&](auto type) {
     using T = type_of<decltype(type)>;
     using Narrower = std::conditional_t<sizeof(T) == 2, Fp8, T>;
-    launch_grid(p.is_fp8 ? attention_kernel<T, Narrower> : attention_kernel<T, T>, {blocks, kThreads}, launch, p);
+    launch_grid(p.is_fp8 ? attention_kernel<T, Narrower> : attention_kernel<T, T>,
+                {blocks, kThreads}, launch, p);
   });
 }
 

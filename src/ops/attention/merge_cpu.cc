@@ -13,8 +13,8 @@ void merge_states_cpu(const MergeParams& p, const Launch& launch) {
       const T* a = p.out_a.row<T>(row);
       const T* b = p.out_b.row<T>(row);
       transform(p.out.row<T>(row), 0, p.head_dim, [=](int64_t i, auto n) {
-        return (shares.a == 0 ? Vec{} : load(a + i, n) * shares.a) +
-               (shares.b == 0 ? Vec{} : load(b + i, n) * shares.b);
+        return (shares.a == 0 ? Vec{} : load_streaming(a + i, n) * shares.a) +
+               (shares.b == 0 ? Vec{} : load_streaming(b + i, n) * shares.b);
       });
       *p.lse.row<float>(row) = shares.lse;
     });

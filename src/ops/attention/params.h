@@ -56,7 +56,9 @@ struct KeyRange {
   int begin, end;
 
   OPFORGE_INLINE bool has(int key) const { return key >= begin && key < end; }
-  OPFORGE_INLINE bool has_all(int first, int count) const { return first >= begin && first + count <= end; }
+  OPFORGE_INLINE bool has_all(int first, int count) const {
+    return first >= begin && first + count <= end;
+  }
 };
 
 /// The queries of one sequence and KV head form a matrix, whose row query * group + g is query head
@@ -68,12 +70,14 @@ struct RowBlock {
 
 struct AttentionParams {
   DType dtype;
-  bool is_fp8;  ///< The cache.
+  bool is_fp8;   ///< The cache.
   bool aligned;  ///< Every row can be moved in runs of 8 elements.
-  int num_seqs, num_tokens, num_kv_heads, group, head_dim;
+  int num_seqs, num_tokens, num_kv_heads, head_dim;
+  Divisor group;  ///< Query heads per KV head.
   Heads out, lse, q;
   Cache keys, values;
-  int num_blocks, block_size, max_kv_len;
+  int num_blocks, max_kv_len;
+  Divisor block_size;
   Indices block_table, seq_lens;  ///< Absent for packed keys.
   Indices cu_seqlens_q, cu_seqlens_k, kv_starts;
 
@@ -116,13 +120,17 @@ struct AttentionParams {
 
   // Of row r of a block; past its end, of its last row.
   OPFORGE_INLINE int query_of(const RowBlock& b, int r) const {
-    return (b.first_row + least(r, b.rows - 1)) / group;
+    return group.divide(b.first_row + least(r, b.rows - 1));
   }
   OPFORGE_INLINE int head_of(const RowBlock& b, int r) const {
-    return b.kv_head * group + (b.first_row + least(r, b.rows - 1)) % group;
+    return b.kv_head * group + group.remainder(b.first_row + least(r, b.rows - 1));
   }
-  OPFORGE_INLINE int token_of(const RowBlock& b, int r) const { return b.seq.q_begin + query_of(b, r); }
-  OPFORGE_INLINE int position_of(const RowBlock& b, int r) const { return b.seq.position(query_of(b, r)); }
+  OPFORGE_INLINE int token_of(const RowBlock& b, int r) const {
+    return b.seq.q_begin + query_of(b, r);
+  }
+  OPFORGE_INLINE int position_of(const RowBlock& b, int r) const {
+    return b.seq.position(query_of(b, r));
+  }
   template <class T>
   OPFORGE_INLINE T* row_of(const Heads& heads, const RowBlock& b, int r) const {
     return heads.at<T>(token_of(b, r), head_of(b, r));
@@ -138,7 +146,7 @@ struct AttentionParams {
   OPFORGE_INLINE KeyPlace place(const Sequence& s, KeyRange live, int key) const {
     if (!live.has(key)) return {-1, 0};
     if (!block_table.present) return {0, s.kv_base + key};
-    const auto entry = static_cast<int>(static_cast<unsigned>(key) / block_size);
+    const int entry = block_size.divide(key);
     const int64_t block = block_table(s.index, entry);
     return {in_range(block, num_blocks) ? static_cast<int>(block) : -1, key - entry * block_size};
   }
@@ -157,24 +165,26 @@ struct AttentionParams {
 #endif
   template <class Math, class Float>
   OPFORGE_INLINE Float bend(Float s, Float slope, Float distance) const {
-    if (softcap > 0) s = softcap - Math::divide(Float{} + 2 * softcap, 1.0f + Math::exp(s * (2 / softcap)));
+    if (softcap > 0)
+      s = softcap - Math::divide(Float{} + 2 * softcap, 1.0f + Math::exp(s * (2 / softcap)));
     return s - slope * Math::abs(distance);
   }
 
-  /// Ends a row whose weights 2^(logit - mass.max) add up to mass.sum: adds the sink, stores the LSE
-  /// if asked to, and returns what the weighted sum of values is to be multiplied by.
+  /// Ends a row whose weights 2^(logit - mass.max) add up to mass.sum: adds the sink, stores the
+  /// LSE if asked to, and returns what the weighted sum of values is to be multiplied by.
   template <class T>
   OPFORGE_INLINE float finish(int token, int head, Mass mass, bool stores_lse) const {
     const float sink = sinks.data ? sinks.at<T>(head * sinks.row_stride) * kLog2E : -kInfinity;
     Mass all{greatest(mass.max, sink)};
     const float own = exp2f(mass.max - all.origin());
     all.sum = mass.sum * own + exp2f(sink - all.origin());
-    if (stores_lse && lse.data) *lse.at<float>(token, head) = (all.origin() + log2f(all.sum)) * kLn2;
-    return own * all.normalizer() * values.scales(head / group);
+    if (stores_lse && lse.data)
+      *lse.at<float>(token, head) = (all.origin() + log2f(all.sum)) * kLn2;
+    return own * all.normalizer() * values.scales(group.divide(head));
   }
 };
 
-/// The rows of an MMA, and the keys of a step, in the split kernel.
+/// The most rows in one block of the split kernel.
 inline constexpr int kSplitRows = 16;
 
 /// Sequences with few rows are bound by memory, and have their keys split among blocks.
@@ -187,20 +197,21 @@ OPFORGE_INLINE int padded_head_dim(const AttentionParams& p) {
   return p.head_dim <= 64 ? 64 : p.head_dim <= 128 ? 128 : 256;
 }
 
-/// Rows that a worker began and the `more` workers after it went on with.
-struct Unfinished {
+/// Rows that `first_worker` began and the `more` workers after it went on with.
+struct Continued {
   RowBlock block;
-  int more;  ///< 0 for none.
+  int first_worker;
+  int more;  ///< 0 for no such rows.
 };
 
 /// For the short sequences. Each worker can leave two partial results: [0] for rows that an earlier
 /// worker began, and [1] for rows that it began itself.
 struct SplitParams : AttentionParams {
   int num_workers;
-  int max_rows;            ///< Of any block.
-  Unfinished* unfinished;  ///< [num_workers]
-  Mass* masses;            ///< [num_workers, 2, max_rows]
-  float* sums;             ///< [num_workers, 2, max_rows, head_dim]
+  int max_rows;          ///< Of any block.
+  Continued* continued;  ///< [num_workers]: what each went on with.
+  Mass* masses;          ///< [num_workers, 2, max_rows]
+  float* sums;           ///< [num_workers, 2, max_rows, head_dim]
 };
 
 struct TileQueue {
@@ -228,7 +239,7 @@ struct PrefillParams : AttentionParams {
 
 inline constexpr int kSm80PrefillRows = 64;
 inline constexpr int kSm90PrefillRows = 128;
-inline constexpr int kSplitSharedBytes = 96 * 1024;
+inline constexpr int kSplitSharedBytes = 97 * 1024;
 
 struct MergeParams {
   DType dtype;
@@ -247,7 +258,8 @@ struct MergeParams {
     const float weight_a = expf(a - both.origin());
     const float weight_b = expf(b - both.origin());
     both.sum = weight_a + weight_b;
-    return {weight_a * both.normalizer(), weight_b * both.normalizer(), both.origin() + logf(both.sum)};
+    return {weight_a * both.normalizer(), weight_b * both.normalizer(),
+            both.origin() + logf(both.sum)};
   }
 };
 

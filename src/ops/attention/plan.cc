@@ -20,22 +20,33 @@ constexpr PrefillKernel kPrefillKernels[] = {
 
 bool suits_tensor_cores(const AttentionParams& p, const DeviceInfo& device) {
   return device.tier >= Tier::sm80 && device.shared_bytes >= kSplitSharedBytes &&
-         p.dtype != DType::float32 && p.aligned;
+         p.dtype != DType::float32 && p.aligned && p.num_seqs > 0;
 }
 
 SplitParams plan_split(const AttentionParams& p, const DeviceInfo& device, Arena& arena) {
-  const auto num_workers = static_cast<int>(device.num_units * (device.shared_bytes / kSplitSharedBytes));
-  const int max_rows = p.cu_seqlens_q.present ? kSplitRows : std::min(p.group, kSplitRows);
+  const auto num_workers =
+      static_cast<int>(device.num_units * (device.shared_bytes / kSplitSharedBytes));
+  const int max_rows = p.cu_seqlens_q.present ? kSplitRows : std::min<int>(p.group, kSplitRows);
   const size_t rows = size_t{2} * num_workers * max_rows;
-  return {p, num_workers, max_rows, arena.take<Unfinished>(num_workers), arena.take<Mass>(rows),
+  return {p,
+          num_workers,
+          max_rows,
+          arena.take<Continued>(num_workers),
+          arena.take<Mass>(rows),
           arena.take<float>(rows * p.head_dim)};
 }
 
-PrefillParams plan_prefill(const AttentionParams& p, int tile_rows, const DeviceInfo& device, Arena& arena) {
+PrefillParams plan_prefill(const AttentionParams& p, int tile_rows, const DeviceInfo& device,
+                           Arena& arena) {
   const int max_tiles = p.num_tokens * p.group / tile_rows + std::min(p.num_seqs, p.num_tokens / 2);
   // Few heads at once keep their keys in the L2, but the last ones must have work for all.
   const int heads_at_once = std::min(ceil_div(4 * device.num_units, max_tiles + 1), p.num_kv_heads);
-  return {p, tile_rows, max_tiles, heads_at_once, arena.take<RowBlock>(max_tiles), arena.take<TileQueue>(1)};
+  return {p,
+          tile_rows,
+          max_tiles,
+          heads_at_once,
+          arena.take<RowBlock>(max_tiles),
+          arena.take<TileQueue>(1)};
 }
 
 }  // namespace
@@ -50,7 +61,8 @@ void run_attention(const Call& call, const AttentionParams& p) {
   const PrefillKernel& kernel = select_kernel(kPrefillKernels, PrefillParams{}, device);
   call.run([&](Arena& arena) {
     const SplitParams split = plan_split(p, device, arena);
-    const PrefillParams prefill = may_prefill ? plan_prefill(p, kernel.tile_rows, device, arena) : PrefillParams{};
+    const PrefillParams prefill =
+        may_prefill ? plan_prefill(p, kernel.tile_rows, device, arena) : PrefillParams{};
     return [=, &kernel](const Launch& launch) {
       launch_kernel(kSplitKernel, split, launch);
       if (!may_prefill) return;

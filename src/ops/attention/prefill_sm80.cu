@@ -1,7 +1,8 @@
 // The list of work for both prefill kernels, and prefill on NVIDIA cards other than Hopper.
 #include <cub/block/block_scan.cuh>
 
-#include "ops/attention/warp.cuh"
+#include "ops/attention/softmax.cuh"
+#include "ops/attention/tiles.cuh"
 
 namespace opforge {
 namespace {
@@ -46,6 +47,79 @@ __global__ __launch_bounds__(kBuckets) void list_kernel(const __grid_constant__ 
   if (threadIdx.x == 0) *p.queue = {least(total, p.max_tiles), 0};
 }
 
+template <int kKeys, int kDim>
+struct KeysAndValues {
+  HeadTile<kKeys, kDim> keys, values;
+
+  /// A warp loads kCount rows of both, where lane i has looked up row first_row + i.
+  template <int kCount>
+  OPFORGE_DEVICE void load(const AttentionParams& p, int kv_head, int first_row, KeyPlace place) {
+    load_rows<kCount>(keys, first_row, p.keys.at(place, kv_head), p.head_dim, p.is_fp8);
+    load_rows<kCount>(values, first_row, p.values.at(place, kv_head), p.head_dim, p.is_fp8);
+  }
+
+  /// Follows load(), once this thread's copies have landed.
+  template <class T, int kCount>
+  OPFORGE_DEVICE void widen(const AttentionParams& p, int first_row) {
+    if (!p.is_fp8) return;
+    widen_rows<T, kCount>(keys, first_row);
+    widen_rows<T, kCount>(values, first_row);
+  }
+};
+
+/// One row of queries as an MMA's first operand: words[i] is this lane's pair of channels 8i on.
+template <int kWords, class T>
+OPFORGE_DEVICE void load_query(uint32_t (&words)[kWords], const T* row, int head_dim) {
+#pragma unroll
+  for (int i = 0; i < kWords; ++i) {
+    words[i] =
+        8 * i < head_dim ? reinterpret_cast<const uint32_t*>(row)[4 * i + threadIdx.x % 4] : 0;
+  }
+}
+
+/// 16 rows in one warp.
+template <class T, int kDim>
+struct WarpAttention {
+  RunningSoftmax<T> softmax;
+  uint32_t low[kDim / 8], high[kDim / 8];
+  float sums[kDim / 2] = {};
+
+  OPFORGE_DEVICE WarpAttention(const AttentionParams& p, const RowBlock& block, int warp_row)
+      : softmax(p, block, warp_row) {
+    const int row = warp_row + threadIdx.x % 32 / 4;
+    load_query(low, p.row_of<T>(p.q, block, row), p.head_dim);
+    load_query(high, p.row_of<T>(p.q, block, row + 8), p.head_dim);
+  }
+
+  template <int kKeys>
+  OPFORGE_DEVICE void attend(KeysAndValues<kKeys, kDim>& tile, int first_key) {
+    const int row = threadIdx.x % 16, chunk = threadIdx.x % 32 / 16;
+    float s[kKeys / 2] = {};
+#pragma unroll
+    for (int d = 0; d < kDim / 16; ++d) {
+      const uint4 q{low[2 * d], high[2 * d], low[2 * d + 1], high[2 * d + 1]};
+#pragma unroll
+      for (int n = 0; n < kKeys / 16; ++n) {
+        const uint4 k = load_matrices(tile.keys.at(16 * n + row, 2 * d + chunk));
+        mma<T>(&s[8 * n], q, k.x, k.z);
+        mma<T>(&s[8 * n + 4], q, k.y, k.w);
+      }
+    }
+    softmax.weigh(s, first_key);
+    softmax.rescale(sums);
+#pragma unroll
+    for (int n = 0; n < kKeys / 16; ++n) {
+      const uint4 weights = weights_operand<T>(s, n);
+#pragma unroll
+      for (int d = 0; d < kDim / 16; ++d) {
+        const uint4 v = load_transposed(tile.values.at(16 * n + row, 2 * d + chunk));
+        mma<T>(&sums[8 * d], weights, v.x, v.y);
+        mma<T>(&sums[8 * d + 4], weights, v.z, v.w);
+      }
+    }
+  }
+};
+
 constexpr int kWarps = kSm80PrefillRows / 16;
 
 template <int kDim>
@@ -55,7 +129,8 @@ template <int kDim>
 using Stage = KeysAndValues<kKeysPerStep<kDim>, kDim>;
 
 template <class T, int kDim>
-__global__ __launch_bounds__(32 * kWarps) void prefill_kernel(const __grid_constant__ PrefillParams p) {
+__global__ __launch_bounds__(32 *
+                             kWarps) void prefill_kernel(const __grid_constant__ PrefillParams p) {
   constexpr int kKeys = kKeysPerStep<kDim>;
   constexpr int kShare = kKeys / kWarps;
   Stage<kDim>* stages = dynamic_shared<Stage<kDim>>();
@@ -67,11 +142,12 @@ __global__ __launch_bounds__(32 * kWarps) void prefill_kernel(const __grid_const
   const KeyRange seen = p.seen_by_any(block);
   const KeySteps steps = steps_over<kKeys>(seen);
   const auto look_up = [&](int step) {
-    return p.place(block.seq, seen, (steps.first + step) * kKeys + warp * kShare + threadIdx.x % kShare);
+    return p.place(block.seq, seen,
+                   (steps.first + step) * kKeys + warp * kShare + threadIdx.x % kShare);
   };
   KeyPlace place = look_up(0);
   const auto fetch = [&](int step) {
-    stages[step % 2].template load<T, kShare>(p, block.kv_head, warp * kShare, place);
+    stages[step % 2].template load<kShare>(p, block.kv_head, warp * kShare, place);
     commit_copies();
     place = look_up(step + 1);
   };
@@ -80,6 +156,7 @@ __global__ __launch_bounds__(32 * kWarps) void prefill_kernel(const __grid_const
   WarpAttention<T, kDim> attention(p, block, 16 * warp);
   for (int step = 0; step < steps.count; ++step) {
     await_copies<0>();
+    stages[step % 2].template widen<T, kShare>(p, warp * kShare);
     __syncthreads();
     if (step + 1 < steps.count) fetch(step + 1);
     attention.attend(stages[step % 2], (steps.first + step) * kKeys);
@@ -96,7 +173,8 @@ void list_query_tiles_sm80(const PrefillParams& p, const Launch& launch) {
 void attention_prefill_sm80(const PrefillParams& p, const Launch& launch) {
   dispatch_heads(p, [&](auto type, auto dim) {
     launch_grid(prefill_kernel<type_of<decltype(type)>, dim>,
-                {int64_t{p.max_tiles} * p.num_kv_heads, 32 * kWarps, 2 * sizeof(Stage<dim>)}, launch, p);
+                {int64_t{p.max_tiles} * p.num_kv_heads, 32 * kWarps, 2 * sizeof(Stage<dim>)},
+                launch, p);
   });
 }
 

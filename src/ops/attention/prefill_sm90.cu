@@ -49,7 +49,8 @@ class Producer {
   static constexpr int kKeys = Tile::kKeys, kShare = kKeys / 4;
 
  public:
-  OPFORGE_DEVICE Producer(const HopperParams& p, typename Tile::Shared& shared) : p_(p), shared_(shared) {}
+  OPFORGE_DEVICE Producer(const HopperParams& p, typename Tile::Shared& shared)
+      : p_(p), shared_(shared) {}
 
   OPFORGE_DEVICE void run() {
     const int count = p_.queue->count;
@@ -66,10 +67,13 @@ class Producer {
         const int first_key = (steps.first + step) * kKeys;
         const bool by_tma = p_.box_rows > 0 && live.has_all(first_key, kKeys);
         const int row = by_tma ? (lane() * 4 + warp()) * p_.box_rows : warp() * kShare + lane();
-        const KeyPlace place = row < kKeys ? p_.place(block.seq, live, first_key + row) : KeyPlace{-1, 0};
-        load(shared_.key_pipeline, shared_.keys[at_.stage], p_.keys, p_.key_map, by_tma, row, place, block.kv_head);
+        const KeyPlace place =
+            row < kKeys ? p_.place(block.seq, live, first_key + row) : KeyPlace{-1, 0};
+        load(shared_.key_pipeline, shared_.keys[at_.stage], p_.keys, p_.key_map, by_tma, row, place,
+             block.kv_head);
         if (step == 0) load_queries(block);
-        load(shared_.value_pipeline, shared_.values[at_.stage], p_.values, p_.value_map, by_tma, row, place, block.kv_head);
+        load(shared_.value_pipeline, shared_.values[at_.stage], p_.values, p_.value_map, by_tma,
+             row, place, block.kv_head);
       }
       if (threadIdx.x == 0) shared_.tickets[turn] = gridDim.x + atomicAdd(&p_.queue->taken, 1);
       sync_warpgroup(0);
@@ -90,14 +94,15 @@ class Producer {
       shared_.block = block;
       shared_.q_pipeline.expect(q_at_, 0);
     }
-    load_rows<T, 32>(shared_.q, warp() * 32, source, p_.head_dim, false);
+    load_rows<32>(shared_.q, warp() * 32, source, p_.head_dim, false);
     shared_.q_pipeline.arrive_after_copies(q_at_);
     q_at_.advance();
   }
 
   /// Every thread arrives once, whichever way the tile comes. This one has looked up `row`.
-  OPFORGE_DEVICE void load(Pipeline<Tile::kStages>& pipeline, typename Tile::Keys& tile, const Cache& cache,
-                           const CUtensorMap& map, bool by_tma, int row, KeyPlace place, int head) {
+  OPFORGE_DEVICE void load(Pipeline<Tile::kStages>& pipeline, typename Tile::Keys& tile,
+                           const Cache& cache, const CUtensorMap& map, bool by_tma, int row,
+                           KeyPlace place, int head) {
     pipeline.await_empty(at_);
     if (by_tma) {
       uint64_t* barrier = pipeline.expect(at_, row < kKeys ? p_.box_rows * Tile::kDim * 2 : 0);
@@ -111,8 +116,10 @@ class Producer {
       __syncwarp();
       return;
     }
-    load_rows<T, kShare>(tile, warp() * kShare, cache.at(place, head), p_.head_dim, p_.is_fp8);
+    load_rows<kShare>(tile, warp() * kShare, cache.at(place, head), p_.head_dim, p_.is_fp8);
     if (p_.is_fp8) {
+      await_all_copies();
+      widen_rows<T, kShare>(tile, warp() * kShare);
       cutlass::arch::fence_view_async_shared();
       pipeline.expect(at_, 0);
     } else {
@@ -200,7 +207,9 @@ class Consumer {
     cute::warpgroup_arrive();
 #pragma unroll
     for (int d = 0; d < kDim / 16; ++d) {
-      const auto along = [&](int rows) { return d / 4 * (rows / 16) * kNext16Rows + d % 4 * kNext16Columns; };
+      const auto along = [&](int rows) {
+        return d / 4 * (rows / 16) * kNext16Rows + d % 4 * kNext16Columns;
+      };
       wgmma<T, kKeys, false>(s, q + along(kSm90PrefillRows), keys + along(kKeys), d > 0);
     }
     cute::warpgroup_commit_batch();
@@ -212,13 +221,18 @@ class Consumer {
     shared_.value_pipeline.await_full(value_at_);
     cute::warpgroup_arrive();
 #pragma unroll
-    for (int n = 0; n < kKeys / 16; ++n) wgmma_from_registers<T>(sums, weights[n], values + n * kNext16Rows);
+    for (int n = 0; n < kKeys / 16; ++n)
+      wgmma_from_registers<T>(sums, weights[n], values + n * kNext16Rows);
     cute::warpgroup_commit_batch();
   }
 
   // Barriers 0 and 1 are the block's and the producer's.
-  OPFORGE_DEVICE void await_turn() const { asm volatile("bar.sync %0, 256;" ::"r"(2 + index_) : "memory"); }
-  OPFORGE_DEVICE void pass_turn() const { asm volatile("bar.arrive %0, 256;" ::"r"(3 - index_) : "memory"); }
+  OPFORGE_DEVICE void await_turn() const {
+    asm volatile("bar.sync %0, 256;" ::"r"(2 + index_) : "memory");
+  }
+  OPFORGE_DEVICE void pass_turn() const {
+    asm volatile("bar.arrive %0, 256;" ::"r"(3 - index_) : "memory");
+  }
 
   const HopperParams& p_;
   typename Tile::Shared& shared_;
@@ -227,7 +241,8 @@ class Consumer {
 };
 
 template <class T, class Tile>
-__global__ __launch_bounds__(kThreads, 1) void prefill_kernel(const __grid_constant__ HopperParams p) {
+__global__ __launch_bounds__(kThreads,
+                             1) void prefill_kernel(const __grid_constant__ HopperParams p) {
   auto& shared = *dynamic_shared<typename Tile::Shared>();
   const int warpgroup = shuffle(threadIdx.x / kWarpgroup, 0);
   if (threadIdx.x == 0) {
@@ -249,24 +264,30 @@ __global__ __launch_bounds__(kThreads, 1) void prefill_kernel(const __grid_const
 
 HopperParams describe_to_tma(const PrefillParams& p, int keys_per_step) {
   const auto steps_suit = [&](const Cache& c) {
-    const auto suits = [](int64_t bytes, int size) { return size == 1 || (bytes > 0 && bytes < int64_t{1} << 40); };
-    return suits(c.row_bytes, p.block_size) && suits(c.head_bytes, p.num_kv_heads) && suits(c.block_bytes, p.num_blocks);
+    const auto suits = [](int64_t bytes, int size) {
+      return size == 1 || (bytes > 0 && bytes < int64_t{1} << 40);
+    };
+    return suits(c.row_bytes, p.block_size) && suits(c.head_bytes, p.num_kv_heads) &&
+           suits(c.block_bytes, p.num_blocks);
   };
   HopperParams params{p};
-  if (p.is_fp8 || p.num_blocks == 0 || p.max_kv_len < keys_per_step || !steps_suit(p.keys) || !steps_suit(p.values)) {
+  if (p.is_fp8 || p.num_blocks == 0 || p.max_kv_len < keys_per_step || !steps_suit(p.keys) ||
+      !steps_suit(p.values)) {
     return params;
   }
   // No box may cross the end of a block.
   if (p.max_kv_len == p.block_size) {
     params.box_rows = keys_per_step;
-  } else if (const int common = std::gcd(p.block_size, keys_per_step); common % 8 == 0) {
+  } else if (const int common = std::gcd(int{p.block_size}, keys_per_step); common % 8 == 0) {
     params.box_rows = common;
   } else {
     return params;
   }
   const auto map = [&](const Cache& c) {
-    return make_tensor_map(c.data, {{p.head_dim, 1, 64}, {p.block_size, c.row_bytes / 2, params.box_rows},
-                                    {p.num_kv_heads, c.head_bytes / 2, 1}, {p.num_blocks, c.block_bytes / 2, 1}});
+    return make_tensor_map(c.data, {{p.head_dim, 1, 64},
+                                    {p.block_size, c.row_bytes / 2, params.box_rows},
+                                    {p.num_kv_heads, c.head_bytes / 2, 1},
+                                    {p.num_blocks, c.block_bytes / 2, 1}});
   };
   params.key_map = map(p.keys);
   params.value_map = map(p.values);
@@ -276,11 +297,13 @@ HopperParams describe_to_tma(const PrefillParams& p, int keys_per_step) {
 }  // namespace
 
 void attention_prefill_sm90(const PrefillParams& p, const Launch& launch) {
-  const int64_t blocks = least<int64_t>(int64_t{p.max_tiles} * p.num_kv_heads, launch.device.num_units);
+  const int64_t blocks =
+      least<int64_t>(int64_t{p.max_tiles} * p.num_kv_heads, launch.device.num_units);
   dispatch_heads(p, [&](auto type, auto dim) {
     using Tile = Tiling<dim>;
-    launch_grid(prefill_kernel<type_of<decltype(type)>, Tile>, {blocks, kThreads, sizeof(typename Tile::Shared)},
-                launch, describe_to_tma(p, Tile::kKeys));
+    launch_grid(prefill_kernel<type_of<decltype(type)>, Tile>,
+                {blocks, kThreads, sizeof(typename Tile::Shared)}, launch,
+                describe_to_tma(p, Tile::kKeys));
   });
 }
 

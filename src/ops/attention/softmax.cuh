@@ -13,7 +13,10 @@ class RunningSoftmax {
  public:
   /// `warp_row` is the first of the warp's 16 rows in `block`.
   OPFORGE_DEVICE RunningSoftmax(const AttentionParams& p, const RowBlock& block, int warp_row)
-      : p_(p), block_(block), row_(warp_row + threadIdx.x % 32 / 4), unmasked_(p.seen_by_all(block)),
+      : p_(p),
+        block_(block),
+        row_(warp_row + threadIdx.x % 32 / 4),
+        unmasked_(p.seen_by_all(block)),
         scale_(p.scale * p.keys.scales(block.kv_head)) {}
 
   /// Turns the products with keys from `first_key` into weights.
@@ -34,14 +37,17 @@ class RunningSoftmax {
       const float before = masses_[h].max;
       masses_[h].max = fmaxf(before, simt::warp_reduce(max, simt::Larger{}, 4) * scale);
       corrections_[h] = simt::fast_exp2(before - masses_[h].origin());
-      masses_[h].sum *= corrections_[h];
     }
     const float origins[2] = {masses_[0].origin(), masses_[1].origin()};
+    // Added one by one to a large running sum, small weights would be lost.
+    float added[2] = {};
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       s[i] = simt::fast_exp2(fmaf(s[i], scale, -origins[i / 2 % 2]));
-      masses_[i / 2 % 2].sum += s[i];
+      added[i / 2 % 2] += s[i];
     }
+#pragma unroll
+    for (int h = 0; h < 2; ++h) masses_[h].sum = fmaf(masses_[h].sum, corrections_[h], added[h]);
   }
 
   /// Brings sums of earlier values to the origin of the latest weights.
@@ -50,6 +56,9 @@ class RunningSoftmax {
 #pragma unroll
     for (int i = 0; i < N; ++i) sums[i] *= corrections_[i / 2 % 2];
   }
+
+  /// What rescale() multiplies the thread's row h by.
+  OPFORGE_DEVICE float correction(int h) const { return corrections_[h]; }
 
   /// Of the thread's row h. The whole warp must call it.
   OPFORGE_DEVICE Mass mass(int h) const {
@@ -128,7 +137,7 @@ class RunningSoftmax {
   }
 
   const AttentionParams& p_;
-  RowBlock block_;
+  const RowBlock& block_;
   int row_;
   KeyRange unmasked_;
   float scale_;

@@ -1,7 +1,7 @@
-// Decode, and other short sequences. All their keys, for every head, are laid end to end and cut
-// into equal shares, one per worker; so the balance follows the lengths on the device. A second
-// launch merges, in a fixed order, the rows that were cut.
-#include "ops/attention/warp.cuh"
+// Decode, and other short sequences. Workers take equal shares of the keys, and a second launch
+// merges, in a fixed order, the rows that were cut.
+#include "ops/attention/softmax.cuh"
+#include "ops/attention/split_schedule.cuh"
 
 namespace opforge {
 namespace {
@@ -9,96 +9,63 @@ namespace {
 using namespace simt;
 using namespace sm80;
 
-constexpr int kKeys = 16;  ///< In one step of one warp, which is the unit of work.
-constexpr int kStages = 3;
+// A warp's instructions are mostly waits, so the kernel
+// has as many warps as shared memory can feed, each with few registers and one step in flight.
+constexpr int kWarps = 6;
+constexpr int kWarpRows = 8;  ///< Blocks with more rows have two teams of warps, on the same keys.
 
 template <int kDim>
-struct Worker {
-  using Stage = KeysAndValues<kKeys, kDim>;
+constexpr int kKeysPerStep = kDim > 128 ? 16 : 32;
 
-  /// A warp's own ring of stages, which afterwards holds its results.
-  union Memory {
-    Memory() = delete;
-    Stage stages[kStages];
-    struct {
-      float sums[kSplitRows][kDim + 8];
-      Mass masses[kSplitRows];
-    } results;
-  };
-
-  static constexpr int kWarps = kSplitSharedBytes / sizeof(Memory);
-  /// What starting on new rows costs, in steps.
-  static constexpr int kStartCost = 2 * kWarps;
-  /// Below this, another worker adds more merging than it saves.
-  static constexpr int kLeastShare = 2 * kWarps;
+/// A warp's own keys and values, and afterwards its results.
+template <int kDim>
+union Memory {
+  Memory() = delete;
+  struct {
+    HeadTile<kKeysPerStep<kDim>, kDim> keys, values;
+  } step;
+  struct {
+    float sums[kWarpRows][kDim + 4];
+    Mass masses[kWarpRows];
+  } results;
 };
 
-/// A short sequence's work: `blocks` row blocks of `length` units each.
-struct Load {
-  Sequence seq;
-  KeyRange live;
-  KeySteps steps;
-  int blocks, length;
+OPFORGE_DEVICE int teams_for(const RowBlock& block) { return block.rows > kWarpRows ? 2 : 1; }
 
-  OPFORGE_DEVICE Load(const AttentionParams& p, int index, int start_cost)
-      : seq(p.sequence(index)), live(p.live_keys(seq)), steps(steps_over<kKeys>(live)),
-        blocks(is_short(p, seq) ? p.num_kv_heads * ceil_div(seq.q_len * p.group, kSplitRows) : 0),
-        length(start_cost + steps.count) {}
-
-  OPFORGE_DEVICE int64_t units() const { return int64_t{blocks} * length; }
-
-  OPFORGE_DEVICE RowBlock block(const AttentionParams& p, int index) const {
-    const int rows = seq.q_len * p.group;
-    const int per_head = ceil_div(rows, kSplitRows);
-    const int first_row = index % per_head * kSplitRows;
-    return {seq, index / per_head, first_row, least(kSplitRows, rows - first_row)};
-  }
+template <int kDim>
+struct Shared {
+  Memory<kDim> warps[kWarps];
+  Place place;
 };
 
-/// This worker's units, counted from the start of sequence `first_seq`.
-struct Share {
-  int first_seq;
-  int64_t begin, end, size;
-};
-
-/// Every warp works this out for itself, each lane adding up a run of the sequences.
-template <class W>
-OPFORGE_DEVICE Share find_share(const SplitParams& p) {
-  const int lane = threadIdx.x % 32;
-  const int run = ceil_div(p.num_seqs, 32);
-  int64_t own = 0;
-#pragma unroll 2
-  for (int i = lane * run; i < least((lane + 1) * run, p.num_seqs); ++i) {
-    own += Load(p, i, W::kStartCost).units();
-  }
-  int64_t through = own;
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const int64_t earlier = __shfl_up_sync(kAllLanes, through, distance);
-    if (lane >= distance) through += earlier;
-  }
-  const int64_t total = shuffle(through, 31);
-  const int64_t size = greatest<int64_t>(quotient(total + p.num_workers - 1, p.num_workers), W::kLeastShare);
-  const int64_t begin = blockIdx.x * size;
-  if (begin >= total) return {};
-  const int owner = first_lane(ballot(through > begin));
-  const int64_t skipped = shuffle(through - own, owner);
-  return {owner * run, begin - skipped, least(begin + size, total) - skipped, size};
-}
+static_assert(sizeof(Shared<kMaxHeadDim>) == kSplitSharedBytes);
 
 /// A weighted sum of four channels, that other such sums can be added to.
 struct Partial {
   Mass mass;
   Pack<float, 4> sums{};
 
-  OPFORGE_DEVICE void add(const Partial& other) {
-    const float before = mass.max;
-    mass.max = fmaxf(before, other.mass.max);
-    const float own = fast_exp2(before - mass.origin());
-    const float theirs = fast_exp2(other.mass.max - mass.origin());
-    mass.sum = mass.sum * own + other.mass.sum * theirs;
+  /// Of `parts` over the lanes that are a multiple of `spacing` apart.
+  template <int kCount>
+  static OPFORGE_DEVICE Partial sum_of(const Partial (&parts)[kCount], int spacing = 32) {
+    Partial total;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) sums[i] = sums[i] * own + other.sums[i] * theirs;
+    for (const Partial& part : parts) total.mass.max = fmaxf(total.mass.max, part.mass.max);
+    for (int d = spacing; d < 32; d *= 2)
+      total.mass.max = fmaxf(total.mass.max, shuffle_xor(total.mass.max, d));
+#pragma unroll
+    for (const Partial& part : parts) {
+      const float weight = fast_exp2(part.mass.max - total.mass.origin());
+      total.mass.sum += part.mass.sum * weight;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) total.sums[i] += part.sums[i] * weight;
+    }
+    for (int d = spacing; d < 32; d *= 2) {
+      total.mass.sum += shuffle_xor(total.mass.sum, d);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) total.sums[i] += shuffle_xor(total.sums[i], d);
+    }
+    return total;
   }
 
   template <class T>
@@ -111,112 +78,156 @@ struct Partial {
   }
 };
 
-OPFORGE_DEVICE int64_t partial_row(const SplitParams& p, int worker, bool began, int row) {
+OPFORGE_DEVICE int partial_row(const SplitParams& p, int worker, bool began, int row) {
   return (worker * 2 + began) * p.max_rows + row;
 }
 
 /// Takes `block` through steps [begin, end), the warps in turn, and leaves each warp's results.
+/// The next keys load while the values are in use, and the next values while the keys are.
 template <class T, int kDim>
-OPFORGE_DEVICE void attend(const SplitParams& p, const RowBlock& block, KeyRange live, int begin, int end) {
-  using W = Worker<kDim>;
+OPFORGE_DEVICE void attend(const SplitParams& p, const RowBlock& block, const KeyRange& live,
+                           int begin, int end) {
+  constexpr int kKeys = kKeysPerStep<kDim>;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  auto& memory = dynamic_shared<typename W::Memory>()[warp];
-  const int count = ceil_div(greatest(end - begin - warp, 0), W::kWarps);
-  const auto first_key = [&](int i) { return (begin + warp + i * W::kWarps) * kKeys; };
-  const auto look_up = [&](int i) { return p.place(block.seq, live, first_key(i) + lane % kKeys); };
+  const bool paired = teams_for(block) == 2;
+  const int first_row = paired ? warp % 2 * kWarpRows : 0;
+  const int stride = paired ? kWarps / 2 : kWarps;
+  auto& memory = dynamic_shared<Shared<kDim>>()->warps[warp];
+  auto& [keys, values] = memory.step;
 
-  // The block table is read one turn of the ring ahead of the keys.
-  KeyPlace places[kStages - 1];
-#pragma unroll
-  for (int i = 0; i < kStages - 1; ++i) places[i] = look_up(i);
-  WarpAttention<T, kDim> attention(p, block, 0);
-#pragma unroll 1
-  for (int i = 1 - kStages; i < count; ++i) {
-    const int ahead = i + kStages - 1;
+  int step = begin + (paired ? warp / 2 : warp);
+  const auto look_up = [&](int at) {
+    return at < end ? p.place(block.seq, live, at * kKeys + lane % kKeys) : KeyPlace{-1, 0};
+  };
+  const auto fetch = [&](auto& tile, const Cache& cache, KeyPlace place, int at) {
     __syncwarp();
-    if (ahead < count) memory.stages[ahead % kStages].template load<T, kKeys>(p, block.kv_head, 0, places[0]);
+    if (at < end) load_rows<kKeys>(tile, 0, cache.at(place, block.kv_head), p.head_dim, p.is_fp8);
     commit_copies();
-    places[0] = places[1];
-    if (ahead + 2 < count) places[1] = look_up(ahead + 2);
-    if (i < 0) continue;
-    await_copies<kStages - 1>();
+  };
+  const auto await = [&](auto& tile) {
+    await_copies<1>();
+    if (p.is_fp8) widen_rows<T, kKeys>(tile, 0);
     __syncwarp();
-    attention.attend(memory.stages[i % kStages], first_key(i));
+  };
+
+  KeyPlace place = look_up(step);
+  fetch(keys, p.keys, place, step);
+  fetch(values, p.values, place, step);
+  // A sum over channels may take them in any order, so a lane takes 8 consecutive ones at a time.
+  const auto chunk_of = [&](int i) { return i / 2 * 8 + lane % 4 * 2 + i % 2; };
+  const auto* query = reinterpret_cast<const uint4*>(p.row_of<T>(p.q, block, first_row + lane / 4));
+  uint4 q[kDim / 32];
+#pragma unroll
+  for (int i = 0; i < kDim / 32; ++i)
+    q[i] = chunk_of(i) * 8 < p.head_dim ? query[chunk_of(i)] : uint4{};
+  RunningSoftmax<T> softmax(p, block, first_row);
+  // Transposed, since the MMA's narrow side fits the rows: [channel][row].
+  float4 sums[kDim / 16] = {};
+  const int row = lane % 16, chunk = lane / 16;
+#pragma unroll 1
+  for (; step < end; step += stride) {
+    place = look_up(step + stride);
+    await(keys);
+    // Half of a query's channels are in the MMA's upper 8 rows, and half in its lower 8.
+    float4 upper[kKeys / 8] = {}, lower[kKeys / 8] = {};
+#pragma unroll
+    for (int i = 0; i < kDim / 32; ++i) {
+#pragma unroll
+      for (int n = 0; n < kKeys / 8; ++n) {
+        const uint4 k = *keys.slabs[i / 2].at(8 * n + lane / 4, chunk_of(i) % 8);
+        mma<T>(upper[n], q[i], k.x, k.z);
+        mma<T>(lower[n], q[i], k.y, k.w);
+      }
+    }
+    float s[kKeys / 2] = {};
+#pragma unroll
+    for (int n = 0; n < kKeys / 8; ++n) {
+      s[4 * n] = upper[n].x + lower[n].z;
+      s[4 * n + 1] = upper[n].y + lower[n].w;
+    }
+    fetch(keys, p.keys, place, step + stride);
+    softmax.weigh(s, step * kKeys);
+    const float even = shuffle(softmax.correction(0), lane % 4 * 8);
+    const float odd = shuffle(softmax.correction(0), lane % 4 * 8 + 4);
+
+    await(values);
+#pragma unroll
+    for (int d = 0; d < kDim / 16; ++d) {
+      sums[d] = {sums[d].x * even, sums[d].y * odd, sums[d].z * even, sums[d].w * odd};
+#pragma unroll
+      for (int n = 0; n < kKeys / 16; ++n) {
+        const uint4 weights = weights_operand<T>(s, n);
+        const uint4 v = load_transposed(values.at(16 * n + row, 2 * d + chunk));
+        mma<T>(sums[d], {v.x, v.z, v.y, v.w}, weights.x, weights.z);
+      }
+    }
+    fetch(values, p.values, place, step + stride);
   }
   __syncwarp();
 
+  const Mass mass = softmax.mass(0);
+  if (lane % 4 == 0) memory.results.masses[lane / 4] = mass;
+  float* to = &memory.results.sums[lane % 4 * 2][lane / 4];
 #pragma unroll
-  for (int h = 0; h < 2; ++h) {
-    const int row = lane / 4 + 8 * h;
-    const Mass mass = attention.softmax.mass(h);
-    if (row >= block.rows) continue;
-    if (lane % 4 == 0) memory.results.masses[row] = mass;
-#pragma unroll
-    for (int j = 0; j < kDim / 8; ++j) {
-      *reinterpret_cast<float2*>(&memory.results.sums[row][8 * j + lane % 4 * 2]) = {
-          attention.sums[4 * j + 2 * h], attention.sums[4 * j + 2 * h + 1]};
-    }
+  for (int d = 0; d < kDim; d += 16) {
+    const float4 sum = sums[d / 16];
+    to[d] = sum.x, to[d + 8] = sum.z;
+    to[kDim + 4 + d] = sum.y, to[kDim + 4 + d + 8] = sum.w;
   }
 }
 
 /// Adds up the warps' results, into the output if they cover all keys, or else into the workspace.
 template <class T, int kDim>
 OPFORGE_DEVICE void hand_over(const SplitParams& p, const RowBlock& block, bool began, bool ended) {
-  using W = Worker<kDim>;
-  const auto* memories = dynamic_shared<typename W::Memory>();
-#pragma unroll 2
-  for (int i = threadIdx.x * 4; i < block.rows * kDim; i += W::kWarps * 32 * 4) {
+  const auto* memories = dynamic_shared<Shared<kDim>>()->warps;
+#pragma unroll 3
+  for (int i = threadIdx.x * 4; i < block.rows * kDim; i += kWarps * 32 * 4) {
     const int row = i / kDim, column = i % kDim;
     if (column >= p.head_dim) continue;
-    Partial total;
+    Partial parts[kWarps];
 #pragma unroll
-    for (int warp = 0; warp < W::kWarps; ++warp) {
+    for (int warp = 0; warp < kWarps; ++warp) {
       const auto& results = memories[warp].results;
-      total.add({results.masses[row], load<4>(&results.sums[row][column])});
+      const int r = row % kWarpRows;
+      if (teams_for(block) == 1 || warp % 2 == row / kWarpRows) {
+        parts[warp] = {results.masses[r], load<4>(&results.sums[r][column])};
+      }
     }
+    Partial total = Partial::sum_of(parts);
     if (began && ended) {
       total.write<T>(p, block, row, column);
     } else {
-      const int64_t to = partial_row(p, blockIdx.x, began, row);
+      const int to = partial_row(p, blockIdx.x, began, row);
       store(p.sums + to * p.head_dim + column, total.sums);
       if (column == 0) p.masses[to] = total.mass;
     }
   }
 }
 
+/// Two of these blocks and one of merge_kernel fill the registers of a multiprocessor.
 template <class T, int kDim>
-__global__ __launch_bounds__(32 * Worker<kDim>::kWarps, 2) void split_kernel(const __grid_constant__ SplitParams p) {
-  using W = Worker<kDim>;
+__global__ __maxnreg__(152) void split_kernel(const __grid_constant__ SplitParams p) {
+  Place& place = dynamic_shared<Shared<kDim>>()->place;
   await_predecessor();
-  if (threadIdx.x == 0) p.unfinished[blockIdx.x].more = 0;
-
-  Share share = find_share<W>(p);
-  for (int index = share.first_seq; share.end > 0; ++index) {
-    const Load load(p, index, W::kStartCost);
-    for (int64_t at = greatest<int64_t>(share.begin, 0); at < least(share.end, load.units());) {
-      const auto which = static_cast<int>(quotient(at, load.length));
-      const int64_t start = int64_t{which} * load.length;
-      const auto from = static_cast<int>(at - start);
-      const auto to = static_cast<int>(least<int64_t>(share.end - start, load.length));
-      const RowBlock block = load.block(p, which);
-      const int first_step = load.steps.first - W::kStartCost;
-      attend<T, kDim>(p, block, load.live, first_step + greatest(from, int{W::kStartCost}), first_step + to);
-      __syncthreads();
-      hand_over<T, kDim>(p, block, from == 0, to == load.length);
-      if (from == 0 && to < load.length && threadIdx.x == 0) {
-        p.unfinished[blockIdx.x] = {block, static_cast<int>(quotient(load.length - to + share.size - 1, share.size))};
-      }
-      __syncthreads();
-      at = start + to;
-    }
-    share.begin -= load.units();
-    share.end -= load.units();
+  if (threadIdx.x < 32) place.start<kKeysPerStep<kDim>>(p);
+  __syncthreads();
+  // The last warp is the one most often without a step.
+  if (threadIdx.x == blockDim.x - 1) {
+    p.continued[blockIdx.x] = !place.idle && place.from > 0 ? place.continued() : Continued{};
+  }
+  while (!place.idle) {
+    attend<T, kDim>(p, place.block, place.live, place.first_step, place.end_step);
+    __syncthreads();
+    hand_over<T, kDim>(p, place.block, place.from == 0, place.to == place.length);
+    if (place.begin == place.end) return;
+    __syncthreads();
+    if (threadIdx.x == 0) place.advance<kKeysPerStep<kDim>>(p);
+    __syncthreads();
   }
 }
 
 constexpr int kMergeThreads = 128;
-constexpr int kMergeChannels = 32;
-constexpr int kInFlight = 8;
+constexpr int kInFlight = 5;  ///< Partial results that a thread loads at once.
 
 /// Tokens before the first sequence and after the last are padding.
 template <class T>
@@ -232,41 +243,50 @@ OPFORGE_DEVICE void clear_padding(const SplitParams& p) {
   }
 }
 
-/// A block takes some channels of what one worker left unfinished: a warp per row, and within it
-/// several lanes for each pack of channels, which share the partial results.
+/// The workers that went on with some rows also share their merging, a block for each. Consecutive
+/// threads take consecutive packs of channels; the fewer packs a block has, the more threads share
+/// each one's partial results.
 template <class T>
-__global__ __launch_bounds__(kMergeThreads) void merge_kernel(const __grid_constant__ SplitParams p) {
-  constexpr int kPacks = kMergeChannels / 4;
-  const int across = ceil_div(p.head_dim, kMergeChannels);
-  const int worker = blockIdx.x / across;
-  const int lane = threadIdx.x % 32;
-  const int column = blockIdx.x % across * kMergeChannels + lane % kPacks * 4;
+__global__ __maxnreg__(56) void merge_kernel(const __grid_constant__ SplitParams p) {
+  constexpr int kMergeWarps = kMergeThreads / 32;
+  auto* exchange = dynamic_shared<Partial>();
   await_predecessor();
-  const Unfinished work = p.unfinished[worker];
+  const Continued work = p.continued[blockIdx.x];
   if (p.cu_seqlens_q.present) clear_padding<T>(p);
   if (work.more == 0) return;
 
-  for (int row = threadIdx.x / 32; row < work.block.rows; row += kMergeThreads / 32) {
-    Partial total;
-    for (int first = lane / kPacks; first <= work.more && column < p.head_dim; first += kInFlight * 32 / kPacks) {
-      Partial parts[kInFlight];
+  const int packs_per_row = p.head_dim / 4;
+  const int share = round_up(ceil_div(work.block.rows * packs_per_row, work.more), 4);
+  const int begin = (blockIdx.x - work.first_worker - 1) * share;
+  const int end = least(begin + share, work.block.rows * packs_per_row);
+  const int bits = 32 - __clz(least(share, +kMergeThreads) - 1);
+  const int packs = 1 << bits;
+  for (int first = begin; first < end; first += packs) {
+    const int pack = first + (threadIdx.x & (packs - 1));
+    const int row = pack / packs_per_row, column = pack % packs_per_row * 4;
+    Partial own[1];
+    for (int next = threadIdx.x >> bits; next <= work.more && pack < end;) {
+      Partial parts[1 + kInFlight] = {own[0]};
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const int next = first + i * 32 / kPacks;
-        const int64_t from = partial_row(p, worker + next, next == 0, row);
-        if (next <= work.more) parts[i] = {p.masses[from], load<4>(p.sums + from * p.head_dim + column)};
+      for (int i = 1; i <= kInFlight; ++i, next += kMergeThreads >> bits) {
+        const int from = partial_row(p, work.first_worker + next, next == 0, row);
+        if (next <= work.more)
+          parts[i] = {p.masses[from], load<4>(p.sums + from * p.head_dim + column)};
       }
-#pragma unroll
-      for (const Partial& part : parts) total.add(part);
+      own[0] = Partial::sum_of(parts);
     }
+    exchange[threadIdx.x] = Partial::sum_of(own, packs);
+    __syncthreads();
+    if (threadIdx.x < packs && pack < end) {
+      Partial parts[kMergeWarps];
 #pragma unroll
-    for (int distance = kPacks; distance < 32; distance *= 2) {
-      Partial other{{shuffle_xor(total.mass.max, distance), shuffle_xor(total.mass.sum, distance)}};
-#pragma unroll
-      for (int i = 0; i < 4; ++i) other.sums[i] = shuffle_xor(total.sums[i], distance);
-      total.add(other);
+      for (int i = 0; i < kMergeWarps; ++i) {
+        const int thread = threadIdx.x + i * greatest(packs, 32);
+        if (thread < kMergeThreads) parts[i] = exchange[thread];
+      }
+      Partial::sum_of(parts).write<T>(p, work.block, row, column);
     }
-    if (lane < kPacks && column < p.head_dim) total.write<T>(p, work.block, row, column);
+    __syncthreads();
   }
 }
 
@@ -275,8 +295,9 @@ __global__ __launch_bounds__(kMergeThreads) void merge_kernel(const __grid_const
 void attention_split_sm80(const SplitParams& p, const Launch& launch) {
   dispatch_heads(p, [&](auto type, auto dim) {
     using T = type_of<decltype(type)>;
-    launch_grid(split_kernel<T, dim>, {p.num_workers, 32 * Worker<dim>::kWarps, kSplitSharedBytes}, launch, p);
-    launch_grid(merge_kernel<T>, {int64_t{p.num_workers} * ceil_div(p.head_dim, kMergeChannels), kMergeThreads}, launch, p);
+    launch_grid(split_kernel<T, dim>, {p.num_workers, 32 * kWarps, sizeof(Shared<dim>)}, launch, p);
+    launch_grid(merge_kernel<T>, {p.num_workers, kMergeThreads, sizeof(Partial) * kMergeThreads},
+                launch, p);
   });
 }
 

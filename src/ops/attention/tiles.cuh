@@ -16,44 +16,47 @@ struct HeadTile {
   OPFORGE_DEVICE uint4* at(int row, int chunk) { return slabs[chunk / 8].at(row, chunk % 8); }
 };
 
-/// A warp fills kCount rows from `first_row`. Lane i gives the source of row i, or null for zeros.
-/// 16-bit rows are copied asynchronously; e4m3 rows are widened, and done on return.
-template <class T, int kCount, int kRows, int kDim>
-OPFORGE_DEVICE void load_rows(HeadTile<kRows, kDim>& tile, int first_row, const void* source,
-                              int head_dim, bool is_fp8) {
-  constexpr int kSlabs = kDim / 64;
+/// Calls f(row, channel, slot) for this lane's share of a warp's kCount rows from `first_row`.
+/// `row` counts from `first_row`, and `slot` holds eight channels.
+template <int kCount, int kRows, int kDim, class F>
+OPFORGE_DEVICE void for_each_slot(HeadTile<kRows, kDim>& tile, int first_row, F f) {
   const int lane = threadIdx.x % 32;
-  const auto source_of = [&](int row) {
-    return reinterpret_cast<const char*>(simt::shuffle(reinterpret_cast<uint64_t>(source), row));
-  };
-  if (!is_fp8) {
 #pragma unroll
-    for (int i = 0; i < kCount; i += 4) {
-      const char* from = source_of(i + lane / 8);
-#pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        const int chunk = slab * 8 + lane % 8;
-        copy_async(tile.slabs[slab].at(first_row + i + lane / 8, lane % 8), from + chunk * 16,
-                   from && chunk * 8 < head_dim);
-      }
-    }
-    return;
-  }
-#pragma unroll 1
   for (int i = 0; i < kCount; i += 4) {
-    const auto* from = reinterpret_cast<const Fp8*>(source_of(i + lane / 8));
-    simt::Pack<Fp8, 8> packs[kSlabs] = {};
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      const int column = slab * 64 + lane % 8 * 8;
-      if (from && column < head_dim) packs[slab] = simt::load<8>(from + column);
-    }
-#pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      *tile.slabs[slab].at(first_row + i + lane / 8, lane % 8) =
-          bit_cast<uint4>(simt::narrow<T>(simt::widen(packs[slab])));
+    for (int slab = 0; slab < kDim / 64; ++slab) {
+      f(i + lane / 8, slab * 64 + (lane & 7) * 8,
+        tile.slabs[slab].at(first_row + i + lane / 8, lane % 8));
     }
   }
+}
+
+/// A warp starts filling kCount rows. Lane i gives the source of row i, or null for zeros. Rows of
+/// e4m3 fill half of each slot, and need widen_rows().
+template <int kCount, class Tile>
+OPFORGE_DEVICE void load_rows(Tile& tile, int first_row, const void* source, int head_dim,
+                              bool is_fp8) {
+  const auto copy = [&](auto bytes) {
+    const char* from = nullptr;
+    for_each_slot<kCount>(tile, first_row, [&](int row, int channel, uint4* slot) {
+      if (channel < 64)
+        from =
+            reinterpret_cast<const char*>(simt::shuffle(reinterpret_cast<uint64_t>(source), row));
+      copy_async<8 * bytes, least(Tile::kSlabs * 64 * bytes, 256)>(slot, from + channel * bytes,
+                                                                   from && channel < head_dim);
+    });
+  };
+  is_fp8 ? copy(Constant<1>{}) : copy(Constant<2>{});
+}
+
+/// In place, once this thread's own copies have landed.
+template <class T, int kCount, class Tile>
+OPFORGE_DEVICE void widen_rows(Tile& tile, int first_row) {
+  for_each_slot<kCount>(tile, first_row, [](int, int, uint4* slot) {
+    const uint2 bytes = *reinterpret_cast<const uint2*>(slot);
+    *slot = {widen_fp8_pair<T>(bytes.x), widen_fp8_pair<T>(bytes.x >> 16),
+             widen_fp8_pair<T>(bytes.y), widen_fp8_pair<T>(bytes.y >> 16)};
+  });
 }
 
 /// The steps of `kKeys` keys, counted from key 0, that cover a range. There is at least one.

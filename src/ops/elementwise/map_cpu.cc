@@ -11,8 +11,9 @@ void map_rows(const MapParams& p, const Rows& second, const Launch& launch, F f)
   parallel_spans(launch, p.num_rows, p.width, [&, f](int64_t row, int64_t begin, int64_t end) {
     const T* a = p.a.row<T>(row);
     const T* b = second.row<T>(row);
-    transform(p.out.row<T>(row), begin, end,
-              [=](int64_t i, auto n) { return f(load(a + i, n), load(b + i, n)); });
+    transform(p.out.row<T>(row), begin, end, [=](int64_t i, auto n) {
+      return f(load_streaming(a + i, n), load_streaming(b + i, n));
+    });
   });
 }
 

@@ -1,6 +1,8 @@
 // The CPU's product. Rows of x are packed once, transposed into *panels* of kLanes rows, so that a
 // vector spans rows and the weights are broadcast from the layout that they come in. Tiles of a few
 // rows take dot products instead, which stream the weights.
+#include <algorithm>
+
 #include "arch/cpu/math.h"
 #include "arch/cpu/parallel.h"
 #include "arch/cpu/words.h"
@@ -67,6 +69,8 @@ class Product {
     return reinterpret_cast<Vec*>(p_.packed) + panel * panel_size();
   }
 
+  bool takes_dots(RowTile tile) const { return tile.rows <= kMostDotRows && !p_.transposed; }
+
   /// One panel as [word][row]; a tile of few rows as [vector][row].
   void pack(RowTile tile, int first_row, Vec* to) const {
     const T* rows[kLanes];
@@ -75,7 +79,7 @@ class Product {
           p_.x.row<T>(tile.group, p_.source(tile.begin + least(first_row + r, tile.rows - 1)));
     }
     for (int v = 0; v < vectors_; ++v) {
-      if (tile.rows <= kMostDotRows) {
+      if (takes_dots(tile)) {
         for (int r = 0; r < tile.rows; ++r) *to++ = W::read(rows[r], v, p_.k);
       } else {
         Vec square[kLanes];
@@ -97,7 +101,9 @@ class Product {
     }
     const int width = least(columns_, p_.n - first_column);
     Sums sums(ceil_div(tile.rows, kLanes));
-    if (tile.rows <= kMostDotRows) {
+    if (p_.transposed) {
+      multiply_transposed(sums, x, p_.weight.row<T>(tile.group, 0) + first_column, width);
+    } else if (takes_dots(tile)) {
       multiply_rows(sums, x, tile.rows, weights, width);
     } else {
       multiply_panels(sums, x, weights, width);
@@ -161,28 +167,65 @@ class Product {
             store(&staged[i][int64_t{v} * kLanes], W::read(weights[j + i], first + v, p_.k));
           }
         }
-        for (int panel = 0; panel < sums.panels; panel += 2) {
-          const Vec* rows = x + panel * panel_size() + int64_t{first} * kLanes;
-          dispatch_value<1, 2>(sums.panels - panel, [&](auto panels) {
-            outer<decltype(panels)::value>(sums.row(j) + panel, sums.panels, rows, staged, count,
-                                           upcoming);
-          });
-        }
+        multiply_stripe<kDepth, 1>(sums, j, x + int64_t{first} * kLanes, staged[0], count,
+                                   upcoming);
       }
     }
   }
 
+  /// For weights [k, n], which are staged as [word][column].
+  void multiply_transposed(Sums& sums, const Vec* x, const T* weights, int width) const {
+    constexpr int kWords = kDepth / 4;
+    constexpr int kPerWord = W::kValues / kLanes;
+    const auto row = [&](int k) { return weights + least(k, p_.k - 1) * p_.weight.row_stride; };
+    alignas(Vec) float staged[kWords][kBlock] = {};
+    const T* upcoming[kPrefetched];
+    std::fill_n(upcoming, kPrefetched, weights);
+    for (int first = 0; first < vectors_; first += kWords / kLanes) {
+      const int count = least(kWords / kLanes, vectors_ - first);
+      for (int word = 0; word < count * kLanes; ++word) {
+        const int k = (first * kLanes + word) * kPerWord;
+        sweep(0, width, [&](int64_t column, auto n) {
+          const auto values = [&](int at) {
+            __builtin_prefetch(row(at + kWords * kPerWord) + column, 0, 2);
+            return at < p_.k ? load(row(at) + column, n) : Vec{};
+          };
+          store(&staged[word][column],
+                kPerWord == 2 ? round_to_pairs(values(k), values(k + 1)) : values(k));
+        });
+      }
+      for (int j = 0; j < width; j += kStripe) {
+        multiply_stripe<1, kBlock>(sums, j, x + int64_t{first} * kLanes, staged[0] + j, count,
+                                   upcoming);
+      }
+    }
+  }
+
+  /// Weight row j of the stripe has its word w at staged[j * kRowStep + w * kWordStep].
+  template <int kRowStep, int kWordStep>
+  void multiply_stripe(Sums& sums, int first, const Vec* x, const float* staged, int vectors,
+                       const T* const* upcoming) const {
+    for (int panel = 0; panel < sums.panels; panel += 2) {
+      dispatch_value<1, 2>(sums.panels - panel, [&](auto panels) {
+        outer<decltype(panels)::value, kRowStep, kWordStep>(sums.row(first) + panel, sums.panels,
+                                                            x + panel * panel_size(), staged,
+                                                            vectors, upcoming);
+      });
+    }
+  }
+
   /// The register micro-kernel: kStripe weight rows by kPanels panels.
-  template <int kPanels>
-  __attribute__((noinline)) void outer(Vec* sums, int64_t stride, const Vec* x,
-                                       const float (*staged)[kDepth], int vectors,
-                                       const T* const* upcoming) const {
+  template <int kPanels, int kRowStep, int kWordStep>
+  __attribute__((noinline)) void outer(Vec* sums, int64_t stride, const Vec* x, const float* staged,
+                                       int vectors, const T* const* upcoming) const {
     const int64_t next_panel = panel_size();
     Vec partial[kStripe][kPanels] = {};
     for (int64_t word = 0; word < vectors * kLanes; ++word) {
       // One row a step, in turn: each cache line of the upcoming weights at least once.
       __builtin_prefetch(upcoming[word % kPrefetched] + word * (W::kValues / kLanes), 0, 2);
-      W::outer_product(partial, [&](int j) { return staged[j][word]; }, [&](int i) { return x[i * next_panel + word]; });
+      W::outer_product(
+          partial, [&](int j) { return staged[j * kRowStep + word * kWordStep]; },
+          [&](int i) { return x[i * next_panel + word]; });
     }
 #pragma GCC unroll 12
     for (int j = 0; j < kStripe; ++j) {

@@ -100,8 +100,8 @@ OPFORGE_DEVICE void load_weights(const HopperParams& p, typename Tile::Stage& st
     cute::SM90_TMA_LOAD_5D::copy(&p.weight_map, barrier, kNoCacheHint, &stage.weights, k, 0, 0,
                                  work.column / 8, group);
   } else {
-    cute::SM90_TMA_LOAD_3D::copy(&p.weight_map, barrier, kNoCacheHint, &stage.weights, k, work.column,
-                                 group);
+    cute::SM90_TMA_LOAD_3D::copy(&p.weight_map, barrier, kNoCacheHint, &stage.weights, k,
+                                 work.column, group);
   }
 }
 
@@ -120,8 +120,9 @@ OPFORGE_DEVICE void produce(const HopperParams& p, typename Tile::Shared& shared
       uint64_t* barrier = shared.pipeline.expect(at, sizeof(stage));
       load_weights<Tile>(p, stage, barrier, work, k);
       if (p.cluster > 1) {
-        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&p.x_map, barrier, (1 << p.cluster) - 1, kNoCacheHint,
-                                               stage.tokens.chunks[share], k, row, group);
+        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&p.x_map, barrier, (1 << p.cluster) - 1,
+                                               kNoCacheHint, stage.tokens.chunks[share], k, row,
+                                               group);
       } else {
         cute::SM90_TMA_LOAD_3D::copy(&p.x_map, barrier, kNoCacheHint, &stage.tokens, k, row, group);
       }

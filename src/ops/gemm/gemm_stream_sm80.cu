@@ -10,13 +10,13 @@ using namespace simt;
 using namespace sm80;
 
 struct StreamParams : GemmParams {
-  bool prefetches;
+  int prefetch_bytes;  ///< Of each weight row.
 };
 
 /// For tiles of 8 * kEights rows.
 template <class T, int kEights, bool kWhole>
-__global__ __launch_bounds__(32 * kMaxStreamWarps) void stream_kernel(
-    const __grid_constant__ StreamParams p) {
+__global__ __launch_bounds__(32 * kMaxStreamWarps / (kEights == 1 ? 1 : 2),
+                             1) void stream_kernel(const __grid_constant__ StreamParams p) {
   const BlockPlace place = place_block(p, kSlabRows);
   // Only a grouped product needs the preceding kernel's results to find its operands.
   if (p.grouped()) await_predecessor();
@@ -26,8 +26,8 @@ __global__ __launch_bounds__(32 * kMaxStreamWarps) void stream_kernel(
   const int column = place.column + stream_row();
   const T* low = paired_weights<T>(p, tile.group, column, 8, false);
   const T* high = paired_weights<T>(p, tile.group, column, 8, true);
-  if (p.prefetches && threadIdx.x < 32 && threadIdx.x % 4 < 2) {
-    prefetch_early(threadIdx.x % 2 ? high : low, p.k * 2);
+  if (p.prefetch_bytes > 0 && threadIdx.x < 32 && threadIdx.x % 4 < 2) {
+    prefetch_early(threadIdx.x % 2 ? high : low, p.prefetch_bytes);
   }
   const T* tokens[kEights];
 #pragma unroll
@@ -53,7 +53,7 @@ __global__ __launch_bounds__(32 * kMaxStreamWarps) void stream_kernel(
 }  // namespace
 
 void gemm_stream_sm80(const GemmParams& p, const Launch& launch) {
-  const StreamParams params{p, prefetches_weights(p, launch.device)};
+  const StreamParams params{p, bytes_to_prefetch(p, launch.device)};
   dispatch_16_bit(p.dtype, [&](auto type) {
     dispatch_value<1, 2, 4>(p.tile_rows / 8, [&](auto eights) {
       using T = type_of<decltype(type)>;

@@ -75,7 +75,7 @@ GemmParams gemm_params(const Tensor& out, const Tensor& x, const Tensor& weight)
 }
 
 bool takes_transposed_weights(const GemmParams& p, const DeviceInfo& device) {
-  return device.tier == Tier::sm90 && accepts_sm90(p, device);
+  return device.tier == Tier::cpu || (device.tier == Tier::sm90 && accepts_sm90(p, device));
 }
 
 GemmPlan::GemmPlan(const GemmParams& params, const DeviceInfo& device, Arena& arena,

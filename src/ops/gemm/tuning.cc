@@ -73,9 +73,11 @@ int stream_tile_rows(const GemmParams& p) {
   return static_cast<int>(std::clamp<int64_t>(next_power_of_two(busy_rows(p)), 8, 32));
 }
 
-bool prefetches_weights(const GemmParams& p, const DeviceInfo& device) {
-  const int64_t bytes = int64_t{p.num_groups} * p.weight_rows() * p.k * 2;
-  return device.dependent_launch && !p.grouped() && bytes <= device.l2_bytes / 8;
+int bytes_to_prefetch(const GemmParams& p, const DeviceInfo& device) {
+  const int64_t rows = int64_t{p.num_groups} * p.weight_rows();
+  const bool is_one_wave = rows <= int64_t{32} * device.num_units;
+  if (!device.dependent_launch || p.grouped() || !is_one_wave) return 0;
+  return static_cast<int>(std::min(int64_t{p.k} * 2, device.l2_bytes / 12 / rows / 256 * 256));
 }
 
 HopperTile choose_hopper_tile(const GemmParams& p, const DeviceInfo& device) {

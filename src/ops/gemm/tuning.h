@@ -18,9 +18,9 @@ bool prefers_streaming(const GemmParams& p, const DeviceInfo& device);
 /// The rows that one block of the sm80 streaming kernel takes: 8, 16 or 32.
 int stream_tile_rows(const GemmParams& p);
 
-/// Whether to fetch streamed weights into the L2 while the preceding kernel finishes. That hides a
-/// small matrix's latency, but reads a large one more slowly than plain loads do.
-bool prefetches_weights(const GemmParams& p, const DeviceInfo& device);
+/// How much of each streamed weight row to fetch into the L2 while the preceding kernel finishes. A
+/// few megabytes hide the first latency; more arrive more slowly than plain loads would.
+int bytes_to_prefetch(const GemmParams& p, const DeviceInfo& device);
 
 HopperTile choose_hopper_tile(const GemmParams& p, const DeviceInfo& device);
 

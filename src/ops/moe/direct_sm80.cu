@@ -18,7 +18,8 @@ OPFORGE_INLINE int choices_per_token(const DirectParams& p) {
 /// A block makes eight activations of one choice. Choices count fastest, so that tokens with the
 /// same expert read it at about the same time, and all but one find it in the L2.
 template <class T, bool kWhole>
-__global__ __launch_bounds__(32 * kMaxStreamWarps) void up_kernel(const __grid_constant__ DirectParams p) {
+__global__ __launch_bounds__(32 * kMaxStreamWarps) void up_kernel(
+    const __grid_constant__ DirectParams p) {
   const int choices = choices_per_token(p);
   const int choice = blockIdx.x % choices;
   const int token = blockIdx.x / choices % p.num_tokens;
@@ -50,7 +51,8 @@ __global__ __launch_bounds__(32 * kMaxStreamWarps) void up_kernel(const __grid_c
 /// Only the activations come from the preceding kernel, so the first weights are on their way
 /// before the wait.
 template <class T, bool kWhole>
-__global__ __launch_bounds__(32 * kMaxStreamWarps) void down_kernel(const __grid_constant__ DirectParams p) {
+__global__ __launch_bounds__(32 * kMaxStreamWarps) void down_kernel(
+    const __grid_constant__ DirectParams p) {
   const int top_k = p.routing.top_k;
   const int token = blockIdx.x % p.num_tokens;
   const int first_column = blockIdx.x / p.num_tokens * kSlabRows;
@@ -102,10 +104,13 @@ void moe_direct_sm80(const DirectParams& p, const Launch& launch) {
   const bool whole = (p.hidden_size | p.routed.width | p.shared.width) % kSlabDepth == 0;
   dispatch_16_bit(p.dtype, [&](auto type) {
     using T = type_of<decltype(type)>;
-    launch_grid(whole ? up_kernel<T, true> : up_kernel<T, false>,
-                stream_grid(launch.device, tokens * choices_per_token(p) * widest / 8, p.hidden_size), launch, p);
+    launch_grid(
+        whole ? up_kernel<T, true> : up_kernel<T, false>,
+        stream_grid(launch.device, tokens * choices_per_token(p) * widest / 8, p.hidden_size),
+        launch, p);
     launch_grid(whole ? down_kernel<T, true> : down_kernel<T, false>,
-                stream_grid(launch.device, tokens * ceil_div(p.hidden_size, kSlabRows), p.activations_per_token()),
+                stream_grid(launch.device, tokens * ceil_div(p.hidden_size, kSlabRows),
+                            p.activations_per_token()),
                 launch, p);
   });
 }

@@ -13,9 +13,9 @@ void norm_row(const NormParams& p, int64_t row) {
     const T* residual = p.residual.row<T>(row);
     T* sum = p.residual_out.row<T>(row);
     transform(sum, 0, p.width, [=, bias = p.bias](int64_t i, auto n) {
-      Vec value = load(x + i, n);
+      Vec value = load_streaming(x + i, n);
       if (bias.data) value += load<T>(bias, i, n);
-      if (residual) value += load(residual + i, n);
+      if (residual) value += load_streaming(residual + i, n);
       return value;
     });
     x = sum;
@@ -30,7 +30,7 @@ void norm_row(const NormParams& p, int64_t row) {
             [=, weight = p.weight, offset = p.weight_offset](int64_t i, auto n) {
               Vec value = load(x + i, n) * scale * (load<T>(weight, i, n) + offset);
               if (kKind == NormKind::gated)
-                value *= activate<Activation::silu, Math>(load(gate + i, n));
+                value *= activate<Activation::silu, Math>(load_streaming(gate + i, n));
               return value;
             });
 }

@@ -30,7 +30,7 @@ Segments plan_segments(const Tensor& x, const DeviceInfo& device) {
 void reduce(const Context& ctx, const char* op, bool is_max, const Tensor& out, const Tensor& x) {
   Call call(ctx, op);
   call.input("x", x).floating().rows();
-  call.output("out", out).dtype(x.dtype).shape(shape_of(x, 1));
+  call.output("out", out).dtype(x.dtype).shape(shape_of(x, 1)).unit_stride();
   const auto pass = [=](const Tensor& to, const Tensor& from, Segments segments) {
     return ReduceParams{is_max, from.dtype, to.dtype, segments, Rows(to, 0), Rows(from)};
   };
