@@ -92,7 +92,9 @@ def test_inputs_that_repeat_one_row(op, device):
 )
 def test_permuted_leading_dimensions(op, device):
     case = Case(2, 3, 4, 5, 64)
-    arguments = with_out(op, sample(op, device, case))
+    arguments = sample(op, device, case)
+    if op != "reduce_sum":  # Its output's last dimension would move.
+        arguments = with_out(op, arguments)
     assert_right(
         op,
         mapped(arguments, lambda t: t.permute(2, 0, 3, 1, *range(4, t.ndim)) if t.ndim > 1 else t),

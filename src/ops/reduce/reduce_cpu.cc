@@ -14,8 +14,8 @@ float sum_of(const T* x, int64_t count) {
 template <class T>
 float max_of(const T* x, int64_t count) {
   // NOLINTNEXTLINE(misc-redundant-expression): a != a is the test for NaN.
-  return reduce_row(x, count, -kInfinity,
-                    [](Vec a, Vec b) { return ((a > b) | (a != a)) ? a : b; });
+  const auto larger = [](Vec a, Vec b) { return ((a > b) | (a != a)) ? a : b; };
+  return reduce_row(x, count, -kInfinity, larger);
 }
 
 /// Also leaves the exponentials in `kept`.
