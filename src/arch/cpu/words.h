@@ -50,4 +50,9 @@ OPFORGE_INLINE Vec round_to_pairs(Vec first, Vec second) {
                                                                 << 16);
 }
 
+/// The same, for values that were widened from bfloat16.
+OPFORGE_INLINE Vec join_pairs(Vec first, Vec second) {
+  return bit_cast<Vec>(bit_cast<Bits>(first) >> 16 | bit_cast<Bits>(second));
+}
+
 }  // namespace opforge::OPFORGE_ISA

@@ -175,10 +175,11 @@ class Product {
 
   /// For weights [k, n], which are staged as [word][column].
   void multiply_transposed(Sums& sums, const Vec* x, const T* weights, int width) const {
-    constexpr int kWords = kDepth / 4;
+    constexpr int kWords = kDepth / 2;
     constexpr int kPerWord = W::kValues / kLanes;
     const auto row = [&](int k) { return weights + least(k, p_.k - 1) * p_.weight.row_stride; };
-    alignas(Vec) float staged[kWords][kBlock] = {};
+    alignas(Vec) float staged[kWords][kBlock];
+    if (width < kBlock) memset(staged, 0, sizeof(staged));
     const T* upcoming[kPrefetched];
     std::fill_n(upcoming, kPrefetched, weights);
     for (int first = 0; first < vectors_; first += kWords / kLanes) {
@@ -191,7 +192,7 @@ class Product {
             return at < p_.k ? load(row(at) + column, n) : Vec{};
           };
           store(&staged[word][column],
-                kPerWord == 2 ? round_to_pairs(values(k), values(k + 1)) : values(k));
+                kPerWord == 2 ? join_pairs(values(k), values(k + 1)) : values(k));
         });
       }
       for (int j = 0; j < width; j += kStripe) {
