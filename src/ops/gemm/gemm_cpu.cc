@@ -1,8 +1,6 @@
 // The CPU's product. Rows of x are packed once, transposed into *panels* of kLanes rows, so that a
 // vector spans rows and the weights are broadcast from the layout that they come in. Tiles of a few
 // rows take dot products instead, which stream the weights.
-#include <algorithm>
-
 #include "arch/cpu/math.h"
 #include "arch/cpu/parallel.h"
 #include "arch/cpu/words.h"
@@ -175,27 +173,29 @@ class Product {
 
   /// For weights [k, n], which are staged as [word][column].
   void multiply_transposed(Sums& sums, const Vec* x, const T* weights, int width) const {
-    constexpr int kWords = kDepth / 2;
+    constexpr int kWords = kDepth / 4;
     constexpr int kPerWord = W::kValues / kLanes;
     const auto row = [&](int k) { return weights + least(k, p_.k - 1) * p_.weight.row_stride; };
     alignas(Vec) float staged[kWords][kBlock];
     if (width < kBlock) memset(staged, 0, sizeof(staged));
-    const T* upcoming[kPrefetched];
-    std::fill_n(upcoming, kPrefetched, weights);
     for (int first = 0; first < vectors_; first += kWords / kLanes) {
       const int count = least(kWords / kLanes, vectors_ - first);
       for (int word = 0; word < count * kLanes; ++word) {
         const int k = (first * kLanes + word) * kPerWord;
         sweep(0, width, [&](int64_t column, auto n) {
-          const auto values = [&](int at) {
-            __builtin_prefetch(row(at + kWords * kPerWord) + column, 0, 2);
-            return at < p_.k ? load(row(at) + column, n) : Vec{};
-          };
+          const auto values = [&](int at) { return at < p_.k ? load(row(at) + column, n) : Vec{}; };
           store(&staged[word][column],
                 kPerWord == 2 ? join_pairs(values(k), values(k + 1)) : values(k));
         });
       }
       for (int j = 0; j < width; j += kStripe) {
+        // Each stripe prefetches its share of the next step's rows; wide rows take two entries.
+        const T* upcoming[kPrefetched];
+        for (int i = 0; i < kPrefetched; ++i) {
+          const int half = j / kStripe * kPrefetched + i;
+          upcoming[i] = row((first * kLanes + kWords) * kPerWord + half * kPerWord / 2) +
+                        (kPerWord == 1 ? half % 2 * kBlock / 2 : 0);
+        }
         multiply_stripe<1, kBlock>(sums, j, x + int64_t{first} * kLanes, staged[0] + j, count,
                                    upcoming);
       }
