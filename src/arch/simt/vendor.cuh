@@ -148,7 +148,7 @@ cudaError_t start_kernel(void (*kernel)(Params), const Grid& grid, cudaStream_t 
   }
   return cudaLaunchKernelEx(&config, kernel, params);
 #else
-  kernel<<<blocks, grid.threads, grid.shared_bytes, stream> > >(params);
+  kernel<<<blocks, grid.threads, grid.shared_bytes, stream>>>(params);
   return cudaGetLastError();
 #endif
 }
