@@ -134,4 +134,15 @@ void map_packs(const Launch& launch, int64_t num_rows, int64_t width, const Op& 
               mapped);
 }
 
+/// As map_packs, for Op<T, N>{p} with the T of p.dtype and the pack length that `vector` allows.
+template <template <class, int> class Op, class Params>
+void map_float_packs(const Launch& launch, int64_t num_rows, int64_t width, int vector,
+                     const Params& p) {
+  dispatch_float(p.dtype, [&](auto type) {
+    using T = type_of<decltype(type)>;
+    dispatch_pack<T>(
+        vector, [&](auto n) { map_packs(launch, num_rows, width, Op<T, decltype(n)::value>{p}); });
+  });
+}
+
 }  // namespace opforge::simt

@@ -27,12 +27,8 @@ struct MergePack {
 }  // namespace
 
 void merge_states_simt(const MergeParams& p, const Launch& launch) {
-  dispatch_float(p.dtype, [&](auto type) {
-    using T = type_of<decltype(type)>;
-    dispatch_pack<T>(common_vector(p.head_dim, p.out, p.out_a, p.out_b), [&](auto n) {
-      map_packs(launch, p.num_rows, p.head_dim, MergePack<T, decltype(n)::value>{p});
-    });
-  });
+  map_float_packs<MergePack>(launch, p.num_rows, p.head_dim,
+                             common_vector(p.head_dim, p.out, p.out_a, p.out_b), p);
 }
 
 }  // namespace opforge

@@ -55,13 +55,8 @@ struct CopyBytes {
 }  // namespace
 
 void cache_write_simt(const CacheWriteParams& p, const Launch& launch) {
-  dispatch_float(p.dtype, [&](auto type) {
-    using T = type_of<decltype(type)>;
-    dispatch_pack<T>(common_vector(p.head_dim, p.sides[0], p.sides[1]), [&](auto n) {
-      map_packs(launch, p.num_tokens * p.num_kv_heads * p.num_sides, p.head_dim,
-                WritePack<T, decltype(n)::value>{p});
-    });
-  });
+  map_float_packs<WritePack>(launch, p.num_tokens * p.num_kv_heads * p.num_sides, p.head_dim,
+                             common_vector(p.head_dim, p.sides[0], p.sides[1]), p);
 }
 
 void block_copy_simt(const BlockCopyParams& p, const Launch& launch) {

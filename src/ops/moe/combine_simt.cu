@@ -45,12 +45,8 @@ struct CombinePack {
 }  // namespace
 
 void combine_simt(const CombineParams& p, const Launch& launch) {
-  dispatch_float(p.dtype, [&](auto type) {
-    using T = type_of<decltype(type)>;
-    dispatch_pack<T>(common_vector(p.width, p.out, p.y, p.shared_y), [&](auto n) {
-      map_packs(launch, p.num_tokens, p.width, CombinePack<T, decltype(n)::value>{p});
-    });
-  });
+  map_float_packs<CombinePack>(launch, p.num_tokens, p.width,
+                               common_vector(p.width, p.out, p.y, p.shared_y), p);
 }
 
 }  // namespace opforge
