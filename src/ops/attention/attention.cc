@@ -103,8 +103,6 @@ AttentionParams common_params(Call& call, const Tensor& out, const OptionalTenso
 void check_block_table(const Call& call, AttentionParams p, const Tensor& block_table,
                        const Tensor& seq_lens, const OptionalTensor& cu_seqlens_q,
                        const OptionalTensor& kv_starts) {
-  const std::vector<int64_t> lengths = call.visible_indices(seq_lens);
-  if (lengths.empty()) return;
   const auto on_host = [&](Indices& indices, const OptionalTensor& tensor) {
     std::vector<int64_t> values = tensor ? call.visible_indices(*tensor) : std::vector<int64_t>();
     indices.data = values.data();
@@ -112,8 +110,9 @@ void check_block_table(const Call& call, AttentionParams p, const Tensor& block_
     indices.is_wide = true;
     return values;
   };
-  const std::vector<int64_t> kept[] = {on_host(p.seq_lens, seq_lens),
-                                       on_host(p.cu_seqlens_q, cu_seqlens_q),
+  const std::vector<int64_t> lengths = on_host(p.seq_lens, seq_lens);
+  if (lengths.empty()) return;
+  const std::vector<int64_t> kept[] = {on_host(p.cu_seqlens_q, cu_seqlens_q),
                                        on_host(p.kv_starts, kv_starts)};
   for (int s = 0; s < p.num_seqs; ++s) {
     call.require(lengths[s] >= 0 && lengths[s] <= p.max_kv_len, "seq_lens must be from 0 to the ",
