@@ -9,8 +9,8 @@ namespace {
 using namespace simt;
 using namespace sm80;
 
-// A warp's instructions are mostly waits, so the kernel
-// has as many warps as shared memory can feed, each with few registers and one step in flight.
+// A warp's instructions are mostly waits, so the kernel has as many warps as shared memory can
+// feed, each with few registers and one step in flight.
 constexpr int kWarps = 6;
 constexpr int kWarpRows = 8;  ///< Blocks with more rows have two teams of warps, on the same keys.
 
@@ -30,7 +30,7 @@ union Memory {
   } results;
 };
 
-OPFORGE_DEVICE int teams_for(const RowBlock& block) { return block.rows > kWarpRows ? 2 : 1; }
+OPFORGE_DEVICE bool is_paired(const RowBlock& block) { return block.rows > kWarpRows; }
 
 template <int kDim>
 struct Shared {
@@ -89,7 +89,7 @@ OPFORGE_DEVICE void attend(const SplitParams& p, const RowBlock& block, const Ke
                            int begin, int end) {
   constexpr int kKeys = kKeysPerStep<kDim>;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  const bool paired = teams_for(block) == 2;
+  const bool paired = is_paired(block);
   const int first_row = paired ? warp % 2 * kWarpRows : 0;
   const int stride = paired ? kWarps / 2 : kWarps;
   auto& memory = dynamic_shared<Shared<kDim>>()->warps[warp];
@@ -189,7 +189,7 @@ OPFORGE_DEVICE void hand_over(const SplitParams& p, const RowBlock& block, bool 
     for (int warp = 0; warp < kWarps; ++warp) {
       const auto& results = memories[warp].results;
       const int r = row % kWarpRows;
-      if (teams_for(block) == 1 || warp % 2 == row / kWarpRows) {
+      if (!is_paired(block) || warp % 2 == row / kWarpRows) {
         parts[warp] = {results.masses[r], load<4>(&results.sums[r][column])};
       }
     }
