@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import opforge
-from opforge._checks.cases import CASES, IN_PLACE, Case, expect, run, tensors_in
+from opforge._checks.cases import CASES, CHANGED, IN_PLACE, Case, expect, run, tensors_in
 from opforge._checks.compare import bits, compare
 from opforge._checks.samples import Samples
 
@@ -46,11 +46,12 @@ def with_out(op, arguments):
     if op in IN_PLACE:
         return arguments
     outputs = [poisoned(torch.empty_like(t)) for t in run(op, cloned(arguments))]
+    outputs = outputs[: len(outputs) - len(CHANGED.get(op, ()))]
     return {**arguments, "out": outputs[0] if len(outputs) == 1 else tuple(outputs)}
 
 
 def written(op):
-    return IN_PLACE.get(op, ("out",))
+    return (*CHANGED.get(op, ()), "out")
 
 
 def one_at_a_time(arguments, f):
@@ -104,7 +105,7 @@ def assert_right(op, arguments):
     for actual, wanted in zip(outputs, expected, strict=True):
         compare(actual, wanted)
     if "out" in arguments:
-        assert all(a is b for a, b in zip(outputs, tensors_in(arguments["out"]), strict=True))
+        assert all(a is b for a, b in zip(tensors_in(arguments["out"]), outputs, strict=False))
 
 
 def assert_same_bits(first, second):

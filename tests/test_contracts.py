@@ -42,14 +42,14 @@ def test_a_wrong_dtype_is_refused(op, best):
 @every_op
 def test_a_wrong_shape_is_refused(op, best):
     # With `out` given, every size is tied to another, but for those of pools, block tables
-    # and reduced rows.
+    # and reduced or sampled rows.
     changes = [lambda t: t[None], lambda t: torch.cat((t, t[..., :1]), dim=-1)]
     for change in changes[:1] if op.startswith("reduce") else changes:
         for name, arguments in one_at_a_time(with_out(op, sample(op, best)), change):
-            if name not in ("key_caches", "value_caches") and (name, change) != (
-                "block_table",
-                changes[1],
-            ):
+            is_free = change is changes[1] and (
+                name == "block_table" or (op, name) == ("sample", "logits")
+            )
+            if name not in ("key_caches", "value_caches") and not is_free:
                 assert_refused(op, arguments, rf"^{op}: [\w.]+ must .* got ")
 
 
@@ -131,6 +131,19 @@ def test_results_carry_no_gradient(op):
             {"q": torch.ones(2, 3, 64).bfloat16()},
             "k must have a number of heads that divides q's 3, got 2",
         ),
+        ("causal_conv1d", {"activation": "gelu"}, "activation must be silu or none"),
+        (
+            "causal_conv1d",
+            {"weight": torch.ones(64, 5)},
+            "weight must have a width from 2 to 4, got 5",
+        ),
+        ("gated_delta_rule", {"scale": torch.inf}, "scale must be finite, got inf"),
+        (
+            "gated_delta_rule",
+            {"slots": None, "state": torch.ones(5, 2, 16, 24)},
+            "state must have a slot for each of the 6 sequences, got 5",
+        ),
+        ("sample", {"logits": torch.ones(6, 0)}, "logits must have from 1 to"),
         ("moe_expand", {"top_k": 0}, "top_k must be from 1 to 4096, got 0"),
         ("rotary_embedding", {"head_dim": 0}, "head_dim must be positive, got 0"),
         ("reshape_paged_cache", {"value": None}, "value and value_cache must be given together"),
@@ -154,6 +167,10 @@ INDEXED = [
     ("gather_rows", "indices"),
     ("rotary_embedding", "positions"),
     ("reshape_paged_cache", "slot_mapping"),
+    ("qk_norm_rope_cache", "positions"),
+    ("qk_norm_rope_cache", "slot_mapping"),
+    ("causal_conv1d", "slots"),
+    ("gated_delta_rule", "slots"),
     ("block_copy", "block_mapping"),
     ("moe_expand", "dst_to_src"),
     ("group_gemm", "dst_to_src"),
@@ -179,7 +196,7 @@ def test_an_index_past_the_end(op, name, index, device):
 def test_negative_indices_are_padding(op, name, which, device):
     for case in CASES[op]:
         arguments = with_out(op, sample(op, device, case))
-        if arguments[name] is not None:
+        if arguments.get(name) is not None:
             arguments[name].view(-1)[which] = -1
             assert_right(op, arguments)
 
@@ -188,6 +205,7 @@ def test_negative_indices_are_padding(op, name, which, device):
     ("op", "name", "values", "message"),
     [
         ("reshape_paged_cache", "slot_mapping", [0, 3, -1, -1, 3, 9], "once, got 3 twice"),
+        ("gated_delta_rule", "slots", [0, 3, -1, -1, 3, 5], "once, got 3 twice"),
         ("group_gemm", "dst_to_src", [0, 1, 2, 3, 4, 0], "once, got 0 twice"),
         ("group_gemm", "tokens_per_expert", [3, -1, 3], "must not be negative, got -1"),
         ("block_copy", "block_mapping", [[0, 1], [2, 1]], "once, got 1 twice"),

@@ -29,7 +29,7 @@ PRODUCTS = ("linear", "batched_gemm", "group_gemm", "fused_moe")
 
 def varied_cases(op, device):
     """The first case, and on a GPU a large one too where that takes other kernels."""
-    large = (op in PRODUCTS or op.endswith("_attention")) and device.type == "cuda"
+    large = (op in PRODUCTS or op.endswith(("_attention", "_rule"))) and device.type == "cuda"
     return [
         CASES[op][0],
         *([CASES[op][-2 if op in ("linear", "group_gemm", "fused_moe") else -1]] if large else []),
@@ -66,8 +66,8 @@ def test_last_stride_other_than_one(op, device):
     def spread(t):
         return restrided(t, [2 * s for s in t.stride()]) if t.ndim and t.shape[-1] > 1 else None
 
-    takes_any_strides = op in ("copy", "block_copy")
     for name, arguments in one_at_a_time(with_out(op, sample(op, device)), spread):
+        takes_any_strides = op in ("copy", "block_copy") or (op, name) == ("causal_conv1d", "state")
         if name in written(op) and not takes_any_strides:
             assert_refused(op, arguments, rf"^{op}: \w+ must have stride 1 .* got 2")
         else:
@@ -77,7 +77,7 @@ def test_last_stride_other_than_one(op, device):
 @every_op
 def test_inputs_that_repeat_one_row(op, device):
     def repeated(t):
-        return t[:1].expand_as(t) if t.ndim > 1 and t.is_floating_point() else None
+        return t[:1].expand_as(t) if t.ndim > 1 and len(t) > 1 and t.is_floating_point() else None
 
     for case in varied_cases(op, device):
         for name, arguments in one_at_a_time(sample(op, device, case), repeated):
@@ -116,7 +116,8 @@ def test_no_rows(op, device):
 @every_op
 def test_more_rows_than_a_grid_dimension_holds(op, device):
     # The block_copy reference is a loop, and 70,000 blocks of it add nothing on the CPU.
-    rows = 3000 if op == "block_copy" or (device.type == "cpu" and op in PRODUCTS) else 70_000
+    is_slow = op in (*PRODUCTS, "qk_norm_rope_cache", "gated_delta_rule", "sample")
+    rows = 3000 if op == "block_copy" or (device.type == "cpu" and is_slow) else 70_000
     if op in ("paged_attention", "varlen_attention"):
         pytest.skip("test_attention.py has its own large batch")
     assert_right(op, sample(op, device, with_rows(op, rows)))

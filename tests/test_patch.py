@@ -4,6 +4,7 @@ import copy
 import json
 import pickle
 import warnings
+from itertools import cycle
 
 import pytest
 import torch
@@ -78,7 +79,7 @@ class Operators(TorchDispatchMode):
 
 def operators_of(model):
     with Operators() as seen:
-        model(torch.tensor([[1, 2, 3]]))
+        model(torch.tensor([[1, 2, 3]], device=model.device))
     return seen
 
 
@@ -167,6 +168,51 @@ def test_windows_and_caches_with_left_padding(family, cache, best):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "opforge")
         assert torch.equal(patched(model).generate(ids, **options), model.generate(ids, **options))
+
+
+QWEN35 = ["qwen3_5_text", "qwen3_5_moe_text"]
+
+
+@pytest.mark.parametrize("family", QWEN35)
+@pytest.mark.parametrize("first", ["ours", "theirs"])
+def test_gated_deltanet_through_prefill_and_cached_decode(family, first, best):
+    """The two models take turns with one cache."""
+    model = tiny(family).to(best)
+    ours, ids = patched(model), torch.randint(203, (2, 90), device=best)
+    turns = cycle([ours, model] if first == "ours" else [model, ours])
+    cache, logits = transformers.DynamicCache(config=model.config), []
+    for piece in ids.split([2, 1, 1, 70, 12, 1, 1, 2], dim=1):
+        logits.append(next(turns)(piece, past_key_values=cache).logits)
+    torch.testing.assert_close(torch.cat(logits, 1), model(ids).logits, rtol=1e-3, atol=1e-3)
+    assert not operators_of(ours) & {"aten::convolution", "aten::bmm", "aten::softplus"}
+
+
+@pytest.mark.parametrize("options", [{"cache_implementation": "static"}, {"num_beams": 3}], ids=str)
+def test_gated_deltanet_under_other_caches(options):
+    model, ids = tiny("qwen3_5_text"), torch.randint(1, 203, (2, 9))
+    options = {"max_new_tokens": 6, "do_sample": False, "disable_compile": True, **options}
+    assert torch.equal(patched(model).generate(ids, **options), model.generate(ids, **options))
+
+
+def test_a_cache_that_keeps_past_states_stays_right_and_warns():
+    model, ids = tiny("qwen3_5_text"), torch.randint(203, (1, 9))
+    cache = transformers.DynamicCache(config=model.config)
+    cache.activate_past_recording()
+    with pytest.warns(UserWarning, match="PyTorch's Gated DeltaNet runs"):
+        logits = patched(model)(ids, past_key_values=cache).logits
+    torch.testing.assert_close(logits, model(ids).logits, rtol=1e-3, atol=1e-3)
+
+
+def test_gated_deltanet_keeps_packed_sequences_apart():
+    layer, x = patched(tiny("qwen3_5_text")).model.layers[0].linear_attn, torch.randn(1, 9, 64)
+    packed = layer(x, cu_seq_lens_q=torch.tensor([0, 5, 9]))
+    torch.testing.assert_close(packed, torch.cat([layer(x[:, :5]), layer(x[:, 5:])], 1))
+
+
+def test_a_convolution_that_is_too_wide_is_left():
+    left = opforge.patch(tiny("qwen3_5_text", linear_conv_kernel_dim=5)).left
+    for name in ("linear_attn", "linear_attn.conv1d"):
+        assert "convolution is not 2 to 4 wide" in left[f"model.layers.0.{name}"]
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,8 @@ std::optional<DType> dtype_of(const TorchTensor& tensor) {
       {aoti_torch_dtype_int32(), DType::int32},
       {aoti_torch_dtype_int64(), DType::int64},
       {aoti_torch_dtype_float8_e4m3fn(), DType::float8_e4m3},
-      {aoti_torch_dtype_uint8(), DType::uint8}};
+      {aoti_torch_dtype_uint8(), DType::uint8},
+      {aoti_torch_dtype_bool(), DType::boolean}};
   int32_t code = 0;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
   for (const auto& [torch_code, dtype] : known) {
@@ -79,7 +80,7 @@ void Site::refuse(const std::string& complaint) const {
 Tensor Frame::view(const TorchTensor& tensor, Site site) {
   const std::optional<DType> dtype = dtype_of(tensor);
   if (!dtype) {
-    site.refuse("have a float type of 32 bits or fewer, or int32, int64 or uint8, got " +
+    site.refuse("have a float type of 32 bits or fewer, or int32, int64, uint8 or bool, got " +
                 dtype_name(tensor));
   }
   const auto sizes = tensor.sizes();

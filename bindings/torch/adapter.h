@@ -44,11 +44,11 @@ struct Parameter {
   }
 };
 
-template <>
-struct Parameter<std::optional<float>> {
-  using Boxed = std::optional<double>;
-  static std::optional<float> convert(const Boxed& value, Frame& /*frame*/, Site /*site*/) {
-    return value ? static_cast<float>(*value) : std::optional<float>();
+template <class T>
+struct Parameter<std::optional<T>> {
+  using Boxed = std::optional<typename Parameter<T>::Boxed>;
+  static std::optional<T> convert(const Boxed& value, Frame& frame, Site site) {
+    return value ? Parameter<T>::convert(*value, frame, site) : std::optional<T>();
   }
 };
 
@@ -57,14 +57,6 @@ struct Parameter<Tensor> {
   using Boxed = TorchTensor;
   static Tensor convert(const Boxed& value, Frame& frame, Site site) {
     return frame.view(value, site);
-  }
-};
-
-template <>
-struct Parameter<OptionalTensor> {
-  using Boxed = std::optional<TorchTensor>;
-  static OptionalTensor convert(const Boxed& value, Frame& frame, Site site) {
-    return value ? frame.view(*value, site) : OptionalTensor();
   }
 };
 

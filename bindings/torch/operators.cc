@@ -28,6 +28,48 @@ void flat_fused_moe(const Context& ctx, const Tensor& out, const Tensor& x, cons
   fused_moe(ctx, out, x, w13, w2, topk_weights, topk_ids, options);
 }
 
+void flat_qk_norm_rope_cache(const Context& ctx, const Tensor& out, const Tensor& query,
+                             const Tensor& key, const Tensor& value, const Tensor& positions,
+                             const Tensor& cos_sin_cache, const Tensor& key_cache,
+                             const Tensor& value_cache, const Tensor& slot_mapping,
+                             const OptionalTensor& q_weight, const OptionalTensor& k_weight,
+                             float eps, float weight_offset, bool is_neox,
+                             const OptionalTensor& position_axes, const OptionalTensor& k_scale,
+                             const OptionalTensor& v_scale) {
+  qk_norm_rope_cache(
+      ctx, out, query, key, value, positions, cos_sin_cache, key_cache, value_cache, slot_mapping,
+      {q_weight, k_weight, eps, weight_offset, is_neox, position_axes, k_scale, v_scale});
+}
+
+void flat_causal_conv1d(const Context& ctx, const Tensor& out, const Tensor& x,
+                        const Tensor& weight, const Tensor& state, const OptionalTensor& cu_seqlens,
+                        const OptionalTensor& slots, const OptionalTensor& has_state,
+                        const OptionalTensor& bias, std::optional<Activation> activation) {
+  causal_conv1d(ctx, out, x, weight, state, {cu_seqlens, slots, has_state}, bias, activation);
+}
+
+void flat_gated_delta_rule(const Context& ctx, const Tensor& out, const Tensor& q, const Tensor& k,
+                           const Tensor& v, const Tensor& g, const Tensor& beta,
+                           const Tensor& state, const OptionalTensor& cu_seqlens,
+                           const OptionalTensor& slots, const OptionalTensor& has_state,
+                           std::optional<float> scale, bool normalize_qk) {
+  gated_delta_rule(ctx, out, q, k, v, g, beta, state, {cu_seqlens, slots, has_state}, scale,
+                   normalize_qk);
+}
+
+/// An option's tensor, where given, stands in for its scalar.
+void flat_sample(const Context& ctx, const Tensor& out, const Tensor& logits, const Tensor& seeds,
+                 const OptionalTensor& steps, float temperature, const OptionalTensor& temperatures,
+                 int64_t top_k, const OptionalTensor& top_ks, float top_p,
+                 const OptionalTensor& top_ps, float min_p, const OptionalTensor& min_ps) {
+  const auto either = [](auto all, const OptionalTensor& each) {
+    return each ? PerRow<decltype(all)>(*each) : PerRow<decltype(all)>(all);
+  };
+  sample(ctx, out, logits, seeds, steps,
+         {either(temperature, temperatures), either(top_k, top_ks), either(top_p, top_ps),
+          either(min_p, min_ps)});
+}
+
 /// `Lengths` are the parameters of kAttention between the values and the options.
 template <auto kAttention, class... Lengths>
 struct FlatAttention {
@@ -52,6 +94,7 @@ struct FlatAttention {
   bind<gather_rows>("gather_rows(Tensor(a!) out, Tensor x, Tensor indices) -> ()");
   bind<vector_add>("vector_add(Tensor(a!) out, Tensor a, Tensor b) -> ()");
   bind<relu>("relu(Tensor(a!) out, Tensor x, float negative_slope) -> ()");
+  bind<sigmoid_gate>("sigmoid_gate(Tensor(a!) out, Tensor x, Tensor gate) -> ()");
   bind<act_and_mul>("act_and_mul(Tensor(a!) out, Tensor x, str activation) -> ()");
   bind<silu_and_mul>("silu_and_mul(Tensor(a!) out, Tensor x) -> ()");
   bind<gelu_and_mul>("gelu_and_mul(Tensor(a!) out, Tensor x) -> ()");
@@ -67,6 +110,7 @@ struct FlatAttention {
 
   bind<rotary_embedding>("rotary_embedding(Tensor positions, Tensor(a!) query, Tensor(b!)? key, int head_dim, Tensor cos_sin_cache, bool is_neox, Tensor? position_axes) -> ()");
   bind<reshape_paged_cache>("reshape_paged_cache(Tensor key, Tensor? value, Tensor(a!) key_cache, Tensor(b!)? value_cache, Tensor slot_mapping, Tensor? k_scale, Tensor? v_scale) -> ()");
+  bind<flat_qk_norm_rope_cache>("qk_norm_rope_cache(Tensor(a!) out, Tensor query, Tensor key, Tensor value, Tensor positions, Tensor cos_sin_cache, Tensor(b!) key_cache, Tensor(c!) value_cache, Tensor slot_mapping, Tensor? q_weight, Tensor? k_weight, float eps, float weight_offset, bool is_neox, Tensor? position_axes, Tensor? k_scale, Tensor? v_scale) -> ()");
   bind<block_copy>("block_copy(Tensor(a!)[] key_caches, Tensor(b!)[] value_caches, Tensor block_mapping) -> ()");
 
   bind<linear>("linear(Tensor(a!) out, Tensor x, Tensor weight, Tensor? bias) -> ()");
@@ -82,6 +126,12 @@ struct FlatAttention {
   bind<FlatAttention<paged_attention, Tensor, Tensor, OptionalTensor>::call>("paged_attention(Tensor(a!) out, Tensor(b!)? lse, Tensor q, Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor seq_lens, Tensor? cu_seqlens_q, " OPFORGE_ATTENTION_OPTIONS ") -> ()");
   bind<FlatAttention<varlen_attention, Tensor, Tensor>::call>("varlen_attention(Tensor(a!) out, Tensor(b!)? lse, Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, " OPFORGE_ATTENTION_OPTIONS ") -> ()");
   bind<merge_attention_states>("merge_attention_states(Tensor(a!) out, Tensor(b!) lse, Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b) -> ()");
+
+  bind<flat_causal_conv1d>("causal_conv1d(Tensor(a!) out, Tensor x, Tensor weight, Tensor(b!) state, Tensor? cu_seqlens, Tensor? slots, Tensor? has_state, Tensor? bias, str? activation) -> ()");
+  bind<gdn_gating>("gdn_gating(Tensor(a!) g, Tensor(b!) beta, Tensor a, Tensor b, Tensor a_log, Tensor dt_bias) -> ()");
+  bind<flat_gated_delta_rule>("gated_delta_rule(Tensor(a!) out, Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor(b!) state, Tensor? cu_seqlens, Tensor? slots, Tensor? has_state, float? scale, bool normalize_qk) -> ()");
+
+  bind<flat_sample>("sample(Tensor(a!) out, Tensor logits, Tensor seeds, Tensor? steps, float temperature, Tensor? temperatures, int top_k, Tensor? top_ks, float top_p, Tensor? top_ps, float min_p, Tensor? min_ps) -> ()");
   return true;
 }();
 // clang-format on

@@ -21,6 +21,10 @@ OPFORGE_API void vector_add(const Context& ctx, const Tensor& out, const Tensor&
 OPFORGE_API void relu(const Context& ctx, const Tensor& out, const Tensor& x,
                       float negative_slope = 0.0f);
 
+/// out = x * sigmoid(gate), all of one shape.
+OPFORGE_API void sigmoid_gate(const Context& ctx, const Tensor& out, const Tensor& x,
+                              const Tensor& gate);
+
 /// out [..., d] = activation(x[..., :d]) * x[..., d:].
 OPFORGE_API void act_and_mul(const Context& ctx, const Tensor& out, const Tensor& x,
                              Activation activation);

@@ -14,4 +14,22 @@ OPFORGE_API void rotary_embedding(const Context& ctx, const Tensor& positions, c
                                   const Tensor& cos_sin_cache, bool is_neox = true,
                                   const OptionalTensor& position_axes = {});
 
+struct PrologueOptions {
+  OptionalTensor q_weight, k_weight;  ///< [head_dim]. Without one, that side has no norm.
+  float eps = 1e-6f;
+  float weight_offset = 0;
+  bool is_neox = true;
+  OptionalTensor position_axes;
+  OptionalTensor k_scale, v_scale;
+};
+
+/// All that comes between an attention layer's projections and its attention: rms_norm of each head
+/// of `query` and `key`, rotary_embedding, and reshape_paged_cache, with one rounding. `out` gets
+/// the new query, or zeros for a token whose slot is negative.
+OPFORGE_API void qk_norm_rope_cache(const Context& ctx, const Tensor& out, const Tensor& query,
+                                    const Tensor& key, const Tensor& value, const Tensor& positions,
+                                    const Tensor& cos_sin_cache, const Tensor& key_cache,
+                                    const Tensor& value_cache, const Tensor& slot_mapping,
+                                    const PrologueOptions& options = {});
+
 }  // namespace opforge

@@ -9,7 +9,16 @@
 
 namespace opforge {
 
-enum class DType : uint8_t { float32, float16, bfloat16, float8_e4m3, int32, int64, uint8 };
+enum class DType : uint8_t {
+  float32,
+  float16,
+  bfloat16,
+  float8_e4m3,
+  int32,
+  int64,
+  uint8,
+  boolean
+};
 
 constexpr int size_of(DType dtype) {
   switch (dtype) {

@@ -2,7 +2,7 @@
 
 from opforge._integrations.patch import PatchReport, patch
 from opforge._ops.attention import merge_attention_states, paged_attention, varlen_attention
-from opforge._ops.cache import block_copy, reshape_paged_cache, rotary_embedding
+from opforge._ops.cache import block_copy, qk_norm_rope_cache, reshape_paged_cache, rotary_embedding
 from opforge._ops.elementwise import (
     act_and_mul,
     copy,
@@ -10,9 +10,11 @@ from opforge._ops.elementwise import (
     gelu_and_mul,
     gelu_tanh_and_mul,
     relu,
+    sigmoid_gate,
     silu_and_mul,
     vector_add,
 )
+from opforge._ops.gdn import causal_conv1d, gated_delta_rule, gdn_gating
 from opforge._ops.gemm import batched_gemm, group_gemm, linear
 from opforge._ops.moe import (
     SharedExpert,
@@ -24,6 +26,7 @@ from opforge._ops.moe import (
 )
 from opforge._ops.norm import fused_add_rms_norm, gated_rms_norm, residual_rms_norm, rms_norm
 from opforge._ops.reduce import reduce_max, reduce_sum, softmax
+from opforge._ops.sampling import sample
 from opforge._runtime import build_info as _build_info
 from opforge._runtime import last_kernels, override
 
@@ -35,11 +38,14 @@ __all__ = [
     "act_and_mul",
     "batched_gemm",
     "block_copy",
+    "causal_conv1d",
     "copy",
     "fused_add_rms_norm",
     "fused_moe",
+    "gated_delta_rule",
     "gated_rms_norm",
     "gather_rows",
+    "gdn_gating",
     "gelu_and_mul",
     "gelu_tanh_and_mul",
     "group_gemm",
@@ -53,6 +59,7 @@ __all__ = [
     "override",
     "paged_attention",
     "patch",
+    "qk_norm_rope_cache",
     "reduce_max",
     "reduce_sum",
     "relu",
@@ -60,6 +67,8 @@ __all__ = [
     "residual_rms_norm",
     "rms_norm",
     "rotary_embedding",
+    "sample",
+    "sigmoid_gate",
     "silu_and_mul",
     "softmax",
     "varlen_attention",

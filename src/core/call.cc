@@ -175,4 +175,13 @@ void Call::require_distinct(const char* name, std::vector<int64_t> indices) cons
   }
 }
 
+void Call::require_offsets(const char* name, const Tensor& offsets, int64_t limit) const {
+  int64_t previous = 0;
+  for (const int64_t offset : visible_indices(offsets)) {
+    require(offset >= previous && offset <= limit, name, " must rise from 0 or more to at most ",
+            limit, ", got ", offset, " after ", previous);
+    previous = offset;
+  }
+}
+
 }  // namespace opforge

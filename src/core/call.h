@@ -40,6 +40,8 @@ class Argument {
   Argument& may_alias(const Tensor& input);
   Argument& may_alias(const OptionalTensor& input) { return input ? may_alias(*input) : *this; }
 
+  const char* name() const { return name_; }
+
   static constexpr int64_t kAny = -1;
 
  private:
@@ -80,6 +82,8 @@ class Call {
   void require_below(const char* name, const std::vector<int64_t>& indices, int64_t limit) const;
   /// Negative indices may repeat.
   void require_distinct(const char* name, std::vector<int64_t> indices) const;
+  /// For the bounds of packed sequences.
+  void require_offsets(const char* name, const Tensor& offsets, int64_t limit) const;
 
   const DeviceInfo& device() const { return launch_.device; }
 

@@ -13,6 +13,10 @@
 namespace opforge {
 
 inline constexpr float kInfinity = __builtin_huge_valf();
+inline constexpr float kLog2E = 1.44269504f;
+
+/// Lengths and rows stay below this, so that sums of two positions fit in 32 bits.
+inline constexpr int kMaxLength = 1 << 30;
 
 template <class A, class B>
 OPFORGE_INLINE constexpr A ceil_div(A a, B b) {

@@ -13,7 +13,7 @@ namespace opforge {
 namespace {
 
 constexpr const char* kDTypeNames[] = {"float32", "float16", "bfloat16", "float8_e4m3fn",
-                                       "int32",   "int64",   "uint8"};
+                                       "int32",   "int64",   "uint8",    "bool"};
 constexpr const char* kTierNames[] = {"cpu", "simt", "sm80", "sm90"};
 constexpr const char* kIsaNames[] = {"baseline", "avx2", "avx512", "avx512_bf16"};
 constexpr const char* kFlagNames[] = {"0", "1"};

@@ -62,6 +62,21 @@ struct Rows {
   }
 };
 
+/// [num_tokens, num_heads] of rows, or of single values.
+struct Heads {
+  void* data = nullptr;
+  int64_t token_stride = 0, head_stride = 0;
+
+  Heads() = default;
+  explicit Heads(const Tensor& tensor)
+      : data(tensor.data), token_stride(tensor.stride(0)), head_stride(tensor.stride(1)) {}
+
+  template <class T>
+  OPFORGE_INLINE T* at(int token, int head) const {
+    return static_cast<T*>(data) + token * token_stride + head * head_stride;
+  }
+};
+
 /// Rows of weights, biases or tables, in the activations' type or in float32.
 struct Coefficients {
   const void* data = nullptr;

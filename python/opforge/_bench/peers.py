@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opforge._bench.attention_peers import attention_peers
+from opforge._bench.gdn_peers import gdn_peers
 
 Call = Callable[[], Any]
 Peer = Callable[..., Call]
@@ -46,8 +47,9 @@ def _rotary_embedding(
     cos, sin = cos_sin_cache[positions, None].to(query.dtype).chunk(2, dim=-1)
     turned = []
     for x in (query, key):
-        a, b = x.view(len(x), -1, head_dim).chunk(2, dim=-1)
-        turned.append(torch.cat((a * cos - b * sin, b * cos + a * sin), dim=-1).view_as(x))
+        half = cos.shape[-1]
+        a, b, rest = x.view(len(x), -1, head_dim).tensor_split([half, 2 * half], dim=-1)
+        turned.append(torch.cat((a * cos - b * sin, b * cos + a * sin, rest), dim=-1).view_as(x))
     return turned
 
 
@@ -57,6 +59,24 @@ def _reshape_paged_cache(
     key_cache.flatten(0, 1).index_copy_(0, slot_mapping, key)
     value_cache.flatten(0, 1).index_copy_(0, slot_mapping, value)
     return [key_cache, value_cache]
+
+
+def _qk_norm_rope_cache(
+    query: Tensor,
+    key: Tensor,
+    positions: Tensor,
+    cos_sin_cache: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    position_axes: None,
+    **cache: Tensor,
+) -> list[Tensor]:
+    normed = (
+        _rms_norm(query.view(len(query), -1, len(q_weight)), q_weight),
+        _rms_norm(key, k_weight),
+    )
+    q, k = _rotary_embedding(positions, *normed, len(q_weight), cos_sin_cache)
+    return [q.view_as(query), *_reshape_paged_cache(k, **cache)]
 
 
 def _block_copy(
@@ -90,11 +110,24 @@ def _merge_attention_states(
     return out_a.lerp(out_b, share), lse_a.logaddexp(lse_b)
 
 
+def _gdn_gating(a: Tensor, b: Tensor, a_log: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
+    return -a_log.exp() * F.softplus(a.float() + dt_bias), b.float().sigmoid()
+
+
+def _sample(logits: Tensor, seeds: Tensor, top_p: float, top_k: int = 0) -> Tensor:
+    best, tokens = logits.topk(top_k) if top_k else logits.sort(descending=True)
+    shares = best.softmax(-1, dtype=torch.float32)
+    shares = shares.masked_fill(shares.cumsum(-1) - shares >= top_p, 0)
+    drawn = (shares / torch.empty_like(shares).exponential_()).argmax(-1, keepdim=True)
+    return tokens.gather(-1, drawn)[:, 0]
+
+
 _EAGER: dict[str, Callable[..., Any]] = {
     "copy": lambda x: x.clone(),
     "gather_rows": lambda x, indices: F.embedding(indices, x),
     "vector_add": lambda a, b: a + b,
     "relu": lambda x: x.relu(),
+    "sigmoid_gate": lambda x, gate: x * gate.sigmoid(),
     "reduce_sum": lambda x: x.sum(-1),
     "reduce_max": lambda x: x.amax(-1),
     "softmax": lambda x: x.softmax(-1),
@@ -108,6 +141,7 @@ _EAGER: dict[str, Callable[..., Any]] = {
     "gelu_tanh_and_mul": partial(_act_and_mul, activation="gelu_tanh"),
     "rotary_embedding": _rotary_embedding,
     "reshape_paged_cache": _reshape_paged_cache,
+    "qk_norm_rope_cache": _qk_norm_rope_cache,
     "block_copy": _block_copy,
     "linear": lambda x, weight, bias: F.linear(x, weight, bias),
     "batched_gemm": lambda a, b: torch.bmm(a, b),
@@ -116,6 +150,8 @@ _EAGER: dict[str, Callable[..., Any]] = {
     "moe_expand": lambda x, dst_to_src, top_k: x.index_select(0, dst_to_src // top_k),
     "moe_combine": _moe_combine,
     "merge_attention_states": _merge_attention_states,
+    "gdn_gating": _gdn_gating,
+    "sample": _sample,
 }
 
 # From the counts of rows per expert to a grouped product of rows and weights.
@@ -170,6 +206,8 @@ def _fused_moe(
 def peers_of(op: str, device: torch.device, with_compile: bool = False) -> dict[str, Peer]:
     if op in ("paged_attention", "varlen_attention"):
         return attention_peers(op, device)
+    if op in ("gated_delta_rule", "causal_conv1d"):
+        return gdn_peers(op, device)
     if op in ("group_gemm", "fused_moe"):
         pipeline = _group_gemm if op == "group_gemm" else _fused_moe
         return {

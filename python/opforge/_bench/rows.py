@@ -41,6 +41,16 @@ def _attention(phase: str, head_dim: int, num_seqs: int, length: int) -> Row:
     return Row(f"{phase}/{head_dim}/{num_seqs}/{length}", "paged_attention", case)
 
 
+def _gdn(num_seqs: int, length: int) -> Row:
+    case = Case(num_seqs, length, 16, 32, 128, 128)
+    return Row(f"gdn/{num_seqs}/{length}", "gated_delta_rule", case)
+
+
+def _sample(num_rows: int, name: str = "", **options: object) -> Row:
+    case = Case(num_rows, 248320, fp32=True, **(options or {"top_k": 20, "top_p": 0.95}))
+    return Row(f"sample/{num_rows}{name}", "sample", case)
+
+
 def _other_rows(tokens: int, experts: int, slots: int) -> list[Row]:
     """One row for each operator that has no row of its own for a device."""
     return [
@@ -49,12 +59,14 @@ def _other_rows(tokens: int, experts: int, slots: int) -> list[Row]:
         _row("act_and_mul", tokens * 8, 1024, activation="silu"),
         _row("gelu_and_mul", tokens, 9472),
         _row("gelu_tanh_and_mul", tokens, 9472),
+        _row("sigmoid_gate", tokens, 4096),
         _row("reduce_max", tokens, 4096),
         _row("copy", tokens, 4096),
         _row("gather_rows", tokens, tokens * 4, 2048),
         _row("vector_add", tokens, 4096),
         _row("relu", tokens, 4096),
         _row("rotary_embedding", tokens, 32, 8, 128),
+        _row("qk_norm_rope_cache", tokens, 16, 2, 256, rot=64),
         _row("reshape_paged_cache", tokens, 8, 128),
         _row("block_copy", tokens // 128, 32, 16, 8, 128),
         _row("batched_gemm", experts // 8, 256, 1024, 1024),
@@ -66,6 +78,9 @@ def _other_rows(tokens: int, experts: int, slots: int) -> list[Row]:
         _row("moe_combine", tokens // 2, 8, 2048),
         _row("varlen_attention", 2, 32, 8, 128, tokens // 4, q_len=tokens // 4),
         _row("merge_attention_states", tokens, 32, 128),
+        _row("causal_conv1d", 64, 1, 8192),
+        _row("causal_conv1d", 2, tokens // 4, 8192),
+        _row("gdn_gating", tokens, 32),
     ]
 
 
@@ -87,6 +102,11 @@ def rows_for(device: torch.device) -> list[Row]:
             _attention("decode", 256, 8, 1024),
             _attention("prefill", 128, 1, 512),
             _attention("prefill", 256, 1, 512),
+            _gdn(1, 1),
+            _gdn(8, 1),
+            _gdn(1, 256),
+            _sample(1),
+            _sample(8, "/nucleus", top_p=0.95),
             *_other_rows(512, 16, 512),
         ]
     return [
@@ -120,6 +140,14 @@ def rows_for(device: torch.device) -> list[Row]:
         _attention("prefill", 128, 8, 1024),
         _attention("prefill", 128, 1, 8192),
         _attention("prefill", 256, 1, 8192),
+        _gdn(1, 1),
+        _gdn(64, 1),
+        _gdn(1, 8192),
+        _gdn(8, 1024),
+        _sample(1),
+        _sample(64),
+        _sample(1, "/nucleus", top_p=0.95),
+        _sample(64, "/nucleus", top_p=0.95),
         *_other_rows(16384, 256, 65536),
     ]
 
@@ -139,6 +167,8 @@ def bytes_moved(op: str, a: Arguments, outputs: list[Tensor]) -> int:
         return 2 * int(a["seq_lens"].sum()) * _size(a["key_cache"][0, 0]) + _size([a["q"], outputs])
     if op == "reshape_paged_cache":
         return 2 * _size([a["key"], a["value"]])
+    if op == "qk_norm_rope_cache":
+        return 2 * _size([a["query"], a["key"], a["value"]])
     if op == "block_copy":
         return len(a["block_mapping"].unique()) * _size([pool[0] for pool in outputs])
     return _size([a, outputs])

@@ -43,6 +43,7 @@ CASES: dict[str, list[Case]] = {
     "gather_rows": [Case(6, 11, 256), Case(70, 5, 33)],
     "vector_add": [*_ROWS, Case(7)],
     "relu": [*_ROWS, Case(7, 33, negative_slope=0.1)],
+    "sigmoid_gate": _ROWS[:3],
     "reduce_sum": [*_REDUCTIONS, Case(300, 301, dim=None)],
     "reduce_max": [*_REDUCTIONS, Case(300, 301, dim=None)],
     "softmax": _REDUCTIONS,
@@ -66,6 +67,15 @@ CASES: dict[str, list[Case]] = {
         Case(40, 3, 128, e4m3=True),
         Case(40, 3, 21, block_size=5, e4m3=True),
         Case(19, 1, 20, block_size=1, value=None, value_cache=None),
+    ],
+    "qk_norm_rope_cache": [
+        Case(6, 4, 2, 128, rot=64),
+        Case(19, 4, 2, 256, rot=64, axes=3, weight_offset=1.0, e4m3=True),
+        Case(33, 7, 1, 64, is_neox=False, fp32_table=False, q_weight=None),
+        Case(5, 3, 3, 50, rot=38, is_neox=False, k_weight=None, e4m3=True),
+        Case(5, 2, 1, 600, rot=62, eps=0.1),
+        Case(9, 2, 1, 512, fp32_table=False),
+        Case(701, 7, 1, 32, rot=16),
     ],
     "block_copy": [Case(6, 2, 4, 2, 32), Case(3, 1, 5, 3, value_caches=None), Case(2, 180, 8)],
     "linear": [
@@ -125,13 +135,42 @@ CASES: dict[str, list[Case]] = {
         Case(2, 8, 2, 128, 600, q_len=150),
     ],
     "merge_attention_states": [Case(6, 4, 64), Case(33, 3, 21)],
+    "causal_conv1d": [
+        Case(6, 5, 64, ragged=True),
+        Case(7, 1, 600, ragged=True, transposed=True),
+        Case(7, 19, 51, width=3, ragged=True, activation=None),
+        Case(3, 1, 2100, width=2),
+        Case(2, 70, 1024),
+    ],
+    "gdn_gating": [Case(6, 32), Case(2, 70, 5)],
+    "gated_delta_rule": [
+        Case(6, 10, 1, 2, 16, 24, ragged=True),
+        Case(5, 1, 2, 4, 128, 128, ragged=True),
+        Case(3, 1, 1, 3, 200, 36, transposed=True),
+        Case(4, 6, 2, 2, 21, 150, ragged=True, transposed=True, scale=-0.3),
+        Case(5, 12, 4, 20, 72, 200, ragged=True, transposed=True, normalize_qk=False),
+        Case(1, 260, 1, 2, 128, 128),
+    ],
+    "sample": [
+        Case(6, 300, per_row=True),
+        Case(60, 5001, per_row=True),
+        Case(9, 1, top_p=0.5),
+        Case(2, 270000, top_k=2000, top_p=0.9, temperature=0.7),
+    ],
 }
 
+# The arguments that an operator changes. Those in place return nothing.
 IN_PLACE = {
     "fused_add_rms_norm": ("x", "residual"),
     "rotary_embedding": ("query", "key"),
     "reshape_paged_cache": ("key_cache", "value_cache"),
     "block_copy": ("key_caches", "value_caches"),
+}
+CHANGED = {
+    **IN_PLACE,
+    "qk_norm_rope_cache": ("key_cache", "value_cache"),
+    "causal_conv1d": ("state",),
+    "gated_delta_rule": ("state",),
 }
 
 
@@ -146,9 +185,7 @@ def tensors_in(value: object) -> Iterator[Tensor]:
 def run(op: str, arguments: Arguments) -> list[Tensor]:
     """Call an operator, and return the tensors that it returned or changed."""
     returned = getattr(opforge, op)(**arguments)
-    return list(
-        tensors_in([arguments[name] for name in IN_PLACE[op]] if op in IN_PLACE else returned)
-    )
+    return list(tensors_in([returned, [arguments[name] for name in CHANGED.get(op, ())]]))
 
 
 def expect(op: str, arguments: Arguments) -> Results:

@@ -60,7 +60,9 @@ def compare(actual: Tensor, expected: Expected) -> float:
     if slack is None:
         share = (bits(actual) != bits(value)) * 2.0
     else:
-        share = (got - value).abs() / (slack + rounding_error(value.abs() + slack, actual.dtype))
+        if actual.is_floating_point():
+            slack = slack + rounding_error(value.abs() + slack, actual.dtype)
+        share = (got - value).abs() / slack
         share = share.nan_to_num(nan=torch.inf).masked_fill(actual == value.to(actual.dtype), 0)
     share = share.masked_fill(got.isnan() & value.double().isnan(), 0)
     worst = float(share.max())

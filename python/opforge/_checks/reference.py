@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opforge._checks import attention
+from opforge._checks import attention, gdn, sampling
 from opforge._checks.compare import F32, Expected, Results, rounding_error, sum_slack
 from opforge._ops.moe import SharedExpert
 
@@ -35,6 +35,10 @@ def vector_add(a: Tensor, b: Tensor) -> Results:
 def relu(x: Tensor, negative_slope: float = 0.0) -> Results:
     out = F.leaky_relu(x.double(), negative_slope) if negative_slope else x.double().relu()
     return [Expected(out, 2 * F32 * out.abs())]
+
+
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Results:
+    return [Expected(x.double() * gate.double().sigmoid(), 8 * F32 * x.double().abs())]
 
 
 def _activate(gate: Tensor, activation: str) -> tuple[Tensor, Tensor]:
@@ -153,6 +157,51 @@ def reshape_paged_cache(
     sides = ((key, key_cache, k_scale), (value, value_cache, v_scale))
     return [
         write(x, cache, scale) for x, cache, scale in sides if x is not None and cache is not None
+    ]
+
+
+def qk_norm_rope_cache(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    positions: Tensor,
+    cos_sin_cache: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    q_weight: Tensor | None = None,
+    k_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    is_neox: bool = True,
+    position_axes: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+) -> Results:
+    num_blocks, block_size, _, head_dim = key_cache.shape
+    valid = (slot_mapping >= 0) & (slot_mapping < num_blocks * block_size)
+    slots = slot_mapping[valid].long()
+
+    def by_head(x: Tensor, weight: Tensor | None = None) -> Tensor:
+        x = torch.unflatten(x.flatten(1), 1, (-1, head_dim))
+        return x if weight is None else rms_norm(x, weight, eps, weight_offset)[0].value
+
+    normed = by_head(query, q_weight), by_head(key, k_weight)
+    turned = rotary_embedding(positions, *normed, head_dim, cos_sin_cache, is_neox, position_axes)
+    # The norm's 16 roundings pass through the turn like its own 2.
+    (q, q_slack), (k, k_slack) = ((x, 9 * (slack + 2 * F32 * x.abs())) for x, slack in turned)
+
+    keys = key_cache.double().clone()
+    slack = torch.zeros_like(keys)
+    if key_cache.dtype == torch.float8_e4m3fn:
+        scale = 1 if k_scale is None else k_scale.reshape(-1, 1)
+        k, k_slack = (k / scale).clamp(-448, 448), k_slack / scale
+    place = (slots // block_size, slots % block_size)
+    keys[place], slack[place] = k[valid], k_slack[valid]
+    return [
+        Expected(*(x.where(valid[:, None, None], 0).view(query.shape) for x in (q, q_slack))),
+        Expected(keys, slack),
+        *reshape_paged_cache(by_head(value), None, value_cache, None, slot_mapping, v_scale),
     ]
 
 
@@ -287,3 +336,7 @@ def fused_moe(
 paged_attention = attention.paged_attention
 varlen_attention = attention.varlen_attention
 merge_attention_states = attention.merge_attention_states
+causal_conv1d = gdn.causal_conv1d
+gdn_gating = gdn.gdn_gating
+gated_delta_rule = gdn.gated_delta_rule
+sample = sampling.sample

@@ -37,6 +37,13 @@ class Samples:
     def distinct(self, limit: int, count: int) -> Tensor:
         return torch.randperm(limit, generator=self._generator, device=self.device)[:count]
 
+    def lengths(self, num_seqs: int, mean: int, ragged: bool) -> Tensor:
+        """Ragged ones vary around `mean`, with the same total under every seed."""
+        if not ragged or num_seqs == 0 or mean == 1:
+            return torch.full((num_seqs,), mean, device=self.device)
+        pattern = torch.tensor([mean + 1, 1, 2 * mean - 1, 0, mean // 2, 2], device=self.device)
+        return pattern.repeat(num_seqs)[:num_seqs][self.distinct(num_seqs, num_seqs)]
+
     def routing(self, num_tokens: int, num_experts: int, top_k: int) -> Arguments:
         best = self.normal(num_tokens, num_experts, dtype=torch.float32).topk(top_k)
         return {"topk_weights": best.values.softmax(-1), "topk_ids": best.indices.int()}
@@ -52,6 +59,9 @@ class Samples:
 
     def vector_add(self, *shape: int) -> Arguments:
         return {"a": self.normal(*shape), "b": self.normal(*shape)}
+
+    def sigmoid_gate(self, *shape: int) -> Arguments:
+        return self._rows(*shape, gate=self.normal(*shape, deviation=3))
 
     def rms_norm(self, *shape: int, fp32_weight: bool = False, **options: Any) -> Arguments:
         weight = self.normal(shape[-1], dtype=torch.float32 if fp32_weight else None)
@@ -111,6 +121,21 @@ class Samples:
             arguments["k_scale"] = torch.full((1,), 0.004, device=self.device)
             arguments["v_scale"] = self.normal(num_kv_heads, dtype=torch.float32).exp()
         return {**arguments, **options}
+
+    def qk_norm_rope_cache(
+        self,
+        num_tokens: int,
+        num_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        e4m3: bool = False,
+        **options: Any,
+    ) -> Arguments:
+        weights = {"q_weight": self.normal(head_dim), "k_weight": self.normal(head_dim)}
+        rope = self.rotary_embedding(num_tokens, num_heads, num_kv_heads, head_dim, **options)
+        del rope["head_dim"]
+        cache = self.reshape_paged_cache(num_tokens, num_kv_heads, head_dim, e4m3=e4m3)
+        return {**weights, **cache, **rope}
 
     def block_copy(self, num_pairs: int, num_layers: int, *block: int, **options: Any) -> Arguments:
         num_blocks = 2 * num_pairs + 1
@@ -206,17 +231,9 @@ class Samples:
     ) -> tuple[Arguments, Tensor]:
         """All but the keys and values, and the sequences' lengths.
 
-        Ragged lengths vary around the given ones, with the same totals under every seed. Two
-        tokens then belong to no sequence, and some sequences have more queries than keys.
+        If ragged, two tokens belong to no sequence, and some sequences have more queries than keys.
         """
-
-        def lengths(mean: int) -> Tensor:
-            if not ragged or num_seqs == 0 or mean == 1:
-                return torch.full((num_seqs,), mean, device=self.device)
-            pattern = torch.tensor([mean + 1, 1, 2 * mean - 1, 0, mean // 2, 2], device=self.device)
-            return pattern.repeat(num_seqs)[:num_seqs][self.distinct(num_seqs, num_seqs)]
-
-        q_lens = lengths(q_len)
+        q_lens = self.lengths(num_seqs, q_len, ragged)
         padding = 2 if ragged and q_len > 1 and num_seqs else 0
         options["q"] = self.normal(int(q_lens.sum()) + padding, num_heads, head_dim)
         options["cu_seqlens_q"] = _offsets(q_lens)
@@ -224,7 +241,7 @@ class Samples:
             options["kv_starts"] = self.integers(kv_len // 2, num_seqs).int()
             options["alibi_slopes"] = self.normal(num_heads, dtype=torch.float32).abs() / 50
             options["sinks"] = self.normal(num_heads)
-        return options, lengths(kv_len)
+        return options, self.lengths(num_seqs, kv_len, ragged)
 
     def _keys_and_values(self, names: tuple[str, str], e4m3: bool, *shape: int) -> Arguments:
         if not e4m3 or self.dtype == torch.float32:
@@ -286,3 +303,89 @@ class Samples:
             "out_b": self.normal(*shape),
             "lse_b": lse(),
         }
+
+    def _sequences(self, num_seqs: int, length: int, ragged: bool) -> tuple[Arguments, int, int]:
+        """With the numbers of tokens and slots. If ragged, slots are shuffled, every third sequence
+        is new, and some tokens at either end belong to none."""
+        offsets = _offsets(self.lengths(num_seqs, length, ragged))
+        margin = 2 if ragged and length > 1 and num_seqs else 0
+        arguments: Arguments = {"cu_seqlens": offsets + margin if length > 1 else None}
+        if ragged:
+            arguments["slots"] = self.distinct(num_seqs + 2, num_seqs)
+            arguments["has_state"] = self.distinct(num_seqs, num_seqs) % 3 != 2
+        return arguments, int(offsets[-1]) + 2 * margin, num_seqs + 2 * ragged
+
+    def causal_conv1d(
+        self,
+        num_seqs: int,
+        length: int,
+        channels: int,
+        width: int = 4,
+        ragged: bool = False,
+        transposed: bool = False,
+        **options: Any,
+    ) -> Arguments:
+        sequences, num_tokens, num_slots = self._sequences(num_seqs, length, ragged)
+        state = self.normal(num_slots, channels, width - 1).mT
+        options["state"] = state if transposed else state.contiguous()
+        if ragged:
+            options["bias"] = self.normal(channels)
+        weight = self.weights(channels, width)
+        return self._rows(num_tokens, channels, weight=weight, **sequences, **options)
+
+    def gdn_gating(self, *shape: int) -> Arguments:
+        return {
+            "a": self.normal(*shape, deviation=6),
+            "b": self.normal(*shape, deviation=3),
+            "a_log": self.normal(shape[-1], dtype=torch.float32),
+            "dt_bias": self.normal(shape[-1]),
+        }
+
+    def gated_delta_rule(
+        self,
+        num_seqs: int,
+        length: int,
+        num_k_heads: int,
+        num_v_heads: int,
+        key_dim: int,
+        value_dim: int,
+        ragged: bool = False,
+        transposed: bool = False,
+        **options: Any,
+    ) -> Arguments:
+        """Heads range from forgetting within a token to remembering for thousands."""
+        sequences, num_tokens, num_slots = self._sequences(num_seqs, length, ragged)
+        gates = partial(self.normal, num_tokens, num_v_heads, dtype=torch.float32)
+        keys = self.normal if options.get("normalize_qk", True) else self.weights
+        state = self.normal(num_slots, num_v_heads, value_dim, key_dim, dtype=torch.float32).mT / 8
+        return {
+            "q": keys(num_tokens, num_k_heads, key_dim),
+            "k": keys(num_tokens, num_k_heads, key_dim),
+            "v": self.normal(num_tokens, num_v_heads, value_dim),
+            "g": -(gates() + torch.linspace(-8, 0, num_v_heads, device=self.device)).exp(),
+            "beta": gates().sigmoid(),
+            "state": state if transposed else state.contiguous(),
+            **sequences,
+            **options,
+        }
+
+    def sample(
+        self,
+        num_rows: int,
+        vocabulary: int,
+        per_row: bool = False,
+        fp32: bool = False,
+        **options: Any,
+    ) -> Arguments:
+        def one_of(*values: float) -> Tensor:
+            return torch.tensor(values, device=self.device)[self.integers(len(values), num_rows)]
+
+        if per_row:
+            options["temperature"] = one_of(0.0, 0.3, 1.0, 1.0, 4.0)
+            options["top_k"] = one_of(0, 0, 0, 2, 20, 300)
+            options["top_p"] = one_of(1.0, 0.95, 0.3)
+            options["min_p"] = one_of(0.0, 0.0, 0.05)
+            options["steps"] = self.integers(1000, num_rows)
+        dtype = torch.float32 if fp32 else None
+        logits = self.normal(num_rows, vocabulary, dtype=dtype)
+        return {"logits": logits, "seeds": self.integers(2**31, num_rows), **options}

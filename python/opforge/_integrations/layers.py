@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from opforge._integrations import gdn
 from opforge._ops.elementwise import Activation, act_and_mul, gather_rows
 from opforge._ops.gemm import linear
 from opforge._ops.moe import fused_moe, moe_topk
@@ -14,7 +15,8 @@ from opforge._ops.norm import gated_rms_norm, rms_norm
 
 
 class Replacement(NamedTuple):
-    """Attention has no forward function: it goes through transformers' own registry."""
+    """Without a forward function, the work is taken over elsewhere: by a parent, or for attention
+    through transformers' own registry."""
 
     forward: Callable[..., Any] | None
     operators: str
@@ -103,8 +105,8 @@ _RULES: dict[str, Replacement | str | None] = {
     f"{_FAMILY}TopKRouter": Replacement(_router, "linear, moe_topk"),
     f"{_FAMILY}Experts": Replacement(_experts, "fused_moe"),
     f"{_FAMILY}Attention": Replacement(None, "paged_attention"),
+    f"{_QWEN35}GatedDeltaNet": Replacement(gdn.forward, "gdn_gating, gated_delta_rule"),
     f"{_FAMILY}(Text)?RotaryEmbedding": "rotary angles, and turning queries and keys by them",
-    f"{_QWEN35}GatedDeltaNet": "Gated DeltaNet, apart from its projections and norm",
     f"{_FAMILY}DecoderLayer": "residual additions",
     f"{_QWEN35}SparseMoeBlock": "gating and adding the shared expert",
     f"{_QWEN35}Vision.*": "the vision encoder, apart from its projections",
@@ -112,7 +114,7 @@ _RULES: dict[str, Replacement | str | None] = {
 }
 
 
-def _obstacle(module: nn.Module, parent: Any, replacement: Replacement) -> str | None:
+def _obstacle(module: Any, parent: Any, replacement: Replacement) -> str | None:
     if replacement.forward is None:
         return None if getattr(module, "head_dim", 0) <= 256 else "its heads are wider than 256"
     own_forward = module.__dict__.get("forward")
@@ -129,8 +131,13 @@ def _obstacle(module: nn.Module, parent: Any, replacement: Replacement) -> str |
         return f"its activation is {type(module.act_fn).__name__}"
     if getattr(module, "max_norm", None) is not None:
         return "it renormalises its rows"
-    if replacement.forward is _gated_norm and getattr(module, "activation", "silu") != "silu":
-        return f"its gate is {module.activation}"
+    if getattr(module, "activation", "silu") != "silu":
+        return f"its activation is {module.activation}"
+    if replacement.forward is gdn.forward:
+        if not 2 <= module.conv_kernel_size <= 4 or module.head_k_dim > 256:
+            return "its convolution is not 2 to 4 wide, or its keys are wider than 256"
+        if obstacle := _obstacle(module.conv1d, module, Replacement(_linear, "")):
+            return obstacle
     # Other implementations of the experts need int64 ids, and weights of the model's dtype.
     if replacement.forward is _router and not isinstance(
         replacement_for(parent.experts, parent), Replacement
@@ -141,6 +148,9 @@ def _obstacle(module: nn.Module, parent: Any, replacement: Replacement) -> str |
 
 def replacement_for(module: nn.Module, parent: nn.Module) -> Replacement | str | None:
     """A replacement, or why there is none, or `None` for a module that only calls others."""
+    if module is getattr(parent, "conv1d", None):  # Its parent goes past it to its weight.
+        found = replacement_for(parent, parent)
+        return Replacement(None, "causal_conv1d") if isinstance(found, Replacement) else found
     name = f"{type(module).__module__}.{type(module).__name__}"
     for pattern, rule in _RULES.items():
         if re.fullmatch(pattern, name):

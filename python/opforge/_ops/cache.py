@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from opforge._native import ops
-from opforge._ops.tensors import rows
+from opforge._ops.tensors import result, rows
 
 
 def rotary_embedding(
@@ -55,6 +55,44 @@ def reshape_paged_cache(
     ops.reshape_paged_cache(
         rows(key), rows(value), key_cache, value_cache, slot_mapping, k_scale, v_scale
     )
+
+
+def qk_norm_rope_cache(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    positions: Tensor,
+    cos_sin_cache: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    *,
+    q_weight: Tensor | None = None,
+    k_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    is_neox: bool = True,
+    position_axes: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`rms_norm` of each head, `rotary_embedding` and `reshape_paged_cache`, in one launch.
+
+    Returns the new query, or zeros for a token whose slot is negative. Only the caches change.
+    Arguments are those of the three operators, and:
+
+    Args:
+        query: [num_tokens, heads, head_dim] or [num_tokens, heads * head_dim]; `key` and `value`
+            likewise. For Qwen3.5, whose heads are [query, gate], pass a view of the first halves.
+        q_weight: [head_dim]. Without it the queries get no norm; `k_weight` likewise.
+    """
+    out = result(out, query)
+    tensors = (rows(query), rows(key), rows(value), positions, rows(cos_sin_cache))
+    caches = (key_cache, value_cache, slot_mapping)
+    norm = (rows(q_weight), rows(k_weight), eps, weight_offset)
+    ops.qk_norm_rope_cache(out, *tensors, *caches, *norm, is_neox, position_axes, k_scale, v_scale)
+    return out
 
 
 def block_copy(

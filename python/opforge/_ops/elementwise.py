@@ -36,6 +36,13 @@ def relu(x: Tensor, negative_slope: float = 0.0, *, out: Tensor | None = None) -
     return out
 
 
+def sigmoid_gate(x: Tensor, gate: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """Return `x * sigmoid(gate)`, for tensors of one shape and dtype."""
+    out = result(out, x)
+    ops.sigmoid_gate(out, rows(x), rows(gate))
+    return out
+
+
 def _halved(out: Tensor | None, x: Tensor) -> Tensor:
     return result(out, x, (*x.shape[:-1], x.shape[-1] // 2 if x.ndim else 0))
 

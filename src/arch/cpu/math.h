@@ -11,7 +11,7 @@ struct Math {
     x = clamp(x, -88, 89);
     // x = n ln 2 + r. Adding 1.5 * 2^23 rounds to an integer, left in the low bits.
     constexpr float kRound = 0x1.8p23f + 127;
-    const Vec biased = x * 1.44269504f + kRound;
+    const Vec biased = x * kLog2E + kRound;
     const Vec n = biased - kRound;
     const Vec r = x - n * 0.693359375f + n * 2.12194440e-4f;
     Vec series = r * (1.0f / 720) + 1.0f / 120;

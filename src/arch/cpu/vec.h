@@ -218,6 +218,12 @@ OPFORGE_INLINE float reduce_row(const T* x, int64_t count, float identity, Op op
   return reduce_row(x, count, identity, op, op);
 }
 
+template <class T>
+OPFORGE_INLINE float sum_squares(const T* x, int64_t count) {
+  return reduce_row(
+      x, count, 0, [](Vec a, Vec b) { return a + b; }, [](Vec sum, Vec v) { return sum + v * v; });
+}
+
 /// Transposes a square in place. Each step exchanges one bit of the row with that bit of the lane.
 template <int kBit = 1>
 OPFORGE_INLINE void transpose(Vec (&rows)[kLanes]) {

@@ -6,7 +6,7 @@ namespace opforge::simt {
 
 /// The functions that formulas shared with the CPU are written in.
 struct Math {
-  static OPFORGE_DEVICE float exp(float x) { return fast_exp2(x * 1.44269504f); }
+  static OPFORGE_DEVICE float exp(float x) { return fast_exp2(x * kLog2E); }
   static OPFORGE_DEVICE float divide(float a, float b) { return __fdividef(a, b); }
   static OPFORGE_DEVICE float abs(float x) { return fabsf(x); }
 };
@@ -29,6 +29,17 @@ OPFORGE_DEVICE T warp_reduce(T value, Op op, int lanes = kWarpSize) {
 #pragma unroll
   for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
     if (distance < lanes) value = op(value, shuffle_xor(value, distance));
+  }
+  return value;
+}
+
+/// The sum of `value` over this lane and all before it.
+template <class T>
+OPFORGE_DEVICE T warp_scan(T value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const T earlier = shuffle_up(value, distance);
+    if (threadIdx.x % kWarpSize >= distance) value += earlier;
   }
   return value;
 }

@@ -94,6 +94,13 @@ OPFORGE_DEVICE void store_floats(T* to, const Pack<float, N>& pack) {
   store(to, narrow<T>(pack));
 }
 
+/// An index before await_predecessor(), to steer a prefetch. It may be stale, but leaves no stale
+/// line in the L1.
+OPFORGE_DEVICE int32_t peek(const Indices& indices, int64_t row) {
+  return static_cast<const volatile int32_t*>(
+      indices.data)[row * indices.row_stride * (indices.is_wide ? 2 : 1)];
+}
+
 /// The longest vector that suits rows of `width` elements in each of `views`.
 template <class... Views>
 int common_vector(int64_t width, const Views&... views) {

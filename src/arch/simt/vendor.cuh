@@ -45,6 +45,11 @@ OPFORGE_DEVICE T shuffle(T value, int lane) {
   return __shfl_sync(kAllLanes, value, lane);
 }
 
+template <class T>
+OPFORGE_DEVICE T shuffle_up(T value, int distance) {
+  return __shfl_up_sync(kAllLanes, value, distance);
+}
+
 OPFORGE_DEVICE LaneMask ballot(bool vote) { return __ballot_sync(kAllLanes, vote); }
 OPFORGE_DEVICE int count_lanes(LaneMask lanes) { return __popcll(lanes); }
 OPFORGE_DEVICE int first_lane(LaneMask lanes) { return __ffsll(lanes) - 1; }
@@ -54,6 +59,15 @@ OPFORGE_DEVICE uint32_t warp_max(uint32_t value) {
   return __reduce_max_sync(kAllLanes, value);
 #else
   for (int d = kWarpSize / 2; d > 0; d /= 2) value = greatest(value, shuffle_xor(value, d));
+  return value;
+#endif
+}
+
+OPFORGE_DEVICE int warp_sum(int value) {
+#if OPFORGE_SM >= 800
+  return __reduce_add_sync(kAllLanes, value);
+#else
+  for (int d = kWarpSize / 2; d > 0; d /= 2) value += shuffle_xor(value, d);
   return value;
 #endif
 }

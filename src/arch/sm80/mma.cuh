@@ -27,6 +27,15 @@ OPFORGE_DEVICE void mma(float4& sums, uint4 a, uint32_t b0, uint32_t b1) {
   mma<T>(&sums.x, a, b0, b1);
 }
 
+/// Columns 16n to 16n + 15 of some sums, rounded to be the `a` of a further product.
+template <class T, int N>
+OPFORGE_DEVICE uint4 as_operand(const float (&sums)[N], int n = 0) {
+  const auto pair = [&](int i) {
+    return simt::narrow_pair<T>(sums[8 * n + i], sums[8 * n + i + 1]);
+  };
+  return {pair(0), pair(2), pair(4), pair(6)};
+}
+
 /// Rows of 64 16-bit values, permuted as TMA's 128-byte swizzle does, so that the same chunk of
 /// eight rows spans all banks.
 template <int kRows>
@@ -66,6 +75,15 @@ OPFORGE_DEVICE uint4 load_transposed(const void* row) {
                : "r"(shared_address(row))
                : "memory");
   return m;
+}
+
+/// Transposes each of four 8 x 8 matrices. An `a` becomes the `b` of two MMAs that multiply by it.
+OPFORGE_DEVICE uint4 transpose_matrices(uint4 m) {
+  const auto transpose = [](uint32_t matrix) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
+    return matrix;
+  };
+  return {transpose(m.x), transpose(m.y), transpose(m.z), transpose(m.w)};
 }
 
 /// Starts copying 8 or 16 bytes to shared memory, or writing zeros there unless `valid`. A miss in

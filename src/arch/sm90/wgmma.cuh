@@ -54,23 +54,27 @@ OPFORGE_DEVICE void wgmma(float (&sums)[kSize], uint64_t a, uint64_t b, bool acc
                                       std::make_integer_sequence<int, kN / 2>{});
 }
 
-template <class T, int kN>
+template <class T, int kN, bool kTransposedB>
 using RegisterMmaAtom =
     decltype(cute::SM90::GMMA::rs_op_selector<
              CuteType<T>, CuteType<T>, float, cute::Shape<cute::_64, cute::Int<kN>, cute::_16>,
-             cute::SM90::GMMA::Major::K, cute::SM90::GMMA::Major::MN>());
+             cute::SM90::GMMA::Major::K,
+             kTransposedB ? cute::SM90::GMMA::Major::MN : cute::SM90::GMMA::Major::K>());
 
 template <class Atom, int kSize, int... kIndex>
-OPFORGE_DEVICE void issue(float (&sums)[kSize], uint4 a, uint64_t b,
+OPFORGE_DEVICE void issue(float (&sums)[kSize], uint4 a, uint64_t b, bool accumulate,
                           std::integer_sequence<int, kIndex...>) {
-  Atom::fma(a.x, a.y, a.z, a.w, b, sums[kIndex]...);
+  Atom::fma(a.x, a.y, a.z, a.w, b, sums[kIndex]...,
+            static_cast<cute::SM90::GMMA::ScaleOut>(accumulate));
 }
 
-/// Starts sums[64, n] += a[64, 16] * b[16, n], where each warp holds its rows of `a` as for
-/// mma.sync.
-template <class T, int kSize>
-OPFORGE_DEVICE void wgmma_from_registers(float (&sums)[kSize], uint4 a, uint64_t b) {
-  issue<RegisterMmaAtom<T, 2 * kSize>>(sums, a, b, std::make_integer_sequence<int, kSize>{});
+/// Starts sums[64, n] (+)= a[64, 16] * b[n, 16]^T, or with kTransposedB a * b[16, n]. Each warp
+/// holds its rows of `a` as for mma.sync.
+template <class T, bool kTransposedB, int kSize>
+OPFORGE_DEVICE void wgmma_from_registers(float (&sums)[kSize], uint4 a, uint64_t b,
+                                         bool accumulate = true) {
+  issue<RegisterMmaAtom<T, 2 * kSize, kTransposedB>>(sums, a, b, accumulate,
+                                                     std::make_integer_sequence<int, kSize>{});
 }
 
 /// Keeps the compiler from moving uses of the first `count` sums across this point.

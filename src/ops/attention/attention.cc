@@ -8,8 +8,6 @@ namespace {
 constexpr int64_t kAny = Argument::kAny;
 constexpr Kernel<MergeParams> kMergeKernels[] = {OPFORGE_PORTABLE(merge_states)};
 
-Heads heads_of(const Tensor& t) { return {t.data, t.stride(0), t.stride(1)}; }
-
 Cache cache_of(Call& call, const Tensor& cache, const char* scale_name,
                const OptionalTensor& scale) {
   const auto bytes = [&](int dim) { return cache.stride(dim) * size_of(cache.dtype); };
@@ -38,16 +36,6 @@ void check_operands(Call& call, const Tensor& q, const char* key_name, const Ten
   call.input(value_name, values).like(keys).rows();
 }
 
-void check_offsets(const Call& call, const char* name, const Tensor& offsets, int64_t limit) {
-  int64_t previous = 0;
-  for (const int64_t offset : call.visible_indices(offsets)) {
-    call.require(offset >= previous && offset <= limit, name,
-                 " must rise from 0 or more to at most ", limit, ", got ", offset, " after ",
-                 previous);
-    previous = offset;
-  }
-}
-
 /// All but how keys are found. The caches are [num_blocks, block_size, num_kv_heads, head_dim].
 AttentionParams common_params(Call& call, const Tensor& out, const OptionalTensor& lse,
                               const Tensor& q, const Tensor& keys, const Tensor& values,
@@ -69,7 +57,7 @@ AttentionParams common_params(Call& call, const Tensor& out, const OptionalTenso
   call.require(softcap > 0 && std::isfinite(softcap), "softcap must be positive and finite, got ",
                softcap);
   call.require(window >= 1, "window must be at least 1, got ", window);
-  if (cu_seqlens_q) check_offsets(call, "cu_seqlens_q", *cu_seqlens_q, q.size(0));
+  if (cu_seqlens_q) call.require_offsets("cu_seqlens_q", *cu_seqlens_q, q.size(0));
 
   AttentionParams p{};
   p.dtype = q.dtype;
@@ -81,9 +69,9 @@ AttentionParams common_params(Call& call, const Tensor& out, const OptionalTenso
   p.num_kv_heads = static_cast<int>(keys.size(2));
   p.group = Divisor(num_heads / keys.size(2));
   p.head_dim = static_cast<int>(q.size(2));
-  p.out = heads_of(out);
-  p.lse = lse ? heads_of(*lse) : Heads{};
-  p.q = heads_of(q);
+  p.out = Heads(out);
+  p.lse = lse ? Heads(*lse) : Heads{};
+  p.q = Heads(q);
   p.keys = cache_of(call, keys, "k_scale", options.k_scale);
   p.values = cache_of(call, values, "v_scale", options.v_scale);
   p.num_blocks = static_cast<int>(keys.size(0));
@@ -167,7 +155,7 @@ void varlen_attention(const Context& ctx, const Tensor& out, const OptionalTenso
                                     cu_seqlens_q.size(0) - 1, offsets, options);
   p.cu_seqlens_k = Indices(cu_seqlens_k);
   p.max_kv_len = p.block_size;
-  check_offsets(call, "cu_seqlens_k", cu_seqlens_k, k.size(0));
+  call.require_offsets("cu_seqlens_k", cu_seqlens_k, k.size(0));
   run_attention(call, p);
 }
 

@@ -11,21 +11,7 @@
 namespace opforge {
 
 inline constexpr int kMaxHeadDim = 256;
-/// Lengths and rows stay below this, so that sums of two positions fit in 32 bits.
-inline constexpr int kMaxLength = 1 << 30;
-inline constexpr float kLog2E = 1.44269504f;
 inline constexpr float kLn2 = 0.693147181f;
-
-/// [num_tokens, num_heads] of rows, or of single values.
-struct Heads {
-  void* data = nullptr;
-  int64_t token_stride = 0, head_stride = 0;
-
-  template <class T>
-  OPFORGE_INLINE T* at(int token, int head) const {
-    return static_cast<T*>(data) + token * token_stride + head * head_stride;
-  }
-};
 
 /// Where a key lies in the cache. A negative block is nowhere, and reads as zeros.
 struct KeyPlace {

@@ -109,7 +109,7 @@ struct WarpAttention {
     softmax.rescale(sums);
 #pragma unroll
     for (int n = 0; n < kKeys / 16; ++n) {
-      const uint4 weights = weights_operand<T>(s, n);
+      const uint4 weights = as_operand<T>(s, n);
 #pragma unroll
       for (int d = 0; d < kDim / 16; ++d) {
         const uint4 v = load_transposed(tile.values.at(16 * n + row, 2 * d + chunk));

@@ -168,7 +168,7 @@ class Consumer {
     };
     const auto round_weights = [&] {
 #pragma unroll
-      for (int n = 0; n < kKeys / 16; ++n) weights[n] = weights_operand<T>(s, n);
+      for (int n = 0; n < kKeys / 16; ++n) weights[n] = as_operand<T>(s, n);
     };
     const auto finish_values = [&] {
       cute::warpgroup_wait<0>();
@@ -222,7 +222,7 @@ class Consumer {
     cute::warpgroup_arrive();
 #pragma unroll
     for (int n = 0; n < kKeys / 16; ++n)
-      wgmma_from_registers<T>(sums, weights[n], values + n * kNext16Rows);
+      wgmma_from_registers<T, true>(sums, weights[n], values + n * kNext16Rows);
     cute::warpgroup_commit_batch();
   }
 

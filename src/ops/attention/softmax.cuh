@@ -145,11 +145,4 @@ class RunningSoftmax {
   float corrections_[2];
 };
 
-/// The weights of keys 16n to 16n + 15, as the first operand of an MMA.
-template <class T, int N>
-OPFORGE_DEVICE uint4 weights_operand(const float (&s)[N], int n) {
-  const auto pair = [&](int i) { return simt::narrow_pair<T>(s[8 * n + i], s[8 * n + i + 1]); };
-  return {pair(0), pair(2), pair(4), pair(6)};
-}
-
 }  // namespace opforge::sm80

@@ -156,7 +156,7 @@ OPFORGE_DEVICE void attend(const SplitParams& p, const RowBlock& block, const Ke
       sums[d] = {sums[d].x * even, sums[d].y * odd, sums[d].z * even, sums[d].w * odd};
 #pragma unroll
       for (int n = 0; n < kKeys / 16; ++n) {
-        const uint4 weights = weights_operand<T>(s, n);
+        const uint4 weights = as_operand<T>(s, n);
         const uint4 v = load_transposed(values.at(16 * n + row, 2 * d + chunk));
         mma<T>(sums[d], {v.x, v.z, v.y, v.w}, weights.x, weights.z);
       }

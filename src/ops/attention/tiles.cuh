@@ -2,34 +2,10 @@
 #pragma once
 
 #include "arch/simt/pack.cuh"
-#include "arch/sm80/mma.cuh"
+#include "arch/sm80/head_tile.cuh"
 #include "ops/attention/params.h"
 
 namespace opforge::sm80 {
-
-template <int kRows, int kDim>
-struct HeadTile {
-  static constexpr int kSlabs = kDim / 64;
-  SwizzledTile<kRows> slabs[kSlabs];
-
-  /// Channels 8 * chunk to 8 * chunk + 7.
-  OPFORGE_DEVICE uint4* at(int row, int chunk) { return slabs[chunk / 8].at(row, chunk % 8); }
-};
-
-/// Calls f(row, channel, slot) for this lane's share of a warp's kCount rows from `first_row`.
-/// `row` counts from `first_row`, and `slot` holds eight channels.
-template <int kCount, int kRows, int kDim, class F>
-OPFORGE_DEVICE void for_each_slot(HeadTile<kRows, kDim>& tile, int first_row, F f) {
-  const int lane = threadIdx.x % 32;
-#pragma unroll
-  for (int i = 0; i < kCount; i += 4) {
-#pragma unroll
-    for (int slab = 0; slab < kDim / 64; ++slab) {
-      f(i + lane / 8, slab * 64 + (lane & 7) * 8,
-        tile.slabs[slab].at(first_row + i + lane / 8, lane % 8));
-    }
-  }
-}
 
 /// A warp starts filling kCount rows. Lane i gives the source of row i, or null for zeros. Rows of
 /// e4m3 fill half of each slot, and need widen_rows().

@@ -1,7 +1,6 @@
 #include "arch/cpu/parallel.h"
-#include "arch/cpu/vec.h"
 #include "core/dispatch.h"
-#include "ops/cache/params.h"
+#include "ops/cache/store_cpu.h"
 
 namespace opforge::OPFORGE_ISA {
 namespace {
@@ -9,15 +8,7 @@ namespace {
 template <class T>
 void write_token(const CacheWriteParams& p, const CacheSide& side, int64_t token, int64_t slot) {
   for (int64_t head = 0; head < p.num_kv_heads; ++head) {
-    const T* from = side.source.row<T>(token * p.num_kv_heads + head);
-    if (p.quantizes) {
-      Fp8* to = side.head_at<Fp8>(slot, p.block_size, head);
-      sweep(0, p.head_dim, [=, scale = side.scales(head)](int64_t i, auto n) {
-        store(to + i, load(from + i, n) / scale, n);
-      });
-    } else {
-      memcpy(side.head_at<T>(slot, p.block_size, head), from, p.head_dim * sizeof(T));
-    }
+    store_in_cache<T>(p, side, slot, head, side.source.row<T>(token * p.num_kv_heads + head));
   }
 }
 

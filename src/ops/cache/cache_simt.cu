@@ -1,5 +1,4 @@
-#include "arch/simt/pack.cuh"
-#include "ops/cache/params.h"
+#include "ops/cache/store.cuh"
 
 namespace opforge {
 namespace {
@@ -20,14 +19,7 @@ struct WritePack {
     const int64_t head = row - token * p.num_kv_heads;
     const Pack<T, N> pack = load<N>(side.source.row<T>(row) + column);
     const int64_t slot = p.slots(token);
-    if (!in_range(slot, p.num_slots)) return;
-    if (!p.quantizes) return store(side.head_at<T>(slot, p.block_size, head) + column, pack);
-
-    const float scale = side.scales(head);
-    Pack<float, N> values = widen(pack);
-#pragma unroll
-    for (int i = 0; i < N; ++i) values[i] /= scale;
-    store_floats(side.head_at<Fp8>(slot, p.block_size, head) + column, values);
+    if (in_range(slot, p.num_slots)) store_in_cache<T>(p, side, slot, head, column, pack);
   }
 };
 

@@ -1,6 +1,6 @@
-#include "core/call.h"
+#include "ops/cache/cache_write.h"
+
 #include "opforge/cache.h"
-#include "ops/cache/params.h"
 
 namespace opforge {
 namespace {
@@ -20,13 +20,10 @@ CacheSide side_of(Call& call, const Tensor& source, const Tensor& cache, const c
 
 }  // namespace
 
-void reshape_paged_cache(const Context& ctx, const Tensor& key, const OptionalTensor& value,
-                         const Tensor& key_cache, const OptionalTensor& value_cache,
-                         const Tensor& slot_mapping, const OptionalTensor& k_scale,
-                         const OptionalTensor& v_scale) {
-  Call call(ctx, "reshape_paged_cache");
-  call.input("key", key).floating().rank(3).rows();
-  call.input("value", value).like(key).rows();
+CacheWriteParams check_cache_write(Call& call, const Tensor& key, const OptionalTensor& value,
+                                   const Tensor& key_cache, const OptionalTensor& value_cache,
+                                   const Tensor& slot_mapping, const OptionalTensor& k_scale,
+                                   const OptionalTensor& v_scale) {
   call.output("key_cache", key_cache)
       .dtype({key.dtype, DType::float8_e4m3})
       .shape({Argument::kAny, Argument::kAny, key.size(1), key.size(2)})
@@ -54,7 +51,18 @@ void reshape_paged_cache(const Context& ctx, const Tensor& key, const OptionalTe
   const std::vector<int64_t> slots = call.visible_indices(slot_mapping);
   call.require_below("slot_mapping", slots, p.num_slots);
   call.require_distinct("slot_mapping", slots);
-  call.launch(kKernels, p);
+  return p;
+}
+
+void reshape_paged_cache(const Context& ctx, const Tensor& key, const OptionalTensor& value,
+                         const Tensor& key_cache, const OptionalTensor& value_cache,
+                         const Tensor& slot_mapping, const OptionalTensor& k_scale,
+                         const OptionalTensor& v_scale) {
+  Call call(ctx, "reshape_paged_cache");
+  call.input("key", key).floating().rank(3).rows();
+  call.input("value", value).like(key).rows();
+  call.launch(kKernels, check_cache_write(call, key, value, key_cache, value_cache, slot_mapping,
+                                          k_scale, v_scale));
 }
 
 }  // namespace opforge

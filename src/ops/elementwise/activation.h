@@ -6,6 +6,15 @@
 
 namespace opforge {
 
+/// numerator * sigmoid(z)
+#if defined(__CUDACC__)
+#pragma nv_exec_check_disable
+#endif
+template <class Math, class Float>
+OPFORGE_INLINE Float sigmoid(Float z, Float numerator = Float{} + 1.0f) {
+  return Math::divide(numerator, 1.0f + Math::exp(-z));
+}
+
 #if defined(__CUDACC__)
 #pragma nv_exec_check_disable
 #endif
@@ -23,7 +32,7 @@ OPFORGE_INLINE Float activate(Float x) {
   } else {
     // (1 + tanh u) / 2 is the sigmoid of 2u.
     const Float z = kKind == Activation::silu ? x : x * (1.595769122f + 0.0713548163f * x * x);
-    return Math::divide(x, 1.0f + Math::exp(-z));
+    return sigmoid<Math>(z, x);
   }
 }
 

@@ -51,6 +51,14 @@ void relu(const Context& ctx, const Tensor& out, const Tensor& x, float negative
   run_map(call, {MapParams::Kind::relu, negative_slope}, out, x, {});
 }
 
+void sigmoid_gate(const Context& ctx, const Tensor& out, const Tensor& x, const Tensor& gate) {
+  Call call(ctx, "sigmoid_gate");
+  call.input("x", x).floating().unit_stride();
+  call.input("gate", gate).like(x).unit_stride();
+  call.output("out", out).like(x).unit_stride().may_alias(x).may_alias(gate);
+  run_map(call, {MapParams::Kind::sigmoid_gate}, out, x, gate);
+}
+
 void act_and_mul(const Context& ctx, const Tensor& out, const Tensor& x, Activation activation) {
   run_gated(ctx, "act_and_mul", out, x, activation);
 }

@@ -32,6 +32,8 @@ void map_cpu(const MapParams& p, const Launch& launch) {
         return map_rows<T>(p, p.a, launch, [slope = p.negative_slope](Vec x, Vec) {
           return x < 0.0f ? x * slope : x;
         });
+      case MapParams::Kind::sigmoid_gate:
+        return map_rows<T>(p, p.b, launch, [](Vec x, Vec gate) { return sigmoid<Math>(gate, x); });
       case MapParams::Kind::act_and_mul:
         return dispatch_activation(p.activation, [&](auto kind) {
           map_rows<T>(p, p.b, launch, [](Vec gate, Vec up) {

@@ -15,6 +15,10 @@ struct Relu {
   }
 };
 
+struct SigmoidGate {
+  OPFORGE_DEVICE float operator()(float x, float gate) const { return sigmoid<Math>(gate, x); }
+};
+
 template <Activation kKind>
 struct ActAndMul {
   OPFORGE_DEVICE float operator()(float gate, float up) const {
@@ -57,6 +61,8 @@ void map_simt(const MapParams& p, const Launch& launch) {
       return launch_map(p, launch, Plus{});
     case MapParams::Kind::relu:
       return launch_map(p, launch, Relu{p.negative_slope});
+    case MapParams::Kind::sigmoid_gate:
+      return launch_map(p, launch, SigmoidGate{});
     case MapParams::Kind::act_and_mul:
       return dispatch_activation(p.activation, [&](auto kind) {
         launch_map(p, launch, ActAndMul<decltype(kind)::value>{});

@@ -8,7 +8,7 @@
 namespace opforge {
 
 struct MapParams {
-  enum class Kind : uint8_t { add, relu, act_and_mul };
+  enum class Kind : uint8_t { add, relu, sigmoid_gate, act_and_mul };
 
   Kind kind;
   float negative_slope = 0;

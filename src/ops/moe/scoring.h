@@ -1,27 +1,11 @@
-// The arithmetic of moe_topk that the CPU and the GPU share.
+// The arithmetic of moe_topk that the CPU and the GPU share. Key 0 marks an expert that is out.
 #pragma once
 
-#include <cfloat>
 #include <cmath>
 
-#include "core/common.h"
+#include "core/order.h"
 
 namespace opforge {
-
-/// Makes every logit safe to subtract from: NaN becomes -inf, and +inf the largest float.
-OPFORGE_INLINE float tame(float logit) {
-  return logit > -kInfinity ? least(logit, FLT_MAX) : -kInfinity;
-}
-
-/// Orders like the score, with NaN as -inf. 0 is below every key and marks an expert that is out.
-OPFORGE_INLINE uint32_t key_of(float score) {
-  const auto bits = bit_cast<uint32_t>(greatest(-kInfinity, score + 0.0f));
-  return bits >> 31 ? ~bits : bits | 0x80000000u;
-}
-
-OPFORGE_INLINE float score_of(uint32_t key) {
-  return bit_cast<float>(key >> 31 ? key & 0x7fffffffu : ~key);
-}
 
 /// The log of an expert's score, up to a term that is the same for the whole token. Renormalising
 /// is a softmax over these, so scores too small for a float still get their share.

@@ -20,9 +20,7 @@ void norm_row(const NormParams& p, int64_t row) {
     });
     x = sum;
   }
-  const float squares = reduce_row(
-      x, p.width, 0, [](Vec a, Vec b) { return a + b; },
-      [](Vec sum, Vec v) { return sum + v * v; });
+  const float squares = sum_squares(x, p.width);
   const float scale = 1 / __builtin_sqrtf(squares / static_cast<float>(p.width) + p.eps);
 
   const T* gate = p.gate.row<T>(row);

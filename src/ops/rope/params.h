@@ -2,27 +2,17 @@
 
 #include "core/kernel.h"
 #include "core/views.h"
+#include "ops/cache/params.h"
 
 namespace opforge {
 
-struct RopeParams {
-  DType dtype;
+/// The angles of each token.
+struct Rotary {
   bool is_neox;
-  int64_t num_tokens, num_frequencies, max_position, num_axes;
-  int64_t num_query_heads, num_key_heads;
-  Rows query, key;  ///< One row per token and head.
+  int64_t num_frequencies, max_position, num_axes;
   Coefficients table;
   Indices positions;      ///< [num_axes, num_tokens]
   Indices position_axes;  ///< Absent with one axis.
-
-  OPFORGE_INLINE int64_t num_heads() const { return num_query_heads + num_key_heads; }
-
-  /// Query heads come first.
-  template <class T>
-  OPFORGE_INLINE T* head(int64_t token, int64_t index) const {
-    return index < num_query_heads ? query.row<T>(token * num_query_heads + index)
-                                   : key.row<T>(token * num_key_heads + index - num_query_heads);
-  }
 
   /// The offset of a frequency's cosine in the table, or -1 if the pair is not to turn.
   OPFORGE_INLINE int64_t cosine_offset(int64_t token, int64_t frequency) const {
@@ -32,6 +22,32 @@ struct RopeParams {
   }
 };
 
+struct RopeParams : Rotary {
+  DType dtype;
+  int64_t num_tokens, num_query_heads, num_key_heads;
+  Rows query, key;  ///< One row per token and head.
+
+  OPFORGE_INLINE int64_t num_heads() const { return num_query_heads + num_key_heads; }
+
+  /// Query heads come first.
+  template <class T>
+  OPFORGE_INLINE T* head(int64_t token, int64_t index) const {
+    return index < num_query_heads ? query.row<T>(token * num_query_heads + index)
+                                   : key.row<T>(token * num_key_heads + index - num_query_heads);
+  }
+};
+
+/// Of qk_norm_rope_cache.
+struct PrologueParams {
+  Rotary rotary;
+  CacheWriteParams cache;
+  int64_t num_heads;
+  Rows out, query;          ///< One row per token and head.
+  Coefficients weights[2];  ///< Of queries and keys. Without one, there is no norm.
+  float eps, weight_offset;
+};
+
 OPFORGE_DECLARE_PORTABLE(rope, RopeParams);
+OPFORGE_DECLARE_PORTABLE(prologue, PrologueParams);
 
 }  // namespace opforge

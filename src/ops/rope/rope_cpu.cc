@@ -1,6 +1,8 @@
+#include <vector>
+
 #include "arch/cpu/parallel.h"
-#include "arch/cpu/vec.h"
 #include "core/dispatch.h"
+#include "ops/cache/store_cpu.h"
 #include "ops/rope/params.h"
 
 namespace opforge::OPFORGE_ISA {
@@ -23,7 +25,7 @@ struct Turn {
 };
 
 template <class T, class Count>
-Turn look_up(const RopeParams& p, int64_t token, int64_t first, Count count) {
+Turn look_up(const Rotary& p, int64_t token, int64_t first, Count count) {
   if (!p.position_axes.present) {
     const int64_t at = p.cosine_offset(token, first);
     if (at < 0) return {};
@@ -41,14 +43,15 @@ Turn look_up(const RopeParams& p, int64_t token, int64_t first, Count count) {
   return turn;
 }
 
-template <class T>
-void rotate_token(const RopeParams& p, int64_t token) {
+/// Turns head_at(0) to head_at(num_heads - 1) in place. The table is of T or float.
+template <class T, class HeadAt>
+void rotate_token(const Rotary& p, int64_t token, int64_t num_heads, HeadAt head_at) {
   const int64_t half = p.num_frequencies;
   sweep(0, half, [&](int64_t first, auto n) {
     const Turn turn = look_up<T>(p, token, first, n);
     const Turn paired[2] = {turn.paired<0>(), turn.paired<1>()};
-    for (int64_t head = 0; head < p.num_heads(); ++head) {
-      T* x = p.head<T>(token, head);
+    for (int64_t head = 0; head < num_heads; ++head) {
+      auto* x = head_at(head);
       if (p.is_neox) {
         const Vec a = load(x + first, n);
         const Vec b = load(x + half + first, n);
@@ -65,12 +68,64 @@ void rotate_token(const RopeParams& p, int64_t token) {
   });
 }
 
+/// `floats` has room for the token's query and key heads.
+template <class T>
+void prepare_token(const PrologueParams& p, int64_t token, float* floats) {
+  const CacheWriteParams& cache = p.cache;
+  const int64_t width = cache.head_dim;
+  const int64_t slot = cache.slots(token);
+  const auto out = [&](int64_t head) { return p.out.row<T>(token * p.num_heads + head); };
+  const auto source = [&](int side, int64_t head) {
+    return cache.sides[side].source.row<T>(token * cache.num_kv_heads + head);
+  };
+  if (slot < 0) {
+    for (int64_t head = 0; head < p.num_heads; ++head) memset(out(head), 0, width * sizeof(T));
+    return;
+  }
+  const auto wide = [&](int64_t head) { return floats + head * width; };
+  for (int64_t head = 0; head < p.num_heads + cache.num_kv_heads; ++head) {
+    const bool is_key = head >= p.num_heads;
+    const T* x =
+        is_key ? source(0, head - p.num_heads) : p.query.row<T>(token * p.num_heads + head);
+    const Coefficients weight = p.weights[is_key];
+    const float scale =
+        weight.data ? 1 / __builtin_sqrtf(sum_squares(x, width) / static_cast<float>(width) + p.eps)
+                    : 1;
+    transform(wide(head), 0, width, [&](int64_t i, auto n) {
+      const Vec value = load(x + i, n);
+      return weight.data ? value * scale * (load<T>(weight, i, n) + p.weight_offset) : value;
+    });
+  }
+  rotate_token<T>(p.rotary, token, p.num_heads + cache.num_kv_heads, wide);
+  for (int64_t head = 0; head < p.num_heads; ++head) {
+    transform(out(head), 0, width, [x = wide(head)](int64_t i, auto n) { return load(x + i, n); });
+  }
+  for (int64_t head = 0; head < cache.num_kv_heads; ++head) {
+    store_in_cache<T>(cache, cache.sides[0], slot, head, wide(p.num_heads + head));
+    store_in_cache<T>(cache, cache.sides[1], slot, head, source(1, head));
+  }
+}
+
 }  // namespace
 
 void rope_cpu(const RopeParams& p, const Launch& launch) {
   dispatch_float(p.dtype, [&](auto type) {
-    parallel_for(launch, p.num_tokens, p.num_heads() * p.num_frequencies * 2,
-                 [&](int64_t token) { rotate_token<type_of<decltype(type)>>(p, token); });
+    using T = type_of<decltype(type)>;
+    parallel_for(launch, p.num_tokens, p.num_heads() * p.num_frequencies * 2, [&](int64_t token) {
+      rotate_token<T>(p, token, p.num_heads(),
+                      [&](int64_t head) { return p.head<T>(token, head); });
+    });
+  });
+}
+
+void prologue_cpu(const PrologueParams& p, const Launch& launch) {
+  const int64_t count = (p.num_heads + p.cache.num_kv_heads) * p.cache.head_dim;
+  dispatch_float(p.cache.dtype, [&](auto type) {
+    // Each thread has its own copy of the function, and so of the buffer.
+    parallel_for(launch, p.cache.num_tokens, count,
+                 [&, floats = std::vector<float>(count)](int64_t token) mutable {
+                   prepare_token<type_of<decltype(type)>>(p, token, floats.data());
+                 });
   });
 }
 

@@ -1,0 +1,94 @@
+"""The parts of a Gated DeltaNet layer."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from opforge._native import ops
+from opforge._ops.tensors import result, results, rows
+
+
+def causal_conv1d(
+    x: Tensor,
+    weight: Tensor,
+    state: Tensor,
+    cu_seqlens: Tensor | None = None,
+    *,
+    bias: Tensor | None = None,
+    activation: Literal["silu"] | None = "silu",
+    slots: Tensor | None = None,
+    has_state: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Return the depthwise causal convolution of packed sequences, and update their states.
+
+    Args:
+        x: [num_tokens, channels].
+        weight: [channels, width], for a width of 2 to 4. The last tap meets the current token.
+        state: [num_slots, width - 1, channels] with any strides: the latest inputs, oldest first.
+        cu_seqlens: As for `gated_delta_rule`; `slots` and `has_state` likewise.
+        bias: [channels], added before the activation.
+    """
+    out = result(out, x)
+    ops.causal_conv1d(
+        out, rows(x), rows(weight), state, cu_seqlens, slots, has_state, rows(bias), activation
+    )
+    return out
+
+
+def gdn_gating(
+    a: Tensor,
+    b: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    *,
+    out: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return float32 `g = -exp(a_log) * softplus(a + dt_bias)` and `beta = sigmoid(b)`.
+
+    `a` and `b` are [..., num_v_heads]; `a_log` and `dt_bias` are [num_v_heads].
+    """
+    g, beta = (result(given, a, dtype=torch.float32) for given in results("gdn_gating", out, 2))
+    ops.gdn_gating(g, beta, rows(a), rows(b), rows(a_log), rows(dt_bias))
+    return g, beta
+
+
+def gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    state: Tensor,
+    cu_seqlens: Tensor | None = None,
+    *,
+    slots: Tensor | None = None,
+    has_state: Tensor | None = None,
+    scale: float | None = None,
+    normalize_qk: bool = True,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Run packed sequences through the gated delta rule, and update their states.
+
+    Per token and value head: `S = exp(g) S`, `S += k (beta (v - Sᵀk))ᵀ`, and the result is
+    `scale Sᵀq`.
+
+    Args:
+        q: [num_tokens, num_k_heads, key_dim]; `k` likewise.
+        v: [num_tokens, num_v_heads, value_dim], the shape of the result. Value head j uses key head
+            `j // (num_v_heads // num_k_heads)`.
+        g: [num_tokens, num_v_heads], the log of the decay; `beta` has the same shape.
+        state: float32 [num_slots, num_v_heads, key_dim, value_dim], with stride 1 in either of the
+            last two dimensions.
+        cu_seqlens: [num_seqs + 1]. Without it each token is a sequence, which is decode.
+        slots: [num_seqs], each sequence's state; by default 0, 1, 2 and so on. A sequence with a
+            negative slot gives zeros.
+        has_state: [num_seqs]. Where false, the sequence starts from zeros and its slot is not read.
+        scale: By default `key_dim ** -0.5`.
+        normalize_qk: First multiply q and k by `rsqrt(sum of squares + 1e-6)`.
+    """
+    out = result(out, v)
+    inputs = (rows(q), rows(k), rows(v), rows(g), rows(beta))
+    ops.gated_delta_rule(out, *inputs, state, cu_seqlens, slots, has_state, scale, normalize_qk)
+    return out

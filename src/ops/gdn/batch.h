@@ -1,0 +1,70 @@
+// Packed sequences with a state each, as kernels see them.
+#pragma once
+
+#include "core/views.h"
+#include "opforge/gdn.h"
+
+namespace opforge {
+
+class Call;
+
+/// Consecutive tokens that share a state.
+struct Run {
+  int begin, length;
+  int64_t slot;  ///< Negative for padding, whose results are zeros.
+  bool has_state;
+
+  OPFORGE_INLINE int end() const { return begin + length; }
+};
+
+/// Every token lies in one run. With cu_seqlens, the first and the last run are the padding around
+/// the sequences. Whatever the indices hold, a run stays inside the tensors.
+struct Batch {
+  int num_tokens, num_seqs;
+  int64_t num_slots;
+  Indices cu_seqlens, slots;
+  Indices has_state;  ///< Of bytes if `has_bools`.
+  bool has_bools;
+
+  OPFORGE_INLINE int num_runs() const { return num_seqs + (cu_seqlens.present ? 2 : 0); }
+
+  OPFORGE_INLINE Run run(int index) const {
+    Run run{index, 1, -1, false};
+    if (cu_seqlens.present) {
+      --index;
+      run.begin = index < 0 ? 0 : offset(index);
+      run.length = greatest((index < num_seqs ? offset(index + 1) : num_tokens) - run.begin, 0);
+      if (!in_range(index, num_seqs)) return run;
+    }
+    const int64_t slot = slots.present ? slots(index) : index;
+    run.slot = in_range(slot, num_slots) ? slot : -1;
+    run.has_state =
+        has_bools ? static_cast<const uint8_t*>(has_state.data)[index * has_state.row_stride] != 0
+                  : !has_state.present || has_state(index) != 0;
+    return run;
+  }
+
+  /// The index of the run that holds `token`. Needs cu_seqlens.
+  OPFORGE_INLINE int find(int token) const {
+    int low = 0;
+    for (int high = num_seqs + 1; low < high;) {
+      const int middle = (low + high) / 2;
+      if (offset(middle) <= token) {
+        low = middle + 1;
+      } else {
+        high = middle;
+      }
+    }
+    return low;
+  }
+
+ private:
+  OPFORGE_INLINE int offset(int index) const {
+    return static_cast<int>(least<int64_t>(greatest<int64_t>(cu_seqlens(index), 0), num_tokens));
+  }
+};
+
+/// Checks `sequences` against the tokens and the slots of a state.
+Batch check_batch(Call& call, const Sequences& sequences, int64_t num_tokens, int64_t num_slots);
+
+}  // namespace opforge

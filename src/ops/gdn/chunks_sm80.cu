@@ -1,0 +1,87 @@
+// The pass over chunks on mma.sync. The same four warps move and multiply.
+#include "ops/gdn/chunk_pass.cuh"
+
+namespace opforge {
+namespace {
+
+using namespace simt;
+using namespace sm80;
+
+using Stage = ChunkStage<1>;
+
+template <class T>
+struct WarpMma {
+  template <Operand kOperand, int kSize, int kSteps, class Tile>
+  static OPFORGE_DEVICE void start(float (&sums)[kSize], const uint4 (&a)[kSteps], Tile& tile,
+                                   bool accumulate) {
+#pragma unroll
+    for (float& sum : sums) sum = accumulate ? sum : 0;
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+#pragma unroll
+      for (int n = kOperand == Operand::lower_rows ? step : 0; n < kSize / 8; ++n) {
+        const uint4 b = kOperand == Operand::columns ? load_transposed(down_first(tile, step, n))
+                                                     : load_right(tile, n, step);
+        mma<T>(sums + 8 * n, a[step], b.x, b.y);
+        mma<T>(sums + 8 * n + 4, a[step], b.z, b.w);
+      }
+    }
+  }
+
+  template <int kPending, int kSize>
+  static OPFORGE_DEVICE void finish(float (&)[kSize]) {}
+
+  static OPFORGE_DEVICE void store_transposed(uint4* row, uint4 matrices) {
+    const auto words = bit_cast<Pack<uint32_t, 4>>(transpose_matrices(matrices));
+    const int lane = threadIdx.x % 32;
+    const auto offset = static_cast<int>(row - dynamic_shared<uint4>());
+    __syncwarp();
+#pragma unroll
+    for (int m = 0; m < 4; ++m)
+      dynamic_shared<uint32_t>()[4 * shuffle(offset, 8 * m + lane / 4) + lane % 4] = words[m];
+  }
+};
+
+template <class T, int kStages>
+__global__ __launch_bounds__(32 * kChunkWarps) void chunks_kernel(
+    const __grid_constant__ ChunkParams p) {
+  await_predecessor();
+  const ChunkTask task(p, kChunk);
+  const int count = task.num_chunks();
+  if (count == 0) return;
+  Stage* stages = dynamic_shared<Stage>();
+  const ChunkMover<T, 1> mover(p, task);
+  for (int index = 0; index < kStages; ++index) {
+    if (index < count) mover.load(stages[index], index, true);
+    commit_copies();
+  }
+  ChunkState<T, WarpMma<T>> state(p, task, 0);
+  for (int index = 0; index < count; ++index) {
+    Stage& stage = stages[index % kStages];
+    await_copies<kStages - 1>();
+    __syncthreads();
+    state.advance(stage);
+    __syncthreads();
+    mover.store(stage, index);
+    if (index + kStages < count) mover.load(stage, index + kStages, false);
+    commit_copies();
+  }
+  state.save();
+}
+
+}  // namespace
+
+void delta_chunks_sm80(const ChunkParams& p, const Launch& launch) {
+  // With blocks to spare, those that share a multiprocessor cover each other's loads.
+  const int64_t blocks = ChunkTask::count(p, kChunk);
+  const bool overlaps =
+      blocks <= launch.device.num_units && 2 * sizeof(Stage) <= launch.device.shared_bytes;
+  dispatch_16_bit(p.dtype, [&](auto type) {
+    dispatch_value<1, 2>(overlaps ? 2 : 1, [&](auto stages) {
+      launch_grid(chunks_kernel<type_of<decltype(type)>, stages>,
+                  {blocks, 32 * kChunkWarps, stages * sizeof(Stage)}, launch, p);
+    });
+  });
+}
+
+}  // namespace opforge

@@ -1,0 +1,112 @@
+// The pass over chunks on Hopper. One warpgroup moves chunks in and results out, and each of the
+// others holds 64 columns of the state.
+#include "arch/sm90/pipeline.cuh"
+#include "arch/sm90/wgmma.cuh"
+#include "ops/gdn/chunk_pass.cuh"
+
+namespace opforge {
+namespace {
+
+using namespace simt;
+using namespace sm80;
+using namespace sm90;
+
+constexpr int kStages = 3;
+
+template <int kTiles>
+struct Shared {
+  ChunkStage<kTiles> stages[kStages];
+  Pipeline<kStages> pipeline;
+};
+
+template <class T>
+struct WarpgroupMma {
+  template <Operand kOperand, int kSize, int kSteps, class Tile>
+  static OPFORGE_DEVICE void start(float (&sums)[kSize], const uint4 (&a)[kSteps], Tile& tile,
+                                   bool accumulate) {
+    constexpr bool kColumns = kOperand == Operand::columns;
+    const uint64_t first = descriptor(tile.slabs[0]);
+    if (accumulate) pin(sums);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      const uint64_t b =
+          first + (kColumns ? step * kNext16Rows
+                            : step / 4 * (kChunk / 16) * kNext16Rows + step % 4 * kNext16Columns);
+      wgmma_from_registers<T, kColumns>(sums, a[step], b, accumulate || step > 0);
+    }
+    cute::warpgroup_commit_batch();
+  }
+
+  template <int kPending, int kSize>
+  static OPFORGE_DEVICE void finish(float (&sums)[kSize]) {
+    cute::warpgroup_wait<kPending>();
+    pin(sums);
+  }
+
+  static OPFORGE_DEVICE void store_transposed(uint4* row, uint4 m) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                     shared_address(row)),
+                 "r"(m.x), "r"(m.y), "r"(m.z), "r"(m.w)
+                 : "memory");
+  }
+};
+
+template <class T, int kTiles>
+__global__ __launch_bounds__((1 + kTiles) * kWarpgroup,
+                             1) void chunks_kernel(const __grid_constant__ ChunkParams p) {
+  auto& [stages, pipeline] = *dynamic_shared<Shared<kTiles>>();
+  const int warpgroup = shuffle(threadIdx.x / kWarpgroup, 0);
+  if (threadIdx.x == 0) pipeline.init(kWarpgroup, kTiles * kChunkWarps);
+  __syncthreads();
+  await_predecessor();
+  const ChunkTask task(p, kTiles * kChunk);
+  const int count = shuffle(task.num_chunks(), 0);
+  if (count == 0) return;
+
+  Cursor<kStages> at;
+  if (warpgroup == 0) {
+    if (kTiles > 1) shrink_registers<88>();
+    const ChunkMover<T, kTiles> mover(p, task);
+#pragma unroll 1
+    for (int index = 0; index < count + kStages; ++index, at.advance()) {
+      if (index >= kStages) {
+        pipeline.await_empty(at);
+        mover.store(stages[at.stage], index - kStages);
+      }
+      if (index < count) {
+        mover.load(stages[at.stage], index, index < kStages);
+        pipeline.arrive_after_copies(at);
+      }
+    }
+  } else {
+    if (kTiles > 1) grow_registers<208>();
+    ChunkState<T, WarpgroupMma<T>> state(p, task, warpgroup - 1);
+#pragma unroll 1
+    for (int index = 0; index < count; ++index, at.advance()) {
+      pipeline.await_full(at);
+      state.advance(stages[at.stage]);
+      __syncwarp();
+      pipeline.release(at.stage, 1);
+    }
+    state.save();
+  }
+}
+
+}  // namespace
+
+void delta_chunks_sm90(const ChunkParams& p, const Launch& launch) {
+  // Two tiles in a block share their loads, and one has the tensor cores to itself.
+  bool pairs = p.value_dim > kChunk && ChunkTask::count(p, kChunk) > launch.device.num_units;
+  if (const char* knob = getenv("KNOB_PAIRS")) pairs = atoi(knob);
+  dispatch_16_bit(p.dtype, [&](auto type) {
+    dispatch_value<1, 2>(pairs ? 2 : 1, [&](auto tiles) {
+      launch_grid(
+          chunks_kernel<type_of<decltype(type)>, tiles>,
+          {ChunkTask::count(p, tiles * kChunk), (1 + tiles) * kWarpgroup, sizeof(Shared<tiles>)},
+          launch, p);
+    });
+  });
+}
+
+}  // namespace opforge

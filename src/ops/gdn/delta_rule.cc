@@ -1,0 +1,104 @@
+#include <cmath>
+
+#include "core/call.h"
+#include "ops/gdn/params.h"
+
+namespace opforge {
+namespace {
+
+constexpr int64_t kAny = Argument::kAny;
+
+/// Up to here a sequence costs little more token by token than moving its state does.
+constexpr int kLongestRecurrent = 8;
+
+constexpr Kernel<DeltaParams> kRecurrentKernels[] = {OPFORGE_PORTABLE(delta_recurrent)};
+constexpr Kernel<ChunkParams> kPrepareKernel{OPFORGE_SM80(delta_prepare_sm80)};
+constexpr Kernel<ChunkParams> kChunkKernels[] = {{OPFORGE_SM90(delta_chunks_sm90)},
+                                                 {OPFORGE_SM80(delta_chunks_sm80)}};
+
+bool suits_chunks(const DeltaParams& p, const DeviceInfo& device) {
+  return device.tier >= Tier::sm80 && p.dtype != DType::float32 && p.vector >= 8 &&
+         p.key_dim <= kChunkKeyDim && p.batch.cu_seqlens.present && p.batch.num_seqs > 0 &&
+         p.batch.num_tokens > kLongestRecurrent;
+}
+
+ChunkParams plan_chunks(const DeltaParams& p, Arena& arena) {
+  const int num_tokens = p.batch.num_tokens;
+  const int max_runs = least(p.batch.num_seqs, num_tokens / (kLongestRecurrent + 1));
+  const int max_chunks = num_tokens / kChunk + max_runs;
+  const bool scales_keys = p.dtype == DType::float16 && p.normalizes;
+  return {p,
+          max_runs,
+          max_chunks,
+          arena.take<ChunkedRun>(max_runs),
+          arena.take<Chunk>(max_chunks),
+          arena.take<ChunkTerms>(int64_t{max_chunks} * p.num_v_heads),
+          scales_keys ? Heads(arena.take_tensor(p.dtype, {num_tokens, p.num_k_heads, p.key_dim}))
+                      : p.k};
+}
+
+void run_delta_rule(const Call& call, DeltaParams p) {
+  if (!suits_chunks(p, call.device())) return call.launch(kRecurrentKernels, p);
+  p.longest_recurrent = kLongestRecurrent;
+  call.run([&](Arena& arena) {
+    return [&p, chunks = plan_chunks(p, arena)](const Launch& launch) {
+      launch_best(kRecurrentKernels, p, launch);
+      launch_kernel(kPrepareKernel, chunks, launch);
+      launch_best(kChunkKernels, chunks, launch);
+    };
+  });
+}
+
+}  // namespace
+
+void gated_delta_rule(const Context& ctx, const Tensor& out, const Tensor& q, const Tensor& k,
+                      const Tensor& v, const Tensor& g, const Tensor& beta, const Tensor& state,
+                      const Sequences& sequences, std::optional<float> scale, bool normalize_qk) {
+  Call call(ctx, "gated_delta_rule");
+  call.input("q", q).floating().rank(3).rows();
+  call.require(q.size(2) >= 1 && q.size(2) <= kMaxKeyDim, "q must have a head size from 1 to ",
+               kMaxKeyDim, ", got ", q.size(2));
+  call.input("k", k).like(q).rows();
+  call.input("v", v).dtype(q.dtype).shape({q.size(0), kAny, kAny}).rows();
+  call.require(q.size(1) >= 1 && v.size(1) % q.size(1) == 0,
+               "q must have a number of heads that divides v's ", v.size(1), ", got ", q.size(1));
+  call.require(v.size(1) * greatest<int64_t>(v.size(2), 1) < kMaxLength, "v must have fewer than ",
+               kMaxLength, " values per token, got shape ", Shape(v));
+  call.input("g", g).coefficients_for(q).shape(shape_of(v, 1)).rows();
+  call.input("beta", beta).coefficients_for(q).shape(shape_of(v, 1)).rows();
+  call.output("state", state).dtype(DType::float32).shape({kAny, v.size(1), q.size(2), v.size(2)});
+  const auto is_unit = [&](int dim) { return state.stride(dim) == 1 || state.size(dim) == 1; };
+  call.require(is_unit(3) || is_unit(2) || state.numel() == 0,
+               "state must have stride 1 in one of its last two dimensions, got ", state.stride(3),
+               " in the last and ", state.stride(2), " before it");
+  call.output("out", out).like(v).rows();
+
+  DeltaParams p{};
+  p.dtype = q.dtype;
+  p.batch = check_batch(call, sequences, q.size(0), state.size(0));
+  p.num_k_heads = static_cast<int>(q.size(1));
+  p.num_v_heads = static_cast<int>(v.size(1));
+  p.key_dim = static_cast<int>(q.size(2));
+  p.value_dim = static_cast<int>(v.size(2));
+  p.group = Divisor(v.size(1) / q.size(1));
+  p.out = Heads(out);
+  p.q = Heads(q);
+  p.k = Heads(k);
+  p.v = Heads(v);
+  p.vector = vector_dividing(p.key_dim | p.value_dim);
+  for (const Tensor* t : {&out, &q, &k, &v}) p.vector = least(p.vector, vector_of(*t));
+  p.g = Coefficients(g);
+  p.beta = Coefficients(beta);
+  p.states = static_cast<float*>(state.data);
+  p.slot_stride = state.stride(0);
+  p.head_stride = state.stride(1);
+  p.key_stride = is_unit(3) ? state.stride(2) : 1;
+  p.value_stride = is_unit(3) ? 1 : state.stride(3);
+  p.state_vector = vector_of(is_unit(3) ? state : transpose(state, 2, 3));
+  p.scale = scale.value_or(1 / std::sqrt(static_cast<float>(p.key_dim)));
+  p.normalizes = normalize_qk;
+  call.require(std::isfinite(p.scale), "scale must be finite, got ", p.scale);
+  run_delta_rule(call, p);
+}
+
+}  // namespace opforge

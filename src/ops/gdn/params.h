@@ -1,0 +1,108 @@
+#pragma once
+
+#include "core/kernel.h"
+#include "ops/gdn/batch.h"
+
+namespace opforge {
+
+inline constexpr int kMaxTaps = 4;
+
+struct ConvParams {
+  DType dtype;
+  Batch batch;
+  int64_t channels;
+  int taps;
+  bool activates;
+  Rows out, x;
+  Coefficients weight, bias;
+  void* state;
+  int64_t slot_stride, tap_stride, channel_stride;
+  int state_vector;  ///< 0 unless its channels are adjacent.
+
+  /// The input that came `age` tokens before the sequence's first, from 1 to taps - 1.
+  template <class T>
+  OPFORGE_INLINE T* history(int64_t slot, int age, int64_t channel) const {
+    return static_cast<T*>(state) + slot * slot_stride + (taps - 1 - age) * tap_stride +
+           channel * channel_stride;
+  }
+};
+
+struct GatingParams {
+  DType dtype;
+  int64_t num_rows, num_heads;
+  Rows g, beta, a, b;
+  Coefficients a_log, dt_bias;
+};
+
+inline constexpr int kMaxKeyDim = 256;
+
+struct DeltaParams {
+  DType dtype;
+  Batch batch;
+  int num_k_heads, num_v_heads, key_dim, value_dim;
+  Divisor group;  ///< Value heads per key head.
+  Heads out, q, k, v;
+  int vector;  ///< The longest that divides both head sizes and suits these four.
+  Coefficients g, beta;
+  float* states;
+  int64_t slot_stride, head_stride, key_stride, value_stride;  ///< One of the last two is 1.
+  int state_vector;
+  float scale;
+  bool normalizes;
+  int longest_recurrent = kMaxLength;  ///< Longer sequences are left to the chunk kernels.
+
+  OPFORGE_INLINE float* state(int64_t slot, int head) const {
+    return states + slot * slot_stride + head * head_stride;
+  }
+  OPFORGE_INLINE bool is_chunked(const Run& run) const {
+    return run.slot >= 0 && run.length > longest_recurrent;
+  }
+};
+
+/// Added to the sum of squares of a query or key.
+inline constexpr float kNormEpsilon = 1e-6f;
+
+inline constexpr int kChunk = 64;
+inline constexpr int kChunkKeyDim = 128;  ///< Shorter keys are padded with zeros.
+
+/// What one chunk of one value head needs beside q, k, v and the state; see chunk_pass.cuh.
+struct alignas(128) ChunkTerms {
+  /// The 16 x 16 blocks on and below the diagonal, row by row, each as ldmatrix would give it.
+  static constexpr int kBlocks = 10;
+
+  struct Factors {
+    float read[kChunk], write[kChunk], query[kChunk];
+    alignas(16) float decay;
+  };
+
+  uint32_t solve[kBlocks][4][32], scores[kBlocks][4][32];
+  Factors factors;
+};
+
+struct ChunkedRun {
+  Run run;
+  int first_chunk;
+};
+
+struct Chunk {
+  int begin, length;
+};
+
+struct ChunkParams : DeltaParams {
+  int max_runs, max_chunks;
+  ChunkedRun* runs;  ///< Spare entries here and in `chunks` have length 0.
+  Chunk* chunks;
+  ChunkTerms* terms;  ///< [max_chunks, num_v_heads]
+  /// Either k, or room for a copy with each row scaled by a power of two to a length near 1. That
+  /// keeps what is divided by the length inside the range of float16.
+  Heads keys;
+};
+
+OPFORGE_DECLARE_PORTABLE(conv, ConvParams);
+OPFORGE_DECLARE_PORTABLE(gating, GatingParams);
+OPFORGE_DECLARE_PORTABLE(delta_recurrent, DeltaParams);
+void delta_prepare_sm80(const ChunkParams&, const Launch&);
+void delta_chunks_sm80(const ChunkParams&, const Launch&);
+void delta_chunks_sm90(const ChunkParams&, const Launch&);
+
+}  // namespace opforge

@@ -1,0 +1,157 @@
+// The recurrence token by token. A task is one head of one sequence. Its state is held in *strips*
+// of a few vectors' width, each of which stays in the L1 for a block of tokens.
+#include "arch/cpu/math.h"
+#include "arch/cpu/parallel.h"
+#include "core/dispatch.h"
+#include "ops/gdn/params.h"
+
+namespace opforge::OPFORGE_ISA {
+namespace {
+
+constexpr int kVectors = 2;
+constexpr int kStrip = kVectors * kLanes;
+constexpr int kColumns = 128;  ///< Of the state, at a time.
+constexpr int kTokens = 32;
+
+template <class T>
+class Recurrence {
+ public:
+  Recurrence(const DeltaParams& p, int head, int first_column)
+      : p_(p),
+        head_(head),
+        first_column_(first_column),
+        columns_(least(p.value_dim - first_column, kColumns)) {}
+
+  void advance(const Run& run) {
+    float* state = p_.state(run.slot, head_) + first_column_ * p_.value_stride;
+    if (!run.has_state || columns_ % kStrip != 0)
+      memset(state_, 0, sizeof(Vec) * kVectors * p_.key_dim * ceil_div(columns_, kStrip));
+    if (run.has_state) move_state</*kLoads=*/true>(state);
+    for (int first = run.begin; first < run.end(); first += kTokens) {
+      const int count = least(run.end() - first, kTokens);
+      for (int i = 0; i < count; ++i) read(tokens_[i], first + i);
+      for (int column = 0; column < columns_; column += kStrip) advance_strip(column, first, count);
+    }
+    move_state</*kLoads=*/false>(state);
+  }
+
+ private:
+  struct Token {
+    float q[kMaxKeyDim], k[kMaxKeyDim];
+    float decay, beta;
+  };
+
+  Vec& at(int row, int column) {
+    return state_[(column / kStrip * p_.key_dim + row) * kVectors + column / kLanes % kVectors];
+  }
+
+  template <bool kLoads>
+  void move_state(float* state) {
+    const auto move = [](Vec& ours, float* theirs, auto n) {
+      kLoads ? void(ours = load_streaming(theirs, n)) : store(theirs, ours, n);
+    };
+    if (p_.value_stride == 1) {
+      for (int row = 0; row < p_.key_dim; ++row) {
+        sweep(0, columns_, [&](int column, auto n) {
+          move(at(row, column), state + row * p_.key_stride + column, n);
+        });
+      }
+      return;
+    }
+    sweep(0, columns_, [&](int column, int width) {
+      sweep(0, p_.key_dim, [&](int row, auto height) {
+        Vec square[kLanes] = {};
+        for (int i = 0; i < height && !kLoads; ++i) square[i] = at(row + i, column);
+        if (!kLoads) transpose(square);
+        for (int i = 0; i < width; ++i)
+          move(square[i], state + (column + i) * p_.value_stride + row, height);
+        if (kLoads) transpose(square);
+        for (int i = 0; i < height && kLoads; ++i) at(row + i, column) = square[i];
+      });
+    });
+  }
+
+  void normalize(float* to, const T* from, float scale) const {
+    if (p_.normalizes) scale /= __builtin_sqrtf(sum_squares(from, p_.key_dim) + kNormEpsilon);
+    transform(to, 0, p_.key_dim, [&](int64_t i, auto n) { return load(from + i, n) * scale; });
+  }
+
+  void read(Token& token, int t) const {
+    normalize(token.q, p_.q.at<T>(t, head_ / p_.group), p_.scale);
+    normalize(token.k, p_.k.at<T>(t, head_ / p_.group), 1);
+    const float g = p_.g.at<T>(t * p_.g.row_stride + head_);
+    token.decay = g < -87 ? 0 : Math::exp(g);  // A subnormal would be slow.
+    token.beta = p_.beta.at<T>(t * p_.beta.row_stride + head_);
+    for (int i = 0; i < columns_; i += 64 / sizeof(T))
+      __builtin_prefetch(p_.v.at<T>(t, head_) + first_column_ + i);
+  }
+
+  /// One pass over the strip per token: it is updated, and read with q and with the next key.
+  void advance_strip(int column, int first, int count) {
+    Vec* strip = &at(0, column);
+    const int rows = p_.key_dim;
+    const int width = least(columns_ - column, kStrip);
+    Vec recalled[kVectors] = {};
+    for (int row = 0; row < rows; ++row) {
+      for (int j = 0; j < kVectors; ++j)
+        recalled[j] += strip[row * kVectors + j] * tokens_[0].k[row];
+    }
+    for (int i = 0; i < count; ++i) {
+      const Token& token = tokens_[i];
+      const float* next_key = tokens_[least(i + 1, count - 1)].k;
+      const Vec decay = broadcast(token.decay);
+      const T* v = p_.v.at<T>(first + i, head_) + first_column_ + column;
+      Vec values[kVectors] = {};
+      sweep(0, width, [&](int64_t j, auto n) { values[j / kLanes] = load(v + j, n); });
+
+      Vec u[kVectors];
+      Vec sums[kVectors] = {};
+      for (int j = 0; j < kVectors; ++j) {
+        u[j] = (values[j] - decay * recalled[j]) * token.beta;
+        recalled[j] = Vec{};
+      }
+#pragma GCC unroll 4
+      for (int row = 0; row < rows; ++row) {
+        const Vec k = broadcast(token.k[row]);
+        const Vec q = broadcast(token.q[row]);
+        const Vec next = broadcast(next_key[row]);
+#pragma GCC unroll 4
+        for (int j = 0; j < kVectors; ++j) {
+          const Vec updated = strip[row * kVectors + j] * decay + k * u[j];
+          strip[row * kVectors + j] = updated;
+          sums[j] += updated * q;
+          recalled[j] += updated * next;
+        }
+      }
+      for (int j = 0; j < kVectors; ++j) values[j] = sums[j];
+      T* out = p_.out.at<T>(first + i, head_) + first_column_ + column;
+      sweep(0, width, [&](int64_t j, auto n) { store(out + j, values[j / kLanes], n); });
+    }
+  }
+
+  const DeltaParams& p_;
+  int head_, first_column_, columns_;
+  Vec state_[kMaxKeyDim * kColumns / kLanes];
+  Token tokens_[kTokens];
+};
+
+}  // namespace
+
+void delta_recurrent_cpu(const DeltaParams& p, const Launch& launch) {
+  dispatch_float(p.dtype, [&](auto type) {
+    using T = type_of<decltype(type)>;
+    const int64_t tasks = int64_t{p.batch.num_runs()} * p.num_v_heads;
+    parallel_tasks(launch, tasks, int64_t{p.key_dim} * p.value_dim, [&](int64_t task) {
+      const Run run = p.batch.run(static_cast<int>(task / p.num_v_heads));
+      const auto head = static_cast<int>(task % p.num_v_heads);
+      for (int token = run.begin; token < run.end() && run.slot < 0; ++token) {
+        memset(p.out.at<T>(token, head), 0, p.value_dim * sizeof(T));
+      }
+      if (run.slot < 0 || run.length == 0) return;
+      for (int column = 0; column < p.value_dim; column += kColumns)
+        Recurrence<T>(p, head, column).advance(run);
+    });
+  });
+}
+
+}  // namespace opforge::OPFORGE_ISA

@@ -1,0 +1,175 @@
+// A team of lanes takes a few query, key or value heads of one token, which share their angles and
+// weights. Turning is linear, so the norm's factor comes last, and no load waits for it.
+#include "arch/simt/team.cuh"
+#include "ops/cache/store.cuh"
+#include "ops/rope/params.h"
+
+namespace opforge {
+namespace {
+
+using namespace simt;
+
+/// What becomes of N channels, but for the norm's factor: own * x + mate * x[partner].
+template <class T, int N>
+struct Mixer {
+  int partner;
+  uint32_t turning = 0;  ///< A bit per channel.
+  Pack<float, N> own, mate;
+
+  OPFORGE_DEVICE Mixer(const PrologueParams& p, const Coefficients& weight, bool turns,
+                       int64_t token, int column)
+      : partner(column) {
+    const Rotary& rotary = p.rotary;
+    const auto half = static_cast<int>(rotary.num_frequencies);
+    turns &= column < 2 * half;
+    if (turns)
+      partner =
+          rotary.is_neox ? (column < half ? column + half : column - half) : column ^ (N == 1);
+    const auto factors = [&](int at) {
+      Pack<float, N> values = weight.data ? load_floats<N, T>(weight, at) : Pack<float, N>{};
+#pragma unroll
+      for (int i = 0; i < N; ++i) values[i] += weight.data ? p.weight_offset : 1;
+      return values;
+    };
+    own = mate = factors(column);
+    if (!turns) return;
+    mate = facing(factors(partner), rotary.is_neox);
+
+    Pack<float, N> cos{}, sin{};
+    if (rotary.is_neox && !rotary.position_axes.present) {
+      const int64_t at = rotary.cosine_offset(token, least(column, partner));
+      if (at < 0) return;
+      cos = load_floats<N, T>(rotary.table, at);
+      sin = load_floats<N, T>(rotary.table, at + half);
+      turning = ~0u;
+    } else {
+      int64_t at[N];
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        at[i] = rotary.cosine_offset(
+            token, rotary.is_neox ? least(column, partner) + i : (column + i) / 2);
+      }
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        cos[i] = at[i] < 0 ? 1 : rotary.table.at<T>(at[i]);
+        sin[i] = at[i] < 0 ? 0 : rotary.table.at<T>(at[i] + half);
+        turning |= (at[i] >= 0) << i;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const bool is_first = rotary.is_neox ? column < half : (column + i) % 2 == 0;
+      own[i] *= cos[i];
+      mate[i] *= is_first ? -sin[i] : sin[i];
+    }
+  }
+
+  /// The pack at `partner`, with each channel opposite its mate.
+  static OPFORGE_DEVICE Pack<float, N> facing(const Pack<float, N>& pack, bool is_neox) {
+    Pack<float, N> result;
+#pragma unroll
+    for (int i = 0; i < N; ++i) result[i] = is_neox ? pack[i] : pack[(i ^ 1) % N];
+    return result;
+  }
+};
+
+constexpr int kThreads = 128;
+
+template <class T, int N, int kHeads>
+__global__ __launch_bounds__(kThreads) void prologue_kernel(
+    const OPFORGE_GRID_CONSTANT PrologueParams p) {
+  const CacheWriteParams& cache = p.cache;
+  // Each token has teams for its queries, then its keys, then its values. A team past the last
+  // token repeats it, to take part in the shuffles.
+  const auto q_teams = static_cast<int>(ceil_div(p.num_heads, kHeads));
+  const auto kv_teams = static_cast<int>(ceil_div(cache.num_kv_heads, kHeads));
+  const int64_t wanted = quotient(team_index(), q_teams + 2 * kv_teams);
+  const int64_t token = least(wanted, cache.num_tokens - 1);
+  const auto team = static_cast<int>(team_index() - wanted * (q_teams + 2 * kv_teams));
+  const bool is_query = team < q_teams, is_value = team >= q_teams + kv_teams;
+  const int first_head = kHeads * (team - (is_query ? 0 : q_teams) - (is_value ? kv_teams : 0));
+  const int64_t num_heads = is_query ? p.num_heads : cache.num_kv_heads;
+  const auto count = static_cast<int>(least<int64_t>(num_heads - first_head, kHeads));
+  const CacheSide& side = cache.sides[is_value];
+  const Coefficients weight = is_value ? Coefficients() : p.weights[!is_query];
+  const T* x[kHeads];
+#pragma unroll
+  for (int h = 0; h < kHeads; ++h) {
+    x[h] = (is_query ? p.query : side.source)
+               .row<T>(token * num_heads + first_head + least(h, count - 1));
+  }
+  const auto width = static_cast<int>(cache.head_dim);
+  const int step = blockDim.x * N;
+  await_predecessor();
+
+  const int64_t slot = cache.slots(token);
+  const bool is_padding = !in_range(slot, cache.num_slots);
+  float scales[kHeads];
+#pragma unroll 1
+  for (int begin = 0; begin < width; begin += step) {
+    const bool exists = begin + threadIdx.x * N < width;
+    const int column = exists ? begin + threadIdx.x * N : 0;
+    Pack<Pack<T, N>, 1> own[kHeads];
+    Pack<T, N> mates[kHeads];
+#pragma unroll
+    for (int h = 0; h < kHeads; ++h) own[h][0] = load<N>(x[h] + column);
+    const Mixer<T, N> mixer(p, weight, !is_value, token, column);
+#pragma unroll
+    for (int h = 0; h < kHeads; ++h) mates[h] = load<N>(x[h] + mixer.partner);
+
+#pragma unroll
+    for (int h = 0; h < kHeads; ++h) {
+      if (begin == 0) {
+        const auto add_square = [](float sum, float value) { return sum + value * value; };
+        float squares = exists ? fold(own[h], 0, add_square) : 0;
+#pragma unroll 1
+        for (int rest = (blockDim.x + threadIdx.x) * N; rest < width; rest += step) {
+          squares = fold(Pack<Pack<T, N>, 1>{load<N>(x[h] + rest)}, squares, add_square);
+        }
+        squares = warp_reduce(squares, Plus{}, blockDim.x);
+        scales[h] = weight.data ? rsqrtf(__fdividef(squares, width) + p.eps) : 1;
+      }
+      Pack<float, N> values = widen(own[h][0]);
+      const Pack<float, N> others = mixer.facing(widen(mates[h]), p.rotary.is_neox);
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        values[i] *= mixer.own[i];
+        if (mixer.turning >> i & 1) values[i] += others[i] * mixer.mate[i];
+        values[i] *= scales[h];
+      }
+      if (!exists || h >= count || wanted != token) continue;
+      if (is_query) {
+        store(p.out.row<T>(token * num_heads + first_head + h) + column,
+              is_padding ? Pack<T, N>{} : narrow<T>(values));
+      } else if (!is_padding) {
+        store_in_cache<T>(cache, side, slot, first_head + h, column, values);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void prologue_simt(const PrologueParams& p, const Launch& launch) {
+  const CacheWriteParams& cache = p.cache;
+  const int vector =
+      common_vector(cache.head_dim | p.rotary.num_frequencies, p.out, p.query, cache.sides[0],
+                    cache.sides[1], p.weights[0], p.weights[1], p.rotary.table);
+  dispatch_float(cache.dtype, [&](auto type) {
+    using T = type_of<decltype(type)>;
+    const auto start = [&](auto n, auto heads) {
+      const auto lanes =
+          static_cast<unsigned>(least<int64_t>(next_power_of_two(cache.head_dim / n), kWarpSize));
+      const int64_t teams = cache.num_tokens * (ceil_div(p.num_heads, heads()) +
+                                                2 * ceil_div(cache.num_kv_heads, heads()));
+      launch_grid(prologue_kernel<T, n, heads>,
+                  {ceil_div(teams, kThreads / lanes), dim3(lanes, kThreads / lanes)}, launch, p);
+    };
+    if (vector < kFullPack<T>) return start(Constant<1>{}, Constant<1>{});
+    const bool fills_device = cache.num_tokens * p.num_heads >= 32 * launch.device.num_units;
+    dispatch_value<4, 1>(fills_device ? 4 : 1,
+                         [&](auto heads) { start(Constant<kFullPack<T>>{}, heads); });
+  });
+}
+
+}  // namespace opforge
