@@ -184,7 +184,7 @@ def test_gated_deltanet_through_prefill_and_cached_decode(family, first, best):
     for piece in ids.split([2, 1, 1, 70, 12, 1, 1, 2], dim=1):
         logits.append(next(turns)(piece, past_key_values=cache).logits)
     torch.testing.assert_close(torch.cat(logits, 1), model(ids).logits, rtol=1e-3, atol=1e-3)
-    assert not operators_of(ours) & {"aten::convolution", "aten::bmm", "aten::softplus"}
+    assert not operators_of(ours) & {"aten::convolution", "aten::exp", "aten::softplus"}
 
 
 @pytest.mark.parametrize("options", [{"cache_implementation": "static"}, {"num_beams": 3}], ids=str)

@@ -66,6 +66,9 @@ class Pipeline {
     }
   }
 
+  /// One arrival, for a thread that has made ordinary accesses to the stage.
+  OPFORGE_DEVICE void release_own(int stage) { Barrier::arrive(&empty_[stage]); }
+
  private:
   uint64_t full_[kStages], empty_[kStages];
 };

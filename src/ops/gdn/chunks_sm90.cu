@@ -57,7 +57,7 @@ __global__ __launch_bounds__((1 + kTiles) * kWarpgroup,
                              1) void chunks_kernel(const __grid_constant__ ChunkParams p) {
   auto& [stages, pipeline] = *dynamic_shared<Shared<kTiles>>();
   const int warpgroup = shuffle(threadIdx.x / kWarpgroup, 0);
-  if (threadIdx.x == 0) pipeline.init(kWarpgroup, kTiles * kChunkWarps);
+  if (threadIdx.x == 0) pipeline.init(kWarpgroup, kTiles * kWarpgroup);
   __syncthreads();
   await_predecessor();
   const ChunkTask task(p, kTiles * kChunk);
@@ -86,8 +86,7 @@ __global__ __launch_bounds__((1 + kTiles) * kWarpgroup,
     for (int index = 0; index < count; ++index, at.advance()) {
       pipeline.await_full(at);
       state.advance(stages[at.stage]);
-      __syncwarp();
-      pipeline.release(at.stage, 1);
+      pipeline.release_own(at.stage);
     }
     state.save();
   }
