@@ -1,6 +1,9 @@
 """Ways to vary an operator's arguments that must not change its result."""
 
 import math
+import os
+import subprocess
+import sys
 from contextlib import contextmanager
 
 import pytest
@@ -130,3 +133,13 @@ def stale_memory():
         yield
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def torchrun(count, *arguments):
+    """What `count` ranks on the loopback interface print."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"]
+    address = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    return subprocess.check_output(
+        [*launcher, *address, *arguments], env=environment, text=True, timeout=300
+    )

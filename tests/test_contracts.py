@@ -47,7 +47,7 @@ def test_a_wrong_shape_is_refused(op, best):
     for change in changes[:1] if op.startswith("reduce") else changes:
         for name, arguments in one_at_a_time(with_out(op, sample(op, best)), change):
             is_free = change is changes[1] and (
-                name == "block_table" or (op, name) == ("sample", "logits")
+                name == "block_table" or (name == "logits" and op != "moe_topk")
             )
             if name not in ("key_caches", "value_caches") and not is_free:
                 assert_refused(op, arguments, rf"^{op}: [\w.]+ must .* got ")
@@ -171,6 +171,7 @@ INDEXED = [
     ("qk_norm_rope_cache", "slot_mapping"),
     ("causal_conv1d", "slots"),
     ("gated_delta_rule", "slots"),
+    ("gated_deltanet", "slots"),
     ("block_copy", "block_mapping"),
     ("moe_expand", "dst_to_src"),
     ("group_gemm", "dst_to_src"),

@@ -67,7 +67,8 @@ def test_last_stride_other_than_one(op, device):
         return restrided(t, [2 * s for s in t.stride()]) if t.ndim and t.shape[-1] > 1 else None
 
     for name, arguments in one_at_a_time(with_out(op, sample(op, device)), spread):
-        takes_any_strides = op in ("copy", "block_copy") or (op, name) == ("causal_conv1d", "state")
+        is_conv_state = name == "conv_state" or (op, name) == ("causal_conv1d", "state")
+        takes_any_strides = op in ("copy", "block_copy") or is_conv_state
         if name in written(op) and not takes_any_strides:
             assert_refused(op, arguments, rf"^{op}: \w+ must have stride 1 .* got 2")
         else:
@@ -116,7 +117,9 @@ def test_no_rows(op, device):
 @every_op
 def test_more_rows_than_a_grid_dimension_holds(op, device):
     # The block_copy reference is a loop, and 70,000 blocks of it add nothing on the CPU.
-    is_slow = op in (*PRODUCTS, "qk_norm_rope_cache", "gated_delta_rule", "sample")
+    if op == "gated_deltanet":
+        pytest.skip("its heads are large; test_gdn.py has a large batch of its parts")
+    is_slow = op in (*PRODUCTS, "routed_moe", "qk_norm_rope_cache", "gated_delta_rule", "sample")
     rows = 3000 if op == "block_copy" or (device.type == "cpu" and is_slow) else 70_000
     if op in ("paged_attention", "varlen_attention"):
         pytest.skip("test_attention.py has its own large batch")

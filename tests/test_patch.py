@@ -9,39 +9,13 @@ from itertools import cycle
 import pytest
 import torch
 import transformers
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import opforge
 import real_layers
+from tiny_models import FAMILIES, SIZES, Operators, tiny
 
 # In bfloat16, a patched model's distance from a float32 run may be this many times transformers'.
 MARGIN = 1.1
-
-SIZES = {
-    "vocab_size": 203,
-    "hidden_size": 64,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 32,
-    "initializer_range": 0.1,
-}
-DENSE = {"intermediate_size": 96}
-EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-GDN = {
-    "linear_key_head_dim": 16,
-    "linear_value_head_dim": 16,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
-}
-FAMILIES = {
-    "llama": {**DENSE, "mlp_bias": True, "attention_bias": True},
-    "qwen3": DENSE,
-    "qwen3_moe": {**DENSE, **EXPERTS, "mlp_only_layers": [1], "norm_topk_prob": False},
-    "mixtral": DENSE,
-    "qwen3_5_text": {**DENSE, **GDN},
-    "qwen3_5_moe_text": {**EXPERTS, **GDN, "shared_expert_intermediate_size": 48},
-}
 
 
 @pytest.fixture(autouse=True)
@@ -51,30 +25,10 @@ def _inference():
         yield
 
 
-def tiny(family, **changes):
-    config = transformers.AutoConfig.for_model(family, **{**SIZES, **FAMILIES[family], **changes})
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    for parameter in model.parameters():
-        if parameter.ndim == 1:
-            parameter += 0.1 * torch.randn_like(parameter)
-    return model
-
-
 def patched(model):
     model = copy.deepcopy(model)
     opforge.patch(model)
     return model
-
-
-class Operators(TorchDispatchMode):
-    def __enter__(self):
-        self.seen = set()
-        super().__enter__()
-        return self.seen
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.seen.add(func.name())
-        return func(*args, **(kwargs or {}))
 
 
 def operators_of(model):

@@ -14,18 +14,41 @@ void flat_moe_topk(const Context& ctx, const Tensor& topk_weights, const Tensor&
            {scoring, renormalize, bias, num_groups, top_groups, scale});
 }
 
+std::optional<SharedExpert> shared_expert(const char* op, const OptionalTensor& w13,
+                                          const OptionalTensor& w2,
+                                          const OptionalTensor& token_weights, bool has_logits) {
+  if (w13 && w2) return SharedExpert{*w13, *w2, token_weights, has_logits};
+  if (!w13 && !w2 && !token_weights) return {};
+  throw InvalidArgument(std::string(op) +
+                        ": a shared expert must have both w13 and w2, got a part of one");
+}
+
 void flat_fused_moe(const Context& ctx, const Tensor& out, const Tensor& x, const Tensor& w13,
                     const Tensor& w2, const Tensor& topk_weights, const Tensor& topk_ids,
                     Activation activation, int64_t expert_offset, const OptionalTensor& shared_w13,
                     const OptionalTensor& shared_w2, const OptionalTensor& shared_token_weights) {
-  MoeOptions options{activation, expert_offset, {}};
-  if (shared_w13 && shared_w2) {
-    options.shared = SharedExpert{*shared_w13, *shared_w2, shared_token_weights};
-  } else if (shared_w13 || shared_w2 || shared_token_weights) {
-    throw InvalidArgument(
-        "fused_moe: a shared expert must have both w13 and w2, got a part of one");
-  }
-  fused_moe(ctx, out, x, w13, w2, topk_weights, topk_ids, options);
+  fused_moe(ctx, out, x, w13, w2, topk_weights, topk_ids,
+            {activation, expert_offset,
+             shared_expert("fused_moe", shared_w13, shared_w2, shared_token_weights, false)});
+}
+
+void flat_routed_moe(const Context& ctx, const Tensor& out, const Tensor& x, const Tensor& w13,
+                     const Tensor& w2, const Tensor& logits, int64_t top_k, bool renormalize,
+                     Activation activation, int64_t expert_offset, const OptionalTensor& shared_w13,
+                     const OptionalTensor& shared_w2, const OptionalTensor& shared_token_weights) {
+  routed_moe(ctx, out, x, w13, w2, logits, top_k, renormalize,
+             {activation, expert_offset,
+              shared_expert("routed_moe", shared_w13, shared_w2, shared_token_weights, true)});
+}
+
+void flat_gated_deltanet(const Context& ctx, const Tensor& out, const Tensor& qkv, const Tensor& z,
+                         const Tensor& a, const Tensor& b, const Tensor& conv_weight,
+                         const Tensor& a_log, const Tensor& dt_bias, const Tensor& norm_weight,
+                         float eps, const Tensor& conv_state, const Tensor& state,
+                         const OptionalTensor& cu_seqlens, const OptionalTensor& slots,
+                         const OptionalTensor& has_state) {
+  gated_deltanet(ctx, out, qkv, z, a, b, {conv_weight, a_log, dt_bias, norm_weight, eps},
+                 conv_state, state, {cu_seqlens, slots, has_state});
 }
 
 void flat_qk_norm_rope_cache(const Context& ctx, const Tensor& out, const Tensor& query,
@@ -114,6 +137,7 @@ struct FlatAttention {
   bind<block_copy>("block_copy(Tensor(a!)[] key_caches, Tensor(b!)[] value_caches, Tensor block_mapping) -> ()");
 
   bind<linear>("linear(Tensor(a!) out, Tensor x, Tensor weight, Tensor? bias) -> ()");
+  bind<norm_linear>("norm_linear(Tensor(a!) out, Tensor(b!) normed, Tensor(c!) sum, Tensor x, Tensor? residual, Tensor norm_weight, Tensor weight, Tensor? bias, float eps, float weight_offset) -> ()");
   bind<batched_gemm>("batched_gemm(Tensor(a!) out, Tensor a, Tensor b) -> ()");
   bind<group_gemm>("group_gemm(Tensor(a!) out, Tensor x, Tensor weight, Tensor tokens_per_expert, Tensor? dst_to_src) -> ()");
 
@@ -122,6 +146,7 @@ struct FlatAttention {
   bind<moe_expand>("moe_expand(Tensor(a!) out, Tensor x, Tensor dst_to_src, int top_k) -> ()");
   bind<moe_combine>("moe_combine(Tensor(a!) out, Tensor y, Tensor topk_weights) -> ()");
   bind<flat_fused_moe>("fused_moe(Tensor(a!) out, Tensor x, Tensor w13, Tensor w2, Tensor topk_weights, Tensor topk_ids, str activation, int expert_offset, Tensor? shared_w13, Tensor? shared_w2, Tensor? shared_token_weights) -> ()");
+  bind<flat_routed_moe>("routed_moe(Tensor(a!) out, Tensor x, Tensor w13, Tensor w2, Tensor logits, int top_k, bool renormalize, str activation, int expert_offset, Tensor? shared_w13, Tensor? shared_w2, Tensor? shared_token_weights) -> ()");
 
   bind<FlatAttention<paged_attention, Tensor, Tensor, OptionalTensor>::call>("paged_attention(Tensor(a!) out, Tensor(b!)? lse, Tensor q, Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor seq_lens, Tensor? cu_seqlens_q, " OPFORGE_ATTENTION_OPTIONS ") -> ()");
   bind<FlatAttention<varlen_attention, Tensor, Tensor>::call>("varlen_attention(Tensor(a!) out, Tensor(b!)? lse, Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, " OPFORGE_ATTENTION_OPTIONS ") -> ()");
@@ -130,6 +155,7 @@ struct FlatAttention {
   bind<flat_causal_conv1d>("causal_conv1d(Tensor(a!) out, Tensor x, Tensor weight, Tensor(b!) state, Tensor? cu_seqlens, Tensor? slots, Tensor? has_state, Tensor? bias, str? activation) -> ()");
   bind<gdn_gating>("gdn_gating(Tensor(a!) g, Tensor(b!) beta, Tensor a, Tensor b, Tensor a_log, Tensor dt_bias) -> ()");
   bind<flat_gated_delta_rule>("gated_delta_rule(Tensor(a!) out, Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor(b!) state, Tensor? cu_seqlens, Tensor? slots, Tensor? has_state, float? scale, bool normalize_qk) -> ()");
+  bind<flat_gated_deltanet>("gated_deltanet(Tensor(a!) out, Tensor qkv, Tensor z, Tensor a, Tensor b, Tensor conv_weight, Tensor a_log, Tensor dt_bias, Tensor norm_weight, float eps, Tensor(b!) conv_state, Tensor(c!) state, Tensor? cu_seqlens, Tensor? slots, Tensor? has_state) -> ()");
 
   bind<flat_sample>("sample(Tensor(a!) out, Tensor logits, Tensor seeds, Tensor? steps, float temperature, Tensor? temperatures, int top_k, Tensor? top_ks, float top_p, Tensor? top_ps, float min_p, Tensor? min_ps) -> ()");
   return true;

@@ -40,4 +40,19 @@ OPFORGE_API void gated_delta_rule(const Context& ctx, const Tensor& out, const T
                                   const Sequences& sequences = {}, std::optional<float> scale = {},
                                   bool normalize_qk = true);
 
+struct DeltaNetWeights {
+  Tensor conv;            ///< [channels, width]
+  Tensor a_log, dt_bias;  ///< [num_v_heads]
+  Tensor norm;            ///< [value_dim]
+  float eps = 1e-6f;
+};
+
+/// All between a layer's projections: causal_conv1d of `qkv`, gdn_gating, gated_delta_rule, and
+/// gated_rms_norm of each head with `z`. A row of `qkv` is all queries, then keys, then values; `z`
+/// and `out` are [num_tokens, num_v_heads * value_dim]. For decode on Hopper this is one launch.
+OPFORGE_API void gated_deltanet(const Context& ctx, const Tensor& out, const Tensor& qkv,
+                                const Tensor& z, const Tensor& a, const Tensor& b,
+                                const DeltaNetWeights& weights, const Tensor& conv_state,
+                                const Tensor& state, const Sequences& sequences = {});
+
 }  // namespace opforge

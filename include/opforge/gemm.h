@@ -9,6 +9,14 @@ namespace opforge {
 OPFORGE_API void linear(const Context& ctx, const Tensor& out, const Tensor& x,
                         const Tensor& weight, const OptionalTensor& bias = {});
 
+/// residual_rms_norm and then linear, for x [num_tokens, K]: `sum` is x + residual, `normed` its
+/// norm, and `out` the product of that. For a few tokens on a GPU this is one launch.
+OPFORGE_API void norm_linear(const Context& ctx, const Tensor& out, const Tensor& normed,
+                             const Tensor& sum, const Tensor& x, const OptionalTensor& residual,
+                             const Tensor& norm_weight, const Tensor& weight,
+                             const OptionalTensor& bias = {}, float eps = 1e-6f,
+                             float weight_offset = 0);
+
 /// out [B, M, N] = a [B, M, K] * b [B, K, N]. `b` may have any strides.
 OPFORGE_API void batched_gemm(const Context& ctx, const Tensor& out, const Tensor& a,
                               const Tensor& b);

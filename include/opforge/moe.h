@@ -43,6 +43,7 @@ struct SharedExpert {
   Tensor w13;                    ///< [2 * width, H], gate rows first.
   Tensor w2;                     ///< [H, width].
   OptionalTensor token_weights;  ///< [T] or [T, 1]; 1 by default.
+  bool has_logits = false;       ///< The weights are the sigmoids of `token_weights`.
 };
 
 struct MoeOptions {
@@ -56,5 +57,11 @@ struct MoeOptions {
 OPFORGE_API void fused_moe(const Context& ctx, const Tensor& out, const Tensor& x,
                            const Tensor& w13, const Tensor& w2, const Tensor& topk_weights,
                            const Tensor& topk_ids, const MoeOptions& options = {});
+
+/// moe_topk with softmax scoring, and then fused_moe. `logits` [T, all experts] has the dtype of x.
+/// For a few tokens on a GPU the choice costs no launch.
+OPFORGE_API void routed_moe(const Context& ctx, const Tensor& out, const Tensor& x,
+                            const Tensor& w13, const Tensor& w2, const Tensor& logits,
+                            int64_t top_k, bool renormalize = true, const MoeOptions& options = {});
 
 }  // namespace opforge

@@ -14,8 +14,8 @@ from opforge._ops.elementwise import (
     silu_and_mul,
     vector_add,
 )
-from opforge._ops.gdn import causal_conv1d, gated_delta_rule, gdn_gating
-from opforge._ops.gemm import batched_gemm, group_gemm, linear
+from opforge._ops.gdn import causal_conv1d, gated_delta_rule, gated_deltanet, gdn_gating
+from opforge._ops.gemm import batched_gemm, group_gemm, linear, norm_linear
 from opforge._ops.moe import (
     SharedExpert,
     fused_moe,
@@ -23,16 +23,20 @@ from opforge._ops.moe import (
     moe_compute_index,
     moe_expand,
     moe_topk,
+    routed_moe,
 )
 from opforge._ops.norm import fused_add_rms_norm, gated_rms_norm, residual_rms_norm, rms_norm
 from opforge._ops.reduce import reduce_max, reduce_sum, softmax
 from opforge._ops.sampling import sample
+from opforge._runner.llm import LLM, Generation
 from opforge._runtime import build_info as _build_info
 from opforge._runtime import last_kernels, override
 
 __version__ = _build_info().version
 
 __all__ = [
+    "LLM",
+    "Generation",
     "PatchReport",
     "SharedExpert",
     "act_and_mul",
@@ -43,6 +47,7 @@ __all__ = [
     "fused_add_rms_norm",
     "fused_moe",
     "gated_delta_rule",
+    "gated_deltanet",
     "gated_rms_norm",
     "gather_rows",
     "gdn_gating",
@@ -56,6 +61,7 @@ __all__ = [
     "moe_compute_index",
     "moe_expand",
     "moe_topk",
+    "norm_linear",
     "override",
     "paged_attention",
     "patch",
@@ -67,6 +73,7 @@ __all__ = [
     "residual_rms_norm",
     "rms_norm",
     "rotary_embedding",
+    "routed_moe",
     "sample",
     "sigmoid_gate",
     "silu_and_mul",

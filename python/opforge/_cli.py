@@ -3,66 +3,37 @@
 import argparse
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import asdict
 from fnmatch import fnmatchcase
 from itertools import product
 from pathlib import Path
 from typing import TypeVar
 
 import torch
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
 import opforge
 from opforge import _runtime
 from opforge._bench import report
 from opforge._bench.measure import measure
-from opforge._bench.rows import rows_for
+from opforge._bench.model import SHAPES, Work, measure_model, works_for
+from opforge._bench.rows import Row, rows_for
 from opforge._bench.timing import measure_ceilings
 from opforge._checks.cases import CASES, verify
 from opforge._checks.compare import Mismatch
 from opforge._checks.samples import Samples
+from opforge._runner import command as generate
+from opforge._terminal import harmless, progress, show
 
-_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-
-T = TypeVar("T")
-
-
-def _show(renderable: object) -> None:
-    width = None if sys.stdout.isatty() else 120
-    Console(markup=False, highlight=False, emoji=False, width=width).print(renderable)
-
-
-def _progress(items: Sequence[T], label: Callable[[T], str]) -> Iterator[T]:
-    """A bar on a terminal, and otherwise a line per item, on standard error."""
-    console = Console(stderr=True)
-    # Without a refresh thread, nothing runs beside what is being timed.
-    with Progress(
-        *Progress.get_default_columns()[:2],
-        MofNCompleteColumn(),
-        console=console,
-        transient=True,
-        auto_refresh=False,
-        disable=not console.is_terminal,
-    ) as bar:
-        task = bar.add_task("", total=len(items))
-        for done, item in enumerate(items):
-            bar.update(task, description=label(item), completed=done, refresh=True)
-            if not console.is_terminal:
-                print(f"[{done + 1}/{len(items)}] {label(item)}", file=sys.stderr, flush=True)
-            yield item
+Named = TypeVar("Named", Row, Work)
 
 
 def _choose_device(name: str) -> torch.device:
-    present = {str(device): device for device in _runtime.devices()}
-    wanted = {"auto": "cuda:0" if "cuda:0" in present else "cpu", "cuda": "cuda:0"}.get(name, name)
-    if wanted not in present:
-        why = "" if _runtime.build_info().cuda_version else " (this build has no CUDA)"
-        raise ValueError(f"--device must be one of auto, {', '.join(present)}{why}, got {name!r}")
-    if present[wanted].type == "cuda":
-        torch.cuda.set_device(present[wanted])
-    return present[wanted]
+    device = _runtime.choose_device(name)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
 
 
 def _info(_: argparse.Namespace) -> int:
@@ -98,52 +69,80 @@ def _info(_: argparse.Namespace) -> int:
 def _check(args: argparse.Namespace) -> int:
     device = _choose_device(args.device)
     variants = _runtime.variants(device)
-    dtypes = [args.dtype] if args.dtype else list(_DTYPES)
+    dtypes = [args.dtype] if args.dtype else list(_runtime.DTYPES)
     table = Table("operator", *variants, title="Worst error, as a share of its bound", box=None)
     failures = []
-    for op in _progress(list(CASES) if args.op == "all" else [args.op], str):
+    for op in progress(list(CASES) if args.op == "all" else [args.op], str):
         worst = dict.fromkeys(variants, 0.0)
         for case, dtype, variant in product(CASES[op], dtypes, variants):
             try:
                 with opforge.override(**variants[variant]._asdict()):
-                    share = verify(op, case.arguments(op, Samples(device, _DTYPES[dtype])))
+                    share = verify(op, case.arguments(op, Samples(device, _runtime.DTYPES[dtype])))
             except Mismatch as error:
                 share = torch.inf
                 failures.append(f"WRONG {op}/{case}, {dtype}, {variant}: {error}")
             worst[variant] = max(worst[variant], share)
         table.add_row(op, *("WRONG" if share > 1 else f"{share:.2f}" for share in worst.values()))
-    _show(table)
+    show(table)
     print("\n".join(failures) or f"All results on {device} are right.")
     return 1 if failures else 0
 
 
-def _bench(args: argparse.Namespace) -> int:
-    device, dtype = _choose_device(args.device), _DTYPES[args.dtype]
-    candidates = [row for row in rows_for(device) if args.op in ("all", row.op)]
-    rows = [row for row in candidates if fnmatchcase(row.name, args.row)]
+def _matching(candidates: Sequence[Named], pattern: str) -> list[Named]:
+    rows = [row for row in candidates if fnmatchcase(row.name, pattern)]
     if not rows:
         names = ", ".join(row.name for row in candidates)
-        raise ValueError(f"--row must match one of {names}, got {args.row!r}")
+        raise ValueError(f"--row must match one of {names}, got {pattern!r}")
+    return rows
+
+
+def _bench_model(args: argparse.Namespace, device: torch.device) -> int:
+    if args.op != "all" or args.compile:
+        raise ValueError("--model takes neither --op nor --compile")
+    works, dtype = _matching(works_for(device), args.row), _runtime.DTYPES[args.dtype]
+    ceilings = measure_ceilings(device, dtype)
+    rates, shares = measure_model(args.model, works, device, dtype, not args.no_transformers)
+    for table in report.model_tables(
+        rates, shares, ceilings, f"{args.model} on {report.title(device, args.dtype)}"
+    ):
+        show(table)
+    if args.json:
+        results = {
+            "model": args.model,
+            "rates": [rate._asdict() for rate in rates],
+            "step": [share._asdict() for share in shares],
+        }
+        report.save(args.json, {"rows": [], **results}, ceilings, device, args.dtype)
+    return 0
+
+
+def _bench(args: argparse.Namespace) -> int:
+    device, dtype = _choose_device(args.device), _runtime.DTYPES[args.dtype]
     path: Path | None = args.json
     if path and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
         raise ValueError(f"--json must be a file that can be written, got {str(path)!r}")
+    if args.model:
+        return _bench_model(args, device)
 
+    rows = _matching([row for row in rows_for(device) if args.op in ("all", row.op)], args.row)
     ceilings = measure_ceilings(device, dtype)
     results = [
-        measure(row, device, dtype, args.compile) for row in _progress(rows, lambda r: r.name)
+        measure(row, device, dtype, args.compile) for row in progress(rows, lambda r: r.name)
     ]
-    _show(report.table(results, ceilings, device, args.dtype))
+    show(report.table(results, ceilings, report.title(device, args.dtype)))
     for result in results:
         if result.wrong or result.skipped:
             print(f"{result.name}: {result.wrong or result.skipped}")
         for peer, reason in result.peers_failed.items():
             print(f"{result.name}: {peer} did not run: {reason}")
     if path:
-        report.save(path, results, ceilings, device, args.dtype)
+        report.save(
+            path, {"rows": [asdict(result) for result in results]}, ceilings, device, args.dtype
+        )
     return 1 if any(result.wrong for result in results) else 0
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="opforge", description="Operators for LLM inference.")
     parser.add_argument("--version", action="version", version=opforge.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -155,23 +154,35 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--op", choices=["all", *CASES], default="all", metavar="NAME|all")
         command.add_argument("--device", default="auto", help="auto (default), cpu, cuda or cuda:N")
         command.add_argument(
-            "--dtype", choices=_DTYPES, default=dtype, help=f"default: {dtype or 'each'}"
+            "--dtype", choices=_runtime.DTYPES, default=dtype, help=f"default: {dtype or 'each'}"
         )
     bench.add_argument(
         "--row", default="*", metavar="PATTERN", help="only rows like 'moe/qwen35/*'"
     )
     bench.add_argument("--compile", action="store_true", help="add torch.compile to the peers")
+    bench.add_argument(
+        "--model", choices=SHAPES, help="time this shape with random weights instead"
+    )
+    bench.add_argument("--no-transformers", action="store_true", help="with --model: no peer")
     bench.add_argument("--json", type=Path, metavar="FILE", help="save the results")
-    return parser
+    runner = commands.add_parser("generate", help="continue prompts with a checkpoint")
+    runner.set_defaults(run=generate.generate)
+    generate.add_arguments(runner)
+    # Only a parser without subcommands lets an optional PROMPT follow the options.
+    is_generate = list(argv[:1]) == ["generate"]
+    return runner.parse_intermixed_args(argv[1:]) if is_generate else parser.parse_args(argv)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    args = _parse(sys.argv[1:] if argv is None else argv)
     try:
         with torch.no_grad():
             return int(args.run(args))
-    except (ValueError, OSError) as error:
-        print(f"opforge: {error}", file=sys.stderr)
+    except BrokenPipeError:  # The reader has gone, and the last flush must not find that out again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ValueError, OSError, ImportError, torch.OutOfMemoryError) as error:
+        print(f"opforge: {harmless(' '.join(str(error).splitlines()))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

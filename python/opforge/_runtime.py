@@ -1,5 +1,6 @@
 """The build, the devices, and the settings that steer kernel selection."""
 
+import os
 import platform
 import re
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from opforge._native import runtime
 Tier = Literal["cpu", "simt", "sm80", "sm90"]
 Isa = Literal["baseline", "avx2", "avx512", "avx512_bf16"]
 
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 GPU_TIERS: tuple[Tier, ...] = ("simt", "sm80", "sm90")
 ISAS: tuple[Isa, ...] = ("baseline", "avx2", "avx512", "avx512_bf16")
 
@@ -111,3 +113,14 @@ def override(
 def last_kernels() -> list[str]:
     """The kernels of the calling thread's latest operator. Each name ends in its tier."""
     return list(runtime.kernels())
+
+
+def choose_device(name: str) -> torch.device:
+    """From "auto", "cpu", "cuda" or "cuda:N". Under torchrun, a rank's own GPU is its local one."""
+    present = {str(device): device for device in devices()}
+    gpu = f"cuda:{os.environ.get('LOCAL_RANK', '0')}"
+    wanted = {"auto": gpu if len(present) > 1 else "cpu", "cuda": gpu}.get(name, name)
+    if wanted not in present:
+        why = "" if build_info().cuda_version else " (this build has no CUDA)"
+        raise ValueError(f"device must be one of auto, {', '.join(present)}{why}, got {wanted!r}")
+    return present[wanted]

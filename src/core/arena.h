@@ -14,10 +14,10 @@ class Arena {
  public:
   static constexpr size_t kAlignment = 256;
 
-  Arena() = default;
+  explicit Arena(Device device = {}) : device_(device) {}
   /// `workspace` must be kAlignment bytes longer than what is taken.
-  explicit Arena(void* workspace)
-      : base_(round_up(reinterpret_cast<uintptr_t>(workspace), kAlignment)) {}
+  explicit Arena(void* workspace, Device device = {})
+      : base_(round_up(reinterpret_cast<uintptr_t>(workspace), kAlignment)), device_(device) {}
 
   template <class T = std::byte>
   T* take(size_t count) {
@@ -27,7 +27,7 @@ class Arena {
   }
 
   Tensor take_tensor(DType dtype, const std::vector<int64_t>& sizes) {
-    Tensor tensor = Tensor::contiguous(nullptr, dtype, sizes);
+    Tensor tensor = Tensor::contiguous(nullptr, dtype, sizes, device_);
     tensor.data = take(tensor.numel() * size_of(dtype));
     return tensor;
   }
@@ -35,7 +35,8 @@ class Arena {
   size_t used() const { return used_; }
 
  private:
-  uintptr_t base_ = kAlignment;
+  uintptr_t base_ = uintptr_t{1} << 60;  ///< No tensor lies there.
+  Device device_;
   size_t used_ = 0;
 };
 

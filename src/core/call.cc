@@ -8,6 +8,7 @@ namespace opforge {
 namespace {
 
 thread_local std::vector<std::string_view> launched;
+thread_local bool is_composing = false;
 
 }  // namespace
 
@@ -85,7 +86,7 @@ Call::Call(const Context& ctx, const char* op)
   device.isa = std::min(device.isa, limits.max_isa);
   device.dependent_launch &= limits.dependent_launch;
   arguments_.reserve(12);
-  launched.clear();
+  if (!is_composing) launched.clear();
 }
 
 Argument& Call::add(const char* name, const Tensor* tensor, bool is_output) {
@@ -136,6 +137,30 @@ void* Call::take_workspace(size_t bytes) const {
   }
   require(workspace != nullptr || ctx_.dry_run, "workspace must hold ", bytes, " bytes, got none");
   return workspace;
+}
+
+void Call::compose(const std::function<void(const Context&, Arena&)>& steps) const {
+  const auto run_steps = [&](const Context& inner, Arena& arena) {
+    const struct Composing {
+      Composing() { is_composing = true; }
+      ~Composing() { is_composing = false; }
+    } composing;
+    try {
+      steps(inner, arena);
+    } catch (const InvalidArgument& error) {
+      require(false, std::strchr(error.what(), ' ') + 1);  // Under this operator's name.
+    }
+  };
+  const bool has_work = check_outputs();
+  Arena counter(ctx_.device);
+  const size_t inner_bytes =
+      workspace_size(ctx_.device, [&](const Context& dry) { run_steps(dry, counter); });
+  if (!has_work) return;
+  counter.take(inner_bytes);
+  Arena arena(counter.used() > 0 ? take_workspace(counter.used()) : nullptr, ctx_.device);
+  if (ctx_.dry_run) return;
+  run_steps({ctx_.device, ctx_.stream, fixed_workspace(arena.take(inner_bytes), inner_bytes)},
+            arena);
 }
 
 std::vector<int64_t> Call::visible_indices(const Tensor& indices) const {

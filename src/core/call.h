@@ -111,6 +111,10 @@ class Call {
     launch([&](const Launch& launch) { launch_best(kernels, params, launch); });
   }
 
+  /// For an operator that is made of others: `steps` takes what passes between them from the arena,
+  /// and calls them with the context. It is first run dry, so that all their checks come first.
+  void compose(const std::function<void(const Context&, Arena&)>& steps) const;
+
  private:
   static const Tensor* get(const OptionalTensor& tensor) { return tensor ? &*tensor : nullptr; }
   Argument& add(const char* name, const Tensor* tensor, bool is_output);

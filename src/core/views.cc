@@ -94,6 +94,15 @@ Tensor unsqueeze(Tensor tensor, int dim) {
   return tensor;
 }
 
+Tensor split_last(Tensor tensor, int64_t width) {
+  const int last = tensor.rank++;
+  tensor.sizes[last - 1] /= width;
+  tensor.strides[last - 1] = width;
+  tensor.sizes[last] = width;
+  tensor.strides[last] = 1;
+  return tensor;
+}
+
 Tensor transpose(Tensor tensor, int a, int b) {
   std::swap(tensor.sizes[a], tensor.sizes[b]);
   std::swap(tensor.strides[a], tensor.strides[b]);

@@ -127,6 +127,9 @@ Tensor slice(Tensor tensor, int dim, int64_t begin, int64_t length);
 /// `tensor` with a new dimension of size 1 at `dim`.
 Tensor unsqueeze(Tensor tensor, int dim);
 
+/// `tensor` with its last dimension, which has stride 1, cut into runs of `width`.
+Tensor split_last(Tensor tensor, int64_t width);
+
 /// `tensor` with two dimensions exchanged.
 Tensor transpose(Tensor tensor, int a, int b);
 

@@ -84,9 +84,30 @@ def _convolution(x: Tensor, weight: Tensor, state: Tensor, cu_seqlens: Tensor | 
     return call
 
 
+def gdn_gating(a: Tensor, b: Tensor, a_log: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
+    return -a_log.exp() * F.softplus(a.float() + dt_bias), b.float().sigmoid()
+
+
+def _layer(state: Tensor, cu_seqlens: Tensor | None, **t: Tensor) -> Call:
+    convolve = _convolution(t["qkv"], t["conv_weight"], t["conv_state"], cu_seqlens)
+    z, a, b = _batched(cu_seqlens, t["z"].unflatten(1, (state.shape[1], -1)), t["a"], t["b"])
+    key_width = (t["qkv"].shape[1] - t["z"].shape[1]) // 2
+
+    def call() -> list[Tensor]:
+        mixed, conv_state = convolve()
+        q, k, v = mixed.unflatten(0, z.shape[:2]).tensor_split([key_width, 2 * key_width], dim=2)
+        q, k = (x.unflatten(2, (-1, state.shape[2])) for x in (q, k))
+        gates = gdn_gating(a, b, t["a_log"], t["dt_bias"])
+        heads, _ = _eager(state, q, k, v.unflatten(2, z.shape[2:]), *gates)
+        out = F.rms_norm(heads, z.shape[3:], t["norm_weight"], 1e-6) * F.silu(z.flatten(0, 1))
+        return [out.flatten(1), conv_state, state]
+
+    return call
+
+
 def gdn_peers(op: str, device: torch.device) -> dict[str, Callable[..., Call]]:
-    if op == "causal_conv1d":
-        return {"eager": _convolution}
+    if op != "gated_delta_rule":
+        return {"eager": _convolution if op == "causal_conv1d" else _layer}
     rules = {"eager": _eager, "FLA": _fla}
     if device.type == "cpu" or not find_spec("fla"):
         del rules["FLA"]

@@ -37,16 +37,18 @@ def _input_sets(
     row: Row, first: Arguments, samples: Samples, bytes_per_set: int
 ) -> list[Arguments]:
     count = min(_ROTATED_BYTES // bytes_per_set + 1, _MOST_SETS)
-    if row.op != "fused_moe":
+    if row.op not in ("fused_moe", "routed_moe"):
         return [first] + [row.case.arguments(row.op, samples) for _ in range(count - 1)]
     # One layer's weights, under several routings. Small calls get more, to touch most experts.
     num_tokens, num_experts, top_k, hidden_size, _ = row.case.sizes
+
+    def routing() -> Arguments:
+        if row.op == "routed_moe":
+            return {"logits": samples.normal(num_tokens, num_experts)}
+        return samples.routing(num_tokens, num_experts, top_k)
+
     return [
-        {
-            **first,
-            "x": samples.normal(num_tokens, hidden_size),
-            **samples.routing(num_tokens, num_experts, top_k),
-        }
+        {**first, "x": samples.normal(num_tokens, hidden_size), **routing()}
         for _ in range(16 if num_tokens * top_k < num_experts else 2)
     ]
 

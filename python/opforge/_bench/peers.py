@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opforge._bench.attention_peers import attention_peers
-from opforge._bench.gdn_peers import gdn_peers
+from opforge._bench.gdn_peers import gdn_gating, gdn_peers
 
 Call = Callable[[], Any]
 Peer = Callable[..., Call]
@@ -32,6 +32,13 @@ def _residual_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     total = x + residual
     return _rms_norm(total, weight), total
+
+
+def _norm_linear(
+    x: Tensor, residual: Tensor, norm_weight: Tensor, weight: Tensor, bias: None
+) -> tuple[Tensor, Tensor, Tensor]:
+    normed, total = _residual_rms_norm(x, residual, norm_weight, None)
+    return F.linear(normed, weight), normed, total
 
 
 def _act_and_mul(x: Tensor, activation: str = "silu") -> Tensor:
@@ -110,10 +117,6 @@ def _merge_attention_states(
     return out_a.lerp(out_b, share), lse_a.logaddexp(lse_b)
 
 
-def _gdn_gating(a: Tensor, b: Tensor, a_log: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
-    return -a_log.exp() * F.softplus(a.float() + dt_bias), b.float().sigmoid()
-
-
 def _sample(logits: Tensor, seeds: Tensor, top_p: float, top_k: int = 0) -> Tensor:
     best, tokens = logits.topk(top_k) if top_k else logits.sort(descending=True)
     shares = best.softmax(-1, dtype=torch.float32)
@@ -144,13 +147,14 @@ _EAGER: dict[str, Callable[..., Any]] = {
     "qk_norm_rope_cache": _qk_norm_rope_cache,
     "block_copy": _block_copy,
     "linear": lambda x, weight, bias: F.linear(x, weight, bias),
+    "norm_linear": _norm_linear,
     "batched_gemm": lambda a, b: torch.bmm(a, b),
     "moe_topk": _moe_topk,
     "moe_compute_index": _moe_compute_index,
     "moe_expand": lambda x, dst_to_src, top_k: x.index_select(0, dst_to_src // top_k),
     "moe_combine": _moe_combine,
     "merge_attention_states": _merge_attention_states,
-    "gdn_gating": _gdn_gating,
+    "gdn_gating": gdn_gating,
     "sample": _sample,
 }
 
@@ -203,16 +207,27 @@ def _fused_moe(
     return layer
 
 
+def _routed_moe(grouped: Grouped, logits: Tensor, top_k: int, **layer: Tensor) -> Call:
+    weights, ids = _moe_topk(logits, top_k, None)
+    return _fused_moe(grouped, topk_weights=weights, topk_ids=ids, **layer)
+
+
+_PIPELINES: dict[str, Callable[..., Call]] = {
+    "group_gemm": _group_gemm,
+    "fused_moe": _fused_moe,
+    "routed_moe": _routed_moe,
+}
+
+
 def peers_of(op: str, device: torch.device, with_compile: bool = False) -> dict[str, Peer]:
     if op in ("paged_attention", "varlen_attention"):
         return attention_peers(op, device)
-    if op in ("gated_delta_rule", "causal_conv1d"):
+    if op in ("gated_delta_rule", "causal_conv1d", "gated_deltanet"):
         return gdn_peers(op, device)
-    if op in ("group_gemm", "fused_moe"):
-        pipeline = _group_gemm if op == "group_gemm" else _fused_moe
+    if op in _PIPELINES:
         return {
-            "_grouped_mm": partial(pipeline, _grouped_mm),
-            "mm loop": partial(pipeline, _mm_loop),
+            "_grouped_mm": partial(_PIPELINES[op], _grouped_mm),
+            "mm loop": partial(_PIPELINES[op], _mm_loop),
         }
     functions = {"eager": _EAGER[op]}
     if with_compile:

@@ -2,7 +2,6 @@
 
 import json
 import os
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,9 @@ import torch
 from rich.table import Table
 from rich.text import Text
 
+from opforge._bench.breakdown import Share
 from opforge._bench.measure import Measurement
+from opforge._bench.model import Rate
 from opforge._bench.timing import Ceilings
 from opforge._runtime import build_info, current_settings, describe
 
@@ -40,29 +41,55 @@ def _cells(m: Measurement, ceilings: Ceilings) -> list[str | Text]:
     return cells
 
 
-def table(
-    measurements: list[Measurement], ceilings: Ceilings, device: torch.device, dtype: str
-) -> Table:
-    result = Table(
-        title=Text(f"{describe(device).name}, {dtype}, PyTorch {torch.__version__}"),
-        caption="Ceilings: {} GB/s, {} TFLOP/s".format(*map(_figure, ceilings)),
-        box=None,
-        pad_edge=False,
-    )
-    result.add_column("row", overflow="fold")
-    for title in ("µs", "rate", "ceiling", "best peer, µs", "speed-up"):
-        result.add_column(title, justify="right", no_wrap=True)
+def _table(title: str, first: str, *figures: str) -> Table:
+    result = Table(title=Text(title), box=None, pad_edge=False)
+    result.add_column(first, overflow="fold")
+    for heading in figures:
+        result.add_column(heading, justify="right", no_wrap=True)
+    return result
+
+
+def title(device: torch.device, dtype: str) -> str:
+    return f"{describe(device).name}, {dtype}, PyTorch {torch.__version__}"
+
+
+def table(measurements: list[Measurement], ceilings: Ceilings, title: str) -> Table:
+    result = _table(title, "row", "µs", "rate", "ceiling", "best peer, µs", "speed-up")
+    result.caption = "Ceilings: {} GB/s, {} TFLOP/s".format(*map(_figure, ceilings))
     for measurement in measurements:
         result.add_row(*_cells(measurement, ceilings))
     return result
 
 
+def model_tables(
+    rates: list[Rate], shares: list[Share], ceilings: Ceilings, title: str
+) -> list[Table]:
+    speeds = _table(title, "row", "tokens/s", "transformers", "speed-up")
+    for name, ours, theirs in rates:
+        speeds.add_row(
+            name, _figure(ours), *([_figure(theirs), f"{ours / theirs:.1f}x"] if theirs else [])
+        )
+    if not shares:
+        return [speeds]
+    step = _table(
+        f"One step of {rates[0].name}", "operator", "calls", "kernels", "µs", "floor, µs", "ceiling"
+    )
+    whole = Share._make(("all", *(sum(column) for column in list(zip(*shares, strict=True))[1:])))
+    for share in (*shares, whole):
+        floor = ceilings.floor_us(share.bytes, 0)
+        step.add_row(
+            share.name,
+            str(share.calls),
+            str(share.kernels),
+            _figure(share.time_us),
+            _figure(floor),
+            f"{floor / share.time_us:.0%}",
+        )
+    return [speeds, step]
+
+
 def save(
-    path: Path,
-    measurements: list[Measurement],
-    ceilings: Ceilings,
-    device: torch.device,
-    dtype: str,
+    path: Path, results: dict[str, Any], ceilings: Ceilings, device: torch.device, dtype: str
 ) -> None:
     """Replace `path` whole, or leave it as it was."""
     document: dict[str, Any] = {
@@ -73,7 +100,7 @@ def save(
         "settings": current_settings()._asdict(),
         "dtype": dtype,
         "ceilings": ceilings._asdict(),
-        "rows": [asdict(measurement) for measurement in measurements],
+        **results,
     }
     text = json.dumps(document, indent=1) + "\n"
     if path.exists() and not path.is_file():  # A pipe or a device.

@@ -80,6 +80,9 @@ def _other_rows(tokens: int, experts: int, slots: int) -> list[Row]:
         _row("merge_attention_states", tokens, 32, 128),
         _row("causal_conv1d", 64, 1, 8192),
         _row("causal_conv1d", 2, tokens // 4, 8192),
+        _row("gated_deltanet", 1, 1, 16, 32, 128, 128),
+        _row("norm_linear", 1, 12352, 2048),
+        _row("routed_moe", 1, experts, 8, 2048, 512),
         _row("gdn_gating", tokens, 32),
     ]
 
@@ -161,6 +164,8 @@ def bytes_moved(op: str, a: Arguments, outputs: list[Tensor]) -> int:
     if op == "fused_moe":
         used = len(a["topk_ids"].unique())
         return used * _size([a["w13"][0], a["w2"][0]]) + _size([a["x"], outputs])
+    if op == "routed_moe":
+        return bytes_moved("fused_moe", {**a, "topk_ids": a["logits"].topk(a["top_k"])[1]}, outputs)
     if op == "gather_rows":
         return len(a["indices"].unique()) * _size(a["x"][0]) + _size(outputs)
     if op == "paged_attention":

@@ -87,6 +87,12 @@ CASES: dict[str, list[Case]] = {
         Case(700, 2304, 200, with_bias=True),
         Case(2050, 2040, 72),
     ],
+    "norm_linear": [
+        Case(4, 72, 256, with_bias=True),
+        Case(1, 2300, 2040, weight_offset=1.0),
+        Case(2, 257, 4096, residual=None, eps=0.1),
+        Case(31, 33, 35, with_bias=True),
+    ],
     "batched_gemm": [
         Case(6, 5, 24, 64),
         Case(3, 70, 33, 45),
@@ -120,6 +126,12 @@ CASES: dict[str, list[Case]] = {
         Case(1100, 16, 4, 200, 392, shared_width=136, activation="gelu_tanh"),
         Case(600, 3, 2, 72, 2056),
     ],
+    "routed_moe": [
+        Case(6, 4, 2, 64, 32, shared_width=24, elsewhere=46),
+        Case(1, 16, 8, 520, 136, shared_width=264, activation="gelu", renormalize=False),
+        Case(3, 300, 10, 64, 32, expert_offset=100, elsewhere=212),
+        Case(37, 5, 3, 45, 19, shared_width=7, renormalize=False),
+    ],
     "paged_attention": [
         Case(6, 4, 2, 64, 40, q_len=12, ragged=True, extras=True, return_lse=True),
         *_ATTENTION,
@@ -151,6 +163,12 @@ CASES: dict[str, list[Case]] = {
         Case(5, 12, 4, 20, 72, 200, ragged=True, transposed=True, normalize_qk=False),
         Case(1, 260, 1, 2, 128, 128),
     ],
+    "gated_deltanet": [
+        Case(6, 1, 1, 2, 128, 128, ragged=True),
+        Case(2, 1, 2, 8, 128, 128, transposed=True),
+        Case(2, 1, 3, 3, 128, 128),
+        Case(4, 10, 2, 6, 16, 24, ragged=True, width=3, eps=0.1),
+    ],
     "sample": [
         Case(6, 300, per_row=True),
         Case(60, 5001, per_row=True),
@@ -171,6 +189,7 @@ CHANGED = {
     "qk_norm_rope_cache": ("key_cache", "value_cache"),
     "causal_conv1d": ("state",),
     "gated_delta_rule": ("state",),
+    "gated_deltanet": ("conv_state", "state"),
 }
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ class Expected(NamedTuple):
     """
 
     value: Tensor
-    slack: Tensor | float | None = None
+    slack: Any = None  # A tensor or a float.
 
 
 Results = Sequence[Expected]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -82,19 +83,24 @@ def _recur(
 
 
 def _delta_rule(
-    state: Tensor, float32_share: float, *inputs: Tensor
+    state: Tensor, float32_share: float, blur: float, *inputs: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Updates `state`. Returns the results, and the squared scale of their errors and the state's.
 
     Old errors have gone through the same recurrence as the values, so they are in proportion to a
     row's mean square. Those of the latest two chunks are counted term by term, with that of each
-    dot product q . k, which has only float32 roundings but may cancel.
+    dot product q . k, which has only float32 roundings but may cancel. Inputs have errors of
+    `blur` times their row's mean square.
     """
+
+    def size(x: Tensor) -> Tensor:
+        return x.square() + blur * x.square().mean(-1, True)
+
     results, scales, recent = [], [], []
     for q, k, v, g, beta in zip(*(x.split(_CHUNK, dim=1) for x in inputs), strict=True):
         old = state.square()
         out, recalled = _recur(state, q, k, v, g, beta)
-        recent.append((k, 2 * g.clamp(min=-1e3), beta.square() * (v.square() + recalled.square())))
+        recent.append((k, 2 * g.clamp(min=-1e3), beta.square() * (size(v) + recalled.square())))
         kept = recent[-1][1].cumsum(1).exp()
         keys, logs, written = (torch.cat(x, dim=1) for x in zip(*recent[-2:], strict=True))
         logs = logs.cumsum(1)
@@ -104,7 +110,7 @@ def _delta_rule(
         scales.append(
             out.square().mean(-1, True) + kept * (q.square() @ old) + (scores * between) @ written
         )
-    latest = kept[:, -1:] * old + (keys.square().mT * between[:, -1:]) @ written
+    latest = kept[:, -1:] * old + (size(keys).mT * between[:, -1:]) @ written
     return torch.cat(results, 1), torch.cat(scales, 1), latest + state.square().mean(-1, True)
 
 
@@ -120,7 +126,9 @@ def gated_delta_rule(
     has_state: Tensor | None = None,
     scale: float | None = None,
     normalize_qk: bool = True,
+    are_exact: bool = True,
 ) -> Results:
+    """Unless they `are_exact`, q, k and v may themselves be off by a rounding."""
     dtype, num_heads, key_dim = q.dtype, v.shape[1], q.shape[2]
     q, k = (x.double().repeat_interleave(num_heads // q.shape[1], dim=1) for x in (q, k))
     if normalize_qk:
@@ -135,10 +143,11 @@ def gated_delta_rule(
         current, length = old.flatten(0, 1), tokens.shape[1]
         # A dot product and an exponential have a few float32 roundings, and each token adds one.
         # With several tokens, about five more are to `dtype`. This is seven deviations.
-        rounded_to = dtype if length > 1 else torch.float32
+        rounded_to = dtype if length > 1 or not are_exact else torch.float32
         float32_unit = 4 * F32 * math.sqrt(16 + key_dim + length)
         unit = float32_unit + 8 * roundoff(rounded_to)
-        result, squares, state_squares = _delta_rule(current, float32_unit / unit, *by_head)
+        share = float32_unit / unit if are_exact else 1.0
+        result, squares, state_squares = _delta_rule(current, share, 1.0 - are_exact, *by_head)
         floor = 8 * rounding_error(out.new_zeros(()), rounded_to)
         out[tokens], slack[tokens] = (
             torch.unflatten(x, 0, (-1, num_heads)).transpose(1, 2)
@@ -147,3 +156,39 @@ def gated_delta_rule(
         new_state[places] = current.view(old.shape)
         state_slack[places] = (unit * state_squares.sqrt() + floor).view(old.shape)
     return [Expected(out, slack), Expected(new_state, state_slack)]
+
+
+def gated_deltanet(
+    qkv: Tensor,
+    z: Tensor,
+    a: Tensor,
+    b: Tensor,
+    conv_weight: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    norm_weight: Tensor,
+    conv_state: Tensor,
+    state: Tensor,
+    eps: float = 1e-6,
+    **sequences: Any,
+) -> Results:
+    _, _, key_dim, value_dim = state.shape
+    mixed, new_conv_state = causal_conv1d(qkv, conv_weight, conv_state, **sequences)
+    key_width = (qkv.shape[1] - z.shape[1]) // 2
+    parts = mixed.value.to(qkv.dtype).split([key_width, key_width, z.shape[1]], dim=1)
+    q, k, v, z = (
+        torch.unflatten(x, 1, (-1, size))
+        for x, size in zip((*parts, z), (key_dim, key_dim, value_dim, value_dim), strict=True)
+    )
+    g, beta = (part.value for part in gdn_gating(a, b, a_log, dt_bias))
+    (heads, slack), new_state = gated_delta_rule(
+        q, k, v, g, beta, state, are_exact=False, **sequences
+    )
+
+    slack = slack + rounding_error(heads, qkv.dtype)
+    scale = (heads.square().mean(-1, True) + eps).rsqrt()
+    factor = scale * norm_weight.double() * F.silu(z.double())
+    # The errors also move the scale, by their projection on the head.
+    moved = (heads.abs() * slack).mean(-1, True) * scale.square() + 32 * F32
+    slack = factor.abs() * (slack + heads.abs() * moved)
+    return [Expected((heads * factor).flatten(1), slack.flatten(1)), new_conv_state, new_state]

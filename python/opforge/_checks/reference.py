@@ -6,6 +6,7 @@ roundings against the size of the terms.
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -229,6 +230,22 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Results:
     return [Expected(out, slack + F32 * out.abs())]
 
 
+def norm_linear(
+    x: Tensor,
+    residual: Tensor | None,
+    norm_weight: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+) -> Results:
+    normed, total = residual_rms_norm(x, residual, norm_weight, eps, None, weight_offset)
+    # What is multiplied is a rounding of the norm: one of these two, which are mostly the same.
+    low, high = ((normed.value + side * normed.slack).to(x.dtype).double() for side in (-1, 1))
+    [(out, slack)] = linear(low, weight, bias)
+    return [Expected(out, slack + (high - low) @ weight.double().abs().T), normed, total]
+
+
 def batched_gemm(a: Tensor, b: Tensor) -> Results:
     return [Expected(*_product(a, b.mT))]
 
@@ -333,10 +350,28 @@ def fused_moe(
     return [Expected(out, slack)]
 
 
+def routed_moe(
+    x: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    logits: Tensor,
+    top_k: int,
+    renormalize: bool = True,
+    shared: SharedExpert | None = None,
+    **options: Any,
+) -> Results:
+    weights, ids = (part.value for part in moe_topk(logits, top_k, renormalize=renormalize))
+    if shared and shared.token_weights is not None:
+        shared = shared._replace(token_weights=shared.token_weights.double().sigmoid())
+    [(out, slack)] = fused_moe(x, w13, w2, weights, ids, shared=shared, **options)
+    return [Expected(out, slack + 32 * F32 * out.abs())]
+
+
 paged_attention = attention.paged_attention
 varlen_attention = attention.varlen_attention
 merge_attention_states = attention.merge_attention_states
 causal_conv1d = gdn.causal_conv1d
 gdn_gating = gdn.gdn_gating
 gated_delta_rule = gdn.gated_delta_rule
+gated_deltanet = gdn.gated_deltanet
 sample = sampling.sample

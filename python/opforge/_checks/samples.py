@@ -153,6 +153,12 @@ class Samples:
             m, k, weight=self.weights(n, k), bias=self.normal(n) if with_bias else None
         )
 
+    def norm_linear(
+        self, m: int, n: int, k: int, with_bias: bool = False, **options: Any
+    ) -> Arguments:
+        norm = {"residual": self.normal(m, k), "norm_weight": self.normal(k)}
+        return {**self.linear(m, n, k, with_bias), **norm, **options}
+
     def batched_gemm(
         self, batch: int, m: int, n: int, k: int, transposed: bool = False
     ) -> Arguments:
@@ -217,6 +223,21 @@ class Samples:
             **self.routing(num_tokens, num_experts, top_k),
             **options,
         }
+
+    def routed_moe(
+        self,
+        num_tokens: int,
+        num_experts: int,
+        top_k: int,
+        *sizes: int,
+        elsewhere: int = 0,
+        **options: Any,
+    ) -> Arguments:
+        """Beside the local experts there are `elsewhere` more."""
+        arguments = self.fused_moe(num_tokens, num_experts, top_k, *sizes, **options)
+        del arguments["topk_weights"], arguments["topk_ids"]
+        logits = self.normal(num_tokens, num_experts + elsewhere)
+        return {**arguments, "logits": logits, "top_k": top_k}
 
     def _attention(
         self,
@@ -367,6 +388,21 @@ class Samples:
             "state": state if transposed else state.contiguous(),
             **sequences,
             **options,
+        }
+
+    def gated_deltanet(self, *sizes: Any, width: int = 4, **options: Any) -> Arguments:
+        """Takes what `gated_delta_rule` does."""
+        arguments = self.gated_delta_rule(*sizes, **options)
+        q, k, v, g, _ = (arguments.pop(name) for name in ("q", "k", "v", "g", "beta"))
+        qkv = torch.cat([x.flatten(1) for x in (q, k, v)], dim=1)
+        return {
+            **arguments,
+            **self.gdn_gating(*g.shape),
+            "qkv": qkv,
+            "z": self.normal(*v.shape).flatten(1),
+            "conv_weight": self.weights(qkv.shape[1], width),
+            "norm_weight": self.normal(v.shape[2]),
+            "conv_state": self.normal(len(arguments["state"]), width - 1, qkv.shape[1]),
         }
 
     def sample(

@@ -7,17 +7,7 @@ from functools import partial
 from torch import nn
 
 from opforge._integrations import layers
-
-_MODEL_TYPES = (
-    "llama",
-    "mixtral",
-    "qwen3",
-    "qwen3_moe",
-    "qwen3_5",
-    "qwen3_5_text",
-    "qwen3_5_moe",
-    "qwen3_5_moe_text",
-)
+from opforge._models.architecture import MODEL_TYPES
 
 
 @dataclass
@@ -48,9 +38,9 @@ def patch(model: nn.Module) -> PatchReport:
     its own copy of its config, which names opforge as the attention implementation.
     """
     model_type = getattr(getattr(model, "config", None), "model_type", None)
-    if model_type not in _MODEL_TYPES:
+    if model_type not in MODEL_TYPES:
         raise ValueError(
-            f"patch: model must be a transformers model of type {', '.join(_MODEL_TYPES)}, "
+            f"patch: model must be a transformers model of type {', '.join(MODEL_TYPES)}, "
             f"got {type(model).__name__} of type {model_type}"
         )
     report = PatchReport()

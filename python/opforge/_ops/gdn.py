@@ -92,3 +92,36 @@ def gated_delta_rule(
     inputs = (rows(q), rows(k), rows(v), rows(g), rows(beta))
     ops.gated_delta_rule(out, *inputs, state, cu_seqlens, slots, has_state, scale, normalize_qk)
     return out
+
+
+def gated_deltanet(
+    qkv: Tensor,
+    z: Tensor,
+    a: Tensor,
+    b: Tensor,
+    conv_weight: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    norm_weight: Tensor,
+    conv_state: Tensor,
+    state: Tensor,
+    cu_seqlens: Tensor | None = None,
+    *,
+    slots: Tensor | None = None,
+    has_state: Tensor | None = None,
+    eps: float = 1e-6,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`causal_conv1d`, `gdn_gating`, `gated_delta_rule`, and `gated_rms_norm` of each head.
+
+    That is all between a layer's projections. For decode on Hopper it is one launch. Arguments are
+    those of the four operators, and:
+
+    Args:
+        qkv: [num_tokens, channels]: all queries, then keys, then values.
+        z: [num_tokens, num_v_heads * value_dim], the norm's gate and the shape of the result.
+    """
+    out = result(out, z)
+    inputs = (rows(t) for t in (qkv, z, a, b, conv_weight, a_log, dt_bias, norm_weight))
+    ops.gated_deltanet(out, *inputs, eps, conv_state, state, cu_seqlens, slots, has_state)
+    return out

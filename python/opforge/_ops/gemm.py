@@ -1,7 +1,7 @@
 from torch import Tensor
 
 from opforge._native import ops
-from opforge._ops.tensors import result, rows
+from opforge._ops.tensors import result, results, rows
 
 
 def linear(
@@ -11,6 +11,32 @@ def linear(
     out = result(out, x, (*x.shape[:-1], *weight.shape[:1]))
     ops.linear(out, rows(x), rows(weight), rows(bias))
     return out
+
+
+def norm_linear(
+    x: Tensor,
+    residual: Tensor | None,
+    norm_weight: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    out: tuple[Tensor, Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return `(linear(n), n, s)`, where `n, s` is `residual_rms_norm` of `x` [num_tokens, K].
+
+    For up to four tokens on a GPU this is one launch.
+    """
+    product, normed, total = results("norm_linear", out, 3)
+    outputs = (
+        result(product, x, (*x.shape[:-1], *weight.shape[:1])),
+        result(normed, x),
+        result(total, x),
+    )
+    inputs = (rows(x), rows(residual), rows(norm_weight), rows(weight), rows(bias))
+    ops.norm_linear(*outputs, *inputs, eps, weight_offset)
+    return outputs
 
 
 def batched_gemm(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:

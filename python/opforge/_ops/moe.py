@@ -97,6 +97,10 @@ def moe_combine(y: Tensor, topk_weights: Tensor, *, out: Tensor | None = None) -
     return out
 
 
+def _parts(shared: SharedExpert | None) -> tuple[Tensor | None, ...]:
+    return (rows(shared.w13), rows(shared.w2), shared.token_weights) if shared else (None,) * 3
+
+
 def fused_moe(
     x: Tensor,
     w13: Tensor,
@@ -119,16 +123,33 @@ def fused_moe(
         topk_ids: [T, top_k]. Ids outside [expert_offset, expert_offset + E) add nothing.
     """
     out = result(out, x)
-    extra = (rows(shared.w13), rows(shared.w2), shared.token_weights) if shared else (None,) * 3
-    ops.fused_moe(
-        out,
-        rows(x),
-        rows(w13),
-        rows(w2),
-        rows(topk_weights),
-        topk_ids,
-        activation,
-        expert_offset,
-        *extra,
-    )
+    inputs = (rows(x), rows(w13), rows(w2), rows(topk_weights), topk_ids)
+    ops.fused_moe(out, *inputs, activation, expert_offset, *_parts(shared))
+    return out
+
+
+def routed_moe(
+    x: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    logits: Tensor,
+    top_k: int,
+    *,
+    renormalize: bool = True,
+    activation: Activation = "silu",
+    expert_offset: int = 0,
+    shared: SharedExpert | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`moe_topk` with softmax scoring, and then `fused_moe`.
+
+    For a few tokens on a GPU the choice costs no launch.
+
+    Args:
+        logits: [T, all experts], with the dtype of `x`.
+        shared: Here its `token_weights` are logits too, whose sigmoids are the weights.
+    """
+    out = result(out, x)
+    inputs = (rows(x), rows(w13), rows(w2), rows(logits), top_k, renormalize)
+    ops.routed_moe(out, *inputs, activation, expert_offset, *_parts(shared))
     return out

@@ -23,6 +23,12 @@ void launch_grid(void (*kernel)(Params), const Grid& grid, const Launch& launch,
                                static_cast<int>(grid.shared_bytes)),
           "reserving shared memory");
   }
+#if OPFORGE_NVIDIA
+  if (grid.cluster > 8) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+          "allowing a large cluster");
+  }
+#endif
   check(start_kernel(kernel, grid, static_cast<cudaStream_t>(launch.stream),
                      launch.device.dependent_launch, params),
         "launching a kernel");

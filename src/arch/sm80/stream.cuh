@@ -15,6 +15,12 @@ inline constexpr int kMaxStreamWarps = 16;
 /// The row of either operand that this lane loads. It also loads weight row stream_row() + 8.
 OPFORGE_DEVICE int stream_row() { return threadIdx.x % 32 / 4; }
 
+/// Starts bringing the first `bytes` of a block's 16 rows into the L2, given this lane's two.
+OPFORGE_DEVICE void prefetch_rows(const void* low, const void* high, int bytes) {
+  if (bytes > 0 && threadIdx.x < 32 && threadIdx.x % 4 < 2)
+    prefetch_early(threadIdx.x % 2 ? high : low, bytes);
+}
+
 /// One warp's 16 weight rows by 256 values of k. Without kWhole, the rows may end inside it.
 template <class T, bool kWhole>
 class Slab {

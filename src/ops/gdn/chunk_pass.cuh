@@ -145,19 +145,24 @@ class ChunkState {
     for (int n = 0; n < kChunk / 16; ++n)
       v[n] = load_transposed(across_first(values, n, chunk_warp()));
     const auto residual = simt::widen(bit_cast<simt::Pack<T, kChunk / 2>>(v));
+    // Shared memory is busy with the next chunks, so factors are read well before their use.
+    const TokenFactors read(factors.read);
 
     Mma::template finish<0>(u);
     Mma::template start<Operand::rows>(out, rounded_state, stage.queries, false);
-    for_each_token(factors.read, [&](int i, float factor) { u[i] = residual[i] + u[i] * factor; });
+    read.scale(u);
+#pragma unroll
+    for (int i = 0; i < kChunk / 2; ++i) u[i] += residual[i];
     round(rounded, u);
+    const TokenFactors query(factors.query), write(factors.write);
     Mma::template start<Operand::lower_rows>(u, rounded, stage.solve, false);
     Mma::template finish<1>(out);
-    for_each_token(factors.query, [&](int i, float factor) { out[i] *= factor; });
+    query.scale(out);
 
     Mma::template finish<0>(u);
     round(rounded, u);
     Mma::template start<Operand::lower_rows>(out, rounded, stage.scores, true);
-    for_each_token(factors.write, [&](int i, float factor) { u[i] *= factor; });
+    write.scale(u);
     round(written, u);
     Mma::template start<Operand::columns>(state_, written, stage.keys, true);
 
@@ -176,16 +181,21 @@ class ChunkState {
     for (int n = 0; n < kSteps; ++n) operands[n] = as_operand<T>(sums, n);
   }
 
-  /// Calls f(i, factor of its token) for each sum i of a product whose columns are tokens.
-  template <class F>
-  static OPFORGE_DEVICE void for_each_token(const float* factors, F f) {
+  /// A factor for each sum of a product whose columns are tokens.
+  struct TokenFactors {
+    simt::Pack<float, 2> pairs[kChunk / 8];
+
+    OPFORGE_DEVICE explicit TokenFactors(const float* all) {
 #pragma unroll
-    for (int j = 0; j < kChunk / 8; ++j) {
-      const auto pair = simt::load<2>(factors + 8 * j + threadIdx.x % 4 * 2);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) f(4 * j + i, pair[i % 2]);
+      for (int j = 0; j < kChunk / 8; ++j)
+        pairs[j] = simt::load<2>(all + 8 * j + threadIdx.x % 4 * 2);
     }
-  }
+
+    OPFORGE_DEVICE void scale(float (&sums)[kChunk / 2]) const {
+#pragma unroll
+      for (int i = 0; i < kChunk / 2; ++i) sums[i] *= pairs[i / 4][i % 2];
+    }
+  };
 
   template <class F>
   OPFORGE_DEVICE void for_each_element(F f) {

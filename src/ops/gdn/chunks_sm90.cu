@@ -96,8 +96,7 @@ __global__ __launch_bounds__((1 + kTiles) * kWarpgroup,
 
 void delta_chunks_sm90(const ChunkParams& p, const Launch& launch) {
   // Two tiles in a block share their loads, and one has the tensor cores to itself.
-  bool pairs = p.value_dim > kChunk && ChunkTask::count(p, kChunk) > launch.device.num_units;
-  if (const char* knob = getenv("KNOB_PAIRS")) pairs = atoi(knob);
+  const bool pairs = p.value_dim > kChunk && ChunkTask::count(p, kChunk) > launch.device.num_units;
   dispatch_16_bit(p.dtype, [&](auto type) {
     dispatch_value<1, 2>(pairs ? 2 : 1, [&](auto tiles) {
       launch_grid(

@@ -1,5 +1,4 @@
-#include "core/call.h"
-#include "ops/gdn/params.h"
+#include "ops/gdn/parts.h"
 
 namespace opforge {
 namespace {
@@ -7,6 +6,25 @@ namespace {
 constexpr Kernel<ConvParams> kKernels[] = {OPFORGE_PORTABLE(conv)};
 
 }  // namespace
+
+ConvParams conv_params(const Tensor& out, const Tensor& x, const Tensor& weight,
+                       const Tensor& state, const Batch& batch, const OptionalTensor& bias,
+                       bool activates) {
+  return {x.dtype,
+          batch,
+          x.size(1),
+          static_cast<int>(weight.size(1)),
+          activates,
+          Rows(out),
+          Rows(x),
+          Coefficients(weight),
+          Coefficients(bias),
+          state.data,
+          state.stride(0),
+          state.stride(1),
+          state.stride(2),
+          state.stride(2) == 1 ? vector_of(state) : 0};
+}
 
 void causal_conv1d(const Context& ctx, const Tensor& out, const Tensor& x, const Tensor& weight,
                    const Tensor& state, const Sequences& sequences, const OptionalTensor& bias,
@@ -24,10 +42,7 @@ void causal_conv1d(const Context& ctx, const Tensor& out, const Tensor& x, const
   call.output("state", state).dtype(x.dtype).shape({Argument::kAny, taps - 1, channels});
   call.output("out", out).like(x).rows();
   const Batch batch = check_batch(call, sequences, x.size(0), state.size(0));
-  call.launch(kKernels, ConvParams{x.dtype, batch, channels, static_cast<int>(taps),
-                                   activation.has_value(), Rows(out), Rows(x), Coefficients(weight),
-                                   Coefficients(bias), state.data, state.stride(0), state.stride(1),
-                                   state.stride(2), state.stride(2) == 1 ? vector_of(state) : 0});
+  call.launch(kKernels, conv_params(out, x, weight, state, batch, bias, activation.has_value()));
 }
 
 }  // namespace opforge

@@ -1,7 +1,6 @@
 #include <cmath>
 
-#include "core/call.h"
-#include "ops/gdn/params.h"
+#include "ops/gdn/parts.h"
 
 namespace opforge {
 namespace {
@@ -49,7 +48,39 @@ void run_delta_rule(const Call& call, DeltaParams p) {
   });
 }
 
+bool is_unit(const Tensor& t, int dim) { return t.stride(dim) == 1 || t.size(dim) == 1; }
+
 }  // namespace
+
+void require_orientation(const Call& call, const Tensor& state) {
+  call.require(is_unit(state, 3) || is_unit(state, 2) || state.numel() == 0,
+               "state must have stride 1 in one of its last two dimensions, got ", state.stride(3),
+               " in the last and ", state.stride(2), " before it");
+}
+
+DeltaParams delta_params(const Tensor& out, int64_t num_k_heads, const Tensor& state,
+                         const Batch& batch) {
+  const bool is_transposed = !is_unit(state, 3);
+  DeltaParams p{};
+  p.dtype = out.dtype;
+  p.batch = batch;
+  p.num_k_heads = static_cast<int>(num_k_heads);
+  p.num_v_heads = static_cast<int>(state.size(1));
+  p.key_dim = static_cast<int>(state.size(2));
+  p.value_dim = static_cast<int>(state.size(3));
+  p.group = Divisor(p.num_v_heads / num_k_heads);
+  p.out = Heads(out);
+  p.vector = least(vector_dividing(p.key_dim | p.value_dim), vector_of(out));
+  p.states = static_cast<float*>(state.data);
+  p.slot_stride = state.stride(0);
+  p.head_stride = state.stride(1);
+  p.key_stride = is_transposed ? 1 : state.stride(2);
+  p.value_stride = is_transposed ? state.stride(3) : 1;
+  p.state_vector = vector_of(is_transposed ? transpose(state, 2, 3) : state);
+  p.scale = 1 / std::sqrt(static_cast<float>(p.key_dim));
+  p.normalizes = true;
+  return p;
+}
 
 void gated_delta_rule(const Context& ctx, const Tensor& out, const Tensor& q, const Tensor& k,
                       const Tensor& v, const Tensor& g, const Tensor& beta, const Tensor& state,
@@ -67,35 +98,18 @@ void gated_delta_rule(const Context& ctx, const Tensor& out, const Tensor& q, co
   call.input("g", g).coefficients_for(q).shape(shape_of(v, 1)).rows();
   call.input("beta", beta).coefficients_for(q).shape(shape_of(v, 1)).rows();
   call.output("state", state).dtype(DType::float32).shape({kAny, v.size(1), q.size(2), v.size(2)});
-  const auto is_unit = [&](int dim) { return state.stride(dim) == 1 || state.size(dim) == 1; };
-  call.require(is_unit(3) || is_unit(2) || state.numel() == 0,
-               "state must have stride 1 in one of its last two dimensions, got ", state.stride(3),
-               " in the last and ", state.stride(2), " before it");
+  require_orientation(call, state);
   call.output("out", out).like(v).rows();
 
-  DeltaParams p{};
-  p.dtype = q.dtype;
-  p.batch = check_batch(call, sequences, q.size(0), state.size(0));
-  p.num_k_heads = static_cast<int>(q.size(1));
-  p.num_v_heads = static_cast<int>(v.size(1));
-  p.key_dim = static_cast<int>(q.size(2));
-  p.value_dim = static_cast<int>(v.size(2));
-  p.group = Divisor(v.size(1) / q.size(1));
-  p.out = Heads(out);
+  DeltaParams p =
+      delta_params(out, q.size(1), state, check_batch(call, sequences, q.size(0), state.size(0)));
   p.q = Heads(q);
   p.k = Heads(k);
   p.v = Heads(v);
-  p.vector = vector_dividing(p.key_dim | p.value_dim);
-  for (const Tensor* t : {&out, &q, &k, &v}) p.vector = least(p.vector, vector_of(*t));
+  for (const Tensor* t : {&q, &k, &v}) p.vector = least(p.vector, vector_of(*t));
   p.g = Coefficients(g);
   p.beta = Coefficients(beta);
-  p.states = static_cast<float*>(state.data);
-  p.slot_stride = state.stride(0);
-  p.head_stride = state.stride(1);
-  p.key_stride = is_unit(3) ? state.stride(2) : 1;
-  p.value_stride = is_unit(3) ? 1 : state.stride(3);
-  p.state_vector = vector_of(is_unit(3) ? state : transpose(state, 2, 3));
-  p.scale = scale.value_or(1 / std::sqrt(static_cast<float>(p.key_dim)));
+  p.scale = scale.value_or(p.scale);
   p.normalizes = normalize_qk;
   call.require(std::isfinite(p.scale), "scale must be finite, got ", p.scale);
   run_delta_rule(call, p);

@@ -98,11 +98,25 @@ struct ChunkParams : DeltaParams {
   Heads keys;
 };
 
+inline constexpr int kStepHeadDim = 128;
+inline constexpr int kMostStepGroup = 4;
+
+/// gated_deltanet in one launch. What would pass between its parts is left out of theirs.
+struct StepParams {
+  ConvParams conv;
+  GatingParams gating;
+  DeltaParams rule;
+  Rows z;
+  Coefficients norm_weight;
+  float eps;
+};
+
 OPFORGE_DECLARE_PORTABLE(conv, ConvParams);
 OPFORGE_DECLARE_PORTABLE(gating, GatingParams);
 OPFORGE_DECLARE_PORTABLE(delta_recurrent, DeltaParams);
 void delta_prepare_sm80(const ChunkParams&, const Launch&);
 void delta_chunks_sm80(const ChunkParams&, const Launch&);
 void delta_chunks_sm90(const ChunkParams&, const Launch&);
+void deltanet_step_sm90(const StepParams&, const Launch&);
 
 }  // namespace opforge

@@ -1,241 +1,48 @@
-// The recurrence token by token: decode, and every sequence that the chunk kernels do not take.
-//
-// Columns of the state are independent, so a block keeps 32 of them in registers. A token needs one
-// exchange among its threads, because the output follows from the state before the update:
-//   u = beta (v - decay S^T k),   out = decay S^T q + (k . q) u.
-#include "arch/simt/math.cuh"
-#include "arch/simt/pack.cuh"
-#include "ops/gdn/params.h"
+// Decode, and every sequence that the chunk kernels do not take.
+#include "ops/gdn/recurrence.cuh"
 
 namespace opforge {
 namespace {
 
 using namespace simt;
 
-// A thread holds *patches* of 4 x 4, so that either orientation of the state loads in vectors.
-constexpr int kThreads = 128;
-constexpr int kAcross = 8;                  ///< Threads side by side.
-constexpr int kDown = kWarpSize / kAcross;  ///< Lanes of a warp below each other.
-constexpr int kColumns = 4 * kAcross;
-constexpr int kPatchRows = 4 * kThreads / kAcross;  ///< Between a thread's patches.
-
-/// Four elements of a row that has `count` left. The others read as zeros.
-template <bool kAligned, class T>
-OPFORGE_DEVICE Pack<T, 4> load_four(const T* from, int count) {
-  Pack<T, 4> pack{};
-  if (kAligned && count > 0) pack = load<4>(from);
-#pragma unroll
-  for (int i = 0; i < 4 && !kAligned; ++i) {
-    if (i < count) pack[i] = from[i];
-  }
-  return pack;
-}
-
-template <bool kAligned, class T>
-OPFORGE_DEVICE void store_four(T* to, const Pack<T, 4>& pack, int count) {
-  if (kAligned && count > 0) store(to, pack);
-#pragma unroll
-  for (int i = 0; i < 4 && !kAligned; ++i) {
-    if (i < count) to[i] = pack[i];
-  }
-}
-
-template <class T, int kPatches, bool kAligned>
-class Recurrence {
- public:
-  /// Neighbouring lanes hold neighbours in memory.
-  OPFORGE_DEVICE Recurrence(const DeltaParams& p, int head, int tile) : p_(p), head_(head) {
-    const int lane = threadIdx.x % kWarpSize;
-    across_ = is_transposed() ? lane / kDown : lane % kAcross;
-    row_ =
-        4 * (threadIdx.x / kWarpSize * kDown + (is_transposed() ? lane % kDown : lane / kAcross));
-    column_ = tile * kColumns + 4 * across_;
-  }
-
-  OPFORGE_DEVICE void clear_results(const Run& run) const {
-    for (int token = run.begin + row_ / 4; token < run.end(); token += kThreads / kAcross) {
-      store_four<kAligned>(p_.out.at<T>(token, head_) + column_, Pack<T, 4>{}, columns_left());
-    }
-  }
-
-  OPFORGE_DEVICE void prefetch_state(int64_t slot) const {
-    for_each_line(slot, [](int, int, const float* line, int count) {
-      if (count > 0) prefetch_line(line);
-    });
-  }
-
-  OPFORGE_DEVICE void advance(const Run& run) {
-    for_each_line(run.slot, [&](int patch, int i, const float* line, int count) {
-      state_[patch][i] = load_four<kAligned>(line, run.has_state ? count : 0);
-    });
-    Token token = read(run.begin);
-    orient();
-    for (int t = run.begin; t + 1 < run.end(); ++t) {
-      const Token next = read(t + 1);
-      step(token, t);
-      token = next;
-    }
-    step(token, run.end() - 1);
-    orient();
-    for_each_line(run.slot, [&](int patch, int i, float* line, int count) {
-      store_four<kAligned>(line, state_[patch][i], count);
-    });
-  }
-
- private:
-  struct Token {
-    Pack<T, 4> q[kPatches], k[kPatches], v;
-    float g, beta;
-  };
-
-  // What is summed over the rows: S^T k and S^T q for four columns, and three dot products.
-  enum { kStateK = 0, kStateQ = 4, kKK = 8, kQQ, kKQ, kSums };
-  using Sums = Pack<float, 12>;
-
-  OPFORGE_DEVICE int columns_left() const { return p_.value_dim - column_; }
-  OPFORGE_DEVICE int rows_left(int patch) const { return p_.key_dim - row_ - patch * kPatchRows; }
-  OPFORGE_DEVICE bool is_transposed() const { return p_.value_stride != 1; }
-
-  /// Calls f(patch, i, address, count) for each line of four values that are adjacent in memory.
-  template <class F>
-  OPFORGE_DEVICE void for_each_line(int64_t slot, F f) const {
-    float* corner = p_.state(slot, head_) + row_ * p_.key_stride + column_ * p_.value_stride;
-    const int64_t stride = is_transposed() ? p_.value_stride : p_.key_stride;
-#pragma unroll
-    for (int patch = 0; patch < kPatches; ++patch) {
-      const int lines = is_transposed() ? columns_left() : rows_left(patch);
-      const int count = is_transposed() ? rows_left(patch) : columns_left();
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        f(patch, i, corner + patch * kPatchRows * p_.key_stride + i * stride,
-          (kAligned ? 0 : i) < lines ? count : 0);
-      }
-    }
-  }
-
-  /// Between the order of memory and state_[patch][row][column].
-  OPFORGE_DEVICE void orient() {
-    if (!is_transposed()) return;
-#pragma unroll
-    for (auto& patch : state_) {
-      const Pack<float, 4> lines[4] = {patch[0], patch[1], patch[2], patch[3]};
-#pragma unroll
-      for (int i = 0; i < 4; ++i) patch[i] = {{lines[0][i], lines[1][i], lines[2][i], lines[3][i]}};
-    }
-  }
-
-  OPFORGE_DEVICE Token read(int t) const {
-    const int k_head = p_.group.divide(head_);
-    Token token;
-#pragma unroll
-    for (int patch = 0; patch < kPatches; ++patch) {
-      const int row = row_ + patch * kPatchRows;
-      token.q[patch] = load_four<kAligned>(p_.q.at<T>(t, k_head) + row, rows_left(patch));
-      token.k[patch] = load_four<kAligned>(p_.k.at<T>(t, k_head) + row, rows_left(patch));
-    }
-    token.v = load_four<kAligned>(p_.v.at<T>(t, head_) + column_, columns_left());
-    token.g = p_.g.at<T>(t * p_.g.row_stride + head_);
-    token.beta = p_.beta.at<T>(t * p_.beta.row_stride + head_);
-    return token;
-  }
-
-  /// Consecutive tokens use different halves of the exchange, so that one barrier is enough.
-  OPFORGE_DEVICE Sums sum_over_rows(Sums sums, int t) const {
-    constexpr int kWarps = kThreads / kWarpSize;
-    __shared__ Sums partials[2][kWarps][kAcross];
-#pragma unroll
-    for (int down = 1; down < kDown; down *= 2) {
-      const int distance = is_transposed() ? down : down * kAcross;
-#pragma unroll
-      for (int i = 0; i < kSums; ++i) sums[i] += shuffle_xor(sums[i], distance);
-    }
-    if (row_ % (4 * kDown) == 0) partials[t % 2][threadIdx.x / kWarpSize][across_] = sums;
-    __syncthreads();
-    sums = partials[t % 2][0][across_];
-#pragma unroll
-    for (int warp = 1; warp < kWarps; ++warp) {
-      const Sums part = partials[t % 2][warp][across_];
-#pragma unroll
-      for (int i = 0; i < kSums; ++i) sums[i] += part[i];
-    }
-    return sums;
-  }
-
-  OPFORGE_DEVICE void step(const Token& token, int t) {
-    Sums sums{};
-    Pack<float, 4> keys[kPatches];
-#pragma unroll
-    for (int patch = 0; patch < kPatches; ++patch) {
-      const Pack<float, 4> q = widen(token.q[patch]);
-      const Pack<float, 4> k = keys[patch] = widen(token.k[patch]);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        sums[kKK] += k[i] * k[i];
-        sums[kQQ] += q[i] * q[i];
-        sums[kKQ] += k[i] * q[i];
-#pragma unroll
-        for (int j = 0; j < 4; ++j) {
-          sums[kStateK + j] += state_[patch][i][j] * k[i];
-          sums[kStateQ + j] += state_[patch][i][j] * q[i];
-        }
-      }
-    }
-    // An error in a weak decay would add up over the tokens that it lets through.
-    const float decay = token.g > -0.5f ? 1 + expm1f(token.g) : expf(token.g);
-    sums = sum_over_rows(sums, t);
-    const float k_scale = p_.normalizes ? rsqrtf(sums[kKK] + kNormEpsilon) : 1;
-    const float q_scale = p_.scale * (p_.normalizes ? rsqrtf(sums[kQQ] + kNormEpsilon) : 1);
-
-    Pack<float, 4> u = widen(token.v), out;
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      u[j] = (u[j] - decay * k_scale * sums[kStateK + j]) * (token.beta * k_scale);
-      out[j] = (decay * sums[kStateQ + j] + sums[kKQ] * u[j]) * q_scale;
-#pragma unroll
-      for (int patch = 0; patch < kPatches; ++patch) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-          state_[patch][i][j] = decay * state_[patch][i][j] + keys[patch][i] * u[j];
-      }
-    }
-    if (row_ == 0)
-      store_four<kAligned>(p_.out.at<T>(t, head_) + column_, narrow<T>(out), columns_left());
-  }
-
-  const DeltaParams& p_;
-  int head_, across_, row_, column_;
-  Pack<float, 4> state_[kPatches][4];
-};
-
 struct RecurrentParams : DeltaParams {
   Divisor tiles, heads;
-  bool prefetches;
 };
 
 template <class T, int kPatches, bool kAligned>
-__global__ __launch_bounds__(kThreads, kPatches == 2 ? 5 : 2) void recurrent_kernel(
+__global__ __launch_bounds__(kRecurrenceThreads, kPatches == 2 ? 5 : 2) void recurrent_kernel(
     const OPFORGE_GRID_CONSTANT RecurrentParams p) {
   const int pair = p.tiles.divide(blockIdx.x);
   const int index = p.heads.divide(pair);
-  Recurrence<T, kPatches, kAligned> recurrence(p, p.heads.remainder(pair),
-                                               p.tiles.remainder(blockIdx.x));
-  if (p.prefetches) {
-    const int64_t guess = p.batch.slots.present ? peek(p.batch.slots, index) : index;
-    if (in_range(guess, p.batch.num_slots)) recurrence.prefetch_state(guess);
-  }
+  Recurrence<T, kPatches, kAligned> state(p, p.heads.remainder(pair),
+                                          p.tiles.remainder(blockIdx.x));
+  if (const int64_t slot = guess_slot(p, index); slot >= 0) state.prefetch(slot);
   await_predecessor();
   const Run run = p.batch.run(index);
   if (run.length == 0 || p.is_chunked(run)) return;
-  run.slot < 0 ? recurrence.clear_results(run) : recurrence.advance(run);
+  if (run.slot < 0) return state.clear_results(run);
+
+  state.load(run);
+  auto token = state.read(run.begin);
+  state.orient();
+  int t = run.begin;
+  for (; t + 1 < run.end(); ++t) {
+    const auto next = state.read(t + 1);
+    state.write_result(state.step(token, t), t);
+    token = next;
+  }
+  state.write_result(state.step(token, t), t);
+  state.orient();
+  state.save(run);
 }
 
 }  // namespace
 
 void delta_recurrent_simt(const DeltaParams& p, const Launch& launch) {
-  const int tiles = ceil_div(p.value_dim, kColumns);
-  const Grid grid{int64_t{p.batch.num_runs()} * p.num_v_heads * tiles, kThreads};
-  const bool prefetches = !p.batch.cu_seqlens.present && grid.blocks <= 4 * launch.device.num_units;
-  const RecurrentParams params{p, Divisor(tiles), Divisor(p.num_v_heads), prefetches};
+  const int tiles = ceil_div(p.value_dim, kRecurrenceColumns);
+  const Grid grid{int64_t{p.batch.num_runs()} * p.num_v_heads * tiles, kRecurrenceThreads};
+  const RecurrentParams params{p, Divisor(tiles), Divisor(p.num_v_heads)};
   dispatch_float(p.dtype, [&](auto type) {
     using T = type_of<decltype(type)>;
     constexpr int kMost = kMaxKeyDim / kPatchRows;

@@ -9,12 +9,6 @@ namespace {
 
 constexpr Kernel<ZeroUnreachedParams> kZeroKernels[] = {OPFORGE_PORTABLE(zero_unreached)};
 
-void require_sizes(const Call& call, int64_t rows, const Tensor& weight) {
-  call.require(greatest(rows, greatest(weight.size(-1), weight.size(-2))) < kMaxGemmSize,
-               "M, N and K must be below ", kMaxGemmSize, ", got ", rows,
-               " rows and weights of shape ", Shape(weight));
-}
-
 /// A tensor as it is, or a contiguous stand-in in the workspace where kernels cannot address it.
 struct Staged {
   Tensor original, usable;
@@ -57,7 +51,7 @@ void linear(const Context& ctx, const Tensor& out, const Tensor& x, const Tensor
   std::vector<int64_t> shape = shape_of(x);
   shape.back() = weight.size(0);
   call.output("out", out).dtype(x.dtype).shape(shape).rows();
-  require_sizes(call, count_rows(x), weight);
+  require_gemm_sizes(call, count_rows(x), weight);
 
   call.run([&](Arena& arena) {
     const Staged rows(x, as_matrix(x).has_value(), arena);
@@ -77,7 +71,7 @@ void batched_gemm(const Context& ctx, const Tensor& out, const Tensor& a, const 
   call.input("a", a).floating().rank(3).rows();
   call.input("b", b).dtype(a.dtype).shape({a.size(0), a.size(2), Argument::kAny});
   call.output("out", out).dtype(a.dtype).shape({a.size(0), a.size(1), b.size(2)}).rows();
-  require_sizes(call, a.size(0) * a.size(1), b);
+  require_gemm_sizes(call, a.size(0) * a.size(1), b);
 
   call.run([&](Arena& arena) {
     GemmParams p = gemm_params(out, a, b);
@@ -105,7 +99,7 @@ void group_gemm(const Context& ctx, const Tensor& out, const Tensor& x, const Te
   call.input("tokens_per_expert", tokens_per_expert).index().shape({weight.size(0)});
   call.input("dst_to_src", dst_to_src).index().shape({x.size(0)});
   call.output("out", out).dtype(x.dtype).shape({x.size(0), weight.size(1)}).rows();
-  require_sizes(call, x.size(0), weight);
+  require_gemm_sizes(call, x.size(0), weight);
   check_counts(call, tokens_per_expert, dst_to_src, x.size(0));
 
   GemmParams p = gemm_params(out, x, weight);

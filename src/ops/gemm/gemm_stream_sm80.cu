@@ -26,9 +26,7 @@ __global__ __launch_bounds__(32 * kMaxStreamWarps / (kEights == 1 ? 1 : 2),
   const int column = place.column + stream_row();
   const T* low = paired_weights<T>(p, tile.group, column, 8, false);
   const T* high = paired_weights<T>(p, tile.group, column, 8, true);
-  if (p.prefetch_bytes > 0 && threadIdx.x < 32 && threadIdx.x % 4 < 2) {
-    prefetch_early(threadIdx.x % 2 ? high : low, p.prefetch_bytes);
-  }
+  prefetch_rows(low, high, p.prefetch_bytes);
   const T* tokens[kEights];
 #pragma unroll
   for (int i = 0; i < kEights; ++i) tokens[i] = input_row<T>(p, tile, 8 * i + stream_row());

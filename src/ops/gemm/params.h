@@ -116,6 +116,15 @@ struct ZeroUnreachedParams {
   uint8_t* reached;  ///< Scratch, one per row.
 };
 
+/// A product whose rows are first added to a residual and normalised.
+struct NormLinearParams : GemmParams {
+  static constexpr int kMostRows = 4, kWidest = 4096;
+
+  Rows residual, normed, sum;
+  Coefficients norm_weight;
+  float eps, weight_offset;
+};
+
 inline constexpr int kCpuTileRows = 256;
 inline constexpr int kSimtTileRows = 64;
 inline constexpr int kSimtStreamRows = 4;
@@ -127,6 +136,7 @@ OPFORGE_DECLARE_PORTABLE(zero_unreached, ZeroUnreachedParams);
 OPFORGE_DECLARE_PORTABLE(gemm, GemmParams);
 void gemm_stream_simt(const GemmParams&, const Launch&);
 void gemm_stream_sm80(const GemmParams&, const Launch&);
+void norm_linear_sm80(const NormLinearParams&, const Launch&);
 void gemm_sm80(const GemmParams&, const Launch&);
 void gemm_sm90(const GemmParams&, const Launch&);
 

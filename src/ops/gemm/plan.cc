@@ -61,6 +61,12 @@ int64_t floats_to_pack(const GemmParams& p) {
 
 }  // namespace
 
+void require_gemm_sizes(const Call& call, int64_t rows, const Tensor& weight) {
+  call.require(greatest(rows, greatest(weight.size(-1), weight.size(-2))) < kMaxGemmSize,
+               "M, N and K must be below ", kMaxGemmSize, ", got ", rows,
+               " rows and weights of shape ", Shape(weight));
+}
+
 GemmParams gemm_params(const Tensor& out, const Tensor& x, const Tensor& weight) {
   GemmParams p;
   p.dtype = x.dtype;

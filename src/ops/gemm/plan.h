@@ -2,13 +2,16 @@
 // GEMM operators and fused_moe share.
 #pragma once
 
-#include "core/arena.h"
+#include "core/call.h"
 #include "ops/gemm/params.h"
 
 namespace opforge {
 
 /// Sizes of a product stay below this, so that kernels can count rows and columns in 32 bits.
 inline constexpr int64_t kMaxGemmSize = int64_t{1} << 30;
+
+/// For `rows` in all, and weights whose last two sizes are n and k in either order.
+void require_gemm_sizes(const Call& call, int64_t rows, const Tensor& weight);
 
 /// For out [(groups,) rows, n], x [(groups,) rows, k] and weight [(groups,) n or 2n, k].
 GemmParams gemm_params(const Tensor& out, const Tensor& x, const Tensor& weight);

@@ -8,6 +8,8 @@
 namespace opforge {
 namespace {
 
+constexpr int64_t kAny = Argument::kAny;
+
 /// The checked arguments, for all tokens or for a piece of them.
 struct Layer {
   Tensor out, x, w13, w2, topk_weights, topk_ids;
@@ -22,7 +24,8 @@ struct Layer {
 
   SlotWeights weights() const {
     return {Coefficients(topk_weights),
-            Coefficients(options.shared ? options.shared->token_weights : OptionalTensor())};
+            Coefficients(options.shared ? options.shared->token_weights : OptionalTensor()),
+            options.shared && options.shared->has_logits};
   }
 
   Layer piece(int64_t begin, int64_t length) const {
@@ -148,8 +151,9 @@ constexpr Kernel<DirectParams> kDirectKernel{OPFORGE_SM80(moe_direct_sm80)};
 
 /// Without a sort, an expert is read again for each token that takes it. That is the faster way
 /// while slots are few beside the experts.
-std::optional<DirectParams> plan_direct(const Layer& layer, const DeviceInfo& device) {
-  const bool few = layer.num_tokens() == 1 || layer.topk_ids.numel() * 4 <= layer.w13.size(0);
+std::optional<DirectParams> plan_direct(const Layer& layer, int64_t all_experts,
+                                        const DeviceInfo& device) {
+  const bool few = layer.num_tokens() == 1 || layer.topk_ids.numel() * 4 <= all_experts;
   if (device.tier < kDirectKernel.tier || layer.x.dtype == DType::float32 || layer.top_k() > 31 ||
       !few) {
     return {};
@@ -170,6 +174,13 @@ std::optional<DirectParams> plan_direct(const Layer& layer, const DeviceInfo& de
   return aligned ? std::optional(p) : std::nullopt;
 }
 
+void run_direct(const Call& call, DirectParams p) {
+  call.run([&](Arena& arena) {
+    p.activations = arena.take<uint16_t>(p.num_tokens * p.activations_per_token());
+    return [&](const Launch& launch) { launch_kernel(kDirectKernel, p, launch); };
+  });
+}
+
 void require_width(const Call& call, const char* name, const Tensor& w13) {
   const int64_t rows = w13.size(-2);
   call.require(rows > 0 && rows % 2 == 0 && greatest(rows, w13.size(-1)) < kMaxGemmSize, name,
@@ -177,23 +188,15 @@ void require_width(const Call& call, const char* name, const Tensor& w13) {
                ", got shape ", Shape(w13));
 }
 
-}  // namespace
-
-void fused_moe(const Context& ctx, const Tensor& out, const Tensor& x, const Tensor& w13,
-               const Tensor& w2, const Tensor& topk_weights, const Tensor& topk_ids,
-               const MoeOptions& options) {
-  constexpr int64_t kAny = Argument::kAny;
-  Call call(ctx, "fused_moe");
+/// All but the routing.
+void check_layer(Call& call, const Tensor& out, const Tensor& x, const Tensor& w13,
+                 const Tensor& w2, const MoeOptions& options) {
   call.input("x", x).floating().rank(2).rows();
   const int64_t hidden_size = x.size(1);
   call.input("w13", w13).dtype(x.dtype).shape({kAny, kAny, hidden_size}).rows();
   require_num_experts(call, "the first size of w13", w13.size(0));
   require_width(call, "w13", w13);
   call.input("w2", w2).dtype(x.dtype).shape({w13.size(0), hidden_size, w13.size(1) / 2}).rows();
-  call.input("topk_ids", topk_ids).index().shape({x.size(0), kAny});
-  call.require(topk_ids.size(1) >= 1 && topk_ids.size(1) <= kMaxExperts,
-               "topk_ids must have from 1 to ", kMaxExperts, " columns, got ", topk_ids.size(1));
-  call.input("topk_weights", topk_weights).coefficients_for(x).shape(shape_of(topk_ids)).rows();
   call.require(options.expert_offset >= 0, "expert_offset must not be negative, got ",
                options.expert_offset);
   if (const auto& shared = options.shared) {
@@ -209,14 +212,51 @@ void fused_moe(const Context& ctx, const Tensor& out, const Tensor& x, const Ten
     is_column ? weights.shape({x.size(0), 1}) : weights.shape({x.size(0)});
   }
   call.output("out", out).like(x).rows().may_alias(x);
+}
+
+}  // namespace
+
+void fused_moe(const Context& ctx, const Tensor& out, const Tensor& x, const Tensor& w13,
+               const Tensor& w2, const Tensor& topk_weights, const Tensor& topk_ids,
+               const MoeOptions& options) {
+  Call call(ctx, "fused_moe");
+  check_layer(call, out, x, w13, w2, options);
+  call.input("topk_ids", topk_ids).index().shape({x.size(0), kAny});
+  call.require(topk_ids.size(1) >= 1 && topk_ids.size(1) <= kMaxExperts,
+               "topk_ids must have from 1 to ", kMaxExperts, " columns, got ", topk_ids.size(1));
+  call.input("topk_weights", topk_weights).coefficients_for(x).shape(shape_of(topk_ids)).rows();
 
   const Layer layer{out, x, w13, w2, topk_weights, topk_ids, options};
-  std::optional<DirectParams> direct = plan_direct(layer, call.device());
-  if (!direct) return run_sorted(call, layer);
-  call.run([&](Arena& arena) {
-    direct->activations =
-        arena.take<uint16_t>(layer.num_tokens() * direct->activations_per_token());
-    return [&](const Launch& launch) { launch_kernel(kDirectKernel, *direct, launch); };
+  const std::optional<DirectParams> direct = plan_direct(layer, w13.size(0), call.device());
+  direct ? run_direct(call, *direct) : run_sorted(call, layer);
+}
+
+void routed_moe(const Context& ctx, const Tensor& out, const Tensor& x, const Tensor& w13,
+                const Tensor& w2, const Tensor& logits, int64_t top_k, bool renormalize,
+                const MoeOptions& options) {
+  Call call(ctx, "routed_moe");
+  check_layer(call, out, x, w13, w2, options);
+  call.input("logits", logits).dtype(x.dtype).shape({x.size(0), kAny}).rows();
+  call.require(top_k >= 1 && top_k <= logits.size(1), "top_k must be from 1 to ", logits.size(1),
+               ", got ", top_k);
+
+  const Tensor unrouted = Tensor::contiguous(nullptr, DType::int32, {x.size(0), top_k});
+  std::optional<DirectParams> direct =
+      plan_direct({out, x, w13, w2, unrouted, unrouted, options}, logits.size(1), call.device());
+  if (direct && logits.size(1) <= DirectParams::kMostLogits) {
+    direct->routing.ids = {};
+    direct->logits = Rows(logits);
+    direct->num_logits = static_cast<int>(logits.size(1));
+    direct->renormalize = renormalize;
+    return run_direct(call, *direct);
+  }
+  call.compose([&](const Context& inner, Arena& arena) {
+    const Tensor weights = arena.take_tensor(DType::float32, shape_of(unrouted));
+    const Tensor ids = arena.take_tensor(DType::int32, shape_of(unrouted));
+    TopkOptions scoring;
+    scoring.renormalize = renormalize;
+    moe_topk(inner, weights, ids, logits, top_k, scoring);
+    fused_moe(inner, out, x, w13, w2, weights, ids, options);
   });
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+
 #include "core/kernel.h"
 #include "core/views.h"
 #include "opforge/moe.h"
@@ -24,8 +26,10 @@ struct Routing {
 
   /// The expert's place among the local ones, or -1.
   OPFORGE_INLINE int expert(int64_t token, int choice) const {
-    if (!ids.present) return 0;
-    const int64_t id = ids(token, choice);
+    return ids.present ? local(ids(token, choice)) : 0;
+  }
+
+  OPFORGE_INLINE int local(int64_t id) const {
     return id >= expert_offset && id - expert_offset < num_experts
                ? static_cast<int>(id - expert_offset)
                : -1;
@@ -33,8 +37,8 @@ struct Routing {
 
   /// Dropped slots sort last, in a bucket of their own.
   OPFORGE_INLINE int bucket(int32_t slot) const {
-    const int local = expert(slot / top_k, slot % top_k);
-    return local < 0 ? num_experts : local;
+    const int place = expert(slot / top_k, slot % top_k);
+    return place < 0 ? num_experts : place;
   }
 };
 
@@ -55,6 +59,7 @@ struct SortParams {
 struct SlotWeights {
   Coefficients routed;  ///< [num_tokens, top_k]
   Coefficients shared;  ///< [num_tokens]. Absent for 1.
+  bool has_shared_logits = false;
 
   template <class T>
   OPFORGE_INLINE float of_slot(int64_t token, int choice) const {
@@ -62,7 +67,9 @@ struct SlotWeights {
   }
   template <class T>
   OPFORGE_INLINE float of_shared(int64_t token) const {
-    return shared.data ? shared.at<T>(token * shared.row_stride) : 1;
+    if (!shared.data) return 1;
+    const float value = shared.at<T>(token * shared.row_stride);
+    return has_shared_logits ? 1 / (1 + expf(-value)) : value;
   }
 };
 
@@ -92,6 +99,12 @@ struct DirectParams {
   SlotWeights weights;
   Experts routed, shared;
   void* activations;  ///< Per token: top_k rows of routed.width, then one of shared.width.
+
+  // With logits, the kernels make the choices themselves, and there are no ids or routed weights.
+  static constexpr int kMostLogits = 512;
+  Rows logits{};
+  int num_logits = 0;
+  bool renormalize = true;
 
   OPFORGE_INLINE int64_t activations_per_token() const {
     return int64_t{routing.top_k} * routed.width + shared.width;

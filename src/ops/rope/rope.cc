@@ -21,10 +21,7 @@ Tensor split_heads(const Call& call, Argument& argument, const Tensor& tensor, c
   argument.shape({query.size(0), kAny});
   call.require(tensor.size(1) % head_dim == 0, argument.name(), " must have a width that head_dim ",
                head_dim, " divides, got shape ", Shape(tensor));
-  Tensor heads = unsqueeze(tensor, 1);
-  heads.sizes = {tensor.size(0), tensor.size(1) / head_dim, head_dim};
-  heads.strides[1] = head_dim;
-  return heads;
+  return split_last(tensor, head_dim);
 }
 
 /// For `query` [num_tokens, heads, head_dim].

@@ -1,0 +1,170 @@
+"""Times a whole model of a named shape with random weights, beside transformers."""
+
+import gc
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import pairwise
+from statistics import median
+from typing import Any, NamedTuple
+
+import torch
+
+from opforge._bench.breakdown import Share, step_breakdown
+from opforge._models.architecture import Architecture
+from opforge._runner.checkpoint import Checkpoint
+from opforge._runner.llm import LLM
+from opforge._terminal import progress
+
+# A model type, and where the shape differs from its config's defaults.
+SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
+    "qwen3.5-35b-a3b": ("qwen3_5_moe_text", {}),
+    "qwen3-30b-a3b": (
+        "qwen3_moe",
+        {"num_hidden_layers": 48, "head_dim": 128, "norm_topk_prob": True},
+    ),
+    "llama-3-8b": (
+        "llama",
+        {"num_key_value_heads": 8, "intermediate_size": 14336, "vocab_size": 128256},
+    ),
+    "smollm2-135m": (
+        "llama",
+        {
+            "hidden_size": 576,
+            "intermediate_size": 1536,
+            "num_hidden_layers": 30,
+            "num_attention_heads": 9,
+            "num_key_value_heads": 3,
+            "vocab_size": 49152,
+            "tie_word_embeddings": True,
+        },
+    ),
+}
+
+_SAMPLING: dict[str, Any] = {"temperature": 1.0, "top_k": 20, "top_p": 0.95}
+
+
+class Work(NamedTuple):
+    phase: str
+    sequences: int
+    prompt_tokens: int
+
+    @property
+    def name(self) -> str:
+        return "/".join(map(str, self))
+
+    @property
+    def tokens(self) -> int:
+        """In what is timed: one step of decode, or the whole prompt."""
+        return self.sequences * (1 if self.phase == "decode" else self.prompt_tokens)
+
+
+class Rate(NamedTuple):
+    """In tokens per second, sampling included."""
+
+    name: str
+    opforge: float
+    transformers: float | None
+
+
+def works_for(device: torch.device) -> list[Work]:
+    if device.type == "cpu":
+        return [Work("decode", 1, 128), Work("decode", 16, 128), Work("prefill", 1, 1024)]
+    return [*(Work("decode", count, 1024) for count in (1, 16, 64)), Work("prefill", 1, 8192)]
+
+
+def _prompts(config: Any, work: Work) -> torch.Tensor:
+    shape, generator = (work.sequences, work.prompt_tokens), torch.Generator().manual_seed(0)
+    return torch.randint(config.vocab_size, shape, generator=generator)
+
+
+def _median_time(call: Callable[[], object]) -> float:
+    times = []
+    for _ in range(4):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return median(times[1:])
+
+
+def _time_ours(llm: LLM, prompts: torch.Tensor, phase: str) -> float:
+    if phase == "prefill":
+        return _median_time(lambda: llm.generate(prompts, max_new_tokens=1, **_SAMPLING))
+    # From a little after the last sequence has started, for as long as all are running.
+    warm, timed = 4, 100 if llm.device.type == "cuda" else 20
+    times = []
+    for result in llm.stream(
+        prompts, max_new_tokens=warm + timed + 16, stop_tokens=(), **_SAMPLING
+    ):
+        if result.prompt_index == len(prompts) - 1 and len(result.token_ids) in (
+            warm,
+            warm + timed,
+        ):
+            times.append(time.perf_counter())
+    return (times[1] - times[0]) / timed
+
+
+class _Clock:
+    """A streamer for transformers, which is given the prompt and then each step's tokens."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def _time_theirs(model: Any, prompts: torch.Tensor, phase: str) -> float:
+    ids = prompts.to(model.device)
+    options = {
+        "attention_mask": torch.ones_like(ids),
+        "do_sample": True,
+        "pad_token_id": 0,
+        "eos_token_id": None,
+        **_SAMPLING,
+    }
+    if phase == "prefill":
+        return _median_time(lambda: model.generate(ids, max_new_tokens=1, **options).cpu())
+    clock = _Clock()
+    model.generate(ids, max_new_tokens=16, streamer=clock, **options)
+    return median(later - earlier for earlier, later in pairwise(clock.times[3:]))
+
+
+def _release(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+def measure_model(
+    name: str, works: list[Work], device: torch.device, dtype: torch.dtype, with_peer: bool
+) -> tuple[list[Rate], list[Share]]:
+    """With a GPU's breakdown of one step of the first work, if that is decode."""
+    import transformers
+
+    model_type, shape = SHAPES[name]
+    config = transformers.AutoConfig.for_model(model_type, max_position_embeddings=32768, **shape)
+    llm = LLM(Checkpoint(Architecture(config)), device=device, dtype=dtype, distributed=False)
+    ours = [
+        _time_ours(llm, _prompts(config, work), work.phase)
+        for work in progress(works, lambda w: w.name)
+    ]
+    is_profiled = device.type == "cuda" and works[0].phase == "decode"
+    shares = step_breakdown(llm, _prompts(config, works[0]), _SAMPLING) if is_profiled else []
+    del llm
+    _release(device)
+
+    theirs: dict[Work, float] = {}
+    if with_peer:
+        with device:
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+        for work in progress(works, lambda w: f"{w.name} in transformers"):
+            with suppress(torch.OutOfMemoryError):
+                theirs[work] = work.tokens / _time_theirs(model, _prompts(config, work), work.phase)
+            _release(device)
+    return [
+        Rate(w.name, w.tokens / t, theirs.get(w)) for w, t in zip(works, ours, strict=True)
+    ], shares

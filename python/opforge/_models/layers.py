@@ -1,0 +1,307 @@
+"""The four kinds of block that every family is made of.
+
+Each takes the previous block's output and the residual stream, and returns its own output, which is
+still to be added over the ranks, and the new stream. `scratch` is an upper bound on the values per
+token that a block holds at once.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from opforge._models.architecture import Architecture
+from opforge._models.ranks import Ranks, scaled
+from opforge._models.weights import Loader
+from opforge._ops.attention import paged_attention
+from opforge._ops.cache import qk_norm_rope_cache
+from opforge._ops.elementwise import act_and_mul, sigmoid_gate
+from opforge._ops.gdn import gated_deltanet
+from opforge._ops.gemm import linear, norm_linear
+from opforge._ops.moe import SharedExpert, routed_moe
+
+BLOCK_SIZE = 64
+"""The tokens in a block of the KV cache."""
+
+
+class Step(NamedTuple):
+    """Where the tokens of one forward pass belong. Without `cu_seqlens` each is a sequence."""
+
+    positions: Tensor
+    slot_mapping: Tensor
+    block_table: Tensor
+    seq_lens: Tensor
+    cu_seqlens: Tensor | None
+    slots: Tensor
+    has_state: Tensor
+    rotary_table: Tensor
+
+
+class Pool(NamedTuple):
+    """A cache that a block needs, without its first dimension."""
+
+    is_paged: bool  # Indexed by block of tokens, and otherwise by sequence.
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Parts(NamedTuple):
+    arch: Architecture
+    loader: Loader
+    ranks: Ranks
+
+
+class Entry:
+    """A block's norm, and all the projections of its result as one."""
+
+    def __init__(
+        self, parts: Parts, norm: str, *rows: tuple[str, int, range], bias: bool = False
+    ) -> None:
+        hidden_size, loader = parts.arch.config.hidden_size, parts.loader
+
+        def stack(suffix: str, *row: int) -> Tensor:
+            named = ((f"{name}.{suffix}", length, own) for name, length, own in rows)
+            return loader.stack(row, *named, multiple=8)
+
+        self.norm_weight = loader.take(f"{norm}.weight", (hidden_size,))
+        self.weight = stack("weight", hidden_size)
+        self.bias = stack("bias") if bias else None
+        self.options = parts.arch.norm
+
+    def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        return norm_linear(x, residual, self.norm_weight, self.weight, self.bias, **self.options)
+
+
+class Exit:
+    """A block's last projection. Each rank has some of its columns, and the first the bias."""
+
+    def __init__(
+        self, parts: Parts, name: str, width: int, columns: range, bias: bool = False
+    ) -> None:
+        hidden_size, loader = parts.arch.config.hidden_size, parts.loader
+        self.weight = loader.take(
+            f"{name}.weight", (hidden_size, width), range(hidden_size), columns
+        )
+        self.bias = (
+            loader.take(f"{name}.bias", (hidden_size,)) if bias and parts.ranks.rank == 0 else None
+        )
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
+class Attention:
+    def __init__(self, parts: Parts, layer: int) -> None:
+        arch, loader, ranks = parts
+        name, size, bias = f"layers.{layer}.self_attn", arch.head_dim, arch.has("attention_bias")
+        all_heads, all_kv_heads = arch.config.num_attention_heads, arch.config.num_key_value_heads
+        kv_heads, heads = ranks.share_heads(all_kv_heads, all_heads)
+        # Each of Qwen3.5's query heads is followed by the gate of its output.
+        self.size, self.q_size = size, size * (1 + arch.is_qwen35)
+        self.widths = [len(heads) * self.q_size, len(kv_heads) * size, len(kv_heads) * size]
+        self.entry = Entry(
+            parts,
+            f"layers.{layer}.input_layernorm",
+            (f"{name}.q_proj", all_heads * self.q_size, scaled(heads, self.q_size)),
+            *((f"{name}.{x}_proj", all_kv_heads * size, scaled(kv_heads, size)) for x in "kv"),
+            bias=bias,
+        )
+        norms = {
+            f"{x}_weight": loader.take(f"{name}.{x}_norm.weight", (size,))
+            for x in "qk"
+            if arch.has_qk_norm
+        }
+        self.options, self.window = {**arch.norm, **norms}, arch.window(layer)
+        self.exit = Exit(parts, f"{name}.o_proj", all_heads * size, scaled(heads, size), bias)
+        self.pools = [Pool(True, (BLOCK_SIZE, len(kv_heads), size), loader.dtype)] * 2
+        self.scratch = sum(self.widths) + 2 * len(heads) * size
+
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, step: Step, pools: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        qkv, _, residual = self.entry(x, residual)
+        q, k, v = qkv[:, : sum(self.widths)].split(self.widths, dim=1)
+        q, gate = q.unflatten(1, (-1, self.q_size)).tensor_split([self.size], dim=2)
+        keys, values = pools
+        q = qk_norm_rope_cache(
+            q,
+            k,
+            v,
+            step.positions,
+            step.rotary_table,
+            keys,
+            values,
+            step.slot_mapping,
+            **self.options,
+        )
+        out = paged_attention(
+            q, keys, values, step.block_table, step.seq_lens, step.cu_seqlens, window=self.window
+        )
+        if gate.shape[2] > 0:
+            sigmoid_gate(out, gate, out=out)
+        return self.exit(out.flatten(1)), residual
+
+
+class GatedDeltaNet:
+    def __init__(self, parts: Parts, layer: int) -> None:
+        arch, loader, ranks = parts
+        name, config = f"layers.{layer}.linear_attn", arch.config
+        key_dim, value_dim, taps = (
+            config.linear_key_head_dim,
+            config.linear_value_head_dim,
+            config.linear_conv_kernel_dim,
+        )
+        all_heads = config.linear_num_value_heads
+        k_heads, heads = ranks.share_heads(config.linear_num_key_heads, all_heads)
+        key_width, value_width = config.linear_num_key_heads * key_dim, all_heads * value_dim
+        all_channels = 2 * key_width + value_width
+        qkv = [
+            scaled(k_heads, key_dim),
+            scaled(k_heads, key_dim, key_width),
+            scaled(heads, value_dim, 2 * key_width),
+        ]
+        self.widths = [sum(map(len, qkv)), len(heads) * value_dim, len(heads), len(heads)]
+        self.entry = Entry(
+            parts,
+            f"layers.{layer}.input_layernorm",
+            *((f"{name}.in_proj_qkv", all_channels, rows) for rows in qkv),
+            (f"{name}.in_proj_z", value_width, scaled(heads, value_dim)),
+            *((f"{name}.in_proj_{x}", all_heads, heads) for x in "ab"),
+        )
+        self.conv = loader.stack(
+            (1, taps), *((f"{name}.conv1d.weight", all_channels, rows) for rows in qkv)
+        )[:, 0]
+        self.a_log, self.dt_bias = (
+            loader.take(f"{name}.{x}", (all_heads,), heads, dtype=torch.float32)
+            for x in ("A_log", "dt_bias")
+        )
+        self.norm = loader.take(f"{name}.norm.weight", (value_dim,), dtype=torch.float32)
+        self.eps = config.rms_norm_eps
+        self.exit = Exit(parts, f"{name}.out_proj", value_width, scaled(heads, value_dim))
+        self.pools = [
+            Pool(False, (taps - 1, self.widths[0]), loader.dtype),
+            Pool(False, (len(heads), key_dim, value_dim), torch.float32),
+        ]
+        self.scratch = 2 * sum(self.widths) + len(k_heads) * key_dim + 100 * len(heads)
+
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, step: Step, pools: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        projected, _, residual = self.entry(x, residual)
+        qkv, z, a, b = projected[:, : sum(self.widths)].split(self.widths, dim=1)
+        weights, (conv_state, state) = (self.conv, self.a_log, self.dt_bias, self.norm), pools
+        out = gated_deltanet(
+            qkv,
+            z,
+            a,
+            b,
+            *weights,
+            conv_state,
+            state,
+            step.cu_seqlens,
+            slots=step.slots,
+            has_state=step.has_state,
+            eps=self.eps,
+        )
+        return self.exit(out), residual
+
+
+class Mlp:
+    pools: Sequence[Pool] = ()
+
+    def __init__(self, parts: Parts, layer: int) -> None:
+        name, width = f"layers.{layer}.mlp", parts.arch.config.intermediate_size
+        rows, bias = parts.ranks.share_width(width), parts.arch.has("mlp_bias")
+        projections = ((f"{name}.{x}_proj", width, rows) for x in ("gate", "up"))
+        self.entry = Entry(
+            parts, f"layers.{layer}.post_attention_layernorm", *projections, bias=bias
+        )
+        self.exit = Exit(parts, f"{name}.down_proj", width, rows, bias)
+        self.width, self.activation, self.scratch = len(rows), parts.arch.activation, 3 * len(rows)
+
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, step: Step, pools: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        both, _, residual = self.entry(x, residual)
+        return self.exit(act_and_mul(both[:, : 2 * self.width], self.activation)), residual
+
+
+class Experts:
+    """Each rank has some of the routed experts whole, and some of the shared expert's width."""
+
+    pools: Sequence[Pool] = ()
+
+    def __init__(self, parts: Parts, layer: int) -> None:
+        arch, loader, ranks = parts
+        config, name = arch.config, f"layers.{layer}.mlp"
+        if not loader.source.has(f"{name}.gate.weight") and config.model_type == "mixtral":
+            name = f"layers.{layer}.block_sparse_moe"
+        self.count, self.top_k, self.activation = (
+            arch.num_experts,
+            config.num_experts_per_tok,
+            arch.activation,
+        )
+        self.renormalize = config.model_type != "qwen3_moe" or config.norm_topk_prob
+        self.own = ranks.share(self.count, "experts")
+        width = (
+            config.intermediate_size
+            if config.model_type == "mixtral"
+            else config.moe_intermediate_size
+        )
+        self.w13 = loader.empty(len(self.own), 2 * width, config.hidden_size)
+        self.w2 = loader.empty(len(self.own), config.hidden_size, width)
+        self._fill_experts(loader, f"{name}.experts")
+
+        gates, shared_width, self.shared = (
+            [(f"{name}.gate", self.count, range(self.count))],
+            0,
+            None,
+        )
+        if arch.is_qwen35:
+            shared_width = config.shared_expert_intermediate_size
+            rows = ranks.share_width(shared_width)
+            gates.append((f"{name}.shared_expert_gate", 1, range(1)))
+            self.shared = SharedExpert(
+                loader.stack(
+                    (config.hidden_size,),
+                    *(
+                        (f"{name}.shared_expert.{x}_proj.weight", shared_width, rows)
+                        for x in ("gate", "up")
+                    ),
+                ),
+                Exit(parts, f"{name}.shared_expert.down_proj", shared_width, rows).weight,
+            )
+        self.entry = Entry(parts, f"layers.{layer}.post_attention_layernorm", *gates)
+        self.scratch = self.count + shared_width + (self.top_k + 1) * (width + config.hidden_size)
+
+    def _fill_experts(self, loader: Loader, name: str) -> None:
+        """They are stored in two tensors, or in three each."""
+        if loader.source.has(f"{name}.gate_up_proj"):
+            for out, stored in ((self.w13, "gate_up_proj"), (self.w2, "down_proj")):
+                loader.fill(out, f"{name}.{stored}", (self.count, *out.shape[1:]), self.own)
+            return
+        is_numbered = loader.source.has(f"{name}.0.w1.weight")
+        names = ("w1", "w3", "w2") if is_numbered else ("gate_proj", "up_proj", "down_proj")
+        for expert, w13, w2 in zip(self.own, self.w13, self.w2, strict=True):
+            for out, stored in zip((*w13.chunk(2), w2), names, strict=True):
+                loader.fill(out, f"{name}.{expert}.{stored}.weight", tuple(out.shape))
+
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, step: Step, pools: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        logits, x, residual = self.entry(x, residual)
+        shared = self.shared and self.shared._replace(token_weights=logits[:, self.count])
+        out = routed_moe(
+            x,
+            self.w13,
+            self.w2,
+            logits[:, : self.count],
+            self.top_k,
+            renormalize=self.renormalize,
+            activation=self.activation,
+            expert_offset=self.own.start,
+            shared=shared,
+            out=x,
+        )
+        return out, residual

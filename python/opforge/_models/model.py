@@ -1,0 +1,68 @@
+"""A decoder of any supported family."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from opforge._models.layers import Attention, Experts, GatedDeltaNet, Mlp, Parts, Step
+from opforge._ops.elementwise import gather_rows
+from opforge._ops.gemm import linear
+from opforge._ops.norm import residual_rms_norm
+
+
+class Model:
+    """Ranks share out the embeddings by channel, and the output layer by token."""
+
+    def __init__(self, parts: Parts) -> None:
+        self.arch, loader, self.ranks = parts
+        config, self.dtype = self.arch.config, loader.dtype
+        self.vocab_size, self.hidden_size = shape = (config.vocab_size, config.hidden_size)
+        channels, width = self.ranks.share_equally(self.hidden_size)
+        self.embeddings = loader.empty(self.vocab_size, width)
+        loader.fill(
+            self.embeddings[:, : len(channels)],
+            "embed_tokens.weight",
+            shape,
+            range(shape[0]),
+            channels,
+        )
+
+        self.blocks: list[Attention | GatedDeltaNet | Mlp | Experts] = []
+        for layer in range(config.num_hidden_layers):
+            self.blocks.append(
+                (GatedDeltaNet if self.arch.is_recurrent(layer) else Attention)(parts, layer)
+            )
+            self.blocks.append((Experts if self.arch.is_sparse(layer) else Mlp)(parts, layer))
+
+        self.norm_weight = loader.take("norm.weight", (self.hidden_size,))
+        self.head, is_tied = self.embeddings, self.arch.has("tie_word_embeddings")
+        if not is_tied or self.ranks.size > 1:
+            tokens, height = self.ranks.share_equally(self.vocab_size)
+            self.head = loader.empty(height, self.hidden_size)
+            name = "embed_tokens.weight" if is_tied else "lm_head.weight"
+            loader.fill(self.head[: len(tokens)], name, shape, tokens)
+
+    def __call__(
+        self,
+        tokens: Tensor,
+        step: Step,
+        pools: Sequence[Sequence[Tensor]],
+        picks: Tensor | None,
+        logits: Tensor,
+    ) -> None:
+        """Write the `logits` that follow the tokens numbered in `picks`, or else all of them."""
+        x, residual = gather_rows(self.embeddings, tokens), None
+        if self.ranks.size > 1:
+            x = self.ranks.concatenate(x, self.hidden_size)
+        for block, own in zip(self.blocks, pools, strict=True):
+            x, residual = block(x, residual, step, own)
+            self.ranks.add(x)
+        if len(logits) == 0:
+            return
+        if picks is not None and residual is not None:
+            x, residual = gather_rows(x, picks), gather_rows(residual, picks)
+        x, _ = residual_rms_norm(x, residual, self.norm_weight, **self.arch.norm)
+        if self.ranks.size == 1:
+            linear(x, self.head, out=logits)
+        else:
+            self.ranks.concatenate(linear(x, self.head), self.vocab_size, out=logits)

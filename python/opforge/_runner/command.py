@@ -1,0 +1,123 @@
+"""`opforge generate`."""
+
+import argparse
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TextIO, cast
+
+import torch.distributed as dist
+
+from opforge._runner.checkpoint import Checkpoint
+from opforge._runner.llm import LLM, Generation
+from opforge._runner.options import Options, settle
+from opforge._runner.prompt_file import Entry, read_prompts
+from opforge._runtime import DTYPES
+from opforge._terminal import bar, harmless
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a folder or a hub name")
+    add("prompt", metavar="PROMPT", nargs="?", help="its continuation is streamed")
+    add("--prompts", metavar="FILE", help="plain lines or JSON Lines; - for standard input")
+    add("--output", metavar="FILE", type=Path, help="a new file for the results, as JSON Lines")
+    add("--max-new-tokens", type=int, metavar="N", help="default: the checkpoint's, or 256")
+    for name, kind in (("temperature", float), ("top-k", int), ("top-p", float), ("min-p", float)):
+        add(f"--{name}", type=kind, metavar="X", help="default: the checkpoint's")
+    add("--seed", type=int, metavar="N", help="make the draws repeatable")
+    add("--samples", type=int, metavar="N", help="results per prompt")
+    add("--raw", dest="chat", action="store_false", help="continue text without the chat template")
+    add("--dtype", choices=["auto", *DTYPES], default="auto", help="default: the checkpoint's")
+    add("--device", default="auto", help="auto (default), cpu, cuda or cuda:N")
+    add("--max-sequences", type=int, default=64, metavar="N", help="at once; default: 64")
+
+
+def _check_output(path: Path) -> None:
+    if path.is_file() and path.stat().st_size > 0:
+        raise ValueError(f"--output must not replace what is in {str(path)!r}")
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise ValueError(f"--output must be a file that can be written, got {str(path)!r}")
+
+
+def _print_text(results: Iterator[Generation], has_text: bool) -> None:
+    printed = 0
+    for result in results:
+        text = result.text if has_text else " ".join(map(str, result.token_ids))
+        print(harmless(text[printed:]), end="\n" if result.finish_reason else "", flush=True)
+        printed = len(text)
+
+
+def _write_lines(
+    results: Iterator[Generation], entries: list[Entry], total: int, file: TextIO
+) -> None:
+    with bar() as shown:
+        task = shown.add_task("Generating", total=total, visible=not file.isatty())
+        for result in (result for result in results if result.finish_reason):
+            record = {**entries[result.prompt_index].labels, **vars(result)}
+            print(json.dumps(record), file=file, flush=True)
+            shown.advance(task)
+
+
+def _timed(results: Iterator[Generation]) -> Iterator[Generation]:
+    start = first = time.perf_counter()
+    prompt_tokens = new_tokens = 0
+    for result in results:
+        if new_tokens == 0:
+            first = time.perf_counter()
+        new_tokens += 1
+        if result.sample_index == 0 and len(result.token_ids) == 1:
+            prompt_tokens += result.prompt_tokens
+        yield result
+    end = time.perf_counter()
+    rate = f", then {(new_tokens - 1) / (end - first):,.1f} tokens/s" if new_tokens > 1 else ""
+    print(
+        f"{prompt_tokens:,} prompt tokens and {new_tokens:,} new in {end - start:.2f} s: "
+        f"the first after {first - start:.2f} s{rate}",
+        file=sys.stderr,
+    )
+
+
+def generate(args: argparse.Namespace) -> int:
+    if (args.prompt is None) == (args.prompts is None):
+        raise ValueError("give either a PROMPT or --prompts FILE")
+    is_first_rank = int(os.environ.get("RANK", "0")) == 0
+    if args.output and is_first_rank:
+        _check_output(args.output)
+    entries = [Entry(args.prompt, {})] if args.prompts is None else read_prompts(args.prompts)
+    checkpoint = Checkpoint.open(args.model)
+    options = cast(
+        Options,
+        {name: value for name, value in vars(args).items() if name in Options.__annotations__},
+    )
+    settings = settle(checkpoint, options)
+    prompts = [
+        checkpoint.encode(
+            prompt,
+            settings.chat,
+            f"{args.prompts}, line {labels['line']}," if labels else "the prompt",
+        )
+        for prompt, labels in entries
+    ]
+
+    with ExitStack() as stack:
+        llm = LLM(
+            checkpoint, device=args.device, dtype=args.dtype, max_sequences=args.max_sequences
+        )
+        results = llm.stream(prompts, **options)
+        if not is_first_rank:
+            for _ in results:
+                pass
+        elif args.prompts is None and args.output is None and settings.samples == 1:
+            _print_text(_timed(results), checkpoint.tokenizer is not None)
+        else:
+            file = stack.enter_context(args.output.open("a")) if args.output else sys.stdout
+            _write_lines(_timed(results), entries, len(prompts) * settings.samples, file)
+    del llm, results  # NCCL waits for the graphs that use it to go.
+    if dist.is_available() and dist.is_initialized():
+        dist.destroy_process_group()
+    return 0

@@ -1,0 +1,204 @@
+"""Runs planned steps on the device. It never waits for one, so the host can plan the next."""
+
+from collections.abc import Callable
+from functools import cached_property
+from itertools import accumulate, chain
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from opforge._models.layers import BLOCK_SIZE, Step
+from opforge._models.model import Model
+from opforge._ops.cache import block_copy
+from opforge._ops.elementwise import gather_rows
+from opforge._ops.sampling import sample
+from opforge._runner.memory import Capacity
+from opforge._runner.scheduler import Plan
+
+
+class Sampling(NamedTuple):
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+
+
+class Shape(NamedTuple):
+    """Of a step. In decode, each sequence takes one token and draws one."""
+
+    tokens: int
+    sequences: int
+    draws: int
+    is_decode: bool
+
+    def lengths(self) -> list[int]:
+        """Of the columns in `_describe`."""
+        return [self.tokens] * 4 + [self.sequences] * 3 + [self.sequences + 1] + [self.draws] * 3
+
+
+def graph_size(count: int) -> int:
+    """The least of 1 to 8, 10, 12, 14, 16, 20, 24 and so on that holds `count` sequences."""
+    step = 1 << max(count.bit_length() - 3, 0)
+    return -(-count // step) * step
+
+
+def _describe(plan: Plan, shape: Shape, first_given: int) -> list[int]:
+    """Columns of numbers, end to end, each padded to its length with what the operators ignore."""
+    given: list[int] = []
+    sources: list[int] = []  # Places in the buffer: among the latest draws, or among the given.
+    for chunk in plan.chunks:
+        first = first_given + len(given)
+        sources += range(first, first + len(chunk.tokens)) or [chunk.row]
+        given += chunk.tokens
+    chunks, draws = plan.chunks, plan.draws
+    slot_mapping = [
+        c.sequence.blocks[p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE
+        for c in chunks
+        for p in c.positions
+    ]
+    columns = [
+        (given, 0),
+        (sources, -1),
+        (list(chain.from_iterable(c.positions for c in chunks)), 0),
+        (slot_mapping, -1),
+        ([c.sequence.slot for c in chunks], -1),
+        ([c.positions.stop for c in chunks], 0),
+        ([int(c.positions.start > 0) for c in chunks], 0),
+        ([0, *accumulate(len(c.positions) for c in chunks)], 0),
+        ([d.token for d in draws], 0),
+        ([d.sequence.seed for d in draws], 0),
+        ([d.number for d in draws], 0),
+    ]
+    numbers: list[int] = []
+    for (column, padding), length in zip(columns, shape.lengths(), strict=True):
+        numbers += column + [padding] * (length - len(column))
+    return numbers
+
+
+class Executor:
+    """Owns the caches, and a CUDA graph for each size of decode step that has come up."""
+
+    def __init__(self, model: Model, capacity: Capacity, chunk_tokens: int) -> None:
+        self.model, self.capacity, self._device = model, capacity, model.ranks.device
+        slots = capacity.slots
+
+        def empty(*shape: int, dtype: torch.dtype) -> Tensor:
+            return torch.empty(shape, dtype=dtype, device=self._device)
+
+        self._paged: list[Tensor] = []
+        self._states: list[Tensor] = []
+        self._pools: list[list[Tensor]] = [[] for _ in model.blocks]
+        for own, block in zip(self._pools, model.blocks, strict=True):
+            for is_paged, shape, dtype in block.pools:
+                own.append(empty(capacity.blocks if is_paged else slots, *shape, dtype=dtype))
+                (self._paged if is_paged else self._states).append(own[-1])
+        self._rotary_table = model.arch.rotary_table(capacity.longest * BLOCK_SIZE).to(self._device)
+        self._block_tables = empty(slots, capacity.longest, dtype=torch.int32)
+        self._sampling = [
+            empty(slots, dtype=dtype)
+            for dtype in (torch.float32, torch.int64, torch.float32, torch.float32)
+        ]
+        # The latest draws, and then the description of a step.
+        largest = Shape(max(chunk_tokens, slots), slots, slots, False)
+        self._buffer = empty(slots + sum(largest.lengths()), dtype=torch.int64)
+        # Of the latest step.
+        self.shape = Shape(0, 0, 0, False)
+        self.logits = empty(slots, model.vocab_size, dtype=model.dtype)
+        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+
+    def set_sampling(self, sampling: Sampling) -> None:
+        for values, value in zip(self._sampling, sampling, strict=True):
+            values.fill_(value)
+
+    def launch(self, plan: Plan) -> Callable[[], list[int]]:
+        """Start a step, and return what waits for its draws."""
+        for sequence in plan.started:
+            row = self._block_tables[sequence.slot, : len(sequence.blocks)]
+            row.copy_(self._staged(sequence.blocks, torch.int32), non_blocking=True)
+        count, slots = len(plan.chunks), self.capacity.slots
+        tokens = sum(len(chunk.positions) for chunk in plan.chunks)
+        is_decode = tokens == count and [d.token for d in plan.draws] == list(range(count))
+        shape = Shape(tokens, count, len(plan.draws), is_decode)
+        is_graphed = is_decode and self.model.ranks.can_capture
+        if is_graphed:
+            size = min(graph_size(count), slots)
+            shape = Shape(size, size, size, True)
+        self.shape = shape
+        numbers = self._staged(_describe(plan, shape, slots))
+        self._buffer[slots:][: len(numbers)].copy_(numbers, non_blocking=True)
+        self.graph(shape).replay() if is_graphed else self.run(shape)
+        for pools, pairs in ((self._paged, plan.block_copies), (self._states, plan.state_copies)):
+            if pools and pairs:
+                block_copy(pools, None, self._staged(pairs).to(self._device, non_blocking=True))
+        return self._fetch(self._buffer[: len(plan.draws)])
+
+    def run(self, shape: Shape) -> None:
+        """The step that the buffer describes."""
+        lengths = shape.lengths()
+        _, *columns = self._buffer[self.capacity.slots :][: sum(lengths)].split(lengths)
+        sources, positions, slot_mapping, slots, seq_lens, has_state, offsets, *draws = columns
+        picks, seeds, steps = draws
+        tokens = gather_rows(self._buffer[:, None], sources)[:, 0]
+        block_table = gather_rows(self._block_tables, slots)
+        cu_seqlens = None if shape.is_decode else offsets
+        step = Step(
+            positions,
+            slot_mapping,
+            block_table,
+            seq_lens,
+            cu_seqlens,
+            slots,
+            has_state,
+            self._rotary_table,
+        )
+        logits = self.logits[: shape.draws]
+        self.model(tokens, step, self._pools, None if shape.is_decode else picks, logits)
+        temperature, top_k, top_p, min_p = (values[: shape.draws] for values in self._sampling)
+        sample(
+            logits,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            seeds=seeds,
+            steps=steps,
+            out=self._buffer[: shape.draws],
+        )
+
+    def graph(self, shape: Shape) -> torch.cuda.CUDAGraph:
+        if shape.tokens not in self._graphs:
+            # Graphs never run at once and keep no results, so they can share their memory.
+            pool = next((graph.pool() for graph in self._graphs.values()), None)
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.stream(self._capture_stream):
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                try:
+                    self.run(shape)
+                finally:
+                    graph.capture_end()
+            self._graphs[shape.tokens] = graph
+        return self._graphs[shape.tokens]
+
+    @cached_property
+    def _capture_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self._device)
+
+    def _staged(
+        self, values: list[int] | list[tuple[int, int]], dtype: torch.dtype = torch.int64
+    ) -> Tensor:
+        return torch.tensor(
+            values, dtype=dtype, device="cpu", pin_memory=self._device.type == "cuda"
+        )
+
+    def _fetch(self, drawn: Tensor) -> Callable[[], list[int]]:
+        on_host = drawn.to("cpu", non_blocking=True, copy=True)
+        if self._device.type == "cpu":
+            return on_host.tolist
+        arrived = torch.cuda.current_stream(self._device).record_event()
+
+        def wait() -> list[int]:
+            arrived.synchronize()
+            return on_host.tolist()
+
+        return wait

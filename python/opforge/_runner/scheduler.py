@@ -1,0 +1,165 @@
+"""Which tokens each step takes. All of this is bookkeeping on the host.
+
+A sequence gets all the blocks that it can come to need when it starts, so none is ever evicted. A
+step is planned before the tokens of the one before it are known.
+"""
+
+from collections import Counter, deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from opforge._models.layers import BLOCK_SIZE
+
+
+@dataclass(eq=False)
+class Sequence:
+    prompt_index: int
+    sample_index: int
+    prompt: list[int]
+    max_new_tokens: int
+    seed: int
+    generated: list[int] = field(default_factory=list)
+    finish_reason: str | None = None
+
+    slot: int = -1
+    blocks: list[int] = field(default_factory=list)
+    forks: list["Sequence"] = field(default_factory=list)  # Those that wait for its prompt.
+    cached: int = 0  # Tokens that steps have taken.
+    drawn: int = 0  # Tokens that steps have drawn or will, of which `generated` has those known.
+    row: int = -1  # Of its latest draw, among those of that step.
+
+    @property
+    def backlog(self) -> int:
+        """Tokens that no step has taken. The very last one need not be."""
+        return (
+            len(self.prompt) + self.drawn - self.cached if self.drawn < self.max_new_tokens else 0
+        )
+
+    @property
+    def blocks_needed(self) -> int:
+        return -(-(len(self.prompt) + self.max_new_tokens - 1) // BLOCK_SIZE)
+
+    @property
+    def blocks_shared(self) -> int:
+        return len(self.prompt) // BLOCK_SIZE
+
+
+class Chunk(NamedTuple):
+    sequence: Sequence
+    positions: range
+    tokens: list[int]  # Empty where the one token is still on the device, in row `row`.
+    row: int
+
+
+class Draw(NamedTuple):
+    sequence: Sequence
+    token: int  # The one in this step whose logits are drawn from.
+    number: int
+
+
+@dataclass
+class Plan:
+    started: list[Sequence] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
+    draws: list[Draw] = field(default_factory=list)
+    # Sources and destinations, to copy after the step.
+    block_copies: list[tuple[int, int]] = field(default_factory=list)
+    state_copies: list[tuple[int, int]] = field(default_factory=list)
+
+
+class Scheduler:
+    def __init__(
+        self,
+        sequences: Iterable[Sequence],
+        num_slots: int,
+        num_blocks: int,
+        chunk_tokens: int,
+        stop_tokens: set[int],
+    ) -> None:
+        """Samples of one prompt come together. Each sequence must fit the pools alone."""
+        self._waiting, self._running = deque(sequences), list[Sequence]()
+        self._free_slots, self._free_blocks = list(range(num_slots)), list(range(num_blocks))
+        self._users = Counter[int]()
+        self._chunk_tokens, self._stop_tokens = chunk_tokens, stop_tokens
+
+    def plan(self) -> Plan | None:
+        plan, used = Plan(), 0
+        # Decoding goes first, so that a long prompt holds nothing up.
+        ready = deque(sorted((s for s in self._running if s.backlog), key=lambda s: s.drawn == 0))
+        while used < self._chunk_tokens and (
+            sequence := ready.popleft() if ready else self._start_next(plan)
+        ):
+            used += self._advance(sequence, plan, used)
+        return plan if used else None
+
+    def commit(self, plan: Plan, tokens: list[int]) -> list[Sequence]:
+        """Take a step's draws, and return the sequences that they made longer."""
+        grown = []
+        for (sequence, _, _), token in zip(plan.draws, tokens, strict=True):
+            if sequence.finish_reason:  # It stopped after this step was planned.
+                continue
+            sequence.generated.append(token)
+            grown.append(sequence)
+            if token in self._stop_tokens or len(sequence.generated) == sequence.max_new_tokens:
+                sequence.finish_reason = "stop" if token in self._stop_tokens else "length"
+                self._release(sequence)
+        return grown
+
+    def _start_next(self, plan: Plan) -> Sequence | None:
+        """With as many more samples of its prompt as there is room for."""
+        if not self._waiting or not self._try_to_start(self._waiting[0], [], plan):
+            return None
+        first = self._waiting.popleft()
+        shared = first.blocks[: first.blocks_shared]
+        while (
+            self._waiting
+            and self._waiting[0].prompt_index == first.prompt_index
+            and self._try_to_start(self._waiting[0], shared, plan)
+        ):
+            first.forks.append(self._waiting.popleft())
+        self._running.append(first)
+        return first
+
+    def _try_to_start(self, sequence: Sequence, shared: list[int], plan: Plan) -> bool:
+        count = sequence.blocks_needed - len(shared)
+        if not self._free_slots or count > len(self._free_blocks):
+            return False
+        sequence.slot = self._free_slots.pop()
+        sequence.blocks = shared + [self._free_blocks.pop() for _ in range(count)]
+        self._users.update(sequence.blocks)
+        plan.started.append(sequence)
+        return True
+
+    def _release(self, sequence: Sequence) -> None:
+        """A step still in flight may use them, but it comes before any that they are given to."""
+        self._running.remove(sequence)
+        self._free_slots.append(sequence.slot)
+        self._users.subtract(sequence.blocks)
+        self._free_blocks += [block for block in sequence.blocks if self._users[block] == 0]
+
+    def _advance(self, sequence: Sequence, plan: Plan, used: int) -> int:
+        begin, count = sequence.cached, min(sequence.backlog, self._chunk_tokens - used)
+        tokens = (
+            sequence.generated[sequence.drawn - 1 :]
+            if sequence.drawn
+            else sequence.prompt[begin : begin + count]
+        )
+        plan.chunks.append(Chunk(sequence, range(begin, begin + count), tokens, sequence.row))
+        sequence.cached += count
+        if sequence.cached < len(sequence.prompt):
+            return count
+
+        for fork in sequence.forks:
+            fork.cached = sequence.cached
+            plan.state_copies.append((sequence.slot, fork.slot))
+            if sequence.cached % BLOCK_SIZE:
+                last = sequence.blocks_shared
+                plan.block_copies.append((sequence.blocks[last], fork.blocks[last]))
+        for each in (sequence, *sequence.forks):
+            each.row = len(plan.draws)
+            plan.draws.append(Draw(each, used + count - 1, each.drawn))
+            each.drawn += 1
+        self._running += sequence.forks
+        sequence.forks = []
+        return count

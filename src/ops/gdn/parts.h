@@ -1,0 +1,20 @@
+// What gated_deltanet shares with the operators that it is made of.
+#pragma once
+
+#include "core/call.h"
+#include "ops/gdn/params.h"
+
+namespace opforge {
+
+/// Of checked tensors.
+ConvParams conv_params(const Tensor& out, const Tensor& x, const Tensor& weight,
+                       const Tensor& state, const Batch& batch, const OptionalTensor& bias,
+                       bool activates);
+
+/// Of checked tensors, and without q, k, v, g and beta.
+DeltaParams delta_params(const Tensor& out, int64_t num_k_heads, const Tensor& state,
+                         const Batch& batch);
+
+void require_orientation(const Call& call, const Tensor& state);
+
+}  // namespace opforge

@@ -1,0 +1,221 @@
+// The recurrence, one token at a time.
+//
+// Columns of the state are independent, so a block keeps 32 of them in registers. A token needs one
+// exchange among its threads, because the output follows from the state before the update:
+//   u = beta (v - decay S^T k),   out = decay S^T q + (k . q) u.
+#pragma once
+
+#include "arch/simt/math.cuh"
+#include "arch/simt/pack.cuh"
+#include "ops/gdn/params.h"
+
+namespace opforge::simt {
+
+// A thread holds *patches* of 4 x 4, so that either orientation of the state loads in vectors.
+inline constexpr int kRecurrenceThreads = 128;
+inline constexpr int kAcross = 8;                  ///< Threads side by side.
+inline constexpr int kDown = kWarpSize / kAcross;  ///< Lanes of a warp below each other.
+inline constexpr int kRecurrenceColumns = 4 * kAcross;
+inline constexpr int kPatchRows =
+    4 * kRecurrenceThreads / kAcross;  ///< Between a thread's patches.
+
+/// Four elements of a row that has `count` left. The others read as zeros.
+template <bool kAligned, class T>
+OPFORGE_DEVICE Pack<T, 4> load_four(const T* from, int count) {
+  Pack<T, 4> pack{};
+  if (kAligned && count > 0) pack = load<4>(from);
+#pragma unroll
+  for (int i = 0; i < 4 && !kAligned; ++i) {
+    if (i < count) pack[i] = from[i];
+  }
+  return pack;
+}
+
+template <bool kAligned, class T>
+OPFORGE_DEVICE void store_four(T* to, const Pack<T, 4>& pack, int count) {
+  if (kAligned && count > 0) store(to, pack);
+#pragma unroll
+  for (int i = 0; i < 4 && !kAligned; ++i) {
+    if (i < count) to[i] = pack[i];
+  }
+}
+
+template <class T, int kPatches, bool kAligned>
+class Recurrence {
+ public:
+  struct Token {
+    Pack<T, 4> q[kPatches], k[kPatches], v;
+    float g, beta;
+  };
+
+  /// Neighbouring lanes hold neighbours in memory.
+  OPFORGE_DEVICE Recurrence(const DeltaParams& p, int head, int tile) : p_(p), head_(head) {
+    const int lane = threadIdx.x % kWarpSize;
+    across_ = is_transposed() ? lane / kDown : lane % kAcross;
+    row_ =
+        4 * (threadIdx.x / kWarpSize * kDown + (is_transposed() ? lane % kDown : lane / kAcross));
+    column_ = tile * kRecurrenceColumns + 4 * across_;
+  }
+
+  OPFORGE_DEVICE int row(int patch) const { return row_ + patch * kPatchRows; }
+  OPFORGE_DEVICE int column() const { return column_; }
+
+  OPFORGE_DEVICE void clear_results(const Run& run) const {
+    for (int token = run.begin + row_ / 4; token < run.end();
+         token += kRecurrenceThreads / kAcross) {
+      store_four<kAligned>(p_.out.at<T>(token, head_) + column_, Pack<T, 4>{}, columns_left());
+    }
+  }
+
+  OPFORGE_DEVICE void prefetch(int64_t slot) const {
+    for_each_line(slot, [](int, int, const float* line, int count) {
+      if (count > 0) prefetch_line(line);
+    });
+  }
+
+  /// In the order of memory, until orient().
+  OPFORGE_DEVICE void load(const Run& run) {
+    for_each_line(run.slot, [&](int patch, int i, const float* line, int count) {
+      state_[patch][i] = load_four<kAligned>(line, run.has_state ? count : 0);
+    });
+  }
+
+  OPFORGE_DEVICE void save(const Run& run) const {
+    for_each_line(run.slot, [&](int patch, int i, float* line, int count) {
+      store_four<kAligned>(line, state_[patch][i], count);
+    });
+  }
+
+  /// Between the order of memory and state_[patch][row][column].
+  OPFORGE_DEVICE void orient() {
+    if (!is_transposed()) return;
+#pragma unroll
+    for (auto& patch : state_) {
+      const Pack<float, 4> lines[4] = {patch[0], patch[1], patch[2], patch[3]};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) patch[i] = {{lines[0][i], lines[1][i], lines[2][i], lines[3][i]}};
+    }
+  }
+
+  OPFORGE_DEVICE Token read(int t) const {
+    const int k_head = p_.group.divide(head_);
+    Token token;
+#pragma unroll
+    for (int patch = 0; patch < kPatches; ++patch) {
+      token.q[patch] = load_four<kAligned>(p_.q.at<T>(t, k_head) + row(patch), rows_left(patch));
+      token.k[patch] = load_four<kAligned>(p_.k.at<T>(t, k_head) + row(patch), rows_left(patch));
+    }
+    token.v = load_four<kAligned>(p_.v.at<T>(t, head_) + column_, columns_left());
+    token.g = p_.g.at<T>(t * p_.g.row_stride + head_);
+    token.beta = p_.beta.at<T>(t * p_.beta.row_stride + head_);
+    return token;
+  }
+
+  /// Takes token number `t`, and returns its results for this thread's columns.
+  OPFORGE_DEVICE Pack<T, 4> step(const Token& token, int t) {
+    Sums sums{};
+    Pack<float, 4> keys[kPatches];
+#pragma unroll
+    for (int patch = 0; patch < kPatches; ++patch) {
+      const Pack<float, 4> q = widen(token.q[patch]);
+      const Pack<float, 4> k = keys[patch] = widen(token.k[patch]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        sums[kKK] += k[i] * k[i];
+        sums[kQQ] += q[i] * q[i];
+        sums[kKQ] += k[i] * q[i];
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          sums[kStateK + j] += state_[patch][i][j] * k[i];
+          sums[kStateQ + j] += state_[patch][i][j] * q[i];
+        }
+      }
+    }
+    // An error in a weak decay would add up over the tokens that it lets through.
+    const float decay = token.g > -0.5f ? 1 + expm1f(token.g) : expf(token.g);
+    sums = sum_over_rows(sums, t);
+    const float k_scale = p_.normalizes ? rsqrtf(sums[kKK] + kNormEpsilon) : 1;
+    const float q_scale = p_.scale * (p_.normalizes ? rsqrtf(sums[kQQ] + kNormEpsilon) : 1);
+
+    Pack<float, 4> u = widen(token.v), out;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      u[j] = (u[j] - decay * k_scale * sums[kStateK + j]) * (token.beta * k_scale);
+      out[j] = (decay * sums[kStateQ + j] + sums[kKQ] * u[j]) * q_scale;
+#pragma unroll
+      for (int patch = 0; patch < kPatches; ++patch) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          state_[patch][i][j] = decay * state_[patch][i][j] + keys[patch][i] * u[j];
+      }
+    }
+    return narrow<T>(out);
+  }
+
+  OPFORGE_DEVICE void write_result(const Pack<T, 4>& result, int t) const {
+    if (row_ == 0) store_four<kAligned>(p_.out.at<T>(t, head_) + column_, result, columns_left());
+  }
+
+ private:
+  // What is summed over the rows: S^T k and S^T q for four columns, and three dot products.
+  enum { kStateK = 0, kStateQ = 4, kKK = 8, kQQ, kKQ, kSums };
+  using Sums = Pack<float, 12>;
+
+  OPFORGE_DEVICE int columns_left() const { return p_.value_dim - column_; }
+  OPFORGE_DEVICE int rows_left(int patch) const { return p_.key_dim - row(patch); }
+  OPFORGE_DEVICE bool is_transposed() const { return p_.value_stride != 1; }
+
+  /// Calls f(patch, i, address, count) for each line of four values that are adjacent in memory.
+  template <class F>
+  OPFORGE_DEVICE void for_each_line(int64_t slot, F f) const {
+    float* corner = p_.state(slot, head_) + row_ * p_.key_stride + column_ * p_.value_stride;
+    const int64_t stride = is_transposed() ? p_.value_stride : p_.key_stride;
+#pragma unroll
+    for (int patch = 0; patch < kPatches; ++patch) {
+      const int lines = is_transposed() ? columns_left() : rows_left(patch);
+      const int count = is_transposed() ? rows_left(patch) : columns_left();
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        f(patch, i, corner + patch * kPatchRows * p_.key_stride + i * stride,
+          (kAligned ? 0 : i) < lines ? count : 0);
+      }
+    }
+  }
+
+  /// Consecutive tokens use different halves of the exchange, so that one barrier is enough.
+  OPFORGE_DEVICE Sums sum_over_rows(Sums sums, int t) const {
+    constexpr int kWarps = kRecurrenceThreads / kWarpSize;
+    __shared__ Sums partials[2][kWarps][kAcross];
+#pragma unroll
+    for (int down = 1; down < kDown; down *= 2) {
+      const int distance = is_transposed() ? down : down * kAcross;
+#pragma unroll
+      for (int i = 0; i < kSums; ++i) sums[i] += shuffle_xor(sums[i], distance);
+    }
+    if (row_ % (4 * kDown) == 0) partials[t % 2][threadIdx.x / kWarpSize][across_] = sums;
+    __syncthreads();
+    sums = partials[t % 2][0][across_];
+#pragma unroll
+    for (int warp = 1; warp < kWarps; ++warp) {
+      const Sums part = partials[t % 2][warp][across_];
+#pragma unroll
+      for (int i = 0; i < kSums; ++i) sums[i] += part[i];
+    }
+    return sums;
+  }
+
+  const DeltaParams& p_;
+  int head_, across_, row_, column_;
+  Pack<float, 4> state_[kPatches][4];
+};
+
+/// Before await_predecessor(): the likely slot of a sequence whose state is worth prefetching, or
+/// -1. It is for the first blocks of decode, which would otherwise wait idly.
+OPFORGE_DEVICE int64_t guess_slot(const DeltaParams& p, int index) {
+  constexpr int kMostBlocks = 512;
+  if (p.batch.cu_seqlens.present || gridDim.x > kMostBlocks) return -1;
+  const int64_t slot = p.batch.slots.present ? peek(p.batch.slots, index) : index;
+  return in_range(slot, p.batch.num_slots) ? slot : -1;
+}
+
+}  // namespace opforge::simt

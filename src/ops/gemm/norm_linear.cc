@@ -1,0 +1,57 @@
+#include <algorithm>
+
+#include "core/call.h"
+#include "opforge/gemm.h"
+#include "opforge/norm.h"
+#include "ops/gemm/plan.h"
+#include "ops/gemm/tuning.h"
+
+namespace opforge {
+namespace {
+
+constexpr Kernel<NormLinearParams> kKernel{OPFORGE_SM80(norm_linear_sm80)};
+
+bool suits_one_launch(const NormLinearParams& p, const DeviceInfo& device) {
+  // Above half the widest row a block fills a multiprocessor, which is slow over several waves.
+  const bool is_one_wave = ceil_div(p.n, 16) <= device.num_units;
+  return device.tier >= kKernel.tier && suits_tensor_cores(p) && p.n > 0 &&
+         p.num_rows <= NormLinearParams::kMostRows &&
+         p.k <= NormLinearParams::kWidest / (is_one_wave ? 1 : 2) &&
+         std::min({p.residual.vector, p.normed.vector, p.sum.vector, p.norm_weight.vector}) >= 8;
+}
+
+}  // namespace
+
+void norm_linear(const Context& ctx, const Tensor& out, const Tensor& normed, const Tensor& sum,
+                 const Tensor& x, const OptionalTensor& residual, const Tensor& norm_weight,
+                 const Tensor& weight, const OptionalTensor& bias, float eps, float weight_offset) {
+  Call call(ctx, "norm_linear");
+  call.input("x", x).floating().rank(2).rows();
+  call.input("residual", residual).like(x).rows();
+  call.input("norm_weight", norm_weight).coefficients_for(x).shape({x.size(1)}).rows();
+  call.input("weight", weight).dtype(x.dtype).shape({Argument::kAny, x.size(1)}).rows();
+  call.input("bias", bias).coefficients_for(x).shape({weight.size(0)}).rows();
+  call.require(eps >= 0, "eps must be zero or more, got ", eps);
+  call.output("out", out).dtype(x.dtype).shape({x.size(0), weight.size(0)}).rows();
+  call.output("normed", normed).like(x).rows();
+  call.output("sum", sum).like(x).rows();
+  require_gemm_sizes(call, x.size(0), weight);
+
+  NormLinearParams p{gemm_params(out, x, weight),
+                     Rows(residual),
+                     Rows(normed),
+                     Rows(sum),
+                     Coefficients(norm_weight),
+                     eps,
+                     weight_offset};
+  p.bias = Coefficients(bias);
+  if (suits_one_launch(p, call.device())) {
+    return call.launch([&](const Launch& launch) { launch_kernel(kKernel, p, launch); });
+  }
+  call.compose([&](const Context& inner, Arena&) {
+    residual_rms_norm(inner, normed, sum, x, residual, norm_weight, eps, {}, weight_offset);
+    linear(inner, out, normed, weight, bias);
+  });
+}
+
+}  // namespace opforge

@@ -1,0 +1,29 @@
+"""One rank of test_runner.py's runs under torchrun. It saves what each checkpoint gives it."""
+
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import opforge
+from tiny_models import generate_with_logits, prompts_of
+
+
+def work(llm):
+    options = {"max_new_tokens": 4, "samples": 2, "temperature": 0.5, "seed": 0}
+    return generate_with_logits(llm, prompts_of(70, 1, 9), **options)
+
+
+if __name__ == "__main__":
+    root, device = Path(sys.argv[1]), sys.argv[2]
+    if device != "cpu":
+        dist.init_process_group("gloo")
+    for folder in sorted(path for path in root.iterdir() if path.is_dir()):
+        llm = opforge.LLM(folder, device=device, chunk_tokens=50, progress=False)
+        results, logits = work(llm)
+        torch.manual_seed(dist.get_rank())
+        unseeded = llm.generate([1], temperature=1.0, max_new_tokens=3)[0].token_ids
+        record = ([result.token_ids for result in results], logits, llm.memory.weights, unseeded)
+        torch.save(record, root / f"{folder.name}.{dist.get_rank()}.pt")
+    dist.destroy_process_group()

@@ -1,0 +1,179 @@
+"""`opforge generate`, and the files that it reads."""
+
+import json
+
+import pytest
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+import opforge
+from helpers import torchrun
+from opforge import _cli
+from opforge._bench import model as model_bench
+from opforge._bench.timing import Ceilings
+from opforge._runner import command
+from opforge._runner.prompt_file import read_prompts
+from opforge._runner.text import GrowingText
+from opforge._terminal import harmless
+from tiny_models import FAMILIES, SIZES, tiny
+
+
+def byte_tokenizer():
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({letter: i for i, letter in enumerate(letters)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>"
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template)
+
+
+TOKENIZER = byte_tokenizer()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("checkpoint")
+    tiny("llama", vocab_size=256, max_position_embeddings=200, eos_token_id=None).save_pretrained(
+        path
+    )
+    TOKENIZER.save_pretrained(path)
+    return path
+
+
+def generate(folder, *arguments):
+    return _cli.main(["generate", str(folder), "--device", "cpu", *map(str, arguments)])
+
+
+def test_a_prompt_is_streamed_as_harmless_text(folder, capsys):
+    [result] = opforge.LLM(folder, device="cpu").generate(
+        "hi", max_new_tokens=90, temperature=3.0, seed=1
+    )
+    assert harmless(result.text) != result.text
+    assert generate(folder, "hi", "--max-new-tokens", 90, "--temperature", 3, "--seed", 1) == 0
+    printed = capsys.readouterr()
+    assert printed.out == harmless(result.text) + "\n"
+    assert "Loading" in printed.err and "19 prompt tokens and 90 new" in printed.err
+
+
+def test_a_file_of_prompts(folder, tmp_path):
+    prompts = [{"prompt": "é", "id": "a"}, {"messages": [{"role": "user", "content": "é"}]}, [5, 6]]
+    source, output = tmp_path / "in.txt", tmp_path / "out.jsonl"
+    source.write_bytes("\r\n\r\n".join(map(json.dumps, prompts)).encode("utf-8-sig"))
+    assert generate(folder, "--prompts", source, "--output", output, "--max-new-tokens", 5) == 0
+    records = sorted(map(json.loads, output.read_text().splitlines()), key=lambda r: r["line"])
+    assert [(r["line"], r.get("id"), r["prompt_tokens"]) for r in records] == [
+        (1, "a", 19),
+        (3, None, 19),
+        (5, None, 2),
+    ]
+    assert records[0]["text"] == records[1]["text"] == TOKENIZER.decode(records[0]["token_ids"])
+
+    before = output.read_text()
+    assert generate(folder, "--prompts", source, "--output", output) == 2
+    assert output.read_text() == before
+
+
+def test_results_are_written_as_they_finish(folder, tmp_path, monkeypatch):
+    source, output = tmp_path / "in.txt", tmp_path / "out.jsonl"
+    source.write_text("one\ntwo\nthree\n")
+    stream = opforge.LLM.stream
+
+    def interrupted(llm, prompts, **options):
+        for result in stream(llm, prompts, **options):
+            if result.prompt_index == 2:
+                assert len(output.read_text().splitlines()) == 2
+                raise KeyboardInterrupt
+            yield result
+
+    monkeypatch.setattr(opforge.LLM, "stream", interrupted)
+    options = ("--max-new-tokens", 3, "--max-sequences", 1)
+    assert generate(folder, "--prompts", source, "--output", output, *options) == 130
+
+
+@pytest.mark.parametrize(
+    ("data", "arguments", "message"),
+    [
+        (b"fine\n" + b"x" * 300, [], "line 2, has 317 tokens, which leaves no room"),
+        (b'{"prompt": "a"}\n{"prompt": "b', [], "line 2, is not one JSON value"),
+        (b'{"question": "a"}', [], "line 1, must have one of the keys prompt, messages"),
+        (b'{"prompt": 3}', [], "line 1, must be text, token ids or chat messages, got 3"),
+        (b'{"prompt": "\\ud800"}', [], "line 1, could not be tokenised"),
+        (b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', [], "only text"),
+        (b"a\ncaf\xe9", [], "line 2, is not valid UTF-8"),
+        ("ab".encode("utf-16-le"), [], "is not text"),
+        (b" \r\n\r\n", [], "holds no prompts"),
+        (b"a", ["--top-p", "7"], "top_p must be from 0 to 1, got 7"),
+        (b"a", ["also a prompt"], "either a PROMPT or --prompts"),
+        (b"a", ["--output", "/no/such/folder/out"], "--output must be a file that can be written"),
+    ],
+)
+def test_bad_input_is_one_line_before_any_loading(
+    folder, data, arguments, message, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr(command, "LLM", None)
+    (tmp_path / "in").write_bytes(data)
+    assert _cli.main(["generate", str(folder), *arguments, "--prompts", str(tmp_path / "in")]) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_a_prompt_may_follow_the_options(folder, capsys):
+    assert generate(folder, "--max-new-tokens", 1, "hi") == 0
+    assert "1 new" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_files_as_people_save_them(encoding, newline, tmp_path):
+    prompts = ["  café", "a\u2028b\x0cc", "[1, 2]", "{x}"]
+    for name, lines in (("p.txt", prompts), ("p.JSONL", map(json.dumps, prompts))):
+        (tmp_path / name).write_bytes(f"{newline} {newline}".join(lines).encode(encoding))
+        entries = read_prompts(str(tmp_path / name))
+        assert entries == [(prompt, {"line": 1 + 2 * i}) for i, prompt in enumerate(prompts)]
+
+
+@given(text=st.text(st.characters(exclude_categories=["Cs"]), max_size=12))
+def test_growing_text_never_takes_anything_back(text):
+    tokens, growing, shown = TOKENIZER.encode(text), GrowingText(TOKENIZER), ""
+    for count in range(1, len(tokens) + 1):
+        shown = growing.update(tokens[:count], count == len(tokens))
+        assert text.startswith(shown)
+    assert shown == text
+
+
+@pytest.mark.slow
+def test_under_torchrun_only_the_first_rank_prints(folder, capsys):
+    generate(folder, "hi", "--max-new-tokens", 8)
+    arguments = ["generate", folder, "hi", "--max-new-tokens=8", "--device=cpu"]
+    printed = torchrun(2, "-m", "opforge", *arguments)
+    assert printed == capsys.readouterr().out
+
+
+def test_bench_of_a_model(best, tmp_path, capsys, monkeypatch):
+    family, path = "qwen3_5_moe_text", tmp_path / "run.json"
+    monkeypatch.setitem(model_bench.SHAPES, "tiny", (family, {**SIZES, **FAMILIES[family]}))
+    monkeypatch.setattr(_cli, "measure_ceilings", lambda *_: Ceilings(50, 1))
+    assert (
+        _cli.main(
+            [
+                "bench",
+                "--model",
+                "tiny",
+                "--row",
+                "*/1/*",
+                "--device",
+                best.type,
+                "--json",
+                str(path),
+            ]
+        )
+        == 0
+    )
+    saved = json.loads(path.read_text())
+    decode, prefill = saved["rates"]
+    assert (decode["name"][:8], prefill["name"][:9]) == ("decode/1", "prefill/1")
+    assert f"{decode['opforge'] / decode['transformers']:.1f}x" in capsys.readouterr().out
+    if best.type == "cuda":
+        assert {share["name"]: share["calls"] for share in saved["step"]}["gated_deltanet"] == 3

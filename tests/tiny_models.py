@@ -1,0 +1,98 @@
+"""Small random models of every family."""
+
+from itertools import product
+from unittest import mock
+
+import torch
+import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from opforge._runner.executor import Executor
+
+SIZES = {
+    "vocab_size": 203,
+    "hidden_size": 64,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "initializer_range": 0.1,
+}
+DENSE = {"intermediate_size": 96}
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+GDN = {
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+FAMILIES = {
+    "llama": {**DENSE, "mlp_bias": True, "attention_bias": True},
+    "qwen3": DENSE,
+    "qwen3_moe": {**DENSE, **EXPERTS, "mlp_only_layers": [1], "norm_topk_prob": False},
+    "mixtral": DENSE,
+    "qwen3_5_text": {**DENSE, **GDN},
+    "qwen3_5_moe_text": {**EXPERTS, **GDN, "shared_expert_intermediate_size": 48},
+}
+
+
+@torch.no_grad()
+def tiny(family, **changes):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **{**SIZES, **FAMILIES[family], **changes})
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+class Operators(TorchDispatchMode):
+    def __enter__(self):
+        self.seen = set()
+        super().__enter__()
+        return self.seen
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.seen.add(func.name())
+        return func(*args, **(kwargs or {}))
+
+
+def prompts_of(*lengths):
+    generator = torch.Generator().manual_seed(1)
+    return [torch.randint(203, (n,), generator=generator).tolist() for n in lengths]
+
+
+def generate_with_logits(llm, prompts, **options):
+    """The results, and for each the logits that its tokens were drawn from."""
+    rows, launch = {}, Executor.launch
+
+    def recording(executor, plan):
+        wait = launch(executor, plan)
+        for (sequence, _, _), logits in zip(plan.draws, executor.logits, strict=False):
+            key = (sequence.prompt_index, sequence.sample_index)
+            rows.setdefault(key, []).append(logits.to("cpu", torch.float32, copy=True))
+        return wait
+
+    with mock.patch.object(Executor, "launch", recording):
+        results = llm.generate(prompts, **{"stop_tokens": (), **options})
+    return results, [torch.stack(rows[key]) for key in sorted(rows)]
+
+
+@torch.no_grad()
+def logits_of(model, prompt, result):
+    """transformers' logits for the same tokens, in one pass."""
+    ids = torch.tensor([prompt + result.token_ids[:-1]], device=model.device)
+    return model(ids).logits[0, len(prompt) - 1 :].float().cpu()
+
+
+def assert_matches(llm, model, prompts, **options):
+    results, logits = generate_with_logits(llm, prompts, **options)
+    samples = options.get("samples", 1)
+    assert [(r.prompt_index, r.sample_index) for r in results] == list(
+        product(range(len(prompts)), range(samples))
+    )
+    for result, ours in zip(results, logits, strict=True):
+        theirs = logits_of(model, prompts[result.prompt_index], result)
+        torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3)
+    return results
