@@ -16,6 +16,7 @@ constexpr int kStripe = kRegisters == 32 ? 12 : 6;  ///< Weight rows of the pane
 constexpr int kDotRows = kRegisters == 32 ? 4 : 2;  ///< Rows of x of the dot micro-kernel.
 constexpr int kPrefetched = 16;  ///< kStripe, rounded up to the words in a cache line.
 constexpr int kDotStripe = 4;
+constexpr int kDotSpacing = kBlock / kDotStripe;
 constexpr int kMostDotRows = kLanes / 2 + 2;
 
 /// Sums of one task: [kBlock weight rows][panels of the tile].
@@ -111,9 +112,11 @@ class Product {
     });
   }
 
+  /// The rows of a stripe lie far apart, so that each stripe goes on where the last one ended. The
+  /// hardware prefetches such streams, but not neighbouring rows that are read by turns.
   void multiply_rows(Sums& sums, const Vec* x, int rows, const T* const* weights, int width) const {
-    for (int j = 0; j < kBlock; j += kDotStripe) {
-      for (int r = 0; r < rows && j % columns_ < width; r += kDotRows) {
+    for (int j = 0; j < least(kDotSpacing, width); ++j) {
+      for (int r = 0; r < rows; r += kDotRows) {
         dispatch_value<1, 2, kDotRows - 1, kDotRows>(least(kDotRows, rows - r), [&](auto count) {
           dot<decltype(count)::value>(sums.row(j), r, x + r, rows, weights + j);
         });
@@ -127,8 +130,9 @@ class Product {
     const auto step = [&](int v, auto read) __attribute__((always_inline)) {
 #pragma GCC unroll 4
       for (int j = 0; j < kDotStripe; ++j) {
-        __builtin_prefetch(weights[j + kDotStripe] + int64_t{v} * W::kValues);
-        const Vec w = read(weights[j]);
+        const T* row = weights[j * kDotSpacing];
+        __builtin_prefetch(row + int64_t{v} * W::kValues + kPrefetchBytes / sizeof(T));
+        const Vec w = read(row);
 #pragma GCC unroll 4
         for (int r = 0; r < kRows; ++r) {
           partial[j][r] = W::multiply_add(partial[j][r], w, x[int64_t{v} * rows + r]);
@@ -143,7 +147,7 @@ class Product {
 #pragma GCC unroll 4
     for (int j = 0; j < kDotStripe; ++j) {
 #pragma GCC unroll 4
-      for (int r = 0; r < kRows; ++r) sums[j][first_row + r] = sum_lanes(partial[j][r]);
+      for (int r = 0; r < kRows; ++r) sums[j * kDotSpacing][first_row + r] = sum_lanes(partial[j][r]);
     }
   }
 
