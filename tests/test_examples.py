@@ -34,3 +34,10 @@ def test_readme(capsys):
     [code] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     exec(code, {})
     assert "gemm_" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_generate(capsys):
+    real_layers.load_checkpoint()
+    printed = printed_by("generate.py", capsys)
+    assert "Paris" in printed and "Rome" in printed

@@ -88,9 +88,9 @@ CASES: dict[str, list[Case]] = {
         Case(2050, 2040, 72),
     ],
     "norm_linear": [
-        Case(4, 72, 256, with_bias=True),
+        Case(6, 72, 256, with_bias=True),
         Case(1, 2300, 2040, weight_offset=1.0),
-        Case(2, 257, 4096, residual=None, eps=0.1),
+        Case(1, 257, 4096, with_bias=True, residual=None, eps=0.1),
         Case(31, 33, 35, with_bias=True),
     ],
     "batched_gemm": [

@@ -26,7 +26,7 @@ def norm_linear(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return `(linear(n), n, s)`, where `n, s` is `residual_rms_norm` of `x` [num_tokens, K].
 
-    For up to four tokens on a GPU this is one launch.
+    For one token on a GPU this is one launch.
     """
     product, normed, total = results("norm_linear", out, 3)
     outputs = (

@@ -111,8 +111,8 @@ class Checkpoint:
         if hasattr(prompt, "tolist"):
             prompt = prompt.tolist()
         items: list[Any] = list(prompt) if isinstance(prompt, list | tuple) else [None]
-        if all(isinstance(item, Integral) and not isinstance(item, bool) for item in items):
-            tokens = [int(item) for item in items]
+        if all(issubclass(kind, Integral) and kind is not bool for kind in set(map(type, items))):
+            tokens = list(map(int, items))
         elif isinstance(prompt, str) or all(isinstance(m, Mapping) and "role" in m for m in items):
             tokens = self._tokenize(prompt, chat, name)
         else:

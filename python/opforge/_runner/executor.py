@@ -1,10 +1,12 @@
 """Runs planned steps on the device. It never waits for one, so the host can plan the next."""
 
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import accumulate, chain
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +16,7 @@ from opforge._ops.cache import block_copy
 from opforge._ops.elementwise import gather_rows
 from opforge._ops.sampling import sample
 from opforge._runner.memory import Capacity
-from opforge._runner.scheduler import Plan
+from opforge._runner.scheduler import Chunk, Plan
 
 
 class Sampling(NamedTuple):
@@ -43,6 +45,13 @@ def graph_size(count: int) -> int:
     return -(-count // step) * step
 
 
+def _cache_slots(chunk: Chunk) -> Iterator[range]:
+    begin, end = chunk.positions.start, chunk.positions.stop
+    for first in range(begin - begin % BLOCK_SIZE, end, BLOCK_SIZE):
+        shift = chunk.sequence.blocks[first // BLOCK_SIZE] * BLOCK_SIZE - first
+        yield range(shift + max(first, begin), shift + min(first + BLOCK_SIZE, end))
+
+
 def _describe(plan: Plan, shape: Shape, first_given: int) -> list[int]:
     """Columns of numbers, end to end, each padded to its length with what the operators ignore."""
     given: list[int] = []
@@ -52,11 +61,7 @@ def _describe(plan: Plan, shape: Shape, first_given: int) -> list[int]:
         sources += range(first, first + len(chunk.tokens)) or [chunk.row]
         given += chunk.tokens
     chunks, draws = plan.chunks, plan.draws
-    slot_mapping = [
-        c.sequence.blocks[p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE
-        for c in chunks
-        for p in c.positions
-    ]
+    slot_mapping = list(chain.from_iterable(run for c in chunks for run in _cache_slots(c)))
     columns = [
         (given, 0),
         (sources, -1),
@@ -115,7 +120,7 @@ class Executor:
         """Start a step, and return what waits for its draws."""
         for sequence in plan.started:
             row = self._block_tables[sequence.slot, : len(sequence.blocks)]
-            row.copy_(self._staged(sequence.blocks, torch.int32), non_blocking=True)
+            row.copy_(self._staged(sequence.blocks, "i"), non_blocking=True)
         count, slots = len(plan.chunks), self.capacity.slots
         tokens = sum(len(chunk.positions) for chunk in plan.chunks)
         is_decode = tokens == count and [d.token for d in plan.draws] == list(range(count))
@@ -130,7 +135,8 @@ class Executor:
         self.graph(shape).replay() if is_graphed else self.run(shape)
         for pools, pairs in ((self._paged, plan.block_copies), (self._states, plan.state_copies)):
             if pools and pairs:
-                block_copy(pools, None, self._staged(pairs).to(self._device, non_blocking=True))
+                mapping = self._staged(list(chain.from_iterable(pairs))).view(-1, 2)
+                block_copy(pools, None, mapping.to(self._device, non_blocking=True))
         return self._fetch(self._buffer[: len(plan.draws)])
 
     def run(self, shape: Shape) -> None:
@@ -184,12 +190,10 @@ class Executor:
     def _capture_stream(self) -> torch.cuda.Stream:
         return torch.cuda.Stream(self._device)
 
-    def _staged(
-        self, values: list[int] | list[tuple[int, int]], dtype: torch.dtype = torch.int64
-    ) -> Tensor:
-        return torch.tensor(
-            values, dtype=dtype, device="cpu", pin_memory=self._device.type == "cuda"
-        )
+    def _staged(self, values: list[int], typecode: str = "q") -> Tensor:
+        """An array converts a long list several times as fast as PyTorch does."""
+        tensor = torch.from_numpy(np.asarray(array(typecode, values)))
+        return tensor.pin_memory() if self._device.type == "cuda" else tensor
 
     def _fetch(self, drawn: Tensor) -> Callable[[], list[int]]:
         on_host = drawn.to("cpu", non_blocking=True, copy=True)

@@ -72,14 +72,25 @@ OPFORGE_DEVICE int warp_sum(int value) {
 #endif
 }
 
+/// The two halves of await_predecessor(), for a kernel that must publish something in between.
+OPFORGE_DEVICE void await_predecessor_only() {
+#if OPFORGE_SM >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+OPFORGE_DEVICE void start_successor() {
+#if OPFORGE_SM >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 /// With dependent launch a kernel starts while its predecessor on the stream still runs. Every
 /// kernel calls this before it touches global memory. It then lets its own successor start, which
 /// therefore finds all but this kernel finished.
 OPFORGE_DEVICE void await_predecessor() {
-#if OPFORGE_SM >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
+  await_predecessor_only();
+  start_successor();
 }
 
 /// Starts bringing a line into the L2. Unlike a load, this is safe before await_predecessor().

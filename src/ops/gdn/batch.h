@@ -37,10 +37,12 @@ struct Batch {
       if (!in_range(index, num_seqs)) return run;
     }
     const int64_t slot = slots.present ? slots(index) : index;
+    const auto* bytes = static_cast<const uint8_t*>(has_state.data);
+    const int64_t flag = has_bools           ? bytes[index * has_state.row_stride]
+                         : has_state.present ? has_state(index)
+                                             : 1;
     run.slot = in_range(slot, num_slots) ? slot : -1;
-    run.has_state =
-        has_bools ? static_cast<const uint8_t*>(has_state.data)[index * has_state.row_stride] != 0
-                  : !has_state.present || has_state(index) != 0;
+    run.has_state = flag != 0;
     return run;
   }
 

@@ -66,7 +66,7 @@ __global__ __launch_bounds__((1 + kTiles) * kWarpgroup,
 
   Cursor<kStages> at;
   if (warpgroup == 0) {
-    if (kTiles > 1) shrink_registers<88>();
+    if (kTiles > 1) shrink_registers<56>();
     const ChunkMover<T, kTiles> mover(p, task);
 #pragma unroll 1
     for (int index = 0; index < count + kStages; ++index, at.advance()) {
@@ -80,7 +80,7 @@ __global__ __launch_bounds__((1 + kTiles) * kWarpgroup,
       }
     }
   } else {
-    if (kTiles > 1) grow_registers<208>();
+    if (kTiles > 1) grow_registers<224>();
     ChunkState<T, WarpgroupMma<T>> state(p, task, warpgroup - 1);
 #pragma unroll 1
     for (int index = 0; index < count; ++index, at.advance()) {

@@ -10,7 +10,6 @@ namespace {
 
 using namespace simt;
 
-constexpr int kHistory = kMaxTaps - 1;
 constexpr int kTile = 8;
 
 /// The filter of N channels.

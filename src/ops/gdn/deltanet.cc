@@ -12,7 +12,9 @@ constexpr Kernel<StepParams> kStepKernel{OPFORGE_SM90(deltanet_step_sm90)};
 bool suits_one_launch(const StepParams& p, const DeviceInfo& device) {
   const DeltaParams& rule = p.rule;
   const Coefficients& taps = p.conv.weight;
-  return device.tier >= kStepKernel.tier && rule.dtype != DType::float32 &&
+  // Where the states alone keep the memory busy, the plain kernel moves them faster.
+  const bool is_small = int64_t{rule.batch.num_seqs} * rule.num_v_heads <= 4 * device.num_units;
+  return device.tier >= kStepKernel.tier && is_small && rule.dtype != DType::float32 &&
          !rule.batch.cu_seqlens.present && rule.key_dim == kStepHeadDim &&
          rule.value_dim == kStepHeadDim && rule.group <= kMostStepGroup &&
          p.conv.taps == kMaxTaps && !taps.is_float && taps.row_stride == kMaxTaps &&

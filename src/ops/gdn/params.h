@@ -6,6 +6,7 @@
 namespace opforge {
 
 inline constexpr int kMaxTaps = 4;
+inline constexpr int kHistory = kMaxTaps - 1;
 
 struct ConvParams {
   DType dtype;

@@ -67,7 +67,9 @@ class Recurrence {
     }
   }
 
+  /// Lanes do not share a prefetch as they do a load, so one in each 32 bytes asks.
   OPFORGE_DEVICE void prefetch(int64_t slot) const {
+    if ((is_transposed() ? row_ : column_) % 8 != 0) return;
     for_each_line(slot, [](int, int, const float* line, int count) {
       if (count > 0) prefetch_line(line);
     });

@@ -1,8 +1,8 @@
 // gated_deltanet for one token per sequence, in one launch. The blocks that share a key head form a
 // cluster: they all read its convolution state before one of them replaces it, and those of a value
 // head add up the squares for its norm.
-#include <cooperative_groups.h>
-
+#include "arch/sm80/mma.cuh"
+#include "arch/sm90/pipeline.cuh"
 #include "ops/gdn/gating.h"
 #include "ops/gdn/recurrence.cuh"
 
@@ -11,49 +11,104 @@ namespace {
 
 using namespace simt;
 
-/// One channel of the convolution.
+/// A coefficient on its way from memory. Widening it at once would wait for it.
 template <class T>
-class Channel {
+struct Pending {
+  uint32_t bits;
+  bool is_float;
+
+  Pending() = default;
+  OPFORGE_DEVICE Pending(const Coefficients& from, int index) : is_float(from.is_float) {
+    bits = is_float ? static_cast<const uint32_t*>(from.data)[index]
+                    : static_cast<const uint16_t*>(from.data)[index];
+  }
+
+  OPFORGE_DEVICE float value() const {
+    return is_float ? __uint_as_float(bits) : widen(T{static_cast<uint16_t>(bits)});
+  }
+};
+
+/// One sum over each run of kCount blocks of a cluster.
+template <int kCount>
+class ClusterSum {
+  using Barrier = cutlass::arch::ClusterTransactionBarrier;
+
  public:
-  OPFORGE_DEVICE Channel(const ConvParams& p, int index) : p_(p), index_(index) {}
-
-  OPFORGE_DEVICE void prefetch(int64_t slot) const {
-    prefetch_line(weights());
-#pragma unroll
-    for (int age = 1; age < kMaxTaps; ++age) prefetch_line(p_.history<T>(slot, age, index_));
+  /// By every thread of the cluster.
+  OPFORGE_DEVICE void init() {
+    if (threadIdx.x == 0) {
+      Barrier::init(&arrived_, 1);
+      Barrier::arrive_and_expect_tx(&arrived_, sizeof(parts_));
+    }
+    cute::cluster_sync();
   }
 
-  OPFORGE_DEVICE void read(const Run& run) {
-    taps_ = load<kMaxTaps>(weights());
-    inputs_[0] = p_.x.row<T>(run.begin)[index_];
-#pragma unroll
-    for (int age = 1; age < kMaxTaps; ++age)
-      inputs_[age] = run.has_state ? *p_.history<T>(run.slot, age, index_) : T{};
+  /// By the first warp.
+  OPFORGE_DEVICE void add(float part) {
+    const uint32_t rank = cute::block_rank_in_cluster();
+    if (threadIdx.x >= kCount) return;
+    cute::store_shared_remote(__float_as_uint(part), sm80::shared_address(&parts_[rank % kCount]),
+                              sm80::shared_address(&arrived_), rank - rank % kCount + threadIdx.x);
   }
 
-  OPFORGE_DEVICE T result() const {
+  OPFORGE_DEVICE float total() {
+    Barrier::wait(&arrived_, 0);
     float sum = 0;
-#pragma unroll
-    for (int tap = 0; tap < kMaxTaps; ++tap)
-      sum += widen(inputs_[kMaxTaps - 1 - tap]) * widen(taps_[tap]);
-    return narrow<T>(activate<Activation::silu, Math>(sum));
-  }
-
-  OPFORGE_DEVICE void save(const Run& run) const {
-#pragma unroll
-    for (int age = 1; age < kMaxTaps; ++age)
-      *p_.history<T>(run.slot, age, index_) = inputs_[age - 1];
+    for (const float part : parts_) sum += part;
+    return sum;
   }
 
  private:
-  OPFORGE_DEVICE const T* weights() const {
-    return static_cast<const T*>(p_.weight.data) + index_ * kMaxTaps;
+  uint64_t arrived_;
+  float parts_[kCount];
+};
+
+/// One channel of the convolution. Its addresses are worked out before the wait.
+template <class T>
+class Channel {
+ public:
+  OPFORGE_DEVICE Channel(const ConvParams& p, const T* row, int index)
+      : p_(p),
+        input_(row + index),
+        weights_(static_cast<const T*>(p.weight.data) + index * kMaxTaps),
+        history_(static_cast<T*>(p.state) + index * p.channel_stride) {}
+
+  OPFORGE_DEVICE void prefetch(int64_t slot) const {
+    prefetch_line(weights_);
+#pragma unroll
+    for (int i = 0; i < kHistory; ++i)
+      prefetch_line(history_ + slot * p_.slot_stride + i * p_.tap_stride);
   }
 
+  OPFORGE_DEVICE void read(int64_t slot) {
+    history_ += slot * p_.slot_stride;
+    taps_ = load<kMaxTaps>(weights_);
+    window_[kHistory] = *input_;
+#pragma unroll
+    for (int i = 0; i < kHistory; ++i) window_[i] = history_[i * p_.tap_stride];
+  }
+
+  OPFORGE_DEVICE T convolve(bool has_state) {
+    float sum = 0;
+#pragma unroll
+    for (int tap = 0; tap < kMaxTaps; ++tap) {
+      if (tap < kHistory && !has_state) window_[tap] = T{};
+      sum += widen(window_[tap]) * widen(taps_[tap]);
+    }
+    return narrow<T>(activate<Activation::silu, Math>(sum));
+  }
+
+  OPFORGE_DEVICE void save() const {
+#pragma unroll
+    for (int i = 0; i < kHistory; ++i) history_[i * p_.tap_stride] = window_[i + 1];
+  }
+
+ private:
   const ConvParams& p_;
-  int index_;
+  const T *input_, *weights_;
+  T* history_;
   Pack<T, kMaxTaps> taps_;
-  T inputs_[kMaxTaps];  ///< By age.
+  T window_[kMaxTaps];
 };
 
 template <class T>
@@ -63,44 +118,57 @@ __global__ __launch_bounds__(kRecurrenceThreads,
   constexpr int kTiles = kStepHeadDim / kRecurrenceColumns;
   static_assert(kStepHeadDim == kRecurrenceThreads);
   __shared__ Pack<T, 4> convolved[3][kStepHeadDim / 4];
-  __shared__ float squares[kTiles];
+  __shared__ ClusterSum<kTiles> squares;
 
   const DeltaParams& rule = p.rule;
   const int index = blockIdx.x / kTiles / rule.num_v_heads,
             head = blockIdx.x / kTiles % rule.num_v_heads;
   const int tile = blockIdx.x % kTiles, thread = threadIdx.x;
   const int k_head = rule.group.divide(head);
-  Channel<T> channels[3] = {{p.conv, k_head * kStepHeadDim + thread},
-                            {p.conv, (rule.num_k_heads + k_head) * kStepHeadDim + thread},
-                            {p.conv, (2 * rule.num_k_heads + head) * kStepHeadDim +
-                                         tile * kRecurrenceColumns + thread % kRecurrenceColumns}};
+  const T* row = p.conv.x.row<T>(index);
+  Channel<T> channels[3] = {{p.conv, row, k_head * kStepHeadDim + thread},
+                            {p.conv, row, (rule.num_k_heads + k_head) * kStepHeadDim + thread},
+                            {p.conv, row,
+                             (2 * rule.num_k_heads + head) * kStepHeadDim +
+                                 tile * kRecurrenceColumns + thread % kRecurrenceColumns}};
   State state(rule, head, tile);
+  const T* a_at = p.gating.a.row<T>(index) + head;
+  const T* b_at = p.gating.b.row<T>(index) + head;
+  const T* z_at = p.z.row<T>(index) + head * kStepHeadDim + state.column();
   if (const int64_t slot = guess_slot(rule, index); slot >= 0) {
     state.prefetch(slot);
+    if (thread % 4 == 0) {
 #pragma unroll
-    for (const auto& channel : channels) channel.prefetch(slot);
-    prefetch_line(p.gating.a_log.data), prefetch_line(p.gating.dt_bias.data);
-    prefetch_line(static_cast<const T*>(p.norm_weight.data) + state.column());
+      for (const auto& channel : channels) channel.prefetch(slot);
+    }
+    if (thread == 0) {
+      prefetch_line(p.gating.a_log.data), prefetch_line(p.gating.dt_bias.data);
+      prefetch_line(static_cast<const char*>(p.norm_weight.data) +
+                    state.column() * (p.norm_weight.is_float ? 4 : 2));
+    }
   }
-  const auto cluster = cooperative_groups::this_cluster();
-  cluster.sync();  // A block's shared memory can be written once it has started.
+  squares.init();
   await_predecessor();
 
   const Run run = rule.batch.run(index);
   if (run.slot < 0) return state.clear_results(run);
 #pragma unroll
-  for (auto& channel : channels) channel.read(run);
-  const T a = p.gating.a.row<T>(index)[head], b = p.gating.b.row<T>(index)[head];
-  const Pack<T, 4> z = load<4>(p.z.row<T>(index) + head * kStepHeadDim + state.column());
+  for (auto& channel : channels) channel.read(run.slot);
+  const T a = *a_at, b = *b_at;
+  const Pack<T, 4> z = load<4>(z_at);
   state.load(run);
-  const float a_log = p.gating.a_log.at<T>(head), dt_bias = p.gating.dt_bias.at<T>(head);
-  const Pack<float, 4> weight = load_floats<4, T>(p.norm_weight, state.column());
+  const Pending<T> a_log(p.gating.a_log, head), dt_bias(p.gating.dt_bias, head);
+  Pending<T> weight[4];
 #pragma unroll
-  for (int i = 0; i < 3; ++i) convolved[i][thread / 4][thread % 4] = channels[i].result();
+  for (int i = 0; i < 4; ++i) weight[i] = {p.norm_weight, state.column() + i};
+#pragma unroll
+  for (int i = 0; i < 3; ++i)
+    convolved[i][thread / 4][thread % 4] = channels[i].convolve(run.has_state);
   typename State::Token token;
-  token.g = log_decay<Math>(a_log, widen(a) + dt_bias);
+  token.g = log_decay<Math>(a_log.value(), widen(a) + dt_bias.value());
   token.beta = sigmoid<Math>(widen(b));
   __syncthreads();
+  cute::cluster_arrive_relaxed();  // The old convolution state has been read.
 #pragma unroll
   for (int patch = 0; patch < 2; ++patch) {
     token.q[patch] = convolved[0][state.row(patch) / 4];
@@ -112,21 +180,20 @@ __global__ __launch_bounds__(kRecurrenceThreads,
 
   if (thread < 32) {
     const float own = out[0] * out[0] + out[1] * out[1] + out[2] * out[2] + out[3] * out[3];
-    const float sum = warp_reduce(state.row(0) == 0 ? own : 0, Plus{});
-    if (thread < kTiles)
-      *cluster.map_shared_rank(&squares[tile], cluster.block_rank() - tile + thread) = sum;
+    squares.add(warp_reduce(state.row(0) == 0 ? own : 0, Plus{}));
   }
-  cluster.sync();
-  const float scale =
-      rsqrtf(((squares[0] + squares[1]) + (squares[2] + squares[3])) / kStepHeadDim + p.eps);
-#pragma unroll
-  for (int i = 0; i < 4; ++i)
-    out[i] = out[i] * scale * weight[i] * activate<Activation::silu, Math>(widen(z[i]));
-  state.write_result(narrow<T>(out), index);
   state.orient();
   state.save(run);
-  if (cluster.block_rank() == 0) channels[0].save(run), channels[1].save(run);
-  if (thread < kRecurrenceColumns) channels[2].save(run);
+  cute::cluster_wait();
+  if (cute::block_rank_in_cluster() == 0) channels[0].save(), channels[1].save();
+  if (thread < kRecurrenceColumns) channels[2].save();
+  if (thread >= 32) return;
+
+  const float scale = rsqrtf(squares.total() / kStepHeadDim + p.eps);
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    out[i] = out[i] * scale * weight[i].value() * activate<Activation::silu, Math>(widen(z[i]));
+  state.write_result(narrow<T>(out), index);
 }
 
 }  // namespace

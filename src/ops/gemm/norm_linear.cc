@@ -14,9 +14,8 @@ constexpr Kernel<NormLinearParams> kKernel{OPFORGE_SM80(norm_linear_sm80)};
 bool suits_one_launch(const NormLinearParams& p, const DeviceInfo& device) {
   // Above half the widest row a block fills a multiprocessor, which is slow over several waves.
   const bool is_one_wave = ceil_div(p.n, 16) <= device.num_units;
-  return device.tier >= kKernel.tier && suits_tensor_cores(p) && p.n > 0 &&
-         p.num_rows <= NormLinearParams::kMostRows &&
-         p.k <= NormLinearParams::kWidest / (is_one_wave ? 1 : 2) &&
+  return device.tier >= kKernel.tier && suits_tensor_cores(p) && p.n > 0 && p.num_rows == 1 &&
+         !p.norm_weight.is_float && p.k <= NormLinearParams::kWidest / (is_one_wave ? 1 : 2) &&
          std::min({p.residual.vector, p.normed.vector, p.sum.vector, p.norm_weight.vector}) >= 8;
 }
 

@@ -1,4 +1,4 @@
-// norm_linear for a few tokens, in one launch. Every block normalises the tokens for itself while
+// norm_linear for one token, in one launch. Every block normalises the token for itself while
 // its weights are on their way. A warp has one slab, and normalises just the columns that it needs.
 #include "arch/sm80/stream.cuh"
 #include "ops/gemm/epilogue.cuh"
@@ -10,74 +10,68 @@ namespace {
 using namespace simt;
 using namespace sm80;
 
+constexpr int kThreads = 32 * kMaxStreamWarps;
 static_assert(NormLinearParams::kWidest == kMaxStreamWarps * kSlabDepth);
 
 struct StreamParams : NormLinearParams {
   int prefetch_bytes;  ///< Of each weight row.
 };
 
-template <class T, int kRows, bool kWhole>
-__global__ __launch_bounds__(32 * kMaxStreamWarps,
+template <class T, bool kWhole>
+__global__ __launch_bounds__(kThreads,
                              1) void norm_linear_kernel(const __grid_constant__ StreamParams p) {
-  // The padding keeps the rows in different banks.
-  __shared__ Pack<T, 8> tokens[kRows][32 * kMaxStreamWarps + 4];
-  __shared__ float partials[kRows][kMaxStreamWarps];
+  __shared__ Pack<T, 8> token[kThreads], residuals[kThreads], norm_weights[kThreads];
+  __shared__ float partials[kMaxStreamWarps];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int column = blockIdx.x * kSlabRows + stream_row();
   const T* low = paired_weights<T>(p, 0, column, 8, false);
   const T* high = paired_weights<T>(p, 0, column, 8, true);
   const bool is_inside = kWhole || 8 * threadIdx.x < p.k;
   const int channel = is_inside ? 8 * threadIdx.x : 0;
+  const T* x = p.x.row<T>(0, 0) + channel;
+  const T* residual_row = p.residual.data ? p.residual.row<T>(0) + channel : x;
+  const T* norm_weight = static_cast<const T*>(p.norm_weight.data) + channel;
   prefetch_rows(low, high, p.prefetch_bytes);
-  prefetch_line(static_cast<const char*>(p.norm_weight.data) +
-                channel * (p.norm_weight.is_float ? 4 : 2));
+  if (p.prefetch_bytes > 0 && lane % 8 == 0) prefetch_line(norm_weight);
   await_predecessor();
 
-  Pack<T, 8> sums[kRows], addends[kRows];
-#pragma unroll
-  for (int r = 0; r < kRows; ++r) {
-    const int row = least(r, p.num_rows - 1);
-    sums[r] = load<8>(p.x.row<T>(0, row) + channel);
-    addends[r] = p.residual.data ? load<8>(p.residual.row<T>(row) + channel) : Pack<T, 8>{};
-  }
-  const Pack<float, 8> weight = load_floats<8, T>(p.norm_weight, channel);
+  // The compiler sinks the slab's loads as far as it can. It cannot take them past a barrier, nor
+  // bring the norm up past one if the token comes through shared memory.
+  copy_async(&token[threadIdx.x], x, true);
+  copy_async(&residuals[threadIdx.x], residual_row, p.residual.data != nullptr);
+  copy_async(&norm_weights[threadIdx.x], norm_weight, true);
   const Slab<T, kWhole> slab(low, high, warp * kSlabDepth, p.k);
-
-#pragma unroll
-  for (int r = 0; r < kRows; ++r) {
-    Pack<float, 8> values = widen(sums[r]);
-    const Pack<float, 8> addend = widen(addends[r]);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) values[i] += addend[i];
-    values = widen(sums[r] = narrow<T>(values));
-    float squares = 0;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) squares += values[i] * values[i];
-    squares = warp_reduce(is_inside ? squares : 0, Plus{});
-    if (lane == 0) partials[r][warp] = squares;
-  }
   __syncthreads();
+  await_all_copies();
+
+  Pack<T, 8> sum = token[threadIdx.x];
+  const Pack<T, 8> residual = residuals[threadIdx.x], factors = norm_weights[threadIdx.x];
+  Pack<float, 8> values = widen(sum);
 #pragma unroll
-  for (int r = 0; r < kRows; ++r) {
-    const float part =
-        lane % kMaxStreamWarps < blockDim.x / 32 ? partials[r][lane % kMaxStreamWarps] : 0;
-    const float scale = rsqrtf(__fdividef(warp_reduce(part, Plus{}, kMaxStreamWarps), p.k) + p.eps);
-    Pack<float, 8> values = widen(sums[r]);
+  for (int i = 0; i < 8; ++i) values[i] += widen(residual[i]);
+  values = widen(sum = narrow<T>(values));
+  float squares = 0;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) values[i] = values[i] * scale * (weight[i] + p.weight_offset);
-    store_floats(tokens[r][threadIdx.x].values, values);
-    if (blockIdx.x > 0 || r >= p.num_rows || !is_inside) continue;
-    store_floats(p.normed.row<T>(r) + channel, values);
-    store(p.sum.row<T>(r) + channel, sums[r]);
+  for (int i = 0; i < 8; ++i) squares += values[i] * values[i];
+  squares = warp_reduce(is_inside ? squares : 0, Plus{});
+  if (lane == 0) partials[warp] = squares;
+  __syncthreads();
+  squares = lane % kMaxStreamWarps < blockDim.x / 32 ? partials[lane % kMaxStreamWarps] : 0;
+  const float scale =
+      rsqrtf(__fdividef(warp_reduce(squares, Plus{}, kMaxStreamWarps), p.k) + p.eps);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) values[i] = values[i] * scale * (widen(factors[i]) + p.weight_offset);
+  store_floats(token[threadIdx.x].values, values);
+  if (blockIdx.x == 0 && is_inside) {
+    store_floats(p.normed.row<T>(0) + channel, values);
+    store(p.sum.row<T>(0) + channel, sum);
   }
   __syncwarp();
 
   float4 products[1] = {};
-  slab.multiply(products[0], tokens[stream_row() % kRows][0].values);
+  slab.multiply(products[0], token[0].values);
   sum_over_warps(products, [&](int, float4 total) {
-    const RowTile all{0, 0, p.num_rows};
-    write_pair(p, output_row<T>(p, all, lane % 4 * 2), column, 8, total.x, total.z);
-    write_pair(p, output_row<T>(p, all, lane % 4 * 2 + 1), column, 8, total.y, total.w);
+    if (lane % 4 == 0) write_pair(p, p.out.row<T>(0, 0), column, 8, total.x, total.z);
   });
 }
 
@@ -87,12 +81,9 @@ void norm_linear_sm80(const NormLinearParams& p, const Launch& launch) {
   const StreamParams params{p, bytes_to_prefetch(p, launch.device)};
   const auto threads = static_cast<unsigned>(32 * ceil_div(p.k, kSlabDepth));
   dispatch_16_bit(p.dtype, [&](auto type) {
-    dispatch_value<1, NormLinearParams::kMostRows>(p.num_rows, [&](auto rows) {
-      using T = type_of<decltype(type)>;
-      launch_grid(p.k % kSlabDepth == 0 ? norm_linear_kernel<T, rows, true>
-                                        : norm_linear_kernel<T, rows, false>,
-                  {ceil_div(p.n, kSlabRows), threads, sizeof(float4) * threads}, launch, params);
-    });
+    using T = type_of<decltype(type)>;
+    launch_grid(p.k % kSlabDepth == 0 ? norm_linear_kernel<T, true> : norm_linear_kernel<T, false>,
+                {ceil_div(p.n, kSlabRows), threads, sizeof(float4) * threads}, launch, params);
   });
 }
 

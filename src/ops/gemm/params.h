@@ -118,7 +118,7 @@ struct ZeroUnreachedParams {
 
 /// A product whose rows are first added to a residual and normalised.
 struct NormLinearParams : GemmParams {
-  static constexpr int kMostRows = 4, kWidest = 4096;
+  static constexpr int kWidest = 4096;
 
   Rows residual, normed, sum;
   Coefficients norm_weight;

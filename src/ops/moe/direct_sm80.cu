@@ -1,10 +1,8 @@
 // fused_moe for a few tokens, in two launches that stream weights. Blocks find their experts in the
 // ids, so there is no sort; the activation ends the first product and the weighted sum the second.
 #include "arch/sm80/stream.cuh"
-#include "core/mass.h"
 #include "ops/gemm/epilogue.cuh"
-#include "ops/moe/params.h"
-#include "ops/moe/scoring.h"
+#include "ops/moe/router.cuh"
 
 namespace opforge {
 namespace {
@@ -17,59 +15,26 @@ OPFORGE_INLINE int choices_per_token(const DirectParams& p) {
   return p.routing.top_k + (p.shared.width > 0);
 }
 
-/// moe_topk for one token, by one warp. A 16-bit logit leaves room in its key for the expert.
+/// The local expert of a choice, from the logits. One block of each token `publishes` all choices,
+/// which the second kernel reads before its wait.
 template <class T>
-class Router {
- public:
-  OPFORGE_DEVICE Router(const DirectParams& p, int token) : p_(p) {
-    const T* row = p.logits.row<T>(token);
-    T logits[kPerLane];
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) logits[i] = row[least(expert(i), p.num_logits - 1)];
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      keys_[i] = expert(i) < p.num_logits ? (key_of(widen(logits[i])) | kIdBits) - expert(i) : 0;
-    }
+OPFORGE_DEVICE int route(const DirectParams& p, int token, int choice, bool publishes) {
+  __shared__ int id;
+  const auto choose = [&](auto router) {
+    const int chosen = router.choose(choice);
+    if (threadIdx.x == 0) id = chosen;
+    if (!publishes) return;
+    router.write();
+    __threadfence();
+  };
+  if (threadIdx.x < 32) {
+    constexpr int kMost = DirectParams::kMostLogits / 32;
+    p.topk.num_experts <= 16 * kMost ? choose(Router<T, kMost / 2>(p.topk, token))
+                                     : choose(Router<T, kMost>(p.topk, token));
   }
-
-  /// The id of the next best expert.
-  OPFORGE_DEVICE int next() {
-    uint32_t gap = ~0u;  // Keys already taken wrap around.
-#pragma unroll
-    for (const uint32_t key : keys_) gap = least(gap, taken_ - 1 - key);
-    taken_ = warp_max(taken_ - 1 - gap < taken_ ? taken_ - 1 - gap : 0);
-    return static_cast<int>(~taken_ & kIdBits);
-  }
-
-  /// Lane c gets the id and the weight of choice c.
-  OPFORGE_DEVICE void choose(int& id, float& weight) {
-    uint32_t own = 0;
-    for (int choice = 0; choice < p_.routing.top_k; ++choice) {
-      if (const int best = next(); choice == threadIdx.x % 32) id = best, own = taken_;
-    }
-    const float origin = Mass{logit_in(shuffle(own, 0))}.origin();
-    const auto share = [&](uint32_t key) {
-      return key == 0 ? 0 : Math::exp(logit_in(key) - origin);
-    };
-    float sum = p_.renormalize ? share(own) : 0;
-#pragma unroll
-    for (int i = 0; i < kPerLane && !p_.renormalize; ++i) sum += share(keys_[i]);
-    weight = share(own) * Mass{0, warp_reduce(sum, Plus{})}.normalizer();
-  }
-
- private:
-  static constexpr int kPerLane = DirectParams::kMostLogits / 32;
-  static constexpr uint32_t kIdBits = DirectParams::kMostLogits - 1;
-
-  static OPFORGE_DEVICE int expert(int i) { return 32 * i + threadIdx.x % 32; }
-  static OPFORGE_DEVICE float logit_in(uint32_t key) {
-    return tame(__uint_as_float(__float_as_uint(score_of(key)) & ~kIdBits));
-  }
-
-  const DirectParams& p_;
-  uint32_t keys_[kPerLane];
-  uint32_t taken_ = ~0u;
-};
+  __syncthreads();
+  return p.routing.local(id);
+}
 
 /// A block makes eight activations of one choice. Choices count fastest, so that tokens with the
 /// same expert read it at about the same time, and all but one find it in the L2.
@@ -83,12 +48,14 @@ __global__ __launch_bounds__(32 * kMaxStreamWarps) void up_kernel(
   const bool is_shared = choice == p.routing.top_k;
   const Experts& experts = is_shared ? p.shared : p.routed;
   const T* x = p.x.row<T>(token);
-  await_predecessor();
-  int expert = is_shared ? 0 : p.routing.expert(token, choice);
-  if (p.logits.data && !is_shared) {
-    Router<T> router(p, token);
-    for (int c = 0; c <= choice; ++c) expert = p.routing.local(router.next());
+  await_predecessor_only();
+  int expert = 0;
+  if (!is_shared) {
+    const bool publishes = choice == p.routing.top_k - 1 && column < 8;
+    expert = p.topk.logits.data ? route<T>(p, token, choice, publishes)
+                                : p.routing.expert(token, choice);
   }
+  start_successor();
   if (expert < 0 || column >= experts.width) return;
 
   const T* gate = static_cast<const T*>(experts.w13) + expert * experts.w13_expert_stride +
@@ -119,17 +86,9 @@ __global__ __launch_bounds__(32 * kMaxStreamWarps) void down_kernel(
   const int lane = threadIdx.x % 32;
   __threadfence();  // In place of the wait, this drops what the L1 holds from earlier kernels.
   // Lane c holds the expert and the weight of choice c.
-  int lane_expert = 0;
-  float lane_weight = p.weights.of_shared<T>(token);
-  if (p.logits.data) {
-    int id = 0;
-    float weight = 0;
-    Router<T>(p, token).choose(id, weight);
-    if (lane < top_k) lane_expert = p.routing.local(id), lane_weight = weight;
-  } else if (lane < top_k) {
-    lane_expert = p.routing.expert(token, lane);
-    lane_weight = p.weights.of_slot<T>(token, lane);
-  }
+  const int lane_expert = lane < top_k ? p.routing.expert(token, lane) : 0;
+  const float lane_weight =
+      lane < top_k ? p.weights.of_slot<T>(token, lane) : p.weights.of_shared<T>(token);
   const int slabs_per_choice = ceil_div(p.routed.width, kSlabDepth);
   const int slabs = top_k * slabs_per_choice + ceil_div(p.shared.width, kSlabDepth);
   const T* activations = static_cast<const T*>(p.activations) + token * p.activations_per_token();

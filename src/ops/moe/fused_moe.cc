@@ -174,11 +174,9 @@ std::optional<DirectParams> plan_direct(const Layer& layer, int64_t all_experts,
   return aligned ? std::optional(p) : std::nullopt;
 }
 
-void run_direct(const Call& call, DirectParams p) {
-  call.run([&](Arena& arena) {
-    p.activations = arena.take<uint16_t>(p.num_tokens * p.activations_per_token());
-    return [&](const Launch& launch) { launch_kernel(kDirectKernel, p, launch); };
-  });
+auto direct_work(DirectParams p, Arena& arena) {
+  p.activations = arena.take<uint16_t>(p.num_tokens * p.activations_per_token());
+  return [p](const Launch& launch) { launch_kernel(kDirectKernel, p, launch); };
 }
 
 void require_width(const Call& call, const char* name, const Tensor& w13) {
@@ -228,7 +226,8 @@ void fused_moe(const Context& ctx, const Tensor& out, const Tensor& x, const Ten
 
   const Layer layer{out, x, w13, w2, topk_weights, topk_ids, options};
   const std::optional<DirectParams> direct = plan_direct(layer, w13.size(0), call.device());
-  direct ? run_direct(call, *direct) : run_sorted(call, layer);
+  if (!direct) return run_sorted(call, layer);
+  call.run([&](Arena& arena) { return direct_work(*direct, arena); });
 }
 
 void routed_moe(const Context& ctx, const Tensor& out, const Tensor& x, const Tensor& w13,
@@ -240,23 +239,45 @@ void routed_moe(const Context& ctx, const Tensor& out, const Tensor& x, const Te
   call.require(top_k >= 1 && top_k <= logits.size(1), "top_k must be from 1 to ", logits.size(1),
                ", got ", top_k);
 
-  const Tensor unrouted = Tensor::contiguous(nullptr, DType::int32, {x.size(0), top_k});
-  std::optional<DirectParams> direct =
-      plan_direct({out, x, w13, w2, unrouted, unrouted, options}, logits.size(1), call.device());
-  if (direct && logits.size(1) <= DirectParams::kMostLogits) {
-    direct->routing.ids = {};
-    direct->logits = Rows(logits);
-    direct->num_logits = static_cast<int>(logits.size(1));
-    direct->renormalize = renormalize;
-    return run_direct(call, *direct);
+  const auto take_layer = [&](Arena& arena) {
+    const std::vector<int64_t> shape{x.size(0), top_k};
+    return Layer{out,
+                 x,
+                 w13,
+                 w2,
+                 arena.take_tensor(DType::float32, shape),
+                 arena.take_tensor(DType::int32, shape),
+                 options};
+  };
+  const auto plan = [&](const Layer& layer) {
+    return plan_direct(layer, logits.size(1), call.device());
+  };
+  if (Arena counter; logits.size(1) <= DirectParams::kMostLogits && plan(take_layer(counter))) {
+    return call.run([&](Arena& arena) {
+      const Layer layer = take_layer(arena);
+      DirectParams p = plan(layer).value();
+      p.topk = {x.dtype,
+                x.size(0),
+                static_cast<int>(logits.size(1)),
+                static_cast<int>(top_k),
+                1,
+                1,
+                false,
+                renormalize,
+                1,
+                Rows(layer.topk_weights),
+                Rows(layer.topk_ids),
+                Rows(logits),
+                {}};
+      return direct_work(p, arena);
+    });
   }
   call.compose([&](const Context& inner, Arena& arena) {
-    const Tensor weights = arena.take_tensor(DType::float32, shape_of(unrouted));
-    const Tensor ids = arena.take_tensor(DType::int32, shape_of(unrouted));
+    const Layer layer = take_layer(arena);
     TopkOptions scoring;
     scoring.renormalize = renormalize;
-    moe_topk(inner, weights, ids, logits, top_k, scoring);
-    fused_moe(inner, out, x, w13, w2, weights, ids, options);
+    moe_topk(inner, layer.topk_weights, layer.topk_ids, logits, top_k, scoring);
+    fused_moe(inner, out, x, w13, w2, layer.topk_weights, layer.topk_ids, options);
   });
 }
 

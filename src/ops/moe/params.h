@@ -100,11 +100,9 @@ struct DirectParams {
   Experts routed, shared;
   void* activations;  ///< Per token: top_k rows of routed.width, then one of shared.width.
 
-  // With logits, the kernels make the choices themselves, and there are no ids or routed weights.
+  /// With its logits given, the first kernel makes the choices, and writes the ids and weights.
+  TopkParams topk{};
   static constexpr int kMostLogits = 512;
-  Rows logits{};
-  int num_logits = 0;
-  bool renormalize = true;
 
   OPFORGE_INLINE int64_t activations_per_token() const {
     return int64_t{routing.top_k} * routed.width + shared.width;
