@@ -13,6 +13,7 @@ import opforge
 from opforge._checks.cases import CASES, CHANGED, IN_PLACE, Case, expect, run, tensors_in
 from opforge._checks.compare import bits, compare
 from opforge._checks.samples import Samples
+from opforge._ops.weights import map_tensors
 
 every_op = pytest.mark.parametrize("op", CASES)
 
@@ -31,6 +32,8 @@ def mapped(value, f):
     """`value` with f applied to each tensor in it."""
     if isinstance(value, torch.Tensor):
         return f(value)
+    if isinstance(value, opforge.Fp8Weight | opforge.Int4Weight):
+        return map_tensors(value, f)
     if isinstance(value, dict):
         return {name: mapped(item, f) for name, item in value.items()}
     if isinstance(value, opforge.SharedExpert):

@@ -13,6 +13,7 @@ from opforge._bench.peers import peers_of
 from opforge._bench.rows import rows_for
 from opforge._bench.timing import Ceilings
 from opforge._checks.cases import CASES, Case, expect, tensors_in
+from opforge._checks.compare import compare
 
 
 @pytest.fixture
@@ -105,6 +106,9 @@ def test_peers_do_the_same_work(op):
     for peer in peers_of(op, torch.device("cpu")).values():
         outputs = tensors_in(peer(**cloned(arguments))())
         for actual, expected in zip(outputs, expect(op, arguments), strict=True):
+            if actual.dtype == torch.float8_e4m3fn:
+                compare(actual, expected)
+                continue
             torch.testing.assert_close(
                 actual.double(), expected.value.double(), rtol=1e-4, atol=1e-4
             )

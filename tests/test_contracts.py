@@ -76,7 +76,8 @@ def test_both_index_types_work(op, device, index_dtype):
     for case in CASES[op]:
         arguments = sample(op, device, case)
         converted = mapped(
-            cloned(arguments), lambda t: t if t.is_floating_point() else t.to(index_dtype)
+            cloned(arguments),
+            lambda t: t if t.is_floating_point() or t.dtype == torch.uint8 else t.to(index_dtype),
         )
         assert_same_bits(run(op, converted), run(op, arguments))
 

@@ -42,8 +42,9 @@ def test_the_cases_reach_every_product_kernel_of_a_tier(gpu):
 def test_one_wrong_element_is_noticed(op):
     arguments = sample(op, torch.device("cpu"), dtype=torch.float16)
     for expected, actual in zip(expect(op, arguments), run(op, arguments), strict=True):
-        worst = actual.nan_to_num(neginf=0).abs().argmax()
-        actual.view(-1)[worst] += actual.view(-1)[worst] * 0.03 if actual.is_floating_point() else 1
+        worst = actual.double().nan_to_num(neginf=0).abs().argmax()
+        value, share = actual.view(-1)[worst].item(), 0.1 if actual.itemsize == 1 else 0.03
+        actual.view(-1)[worst] = value * (1 - share) if actual.is_floating_point() else value + 1
         with pytest.raises(Mismatch, match=r"^1 of"):
             compare(actual, expected)
 

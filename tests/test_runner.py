@@ -10,17 +10,19 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-import opforge
 import rank_worker
 import real_layers
 from helpers import torchrun
 from opforge._runner import memory
+from quantised_models import WIDE, quantised_checkpoint
 from tiny_models import (
     FAMILIES,
     SIZES,
     Operators,
     assert_matches,
+    edit,
     generate_with_logits,
+    load,
     logits_of,
     prompts_of,
     tiny,
@@ -29,18 +31,10 @@ from tiny_models import (
 HYBRID = "qwen3_5_moe_text"
 
 
-def load(folder, device="cpu", **options):
-    return opforge.LLM(folder, device=device, progress=False, **options)
-
-
 def saved(folder, family, **changes):
     model = tiny(family, **changes)
     model.save_pretrained(folder)
     return model
-
-
-def edit(path, **changes):
-    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -296,10 +290,13 @@ def change_config(**changes):
         (change_config(num_hidden_layers=5), "lack layers.4.input_layernorm.weight"),
         (
             change_config(intermediate_size=64),
-            r"gate_proj.weight in .* \[64, 64\], got F32 \[96, 64\]",
+            r"gate_proj.weight in .* \[64, 64\] .* got F32 \[96, 64\]",
         ),
         (change_config(vocab_size=2**40), r"too little memory: the model needs \S+ GB on cpu"),
-        (change_config(quantization_config={"quant_method": "bitsandbytes"}), "is quantised"),
+        (
+            change_config(quantization_config={"quant_method": "bitsandbytes"}),
+            "method must be one of fp8, gptq, awq",
+        ),
     ],
 )
 def test_bad_checkpoints_are_refused_in_one_line(damage, message, tmp_path):
@@ -369,6 +366,9 @@ def test_several_ranks_match_one(count, best, tmp_path):
     }
     for family, changes in cases.items():
         saved(tmp_path / family, family, **changes)
+    cases["fp8"] = cases["awq"] = {}
+    for method in ("fp8", "awq"):
+        quantised_checkpoint(tmp_path / method, method, **{**WIDE, "num_attention_heads": 8})
     script = Path(__file__).with_name("rank_worker.py")
     torchrun(count, script, tmp_path, str(best))
     for family in cases:

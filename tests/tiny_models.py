@@ -1,5 +1,6 @@
 """Small random models of every family."""
 
+import json
 from itertools import product
 from unittest import mock
 
@@ -7,6 +8,7 @@ import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import opforge
 from opforge._runner.executor import Executor
 
 SIZES = {
@@ -96,3 +98,11 @@ def assert_matches(llm, model, prompts, **options):
         theirs = logits_of(model, prompts[result.prompt_index], result)
         torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3)
     return results
+
+
+def load(folder, device="cpu", **options):
+    return opforge.LLM(folder, device=device, progress=False, **options)
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))

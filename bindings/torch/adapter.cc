@@ -73,6 +73,7 @@ void Site::refuse(const std::string& complaint) const {
   std::string_view rest = schema;
   for (size_t i = 0; i < index; ++i) rest.remove_prefix(rest.find(',') + 1);
   rest = rest.substr(0, std::min(rest.find(','), rest.rfind(") ->")));
+  rest = rest.substr(0, rest.find('='));
   throw InvalidArgument(name_in(schema) + ": " + std::string(rest.substr(rest.rfind(' ') + 1)) +
                         " must " + complaint);
 }

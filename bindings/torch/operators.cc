@@ -14,32 +14,51 @@ void flat_moe_topk(const Context& ctx, const Tensor& topk_weights, const Tensor&
            {scoring, renormalize, bias, num_groups, top_groups, scale});
 }
 
-std::optional<SharedExpert> shared_expert(const char* op, const OptionalTensor& w13,
-                                          const OptionalTensor& w2,
-                                          const OptionalTensor& token_weights, bool has_logits) {
-  if (w13 && w2) return SharedExpert{*w13, *w2, token_weights, has_logits};
-  if (!w13 && !w2 && !token_weights) return {};
-  throw InvalidArgument(std::string(op) +
-                        ": a shared expert must have both w13 and w2, got a part of one");
-}
+/// For kProduct, whose weights lie between `Before` and `After`. What makes them quantised comes
+/// last.
+template <auto kProduct, class Before, class After>
+struct FlatProduct;
 
-void flat_fused_moe(const Context& ctx, const Tensor& out, const Tensor& x, const Tensor& w13,
-                    const Tensor& w2, const Tensor& topk_weights, const Tensor& topk_ids,
-                    Activation activation, int64_t expert_offset, const OptionalTensor& shared_w13,
-                    const OptionalTensor& shared_w2, const OptionalTensor& shared_token_weights) {
-  fused_moe(ctx, out, x, w13, w2, topk_weights, topk_ids,
-            {activation, expert_offset,
-             shared_expert("fused_moe", shared_w13, shared_w2, shared_token_weights, false)});
-}
+template <auto kProduct, class... Before, class... After>
+struct FlatProduct<kProduct, void(Before...), void(After...)> {
+  static void call(const Context& ctx, const Before&... before, const Tensor& weight,
+                   const After&... after, const OptionalTensor& scale, bool quantize_activations) {
+    kProduct(ctx, before..., {weight, scale, quantize_activations}, after...);
+  }
+};
 
-void flat_routed_moe(const Context& ctx, const Tensor& out, const Tensor& x, const Tensor& w13,
-                     const Tensor& w2, const Tensor& logits, int64_t top_k, bool renormalize,
-                     Activation activation, int64_t expert_offset, const OptionalTensor& shared_w13,
-                     const OptionalTensor& shared_w2, const OptionalTensor& shared_token_weights) {
-  routed_moe(ctx, out, x, w13, w2, logits, top_k, renormalize,
-             {activation, expert_offset,
-              shared_expert("routed_moe", shared_w13, shared_w2, shared_token_weights, true)});
-}
+/// `Routing` are the parameters of kLayer between the weights and the options.
+template <auto kLayer, bool kHasLogits, class... Routing>
+struct FlatMoe {
+  static void call(const Context& ctx, const Tensor& out, const Tensor& x, const Tensor& w13,
+                   const Tensor& w2, const Routing&... routing, Activation activation,
+                   int64_t expert_offset, const OptionalTensor& shared_w13,
+                   const OptionalTensor& shared_w2, const OptionalTensor& shared_token_weights,
+                   const OptionalTensor& w13_scale, const OptionalTensor& w2_scale,
+                   const OptionalTensor& shared_w13_scale, const OptionalTensor& shared_w2_scale,
+                   int64_t quantize_activations) {
+    const auto weight = [&](const Tensor& data, const OptionalTensor& scale, int bit) {
+      return Weight(data, scale, (quantize_activations >> bit & 1) != 0);
+    };
+    MoeOptions options{activation, expert_offset, {}};
+    if (shared_w13 && shared_w2) {
+      options.shared = {weight(*shared_w13, shared_w13_scale, 2),
+                        weight(*shared_w2, shared_w2_scale, 3), shared_token_weights, kHasLogits};
+    } else if (shared_w13 || shared_w2 || shared_token_weights) {
+      throw InvalidArgument(std::string(kHasLogits ? "routed_moe" : "fused_moe") +
+                            ": a shared expert must have both w13 and w2, got a part of one");
+    }
+    kLayer(ctx, out, x, weight(w13, w13_scale, 0), weight(w2, w2_scale, 1), routing..., options);
+  }
+};
+
+#define OPFORGE_WEIGHT_OPTIONS "Tensor? scale=None, bool quantize_activations=False"
+
+// quantize_activations has a bit for each of the four weights, in the order of their scales.
+#define OPFORGE_MOE_OPTIONS                                                            \
+  "str activation, int expert_offset, Tensor? shared_w13, Tensor? shared_w2, Tensor? " \
+  "shared_token_weights, Tensor? w13_scale=None, Tensor? w2_scale=None, Tensor? "      \
+  "shared_w13_scale=None, Tensor? shared_w2_scale=None, int quantize_activations=0"
 
 void flat_gated_deltanet(const Context& ctx, const Tensor& out, const Tensor& qkv, const Tensor& z,
                          const Tensor& a, const Tensor& b, const Tensor& conv_weight,
@@ -136,17 +155,18 @@ struct FlatAttention {
   bind<flat_qk_norm_rope_cache>("qk_norm_rope_cache(Tensor(a!) out, Tensor query, Tensor key, Tensor value, Tensor positions, Tensor cos_sin_cache, Tensor(b!) key_cache, Tensor(c!) value_cache, Tensor slot_mapping, Tensor? q_weight, Tensor? k_weight, float eps, float weight_offset, bool is_neox, Tensor? position_axes, Tensor? k_scale, Tensor? v_scale) -> ()");
   bind<block_copy>("block_copy(Tensor(a!)[] key_caches, Tensor(b!)[] value_caches, Tensor block_mapping) -> ()");
 
-  bind<linear>("linear(Tensor(a!) out, Tensor x, Tensor weight, Tensor? bias) -> ()");
-  bind<norm_linear>("norm_linear(Tensor(a!) out, Tensor(b!) normed, Tensor(c!) sum, Tensor x, Tensor? residual, Tensor norm_weight, Tensor weight, Tensor? bias, float eps, float weight_offset) -> ()");
+  bind<quantize_fp8>("quantize_fp8(Tensor(a!) out, Tensor(b!) scale, Tensor x) -> ()");
+  bind<FlatProduct<linear, void(Tensor, Tensor), void(OptionalTensor)>::call>("linear(Tensor(a!) out, Tensor x, Tensor weight, Tensor? bias, " OPFORGE_WEIGHT_OPTIONS ") -> ()");
+  bind<FlatProduct<norm_linear, void(Tensor, Tensor, Tensor, Tensor, OptionalTensor, Tensor), void(OptionalTensor, float, float)>::call>("norm_linear(Tensor(a!) out, Tensor(b!) normed, Tensor(c!) sum, Tensor x, Tensor? residual, Tensor norm_weight, Tensor weight, Tensor? bias, float eps, float weight_offset, " OPFORGE_WEIGHT_OPTIONS ") -> ()");
   bind<batched_gemm>("batched_gemm(Tensor(a!) out, Tensor a, Tensor b) -> ()");
-  bind<group_gemm>("group_gemm(Tensor(a!) out, Tensor x, Tensor weight, Tensor tokens_per_expert, Tensor? dst_to_src) -> ()");
+  bind<FlatProduct<group_gemm, void(Tensor, Tensor), void(Tensor, OptionalTensor)>::call>("group_gemm(Tensor(a!) out, Tensor x, Tensor weight, Tensor tokens_per_expert, Tensor? dst_to_src, " OPFORGE_WEIGHT_OPTIONS ") -> ()");
 
   bind<flat_moe_topk>("moe_topk(Tensor(a!) topk_weights, Tensor(b!) topk_ids, Tensor logits, int top_k, str scoring, bool renormalize, Tensor? bias, int num_groups, int? top_groups, float scale) -> ()");
   bind<moe_compute_index>("moe_compute_index(Tensor(a!) src_to_dst, Tensor(b!) dst_to_src, Tensor(c!) tokens_per_expert, Tensor topk_ids, int num_experts) -> ()");
   bind<moe_expand>("moe_expand(Tensor(a!) out, Tensor x, Tensor dst_to_src, int top_k) -> ()");
   bind<moe_combine>("moe_combine(Tensor(a!) out, Tensor y, Tensor topk_weights) -> ()");
-  bind<flat_fused_moe>("fused_moe(Tensor(a!) out, Tensor x, Tensor w13, Tensor w2, Tensor topk_weights, Tensor topk_ids, str activation, int expert_offset, Tensor? shared_w13, Tensor? shared_w2, Tensor? shared_token_weights) -> ()");
-  bind<flat_routed_moe>("routed_moe(Tensor(a!) out, Tensor x, Tensor w13, Tensor w2, Tensor logits, int top_k, bool renormalize, str activation, int expert_offset, Tensor? shared_w13, Tensor? shared_w2, Tensor? shared_token_weights) -> ()");
+  bind<FlatMoe<fused_moe, false, Tensor, Tensor>::call>("fused_moe(Tensor(a!) out, Tensor x, Tensor w13, Tensor w2, Tensor topk_weights, Tensor topk_ids, " OPFORGE_MOE_OPTIONS ") -> ()");
+  bind<FlatMoe<routed_moe, true, Tensor, int64_t, bool>::call>("routed_moe(Tensor(a!) out, Tensor x, Tensor w13, Tensor w2, Tensor logits, int top_k, bool renormalize, " OPFORGE_MOE_OPTIONS ") -> ()");
 
   bind<FlatAttention<paged_attention, Tensor, Tensor, OptionalTensor>::call>("paged_attention(Tensor(a!) out, Tensor(b!)? lse, Tensor q, Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor seq_lens, Tensor? cu_seqlens_q, " OPFORGE_ATTENTION_OPTIONS ") -> ()");
   bind<FlatAttention<varlen_attention, Tensor, Tensor>::call>("varlen_attention(Tensor(a!) out, Tensor(b!)? lse, Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, " OPFORGE_ATTENTION_OPTIONS ") -> ()");

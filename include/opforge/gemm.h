@@ -1,19 +1,19 @@
 // Matrix products. Sums accumulate in float32, and float32 inputs never use TF32.
 #pragma once
 
-#include "opforge/context.h"
+#include "opforge/weight.h"
 
 namespace opforge {
 
 /// out [..., N] = x [..., K] * weight [N, K]^T + bias [N].
 OPFORGE_API void linear(const Context& ctx, const Tensor& out, const Tensor& x,
-                        const Tensor& weight, const OptionalTensor& bias = {});
+                        const Weight& weight, const OptionalTensor& bias = {});
 
 /// residual_rms_norm and then linear, for x [num_tokens, K]: `sum` is x + residual, `normed` its
 /// norm, and `out` the product of that. For one token on a GPU this is one launch.
 OPFORGE_API void norm_linear(const Context& ctx, const Tensor& out, const Tensor& normed,
                              const Tensor& sum, const Tensor& x, const OptionalTensor& residual,
-                             const Tensor& norm_weight, const Tensor& weight,
+                             const Tensor& norm_weight, const Weight& weight,
                              const OptionalTensor& bias = {}, float eps = 1e-6f,
                              float weight_offset = 0);
 
@@ -25,7 +25,7 @@ OPFORGE_API void batched_gemm(const Context& ctx, const Tensor& out, const Tenso
 /// weight [E, N, K][e]^T. Result row p lands in out[p], or in out[dst_to_src[p]]. Rows that nothing
 /// lands in are zero.
 OPFORGE_API void group_gemm(const Context& ctx, const Tensor& out, const Tensor& x,
-                            const Tensor& weight, const Tensor& tokens_per_expert,
+                            const Weight& weight, const Tensor& tokens_per_expert,
                             const OptionalTensor& dst_to_src = {});
 
 }  // namespace opforge

@@ -1,8 +1,8 @@
 // Mixture of experts. A *slot* is one (token, choice) pair, numbered token * top_k + choice.
 #pragma once
 
-#include "opforge/context.h"
 #include "opforge/elementwise.h"
+#include "opforge/weight.h"
 
 namespace opforge {
 
@@ -40,8 +40,8 @@ OPFORGE_API void moe_combine(const Context& ctx, const Tensor& out, const Tensor
 
 /// An expert that every token takes.
 struct SharedExpert {
-  Tensor w13;                    ///< [2 * width, H], gate rows first.
-  Tensor w2;                     ///< [H, width].
+  Weight w13;                    ///< [2 * width, H], gate rows first.
+  Weight w2;                     ///< [H, width].
   OptionalTensor token_weights;  ///< [T] or [T, 1]; 1 by default.
   bool has_logits = false;       ///< The weights are the sigmoids of `token_weights`.
 };
@@ -55,13 +55,13 @@ struct MoeOptions {
 /// The whole expert layer for x [T, H], w13 [E, 2I, H] (gate rows first) and w2 [E, H, I]. Each
 /// expert's activation and output may be rounded to the dtype of x.
 OPFORGE_API void fused_moe(const Context& ctx, const Tensor& out, const Tensor& x,
-                           const Tensor& w13, const Tensor& w2, const Tensor& topk_weights,
+                           const Weight& w13, const Weight& w2, const Tensor& topk_weights,
                            const Tensor& topk_ids, const MoeOptions& options = {});
 
 /// moe_topk with softmax scoring, and then fused_moe. `logits` [T, all experts] has the dtype of x.
 /// For a few tokens on a GPU the choice costs no launch.
 OPFORGE_API void routed_moe(const Context& ctx, const Tensor& out, const Tensor& x,
-                            const Tensor& w13, const Tensor& w2, const Tensor& logits,
+                            const Weight& w13, const Weight& w2, const Tensor& logits,
                             int64_t top_k, bool renormalize = true, const MoeOptions& options = {});
 
 }  // namespace opforge

@@ -12,3 +12,4 @@
 #include "opforge/rope.h"
 #include "opforge/runtime.h"
 #include "opforge/sampling.h"
+#include "opforge/weight.h"

@@ -28,6 +28,7 @@ from opforge._ops.moe import (
 from opforge._ops.norm import fused_add_rms_norm, gated_rms_norm, residual_rms_norm, rms_norm
 from opforge._ops.reduce import reduce_max, reduce_sum, softmax
 from opforge._ops.sampling import sample
+from opforge._ops.weights import Fp8Weight, Int4Weight, quantize_fp8
 from opforge._runner.llm import LLM, Generation
 from opforge._runtime import build_info as _build_info
 from opforge._runtime import last_kernels, override
@@ -36,7 +37,9 @@ __version__ = _build_info().version
 
 __all__ = [
     "LLM",
+    "Fp8Weight",
     "Generation",
+    "Int4Weight",
     "PatchReport",
     "SharedExpert",
     "act_and_mul",
@@ -66,6 +69,7 @@ __all__ = [
     "paged_attention",
     "patch",
     "qk_norm_rope_cache",
+    "quantize_fp8",
     "reduce_max",
     "reduce_sum",
     "relu",

@@ -101,7 +101,9 @@ def _bench_model(args: argparse.Namespace, device: torch.device) -> int:
         raise ValueError("--model takes neither --op nor --compile")
     works, dtype = _matching(works_for(device), args.row), _runtime.DTYPES[args.dtype]
     ceilings = measure_ceilings(device, dtype)
-    rates, shares = measure_model(args.model, works, device, dtype, not args.no_transformers)
+    rates, shares = measure_model(
+        args.model, works, device, dtype, not args.no_transformers, args.quantize
+    )
     for table in report.model_tables(
         rates, shares, ceilings, f"{args.model} on {report.title(device, args.dtype)}"
     ):
@@ -109,6 +111,7 @@ def _bench_model(args: argparse.Namespace, device: torch.device) -> int:
     if args.json:
         results = {
             "model": args.model,
+            "quantize": args.quantize,
             "rates": [rate._asdict() for rate in rates],
             "step": [share._asdict() for share in shares],
         }
@@ -124,6 +127,8 @@ def _bench(args: argparse.Namespace) -> int:
     if args.model:
         return _bench_model(args, device)
 
+    if args.quantize or args.no_transformers:
+        raise ValueError("--quantize and --no-transformers need --model")
     rows = _matching([row for row in rows_for(device) if args.op in ("all", row.op)], args.row)
     ceilings = measure_ceilings(device, dtype)
     results = [
@@ -163,6 +168,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     bench.add_argument(
         "--model", choices=SHAPES, help="time this shape with random weights instead"
     )
+    bench.add_argument("--quantize", choices=["fp8"], help="with --model: opforge's weights")
     bench.add_argument("--no-transformers", action="store_true", help="with --model: no peer")
     bench.add_argument("--json", type=Path, metavar="FILE", help="save the results")
     runner = commands.add_parser("generate", help="continue prompts with a checkpoint")

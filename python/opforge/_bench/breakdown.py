@@ -33,7 +33,7 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace == "opforge":
             names = (argument.name for argument in func._schema.arguments)
-            self.calls.append((func, dict(zip(names, args, strict=True))))
+            self.calls.append((func, dict(zip(names, args, strict=False))))
         return func(*args, **(kwargs or {}))
 
 
@@ -52,7 +52,7 @@ def _bytes_moved(op: str, a: dict[str, Any]) -> float:
         used = {"x": len(a["out"]) / len(a["x"])}
     elif op == "routed_moe":
         share = len(a["logits"].topk(a["top_k"]).indices.unique()) / len(a["w13"])
-        used = {"w13": share, "w2": share}
+        used = dict.fromkeys(("w13", "w2", "w13_scale", "w2_scale"), share)
     elif op == "paged_attention":
         share = int(a["seq_lens"].sum()) / a["key_cache"].shape[:2].numel()
         used = {"key_cache": share, "value_cache": share}

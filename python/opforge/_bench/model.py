@@ -140,14 +140,25 @@ def _release(device: torch.device) -> None:
 
 
 def measure_model(
-    name: str, works: list[Work], device: torch.device, dtype: torch.dtype, with_peer: bool
+    name: str,
+    works: list[Work],
+    device: torch.device,
+    dtype: torch.dtype,
+    with_peer: bool,
+    quantize: str | None,
 ) -> tuple[list[Rate], list[Share]]:
     """With a GPU's breakdown of one step of the first work, if that is decode."""
     import transformers
 
     model_type, shape = SHAPES[name]
     config = transformers.AutoConfig.for_model(model_type, max_position_embeddings=32768, **shape)
-    llm = LLM(Checkpoint(Architecture(config)), device=device, dtype=dtype, distributed=False)
+    llm = LLM(
+        Checkpoint(Architecture(config)),
+        device=device,
+        dtype=dtype,
+        quantize=quantize,
+        distributed=False,
+    )
     ours = [
         _time_ours(llm, _prompts(config, work), work.phase)
         for work in progress(works, lambda w: w.name)

@@ -125,6 +125,12 @@ def _sample(logits: Tensor, seeds: Tensor, top_p: float, top_k: int = 0) -> Tens
     return tokens.gather(-1, drawn)[:, 0]
 
 
+def _quantize_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    blocks = x.float().unflatten(-1, (-1, 128))
+    scale = blocks.abs().amax(-1, True) / 448
+    return (blocks / scale).to(torch.float8_e4m3fn).flatten(-2), scale[..., 0]
+
+
 _EAGER: dict[str, Callable[..., Any]] = {
     "copy": lambda x: x.clone(),
     "gather_rows": lambda x, indices: F.embedding(indices, x),
@@ -147,6 +153,7 @@ _EAGER: dict[str, Callable[..., Any]] = {
     "qk_norm_rope_cache": _qk_norm_rope_cache,
     "block_copy": _block_copy,
     "linear": lambda x, weight, bias: F.linear(x, weight, bias),
+    "quantize_fp8": _quantize_fp8,
     "norm_linear": _norm_linear,
     "batched_gemm": lambda a, b: torch.bmm(a, b),
     "moe_topk": _moe_topk,

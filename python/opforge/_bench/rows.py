@@ -1,5 +1,6 @@
 """The rows of the table, and the work that each must do at the least."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -31,8 +32,16 @@ def _row(op: str, *sizes: int, **options: object) -> Row:
     return Row("/".join([op, *map(str, sizes), *flags]), op, Case(*sizes, **options))
 
 
-def _moe(model: str, *token_counts: int) -> list[Row]:
-    return [Row(f"moe/{model}/{n}", "fused_moe", Case(n, *_MODELS[model])) for n in token_counts]
+def _moe(model: str, *token_counts: int, kind: str | None = None) -> list[Row]:
+    name = f"moe/{model}" if kind is None else f"moe/{model}-{kind.removesuffix('a')}"
+    return [
+        Row(f"{name}/{n}", "fused_moe", Case(n, *_MODELS[model], kind=kind)) for n in token_counts
+    ]
+
+
+def _quantised_linear(kind: str, *sizes: int) -> Row:
+    name = "/".join([f"linear-{kind.removesuffix('a')}", *map(str, sizes)])
+    return Row(name, "linear", Case(*sizes, kind=kind))
 
 
 def _attention(phase: str, head_dim: int, num_seqs: int, length: int) -> Row:
@@ -60,6 +69,7 @@ def _other_rows(tokens: int, experts: int, slots: int) -> list[Row]:
         _row("gelu_and_mul", tokens, 9472),
         _row("gelu_tanh_and_mul", tokens, 9472),
         _row("sigmoid_gate", tokens, 4096),
+        _row("quantize_fp8", tokens, 4096),
         _row("reduce_max", tokens, 4096),
         _row("copy", tokens, 4096),
         _row("gather_rows", tokens, tokens * 4, 2048),
@@ -91,6 +101,8 @@ def rows_for(device: torch.device) -> list[Row]:
     if device.type == "cpu":
         return [
             *_moe("small", 1, 16, 256),
+            _quantised_linear("fp8", 1, 12288, 2048),
+            _quantised_linear("int4", 1, 12288, 2048),
             _row("linear", 1, 12288, 2048),
             _row("linear", 16, 2048, 4096),
             _row("linear", 256, 2048, 2048),
@@ -117,6 +129,11 @@ def rows_for(device: torch.device) -> list[Row]:
         *_moe("qwen3", 1, 8192),
         *_moe("mixtral", 1, 8192),
         *_moe("wide", 1024, 8192),
+        *_moe("qwen35", 1, 16, 128, 8192, kind="fp8a"),
+        *_moe("qwen35", 1, 16, 128, 8192, kind="int4"),
+        _quantised_linear("fp8a", 1, 12288, 2048),
+        _quantised_linear("fp8a", 8192, 8192, 8192),
+        _quantised_linear("int4", 1, 12288, 2048),
         _row("linear", 1, 12288, 2048),
         _row("linear", 1, 2048, 4096),
         _row("linear", 16, 2048, 4096),
@@ -137,6 +154,7 @@ def rows_for(device: torch.device) -> list[Row]:
         _attention("decode", 256, 1, 4096),
         _attention("decode", 256, 1, 32768),
         _attention("decode", 256, 64, 4096),
+        Row("decode-fp8/256/64/4096", "paged_attention", Case(64, 16, 2, 256, 4096, e4m3=True)),
         # The same number of keys, evenly and as one sequence of 32,768 with 63 of 256.
         _attention("decode", 128, 64, 764),
         Row("decode/128/64/ragged", "paged_attention", Case(64, 32, 8, 128, 256, longest=32768)),
@@ -163,7 +181,7 @@ def bytes_moved(op: str, a: Arguments, outputs: list[Tensor]) -> int:
     """Each input that is needed read once, and each output written once."""
     if op == "fused_moe":
         used = len(a["topk_ids"].unique())
-        return used * _size([a["w13"][0], a["w2"][0]]) + _size([a["x"], outputs])
+        return used * _size([a["w13"], a["w2"]]) // int(a["w2"].shape[0]) + _size([a["x"], outputs])
     if op == "routed_moe":
         return bytes_moved("fused_moe", {**a, "topk_ids": a["logits"].topk(a["top_k"])[1]}, outputs)
     if op == "gather_rows":
@@ -182,7 +200,7 @@ def bytes_moved(op: str, a: Arguments, outputs: list[Tensor]) -> int:
 def operations(op: str, a: Arguments, outputs: list[Tensor]) -> int:
     """Floating-point operations of matrix products. Other arithmetic is not counted."""
     if op == "fused_moe":
-        return int(6 * a["topk_ids"].numel() * a["w2"][0].numel())
+        return int(6 * a["topk_ids"].numel() * math.prod(a["w2"].shape[1:]))
     if op in ("paged_attention", "varlen_attention"):
         kv_lens = (a["seq_lens"] if "seq_lens" in a else a["cu_seqlens_k"].diff()).long()
         q_lens = 1 if a["cu_seqlens_q"] is None else a["cu_seqlens_q"].diff()

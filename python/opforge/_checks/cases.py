@@ -1,6 +1,7 @@
 """The table of operators, and for each the calls that reach all of its kernels and options."""
 
 from collections.abc import Iterator
+from dataclasses import is_dataclass
 from typing import Any
 
 from torch import Tensor
@@ -78,11 +79,18 @@ CASES: dict[str, list[Case]] = {
         Case(701, 7, 1, 32, rot=16),
     ],
     "block_copy": [Case(6, 2, 4, 2, 32), Case(3, 1, 5, 3, value_caches=None), Case(2, 180, 8)],
+    "quantize_fp8": [*_ROWS[:3], Case(5, 200)],
     "linear": [
         Case(6, 72, 256, with_bias=True),
         Case(1, 1000, 2056),
         Case(16, 130, 520),
         Case(31, 33, 35, with_bias=True),
+        Case(1, 300, 1024, kind="fp8"),
+        Case(20, 130, 336, kind="fp8r", with_bias=True),
+        Case(700, 1100, 400, kind="fp8r", with_bias=True),
+        Case(17, 33, 135, kind="fp8a"),
+        Case(3, 130, 512, kind="int4/32", with_bias=True),
+        Case(600, 1030, 352, kind="int4"),
         Case(60, 4099, 136, with_bias=True),
         Case(700, 2304, 200, with_bias=True),
         Case(2050, 2040, 72),
@@ -91,6 +99,8 @@ CASES: dict[str, list[Case]] = {
         Case(6, 72, 256, with_bias=True),
         Case(1, 2300, 2040, weight_offset=1.0),
         Case(1, 257, 4096, with_bias=True, residual=None, eps=0.1),
+        Case(1, 130, 576, kind="fp8"),
+        Case(1, 130, 512, kind="int4"),
         Case(31, 33, 35, with_bias=True),
     ],
     "batched_gemm": [
@@ -103,6 +113,8 @@ CASES: dict[str, list[Case]] = {
     "group_gemm": [
         Case(6, 3, 40, 64, scatter=True),
         Case(90, 300, 33, 45, spare=3),
+        Case(1500, 9, 520, 272, scatter=True, spare=3, kind="fp8a"),
+        Case(40, 5, 72, 192, kind="int4/96"),
         Case(500, 16, 1032, 136, scatter=True, spare=20),
         Case(5000, 19, 776, 72, spare=1),
     ],
@@ -122,6 +134,11 @@ CASES: dict[str, list[Case]] = {
         Case(1, 16, 8, 520, 136, shared_width=264, activation="gelu"),
         Case(3, 64, 4, 128, 64, expert_offset=20),
         Case(37, 5, 3, 45, 19, shared_width=7, activation="gelu_tanh"),
+        Case(1, 4, 3, 256, 256, shared_width=256, kind="fp8", shared_kind="fp8r"),
+        Case(2, 24, 3, 96, 160, kind="int4/64"),
+        Case(1, 4, 2, 160, 96, shared_width=48, kind="int4"),
+        Case(9, 4, 2, 160, 96, shared_width=48, kind="int4", shared_kind="fp8"),
+        Case(900, 8, 2, 400, 336, shared_width=128, kind="fp8a", shared_kind="fp8"),
         Case(200, 32, 4, 264, 520, expert_offset=3, activation="gelu"),
         Case(1100, 16, 4, 200, 392, shared_width=136, activation="gelu_tanh"),
         Case(600, 3, 2, 72, 2056),
@@ -196,6 +213,8 @@ CHANGED = {
 def tensors_in(value: object) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
+    elif is_dataclass(value):
+        yield from tensors_in(vars(value))
     elif isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
             yield from tensors_in(item)

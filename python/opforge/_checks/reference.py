@@ -5,6 +5,7 @@ roundings against the size of the terms.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,10 @@ from torch import Tensor
 from opforge._checks import attention, gdn, sampling
 from opforge._checks.compare import F32, Expected, Results, rounding_error, sum_slack
 from opforge._ops.moe import SharedExpert
+from opforge._ops.weights import Fp8Weight, Int4Weight, Weight, map_tensors
+
+FP8_SUMS = 2.0**-13
+"""The precision that the tensor cores keep while they add up a block of e4m3 products."""
 
 
 def copy(x: Tensor) -> Results:
@@ -217,13 +222,57 @@ def block_copy(
     return [Expected(pool) for pool in pools]
 
 
-def _product(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """x @ weight.mT, with its slack."""
-    x, weight = x.double(), weight.double().mT
-    return x @ weight, sum_slack(x.abs() @ weight.abs(), x.shape[-1])
+def quantize_fp8(x: Tensor) -> Results:
+    blocks = F.pad(x.double(), (0, -x.shape[-1] % 128)).unflatten(-1, (-1, 128))
+    scale = (blocks.abs().nan_to_num(nan=0).amax(-1, True) / 448).clamp(min=2**-126)
+    data = (blocks / scale).flatten(-2)[..., : x.shape[-1]]
+    return [Expected(data, 4 * F32 * data.abs()), Expected(scale[..., 0], F32 * scale[..., 0])]
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Results:
+def through_fp8(x: Tensor) -> Tensor:
+    """What a product that quantises its activations multiplies, in the kernels' own arithmetic."""
+    scale = quantize_fp8(x)[1].value.float().repeat_interleave(128, -1)[..., : x.shape[-1]]
+    return (x.float() * (1 / scale)).clamp(-448, 448).to(torch.float8_e4m3fn).double() * scale
+
+
+def _dense(weight: Weight) -> Tensor:
+    return weight.double() if isinstance(weight, Tensor) else weight.dequantize(torch.float64)
+
+
+def _expert_of(weights: Weight, index: int) -> Weight:
+    return map_tensors(weights, lambda t: t[index])
+
+
+def _in_quadrature(errors: Tensor, factors: Tensor) -> Tensor:
+    """Of errors @ factors.mT, for independent errors. Each has a deviation of under 0.58 of its
+    bound, which makes this seven deviations."""
+    return 4 * (errors.square() @ factors.square().mT).sqrt()
+
+
+def _product(x: Tensor, weight: Weight, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
+    """x @ weight.mT, with its slack. `x` stands for a tensor of `dtype`."""
+    dtype, x, dense = dtype or x.dtype, x.double(), _dense(weight)
+    out, magnitude = x @ dense.mT, x.abs() @ dense.abs().mT
+    slack = sum_slack(magnitude, x.shape[-1])
+    if isinstance(weight, Tensor):
+        return out, slack
+    # A kernel may round each scale to `dtype`, and then each weight.
+    slack += (x @ _with_rounded_scales(weight, dtype).mT - out).abs()
+    slack += _in_quadrature(x, rounding_error(dense, dtype))
+    if isinstance(weight, Fp8Weight) and weight.quantize_activations and x.is_cuda:
+        slack += (through_fp8(x) @ dense.mT - out).abs() + FP8_SUMS * magnitude
+    return out, slack
+
+
+def _with_rounded_scales(weight: Fp8Weight | Int4Weight, dtype: torch.dtype) -> Tensor:
+    if isinstance(weight, Fp8Weight):
+        return _dense(replace(weight, scale=(weight.scale * 256).to(dtype).float() / 256))
+    words = weight._scale.view(torch.int32)
+    rounded = (words & ~15).view(torch.float32).to(dtype).float().view(torch.int32)
+    return _dense(replace(weight, _scale=(rounded | words & 15).view(torch.float32)))
+
+
+def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Results:
     out, slack = _product(x, weight)
     if bias is not None:
         out = out + bias.double()
@@ -234,16 +283,16 @@ def norm_linear(
     x: Tensor,
     residual: Tensor | None,
     norm_weight: Tensor,
-    weight: Tensor,
+    weight: Weight,
     bias: Tensor | None = None,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
 ) -> Results:
     normed, total = residual_rms_norm(x, residual, norm_weight, eps, None, weight_offset)
     # What is multiplied is a rounding of the norm: one of these two, which are mostly the same.
-    low, high = ((normed.value + side * normed.slack).to(x.dtype).double() for side in (-1, 1))
+    low, high = ((normed.value + side * normed.slack).to(x.dtype) for side in (-1, 1))
     [(out, slack)] = linear(low, weight, bias)
-    return [Expected(out, slack + (high - low) @ weight.double().abs().T), normed, total]
+    return [Expected(out, slack + (high - low).double() @ _dense(weight).abs().T), normed, total]
 
 
 def batched_gemm(a: Tensor, b: Tensor) -> Results:
@@ -251,7 +300,7 @@ def batched_gemm(a: Tensor, b: Tensor) -> Results:
 
 
 def group_gemm(
-    x: Tensor, weight: Tensor, tokens_per_expert: Tensor, dst_to_src: Tensor | None = None
+    x: Tensor, weight: Weight, tokens_per_expert: Tensor, dst_to_src: Tensor | None = None
 ) -> Results:
     out = x.new_zeros((len(x), weight.shape[1]), dtype=torch.float64)
     slack = torch.zeros_like(out)
@@ -260,7 +309,7 @@ def group_gemm(
     for expert, count in enumerate(tokens_per_expert.clamp(min=0).tolist()):
         to, rows = places[begin : begin + count], x[begin : begin + count]
         lands = (to >= 0) & (to < len(x))
-        out[to[lands]], slack[to[lands]] = _product(rows[lands], weight[expert])
+        out[to[lands]], slack[to[lands]] = _product(rows[lands], _expert_of(weight, expert))
         begin += count
     return [Expected(out, slack)]
 
@@ -306,7 +355,7 @@ def moe_combine(y: Tensor, topk_weights: Tensor) -> Results:
     return [Expected(terms.sum(1), sum_slack(terms.abs().sum(1), topk_weights.shape[1]))]
 
 
-def _expert(x: Tensor, w13: Tensor, w2: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+def _expert(x: Tensor, w13: Weight, w2: Weight, activation: str) -> tuple[Tensor, Tensor]:
     """One expert's output, with slack for rounding its activations and itself to `x`'s dtype."""
     (gate, up), (gate_slack, up_slack) = (t.chunk(2, dim=-1) for t in _product(x, w13))
     value, value_slack = _activate(gate, activation)
@@ -314,17 +363,17 @@ def _expert(x: Tensor, w13: Tensor, w2: Tensor, activation: str) -> tuple[Tensor
     # No activation is steeper than 1.13.
     inner_slack = (1.13 * gate_slack + value_slack) * up.abs() + value.abs() * up_slack
     inner_slack += rounding_error(inner, x.dtype)
-    out, slack = _product(inner, w2)
-    # These errors are independent, so they add in quadrature. Each has a deviation of under 0.58
-    # of its bound, which makes this seven deviations.
-    slack += 4 * (inner_slack.square() @ w2.double().square().T).sqrt()
+    if x.is_cuda and getattr(w2, "quantize_activations", False):
+        inner_slack += inner.abs() / 16  # Other errors may tip its rounding to e4m3 either way.
+    out, slack = _product(inner, w2, x.dtype)
+    slack += _in_quadrature(inner_slack, _dense(w2))
     return out, slack + rounding_error(out, x.dtype)
 
 
 def fused_moe(
     x: Tensor,
-    w13: Tensor,
-    w2: Tensor,
+    w13: Weight,
+    w2: Weight,
     topk_weights: Tensor,
     topk_ids: Tensor,
     activation: str = "silu",
@@ -334,16 +383,16 @@ def fused_moe(
     out = torch.zeros_like(x, dtype=torch.float64)
     slack = torch.zeros_like(out)
 
-    def add(tokens: Tensor, weights: Tensor, w13: Tensor, w2: Tensor) -> None:
+    def add(tokens: Tensor, weights: Tensor, w13: Weight, w2: Weight) -> None:
         value, value_slack = _expert(x[tokens], w13, w2, activation)
         weights = weights.double().reshape(-1, 1)
         out.index_add_(0, tokens, weights * value)
         slack.index_add_(0, tokens, weights.abs() * (value_slack + 4 * F32 * value.abs()))
 
     local = topk_ids.long() - expert_offset
-    for expert in local[(local >= 0) & (local < len(w13))].unique().tolist():
+    for expert in local[(local >= 0) & (local < w13.shape[0])].unique().tolist():
         tokens, choices = (local == expert).nonzero(as_tuple=True)
-        add(tokens, topk_weights[tokens, choices], w13[expert], w2[expert])
+        add(tokens, topk_weights[tokens, choices], _expert_of(w13, expert), _expert_of(w2, expert))
     if shared is not None:
         weights = x.new_ones(len(x)) if shared.token_weights is None else shared.token_weights
         add(torch.arange(len(x), device=x.device), weights, shared.w13, shared.w2)
@@ -352,8 +401,8 @@ def fused_moe(
 
 def routed_moe(
     x: Tensor,
-    w13: Tensor,
-    w2: Tensor,
+    w13: Weight,
+    w2: Weight,
     logits: Tensor,
     top_k: int,
     renormalize: bool = True,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from opforge._ops.moe import SharedExpert
+from opforge._ops.weights import Fp8Weight, Int4Weight, Weight
 
 Arguments = dict[str, Any]
 
@@ -31,6 +32,27 @@ class Samples:
     def weights(self, *shape: int) -> Tensor:
         return self.normal(*shape, deviation=max(shape[-1], 1) ** -0.5)
 
+    def stored(self, kind: str | None, *shape: int) -> Weight:
+        """Weights as "fp8", "fp8a" which lets activations be quantised, "fp8r" which has a float32
+        scale for every row, or "int4" and a group size."""
+        weights = self.weights(*shape)
+        if kind is None:
+            return weights
+        if kind.startswith("int4"):
+            return Int4Weight.quantize(weights, group_size=int(kind[5:] or 128))
+        fp8 = Fp8Weight.quantize(weights)
+        scale = (
+            fp8.scale.repeat_interleave(128, -2)[..., : shape[-2], :]
+            if kind == "fp8r"
+            else fp8.scale
+        )
+        scale = scale * self.normal(*scale.shape, deviation=0.3, dtype=torch.float32).exp()
+        return Fp8Weight(
+            fp8.data,
+            scale if kind == "fp8r" else scale.bfloat16(),
+            quantize_activations=kind != "fp8",
+        )
+
     def integers(self, limit: int, *shape: int) -> Tensor:
         return torch.randint(limit, shape, generator=self._generator, device=self.device)
 
@@ -51,7 +73,7 @@ class Samples:
     def _rows(self, *shape: int, **options: Any) -> Arguments:
         return {"x": self.normal(*shape), **options}
 
-    copy = relu = reduce_sum = reduce_max = softmax = _rows
+    copy = relu = reduce_sum = reduce_max = softmax = quantize_fp8 = _rows
     act_and_mul = silu_and_mul = gelu_and_mul = gelu_tanh_and_mul = _rows
 
     def gather_rows(self, count: int, num_rows: int, width: int) -> Arguments:
@@ -148,16 +170,24 @@ class Samples:
             **options,
         }
 
-    def linear(self, m: int, n: int, k: int, with_bias: bool = False) -> Arguments:
+    def linear(
+        self, m: int, n: int, k: int, with_bias: bool = False, kind: str | None = None
+    ) -> Arguments:
         return self._rows(
-            m, k, weight=self.weights(n, k), bias=self.normal(n) if with_bias else None
+            m, k, weight=self.stored(kind, n, k), bias=self.normal(n) if with_bias else None
         )
 
     def norm_linear(
-        self, m: int, n: int, k: int, with_bias: bool = False, **options: Any
+        self,
+        m: int,
+        n: int,
+        k: int,
+        with_bias: bool = False,
+        kind: str | None = None,
+        **options: Any,
     ) -> Arguments:
         norm = {"residual": self.normal(m, k), "norm_weight": self.normal(k)}
-        return {**self.linear(m, n, k, with_bias), **norm, **options}
+        return {**self.linear(m, n, k, with_bias, kind), **norm, **options}
 
     def batched_gemm(
         self, batch: int, m: int, n: int, k: int, transposed: bool = False
@@ -166,13 +196,20 @@ class Samples:
         return {"a": self.normal(batch, m, k), "b": b if transposed else b.contiguous()}
 
     def group_gemm(
-        self, m: int, num_experts: int, n: int, k: int, scatter: bool = False, spare: int = 0
+        self,
+        m: int,
+        num_experts: int,
+        n: int,
+        k: int,
+        scatter: bool = False,
+        spare: int = 0,
+        kind: str | None = None,
     ) -> Arguments:
         """The last `spare` rows belong to no expert."""
         counts = self.integers(num_experts, m).bincount(minlength=num_experts)
         return {
             "x": self.normal(m + spare, k),
-            "weight": self.weights(num_experts, n, k),
+            "weight": self.stored(kind, num_experts, n, k),
             "tokens_per_expert": counts.int(),
             "dst_to_src": self.distinct(m + spare, m + spare).int() if scatter else None,
         }
@@ -208,18 +245,20 @@ class Samples:
         hidden_size: int,
         width: int,
         shared_width: int = 0,
+        kind: str | None = None,
+        shared_kind: str | None = None,
         **options: Any,
     ) -> Arguments:
         if shared_width:
             options["shared"] = SharedExpert(
-                self.weights(2 * shared_width, hidden_size),
-                self.weights(hidden_size, shared_width),
+                self.stored(shared_kind, 2 * shared_width, hidden_size),
+                self.stored(shared_kind, hidden_size, shared_width),
                 self.normal(num_tokens, 1).sigmoid(),
             )
         return {
             "x": self.normal(num_tokens, hidden_size),
-            "w13": self.weights(num_experts, 2 * width, hidden_size),
-            "w2": self.weights(num_experts, hidden_size, width),
+            "w13": self.stored(kind, num_experts, 2 * width, hidden_size),
+            "w2": self.stored(kind, num_experts, hidden_size, width),
             **self.routing(num_tokens, num_experts, top_k),
             **options,
         }

@@ -12,6 +12,7 @@ from opforge._ops.elementwise import Activation, act_and_mul, gather_rows
 from opforge._ops.gemm import linear
 from opforge._ops.moe import fused_moe, moe_topk
 from opforge._ops.norm import gated_rms_norm, rms_norm
+from opforge._ops.weights import FP8_BLOCK, Fp8Weight, Weight
 
 
 class Replacement(NamedTuple):
@@ -90,6 +91,26 @@ def _experts(
     )
 
 
+def _fp8(module: Any, data: Tensor, scale: Tensor) -> Weight:
+    if data.itemsize > 1:  # It was dequantised as it loaded.
+        return data
+    return Fp8Weight(data, scale, quantize_activations=module.activation_scheme == "dynamic")
+
+
+def _fp8_linear(module: Any, input: Tensor) -> Tensor:
+    return linear(input, _fp8(module, module.weight, module.weight_scale_inv), module.bias)
+
+
+def _fp8_experts(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    w13 = _fp8(module, module.gate_up_proj, module.gate_up_proj_scale_inv)
+    w2 = _fp8(module, module.down_proj, module.down_proj_scale_inv)
+    return fused_moe(
+        hidden_states, w13, w2, top_k_weights, top_k_index, activation=_activation(module)
+    )
+
+
 _FAMILY = "transformers[.].*[.](Llama|Mixtral|Qwen3|Qwen3Moe|Qwen3_5|Qwen3_5Moe)"
 _QWEN35 = "transformers[.].*[.](Qwen3_5|Qwen3_5Moe)"
 
@@ -98,6 +119,8 @@ _QWEN35 = "transformers[.].*[.](Qwen3_5|Qwen3_5Moe)"
 _RULES: dict[str, Replacement | str | None] = {
     "torch[.]nn[.].*[.]Linear": Replacement(_linear, "linear"),
     "torch[.]nn[.].*[.]Embedding": Replacement(_embedding, "gather_rows"),
+    "transformers[.].*[.]FP8Linear": Replacement(_fp8_linear, "linear"),
+    "transformers[.].*[.]FP8Experts": Replacement(_fp8_experts, "fused_moe"),
     f"{_QWEN35}RMSNorm": Replacement(_offset_norm, "rms_norm"),
     f"{_QWEN35}RMSNormGated": Replacement(_gated_norm, "gated_rms_norm"),
     f"{_FAMILY}RMSNorm": Replacement(_norm, "rms_norm"),
@@ -120,10 +143,17 @@ def _obstacle(module: Any, parent: Any, replacement: Replacement) -> str | None:
     own_forward = module.__dict__.get("forward")
     if own_forward is not None and getattr(own_forward, "func", None) is not replacement.forward:
         return "its forward is already replaced, for instance to offload it"
+    dtypes = [torch.float32, torch.float16, torch.bfloat16]
+    if replacement.forward in (_fp8_linear, _fp8_experts):
+        if tuple(module.block_size or ()) != (FP8_BLOCK, FP8_BLOCK):
+            return "its scales are not for blocks of 128 x 128"
+        if replacement.forward is _fp8_experts and module.intermediate_dim % FP8_BLOCK:
+            return "128 does not divide its experts' width"
+        dtypes = [torch.float32, torch.bfloat16, torch.float8_e4m3fn]
     for parameter in module.parameters(recurse=False):
         if type(parameter) is not nn.Parameter:
             return f"its weights are a {type(parameter).__name__}"
-        if parameter.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        if parameter.dtype not in dtypes:
             return f"its weights are {parameter.dtype}"
         if parameter.device.type not in ("cpu", "cuda"):
             return f"its weights are on {parameter.device.type}"

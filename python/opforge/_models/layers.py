@@ -5,21 +5,23 @@ still to be added over the ranks, and the new stream. `scratch` is an upper boun
 token that a block holds at once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from opforge._models.architecture import Architecture
+from opforge._models.loader import Loader, Rows
 from opforge._models.ranks import Ranks, scaled
-from opforge._models.weights import Loader
 from opforge._ops.attention import paged_attention
 from opforge._ops.cache import qk_norm_rope_cache
 from opforge._ops.elementwise import act_and_mul, sigmoid_gate
 from opforge._ops.gdn import gated_deltanet
 from opforge._ops.gemm import linear, norm_linear
 from opforge._ops.moe import SharedExpert, routed_moe
+from opforge._ops.weights import Weight
 
 BLOCK_SIZE = 64
 """The tokens in a block of the KV cache."""
@@ -50,27 +52,60 @@ class Parts(NamedTuple):
     arch: Architecture
     loader: Loader
     ranks: Ranks
+    cache_dtype: torch.dtype
+
+    def share_width(self, name: str, width: int) -> range:
+        """Of a block whose last projection is `name`, in whole groups of its scales."""
+        form = self.loader.source.format(f"{name}.weight", width)
+        is_grouped = form is not None and form.block_columns < width
+        return self.ranks.share_width(
+            width, form.block_columns if form and is_grouped else 32 if form else 8
+        )
 
 
 class Entry:
     """A block's norm, and all the projections of its result as one."""
 
-    def __init__(
-        self, parts: Parts, norm: str, *rows: tuple[str, int, range], bias: bool = False
-    ) -> None:
+    def __init__(self, parts: Parts, norm: str, *rows: Rows, bias: bool = False) -> None:
         hidden_size, loader = parts.arch.config.hidden_size, parts.loader
 
-        def stack(suffix: str, *row: int) -> Tensor:
-            named = ((f"{name}.{suffix}", length, own) for name, length, own in rows)
-            return loader.stack(row, *named, multiple=8)
+        def named(suffix: str, some: Iterable[Rows]) -> list[Rows]:
+            return [(f"{name}.{suffix}", length, own) for name, length, own in some]
 
-        self.norm_weight = loader.take(f"{norm}.weight", (hidden_size,))
-        self.weight = stack("weight", hidden_size)
-        self.bias = stack("bias") if bias else None
-        self.options = parts.arch.norm
+        self.norm_weight, self.options = (
+            loader.take(f"{norm}.weight", (hidden_size,)),
+            parts.arch.norm,
+        )
+        # A quantised checkpoint may have left some as they were. Each format is one product.
+        runs = [
+            list(run)
+            for _, run in groupby(
+                rows, lambda r: loader.source.format(f"{r[0]}.weight", hidden_size)
+            )
+        ]
+        self.products = [
+            (
+                loader.matrix(named("weight", run), hidden_size, multiple=multiple),
+                loader.stack((), *named("bias", run), multiple=multiple) if bias else None,
+            )
+            for run in runs
+            for multiple in [8 if run is runs[-1] else 1]
+        ]
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        return norm_linear(x, residual, self.norm_weight, self.weight, self.bias, **self.options)
+        first, *others = self.products
+        if not others:
+            return norm_linear(x, residual, self.norm_weight, *first, **self.options)
+        widths = [weight.shape[0] for weight, _ in self.products]
+        whole = x.new_empty((len(x), sum(widths) + -sum(widths) % 8))
+        outs = whole[:, : sum(widths)].split(widths, dim=1)
+        normed, total = x.new_empty(x.shape), x.new_empty(x.shape)
+        norm_linear(
+            x, residual, self.norm_weight, *first, **self.options, out=(outs[0], normed, total)
+        )
+        for product, out in zip(others, outs[1:], strict=True):
+            linear(normed, *product, out=out)
+        return whole, normed, total
 
 
 class Exit:
@@ -80,8 +115,8 @@ class Exit:
         self, parts: Parts, name: str, width: int, columns: range, bias: bool = False
     ) -> None:
         hidden_size, loader = parts.arch.config.hidden_size, parts.loader
-        self.weight = loader.take(
-            f"{name}.weight", (hidden_size, width), range(hidden_size), columns
+        self.weight = loader.matrix(
+            [(f"{name}.weight", hidden_size, range(hidden_size))], width, columns
         )
         self.bias = (
             loader.take(f"{name}.bias", (hidden_size,)) if bias and parts.ranks.rank == 0 else None
@@ -93,7 +128,7 @@ class Exit:
 
 class Attention:
     def __init__(self, parts: Parts, layer: int) -> None:
-        arch, loader, ranks = parts
+        arch, loader, ranks, _ = parts
         name, size, bias = f"layers.{layer}.self_attn", arch.head_dim, arch.has("attention_bias")
         all_heads, all_kv_heads = arch.config.num_attention_heads, arch.config.num_key_value_heads
         kv_heads, heads = ranks.share_heads(all_kv_heads, all_heads)
@@ -114,7 +149,7 @@ class Attention:
         }
         self.options, self.window = {**arch.norm, **norms}, arch.window(layer)
         self.exit = Exit(parts, f"{name}.o_proj", all_heads * size, scaled(heads, size), bias)
-        self.pools = [Pool(True, (BLOCK_SIZE, len(kv_heads), size), loader.dtype)] * 2
+        self.pools = [Pool(True, (BLOCK_SIZE, len(kv_heads), size), parts.cache_dtype)] * 2
         self.scratch = sum(self.widths) + 2 * len(heads) * size
 
     def __call__(
@@ -145,7 +180,7 @@ class Attention:
 
 class GatedDeltaNet:
     def __init__(self, parts: Parts, layer: int) -> None:
-        arch, loader, ranks = parts
+        arch, loader, ranks, _ = parts
         name, config = f"layers.{layer}.linear_attn", arch.config
         key_dim, value_dim, taps = (
             config.linear_key_head_dim,
@@ -212,7 +247,7 @@ class Mlp:
 
     def __init__(self, parts: Parts, layer: int) -> None:
         name, width = f"layers.{layer}.mlp", parts.arch.config.intermediate_size
-        rows, bias = parts.ranks.share_width(width), parts.arch.has("mlp_bias")
+        rows, bias = parts.share_width(f"{name}.down_proj", width), parts.arch.has("mlp_bias")
         projections = ((f"{name}.{x}_proj", width, rows) for x in ("gate", "up"))
         self.entry = Entry(
             parts, f"layers.{layer}.post_attention_layernorm", *projections, bias=bias
@@ -233,7 +268,7 @@ class Experts:
     pools: Sequence[Pool] = ()
 
     def __init__(self, parts: Parts, layer: int) -> None:
-        arch, loader, ranks = parts
+        arch, loader, ranks, _ = parts
         config, name = arch.config, f"layers.{layer}.mlp"
         if not loader.source.has(f"{name}.gate.weight") and config.model_type == "mixtral":
             name = f"layers.{layer}.block_sparse_moe"
@@ -249,9 +284,7 @@ class Experts:
             if config.model_type == "mixtral"
             else config.moe_intermediate_size
         )
-        self.w13 = loader.empty(len(self.own), 2 * width, config.hidden_size)
-        self.w2 = loader.empty(len(self.own), config.hidden_size, width)
-        self._fill_experts(loader, f"{name}.experts")
+        self.w13, self.w2 = self._experts(loader, f"{name}.experts", width, config.hidden_size)
 
         gates, shared_width, self.shared = (
             [(f"{name}.gate", self.count, range(self.count))],
@@ -260,32 +293,36 @@ class Experts:
         )
         if arch.is_qwen35:
             shared_width = config.shared_expert_intermediate_size
-            rows = ranks.share_width(shared_width)
+            rows = parts.share_width(f"{name}.shared_expert.down_proj", shared_width)
             gates.append((f"{name}.shared_expert_gate", 1, range(1)))
             self.shared = SharedExpert(
-                loader.stack(
-                    (config.hidden_size,),
-                    *(
+                loader.matrix(
+                    [
                         (f"{name}.shared_expert.{x}_proj.weight", shared_width, rows)
                         for x in ("gate", "up")
-                    ),
+                    ],
+                    config.hidden_size,
                 ),
                 Exit(parts, f"{name}.shared_expert.down_proj", shared_width, rows).weight,
             )
         self.entry = Entry(parts, f"layers.{layer}.post_attention_layernorm", *gates)
         self.scratch = self.count + shared_width + (self.top_k + 1) * (width + config.hidden_size)
 
-    def _fill_experts(self, loader: Loader, name: str) -> None:
+    def _experts(self, loader: Loader, name: str, width: int, hidden_size: int) -> list[Weight]:
         """They are stored in two tensors, or in three each."""
         if loader.source.has(f"{name}.gate_up_proj"):
-            for out, stored in ((self.w13, "gate_up_proj"), (self.w2, "down_proj")):
-                loader.fill(out, f"{name}.{stored}", (self.count, *out.shape[1:]), self.own)
-            return
-        is_numbered = loader.source.has(f"{name}.0.w1.weight")
-        names = ("w1", "w3", "w2") if is_numbered else ("gate_proj", "up_proj", "down_proj")
-        for expert, w13, w2 in zip(self.own, self.w13, self.w2, strict=True):
-            for out, stored in zip((*w13.chunk(2), w2), names, strict=True):
-                loader.fill(out, f"{name}.{expert}.{stored}.weight", tuple(out.shape))
+            ups, down = [("gate_up_proj", 2 * width)], "down_proj"
+        else:
+            is_numbered = loader.source.has(f"{name}.0.w1.weight")
+            words = ("w1", "w3", "w2") if is_numbered else ("gate_proj", "up_proj", "down_proj")
+            gate, up, down = (f"{{}}.{word}.weight" for word in words)
+            ups = [(gate, width), (up, width)]
+        return [
+            loader.experts(
+                [(f"{name}.{x}", n, range(n)) for x, n in stored], depth, self.own, self.count
+            )
+            for stored, depth in ((ups, hidden_size), ([(down, hidden_size)], width))
+        ]
 
     def __call__(
         self, x: Tensor, residual: Tensor | None, step: Step, pools: Sequence[Tensor]

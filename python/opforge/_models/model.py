@@ -14,7 +14,7 @@ class Model:
     """Ranks share out the embeddings by channel, and the output layer by token."""
 
     def __init__(self, parts: Parts) -> None:
-        self.arch, loader, self.ranks = parts
+        self.arch, loader, self.ranks, _ = parts
         config, self.dtype = self.arch.config, loader.dtype
         self.vocab_size, self.hidden_size = shape = (config.vocab_size, config.hidden_size)
         channels, width = self.ranks.share_equally(self.hidden_size)

@@ -39,10 +39,15 @@ class Ranks:
             )
         return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
-    def share_width(self, width: int) -> range:
-        """In eights where possible, which the tensor cores need."""
-        unit = 8 if width % 8 == 0 and width >= 8 * self.size else 1
-        return scaled(self.share(width // unit, "channels"), unit)
+    def share_width(self, width: int, unit: int) -> range:
+        """In whole units where there are enough, as tensor cores and groups of scales need."""
+        count = -(-width // unit)
+        own = (
+            scaled(self.share(count, "units"), unit)
+            if count >= self.size
+            else self.share(width, "channels")
+        )
+        return range(width)[own.start : own.stop]
 
     def share_heads(self, num_groups: int, num_heads: int) -> tuple[range, range]:
         """Of the key heads, and of the heads that use them. Where ranks outnumber key heads,

@@ -1,15 +1,29 @@
-"""From stored tensors to the operators' weights, without ever holding a second copy."""
+"""Where weights come from."""
 
 import json
 import math
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-_PIECE_BYTES = 8 << 20
+PIECE_BYTES = 8 << 20
+
+SCALE = "_scale_inv"
+"""Added to the name of a quantised matrix, it names its scales."""
+
+_STORED = {None: ("F32", "F16", "BF16"), torch.float8_e4m3fn: ("F8_E4M3",), torch.int32: ("I32",)}
+
+
+class Format(NamedTuple):
+    """Of a quantised matrix."""
+
+    dtype: torch.dtype
+    per_element: int  # Weights in each element of its data.
+    block_rows: int  # Of one scale.
+    block_columns: int
+    quantizes_activations: bool = False
 
 
 class Part(NamedTuple):
@@ -18,12 +32,20 @@ class Part(NamedTuple):
     name: str
     shape: tuple[int, ...]
     ranges: tuple[range, ...]
+    dtype: torch.dtype | None = None  # By default, any float of 16 bits or more.
+    matrix: tuple[int, ...] | None = None  # The shape of the quantised weights that it belongs to.
 
 
 class Source(Protocol):
     def has(self, name: str) -> bool: ...
+    def format(self, name: str, depth: int) -> Format | None: ...
     def check(self, part: Part) -> None: ...
     def read(self, part: Part, out: Tensor) -> None: ...
+
+
+def covering(items: range, size: int) -> range:
+    """The runs of `size` that `items` touch."""
+    return range(items.start // size, math.ceil(items.stop / size))
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -53,7 +75,7 @@ class Safetensors:
                 entry = (file, name, tuple(stored.get_shape()), stored.get_dtype())
                 self._entries[short.removeprefix("model.")] = entry
         # What has been read of an open file stays resident, so it is closed every so often.
-        self._allowance = max(sum(file.stat().st_size for file in files) // 100, _PIECE_BYTES)
+        self._allowance = max(sum(file.stat().st_size for file in files) // 100, PIECE_BYTES)
         self._opened: dict[Path, Any] = {}
         self._resident = 0
 
@@ -71,13 +93,17 @@ class Safetensors:
     def has(self, name: str) -> bool:
         return name in self._entries
 
+    def format(self, name: str, depth: int) -> None:
+        return None
+
     def check(self, part: Part) -> None:
         if not self.has(part.name):
             raise ValueError(f"the weights in {self._folder} lack {part.name}")
         file, name, shape, dtype = self._entries[part.name]
-        if shape != part.shape or dtype not in ("F32", "F16", "BF16"):
+        if shape != part.shape or dtype not in _STORED[part.dtype]:
             raise ValueError(
-                f"{name} in {file} must be unquantised with the config's shape {list(part.shape)}, "
+                f"{name} in {file} must be {' or '.join(_STORED[part.dtype])} "
+                f"{list(part.shape)} to match the config, "
                 f"got {dtype} {list(shape)}"
             )
 
@@ -98,59 +124,12 @@ class RandomWeights:
     def has(self, name: str) -> bool:
         return True
 
+    def format(self, name: str, depth: int) -> None:
+        return None
+
     def check(self, part: Part) -> None:
         pass
 
     def read(self, part: Part, out: Tensor) -> None:
         mean = 1.0 if part.name.endswith("norm.weight") else 0.0
         out.normal_(mean, 16.0 if part.name == "embed_tokens.weight" else 0.02)
-
-
-class Loader:
-    """Layers ask for their weights and get them empty; `load` then fills them all."""
-
-    def __init__(self, source: Source, dtype: torch.dtype, device: torch.device) -> None:
-        self.source, self.dtype, self.device = source, dtype, device
-        self.total_bytes = 0
-        self._jobs: list[tuple[Part, Tensor]] = []
-
-    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        tensor = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
-        self.total_bytes += tensor.nbytes
-        return tensor
-
-    def fill(self, out: Tensor, name: str, shape: tuple[int, ...], *ranges: range) -> Tensor:
-        part = Part(name, shape, ranges or (range(shape[0]),))
-        self.source.check(part)
-        self._jobs.append((part, out))
-        return out
-
-    def take(
-        self, name: str, shape: tuple[int, ...], *ranges: range, dtype: torch.dtype | None = None
-    ) -> Tensor:
-        out = self.empty(*map(len, ranges), *shape[len(ranges) :], dtype=dtype)
-        return self.fill(out, name, shape, *ranges)
-
-    def stack(
-        self, row: tuple[int, ...], *parts: tuple[str, int, range], multiple: int = 1
-    ) -> Tensor:
-        """Rows of several tensors, each given by its name, its length and the rows to take, and
-        then zeros up to a multiple."""
-        counts = [len(rows) for _, _, rows in parts]
-        padding = -sum(counts) % multiple
-        out = self.empty(sum(counts) + padding, *row)
-        *pieces, rest = out.split([*counts, padding])
-        for piece, (name, length, rows) in zip(pieces, parts, strict=True):
-            self.fill(piece, name, (length, *row), rows)
-        rest.zero_()
-        return out
-
-    def load(self) -> Iterator[int]:
-        """Yields the bytes of each piece that it has read."""
-        for part, out in self._jobs:
-            rows, *others = part.ranges
-            step = max(_PIECE_BYTES // (math.prod(out.shape[1:]) * out.itemsize or 1), 1)
-            for first in range(0, len(rows), step):
-                piece = out[first : first + step]
-                self.source.read(part._replace(ranges=(rows[first : first + step], *others)), piece)
-                yield piece.nbytes

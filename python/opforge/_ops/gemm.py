@@ -2,14 +2,16 @@ from torch import Tensor
 
 from opforge._native import ops
 from opforge._ops.tensors import result, results, rows
+from opforge._ops.weights import Weight, parts_of
 
 
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None
+    x: Tensor, weight: Weight, bias: Tensor | None = None, *, out: Tensor | None = None
 ) -> Tensor:
-    """Return `x @ weight.T + bias` for `x` [..., K] and `weight` [N, K]."""
+    """Return `x @ weight.T + bias` for `x` [..., K] and `weight` [N, K], which may be quantised."""
     out = result(out, x, (*x.shape[:-1], *weight.shape[:1]))
-    ops.linear(out, rows(x), rows(weight), rows(bias))
+    data, *quantization = parts_of(weight)
+    ops.linear(out, rows(x), data, rows(bias), *quantization)
     return out
 
 
@@ -17,7 +19,7 @@ def norm_linear(
     x: Tensor,
     residual: Tensor | None,
     norm_weight: Tensor,
-    weight: Tensor,
+    weight: Weight,
     bias: Tensor | None = None,
     *,
     eps: float = 1e-6,
@@ -34,8 +36,9 @@ def norm_linear(
         result(normed, x),
         result(total, x),
     )
-    inputs = (rows(x), rows(residual), rows(norm_weight), rows(weight), rows(bias))
-    ops.norm_linear(*outputs, *inputs, eps, weight_offset)
+    data, *quantization = parts_of(weight)
+    inputs = (rows(x), rows(residual), rows(norm_weight), data, rows(bias))
+    ops.norm_linear(*outputs, *inputs, eps, weight_offset, *quantization)
     return outputs
 
 
@@ -48,7 +51,7 @@ def batched_gemm(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
 
 def group_gemm(
     x: Tensor,
-    weight: Tensor,
+    weight: Weight,
     tokens_per_expert: Tensor,
     *,
     dst_to_src: Tensor | None = None,
@@ -60,5 +63,6 @@ def group_gemm(
     result row p lands at `dst_to_src[p]`. Rows that nothing lands in are zero.
     """
     out = result(out, x, (*x.shape[:1], *weight.shape[1:2]))
-    ops.group_gemm(out, rows(x), rows(weight), tokens_per_expert, dst_to_src)
+    data, *quantization = parts_of(weight)
+    ops.group_gemm(out, rows(x), data, tokens_per_expert, dst_to_src, *quantization)
     return out

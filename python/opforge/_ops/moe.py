@@ -1,6 +1,6 @@
 """Mixture of experts. A slot is one (token, choice) pair, numbered `token * top_k + choice`."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch import Tensor
 from opforge._native import ops
 from opforge._ops.elementwise import Activation
 from opforge._ops.tensors import result, results, rows
+from opforge._ops.weights import Weight, parts_of
 
 
 class SharedExpert(NamedTuple):
@@ -19,8 +20,8 @@ class SharedExpert(NamedTuple):
         token_weights: [T] or [T, 1], multiplying its output; 1 by default.
     """
 
-    w13: Tensor
-    w2: Tensor
+    w13: Weight
+    w2: Weight
     token_weights: Tensor | None = None
 
 
@@ -97,14 +98,19 @@ def moe_combine(y: Tensor, topk_weights: Tensor, *, out: Tensor | None = None) -
     return out
 
 
-def _parts(shared: SharedExpert | None) -> tuple[Tensor | None, ...]:
-    return (rows(shared.w13), rows(shared.w2), shared.token_weights) if shared else (None,) * 3
+def _flatten(w13: Weight, w2: Weight, shared: SharedExpert | None) -> tuple[list[Any], list[Any]]:
+    """The arguments that come before an operator's routing, and after its options."""
+    shared_w13, shared_w2, token_weights = shared or (None, None, None)
+    parts = [parts_of(weight) for weight in (w13, w2, shared_w13, shared_w2)]
+    data, scales = [part[0] for part in parts], [part[1] for part in parts]
+    flags = sum(2**bit for bit, part in enumerate(parts) if part[2])
+    return data[:2], [*data[2:], token_weights, *scales, flags]
 
 
 def fused_moe(
     x: Tensor,
-    w13: Tensor,
-    w2: Tensor,
+    w13: Weight,
+    w2: Weight,
     topk_weights: Tensor,
     topk_ids: Tensor,
     *,
@@ -118,20 +124,21 @@ def fused_moe(
     Args:
         x: [T, H].
         w13: [E, 2I, H], gate rows first.
-        w2: [E, H, I].
+        w2: [E, H, I]. Any of the weights may be an `Fp8Weight` or an `Int4Weight`.
         topk_weights: [T, top_k], float32 or the dtype of `x`.
         topk_ids: [T, top_k]. Ids outside [expert_offset, expert_offset + E) add nothing.
     """
     out = result(out, x)
-    inputs = (rows(x), rows(w13), rows(w2), rows(topk_weights), topk_ids)
-    ops.fused_moe(out, *inputs, activation, expert_offset, *_parts(shared))
+    weights, rest = _flatten(w13, w2, shared)
+    inputs = (rows(x), *weights, rows(topk_weights), topk_ids)
+    ops.fused_moe(out, *inputs, activation, expert_offset, *rest)
     return out
 
 
 def routed_moe(
     x: Tensor,
-    w13: Tensor,
-    w2: Tensor,
+    w13: Weight,
+    w2: Weight,
     logits: Tensor,
     top_k: int,
     *,
@@ -150,6 +157,7 @@ def routed_moe(
         shared: Here its `token_weights` are logits too, whose sigmoids are the weights.
     """
     out = result(out, x)
-    inputs = (rows(x), rows(w13), rows(w2), rows(logits), top_k, renormalize)
-    ops.routed_moe(out, *inputs, activation, expert_offset, *_parts(shared))
+    weights, rest = _flatten(w13, w2, shared)
+    inputs = (rows(x), *weights, rows(logits), top_k, renormalize)
+    ops.routed_moe(out, *inputs, activation, expert_offset, *rest)
     return out

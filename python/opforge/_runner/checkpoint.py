@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from opforge._models.architecture import MODEL_TYPES, Architecture, require_one_of
+from opforge._models.quantization import adapt
 from opforge._models.weights import RandomWeights, Safetensors, Source, read_json
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -43,6 +44,7 @@ class Checkpoint:
     hub_name: str | None = None
     tokenizer: Any = None
     defaults: dict[str, Any] = field(default_factory=dict)
+    quantization: dict[str, Any] | None = None
 
     @staticmethod
     def open(model: str | PathLike[str]) -> "Checkpoint":
@@ -65,8 +67,10 @@ class Checkpoint:
             raise ValueError(f"{folder} is no checkpoint: it lacks config.json")
         stored = read_json(folder / "config.json")
         require_one_of("the model type", stored.get("model_type"), MODEL_TYPES)
-        if stored.get("quantization_config"):
-            raise ValueError(f"{model} is quantised, and only unquantised weights are supported")
+        quantization = stored.get("quantization_config") or (stored.get("text_config") or {}).get(
+            "quantization_config"
+        )
+        adapt(RandomWeights(), quantization, None)  # For its checks.
 
         has_tokenizer = any(
             (folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -91,7 +95,9 @@ class Checkpoint:
             warnings.warn(
                 "opforge: the checkpoint's repetition_penalty is not applied", stacklevel=3
             )
-        return Checkpoint(Architecture(text_config), folder, hub_name, tokenizer, defaults)
+        return Checkpoint(
+            Architecture(text_config), folder, hub_name, tokenizer, defaults, quantization
+        )
 
     def weights(self) -> Source:
         if self.folder is None:

@@ -33,6 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--samples", type=int, metavar="N", help="results per prompt")
     add("--raw", dest="chat", action="store_false", help="continue text without the chat template")
     add("--dtype", choices=["auto", *DTYPES], default="auto", help="default: the checkpoint's")
+    add("--quantize", choices=["fp8"], help="quantise the weights as they load")
+    add("--kv-cache", choices=["auto", "fp8"], default="auto", help="default: as --dtype")
     add("--device", default="auto", help="auto (default), cpu, cuda or cuda:N")
     add("--max-sequences", type=int, default=64, metavar="N", help="at once; default: 64")
 
@@ -106,7 +108,12 @@ def generate(args: argparse.Namespace) -> int:
 
     with ExitStack() as stack:
         llm = LLM(
-            checkpoint, device=args.device, dtype=args.dtype, max_sequences=args.max_sequences
+            checkpoint,
+            device=args.device,
+            dtype=args.dtype,
+            quantize=args.quantize,
+            kv_cache=args.kv_cache,
+            max_sequences=args.max_sequences,
         )
         results = llm.stream(prompts, **options)
         if not is_first_rank:

@@ -13,9 +13,11 @@ import torch
 from opforge import _runtime
 from opforge._models.architecture import require_one_of
 from opforge._models.layers import Parts
+from opforge._models.loader import Loader
 from opforge._models.model import Model
+from opforge._models.quantization import adapt
 from opforge._models.ranks import Ranks
-from opforge._models.weights import Loader, RandomWeights, Source
+from opforge._models.weights import RandomWeights, Source
 from opforge._runner import memory
 from opforge._runner.checkpoint import Checkpoint, Prompt
 from opforge._runner.executor import Executor
@@ -69,6 +71,8 @@ class LLM:
             model of Qwen3.5 or 3.6, dense or MoE.
         device: By default a GPU if there is one; under torchrun, that of the local rank.
         dtype: float32, float16 or bfloat16; by default the checkpoint's.
+        quantize: "fp8" quantises an unquantised checkpoint's projections as they load.
+        kv_cache: "fp8" keeps keys and values in e4m3, which needs a 16-bit `dtype`.
         max_sequences: The most that run at once. Others wait their turn.
         chunk_tokens: The most tokens in a step: by default 8,192 on a GPU and 1,024 on a CPU.
         cache_bytes: A limit on the caches. They take what a call needs, up to the free memory.
@@ -83,6 +87,8 @@ class LLM:
         *,
         device: str | torch.device = "auto",
         dtype: str | torch.dtype = "auto",
+        quantize: str | None = None,
+        kv_cache: str = "auto",
         max_sequences: int = 64,
         chunk_tokens: int | None = None,
         cache_bytes: int | None = None,
@@ -96,6 +102,10 @@ class LLM:
         dtype_name = str(dtype).removeprefix("torch.")
         require_one_of("dtype", dtype_name, _runtime.DTYPES)
         self.dtype = _runtime.DTYPES[dtype_name]
+        require_one_of(
+            "kv_cache", kv_cache, ["auto"] if self.dtype == torch.float32 else ["auto", "fp8"]
+        )
+        self._cache_dtype = torch.float8_e4m3fn if kv_cache == "fp8" else self.dtype
         self._max_sequences = require_positive("max_sequences", max_sequences)
         usual = 8192 if self.device.type == "cuda" else 1024
         self._chunk_tokens = require_positive(
@@ -103,7 +113,11 @@ class LLM:
         )
         self._ranks = Ranks.join(self.device) if distributed else Ranks(self.device)
 
-        outline, weights = self._build(RandomWeights(), torch.device("meta"))
+        # Only a quantised checkpoint's own tensors tell its size. Others need not be fetched yet.
+        quantization = self._checkpoint.quantization
+        stored = self._checkpoint.weights() if quantization else None
+        source = adapt(stored or RandomWeights(), quantization, quantize)
+        outline, weights = self._build(source, torch.device("meta"))
         workspace = memory.workspace_bytes(outline, self._chunk_tokens, max_sequences)
         self._memory = Memory(weights.total_bytes, 0, workspace)
         free = memory.available_bytes(self.device)
@@ -111,7 +125,7 @@ class LLM:
         if needed > free:
             raise ValueError(
                 f"too little memory: the model needs {size_text(needed)} on {self.device}, "
-                f"{size_text(weights.total_bytes)} of it for weights in {dtype_name}, "
+                f"{size_text(weights.total_bytes)} of it for weights, "
                 f"and {size_text(free)} is free"
             )
         self._cache_budget = free - sum(self._memory)
@@ -120,7 +134,8 @@ class LLM:
                 self._cache_budget, require_positive("cache_bytes", cache_bytes)
             )
 
-        self._model, loader = self._build(self._checkpoint.weights(), self.device)
+        source = adapt(stored or self._checkpoint.weights(), quantization, quantize)
+        self._model, loader = self._build(source, self.device)
         pieces = loader.load()
         if progress and self._ranks.rank == 0:
             from opforge._terminal import bytes_progress
@@ -133,7 +148,7 @@ class LLM:
 
     def _build(self, source: Source, device: torch.device) -> tuple[Model, Loader]:
         loader = Loader(source, self.dtype, device)
-        return Model(Parts(self._checkpoint.arch, loader, self._ranks)), loader
+        return Model(Parts(self._checkpoint.arch, loader, self._ranks, self._cache_dtype)), loader
 
     @property
     def memory(self) -> Memory:

@@ -51,6 +51,7 @@ def available_bytes(device: torch.device) -> int:
 
 def workspace_bytes(model: Model, chunk_tokens: int, max_sequences: int) -> int:
     per_token = max(block.scratch for block in model.blocks) + 5 * model.hidden_size
+    per_token += per_token // 4  # For quantised activations.
     per_sequence = model.vocab_size * (1 if model.ranks.size == 1 else 4)
     values = (chunk_tokens + max_sequences) * per_token + max_sequences * per_sequence
     return int(values * model.dtype.itemsize) + (64 << 20)

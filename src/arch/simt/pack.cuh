@@ -68,6 +68,11 @@ OPFORGE_DEVICE Pack<T, N> narrow(const Pack<float, N>& pack) {
 #pragma unroll
     for (int i = 0; i < N / 2; ++i) pairs[i] = narrow_pair<T>(pack[2 * i], pack[2 * i + 1]);
     return bit_cast<Pack<T, N>>(pairs);
+  } else if constexpr (sizeof(T) == 1 && N % 2 == 0) {
+    Pack<uint16_t, N / 2> pairs;
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) pairs[i] = narrow_fp8_pair(pack[2 * i], pack[2 * i + 1]);
+    return bit_cast<Pack<T, N>>(pairs);
   } else {
     Pack<T, N> result;
 #pragma unroll

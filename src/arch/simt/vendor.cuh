@@ -139,6 +139,17 @@ OPFORGE_DEVICE uint32_t narrow_pair(float low, float high) {
 #endif
 }
 
+/// Two e4m3 values, `low` first in memory.
+OPFORGE_DEVICE uint16_t narrow_fp8_pair(float low, float high) {
+#if OPFORGE_SM >= 890
+  uint16_t pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  return from_float<Fp8>(low).bits | from_float<Fp8>(high).bits << 8;
+#endif
+}
+
 template <class T>
 OPFORGE_DEVICE T narrow(float value) {
   if constexpr (sizeof(T) == 2) {

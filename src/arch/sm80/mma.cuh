@@ -86,8 +86,8 @@ OPFORGE_DEVICE uint4 transpose_matrices(uint4 m) {
   return {transpose(m.x), transpose(m.y), transpose(m.z), transpose(m.w)};
 }
 
-/// Starts copying 8 or 16 bytes to shared memory, or writing zeros there unless `valid`. A miss in
-/// the L2 fetches the 64, 128 or 256 bytes around them, which should all be wanted.
+/// Starts copying 4, 8 or 16 bytes to shared memory, or writing zeros there unless `valid`. A miss
+/// in the L2 fetches the 64, 128 or 256 bytes around them, which should all be wanted.
 template <int kBytes = 16, int kFetched = 128>
 OPFORGE_DEVICE void copy_async(void* to, const void* from, bool valid) {
 #define OPFORGE_COPY(how)                                                                   \

@@ -47,10 +47,11 @@ OPFORGE_DEVICE void write_pair(const GemmParams& p, T* row, int column, int dist
 }
 
 /// The weight row behind one sum of such a pair.
-template <class T>
-OPFORGE_DEVICE const T* paired_weights(const GemmParams& p, int group, int column, int distance,
-                                       bool second) {
-  return p.weight_row<T>(group, column + (second && !p.gated ? distance : 0), second && p.gated);
+template <class T, Format kFormat = Format::plain>
+OPFORGE_DEVICE WeightRow paired_weights(const GemmParams& p, int group, int column, int distance,
+                                        bool second) {
+  return p.weight_row<T, kFormat>(group, column + (second && !p.gated ? distance : 0),
+                                  second && p.gated);
 }
 
 /// The output columns that `weight_rows` rows of weights give.

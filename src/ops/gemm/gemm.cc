@@ -42,11 +42,11 @@ void check_counts(const Call& call, const Tensor& tokens_per_expert,
 
 }  // namespace
 
-void linear(const Context& ctx, const Tensor& out, const Tensor& x, const Tensor& weight,
+void linear(const Context& ctx, const Tensor& out, const Tensor& x, const Weight& weight,
             const OptionalTensor& bias) {
   Call call(ctx, "linear");
   call.input("x", x).floating().rows();
-  call.input("weight", weight).dtype(x.dtype).shape({Argument::kAny, x.size(-1)}).rows();
+  check_weight(call, "weight", "scale", weight, x, {Argument::kAny, x.size(-1)});
   call.input("bias", bias).coefficients_for(x).shape({weight.size(0)}).rows();
   std::vector<int64_t> shape = shape_of(x);
   shape.back() = weight.size(0);
@@ -86,14 +86,11 @@ void batched_gemm(const Context& ctx, const Tensor& out, const Tensor& a, const 
   });
 }
 
-void group_gemm(const Context& ctx, const Tensor& out, const Tensor& x, const Tensor& weight,
+void group_gemm(const Context& ctx, const Tensor& out, const Tensor& x, const Weight& weight,
                 const Tensor& tokens_per_expert, const OptionalTensor& dst_to_src) {
   Call call(ctx, "group_gemm");
   call.input("x", x).floating().rank(2).rows();
-  call.input("weight", weight)
-      .dtype(x.dtype)
-      .shape({Argument::kAny, Argument::kAny, x.size(1)})
-      .rows();
+  check_weight(call, "weight", "scale", weight, x, {Argument::kAny, Argument::kAny, x.size(1)});
   call.require(weight.size(0) > 0 && weight.size(0) < kMaxGemmSize,
                "weight must have at least one expert, got shape ", Shape(weight));
   call.input("tokens_per_expert", tokens_per_expert).index().shape({weight.size(0)});

@@ -6,6 +6,7 @@
 #include "arch/cpu/words.h"
 #include "ops/elementwise/activation.h"
 #include "ops/gemm/params.h"
+#include "ops/gemm/widen_cpu.h"
 
 namespace opforge::OPFORGE_ISA {
 namespace {
@@ -28,7 +29,7 @@ struct Sums {
   Vec* row(int weight_row) { return values + int64_t{weight_row} * panels; }
 };
 
-template <class W>
+template <class W, Format kFormat = Format::plain>
 class Product {
   using T = typename W::Element;
 
@@ -68,6 +69,31 @@ class Product {
     return reinterpret_cast<Vec*>(p_.packed) + panel * panel_size();
   }
 
+  /// Vector `v` of a row of weights, all of which lies inside the row.
+  OPFORGE_INLINE Vec whole(WeightRow row, int v) const {
+    if constexpr (kFormat == Format::plain) {
+      return W::whole(row.as<T>() + int64_t{v} * W::kValues);
+    } else {
+      return widen_vector<kFormat>(p_.weight, row, v * kLanes);
+    }
+  }
+
+  /// The same, with zeros past the row's end. No vector crosses the end of an int4 row.
+  OPFORGE_INLINE Vec read(WeightRow row, int v) const {
+    if (kFormat == Format::plain) return W::read(row.as<T>(), v, p_.k);
+    if (kFormat == Format::int4 || (v + 1) * kLanes <= p_.k) return whole(row, v);
+    return Words<Fp8, false>::read(row.as<Fp8>(), v, p_.k) *
+           p_.weight.scale_at<kFormat>(row, v * kLanes).factor;
+  }
+
+  static const char* address(WeightRow row, int64_t v) {
+    return row.data + v * W::kValues *
+                          (kFormat == Format::plain ? 2 * sizeof(T)
+                           : kFormat == Format::fp8 ? 2
+                                                    : 1) /
+                          2;
+  }
+
   bool takes_dots(RowTile tile) const { return tile.rows <= kMostDotRows && !p_.transposed; }
 
   /// One panel as [word][row]; a tile of few rows as [vector][row].
@@ -93,14 +119,14 @@ class Product {
 
   void multiply(RowTile tile, const Vec* x, int first_column) const {
     // The entries after the block's own are only prefetched.
-    const T* weights[kBlock + kStripe];
+    WeightRow weights[kBlock + kStripe];
     for (int j = 0; j < kBlock + kStripe; ++j) {
       const int column = first_column + j % columns_ + (j >= kBlock ? columns_ : 0);
-      weights[j] = p_.weight_row<T>(tile.group, column, j >= columns_ && j < kBlock);
+      weights[j] = p_.weight_row<T, kFormat>(tile.group, column, j >= columns_ && j < kBlock);
     }
     const int width = least(columns_, p_.n - first_column);
     Sums sums(ceil_div(tile.rows, kLanes));
-    if (p_.transposed) {
+    if (kFormat == Format::plain && p_.transposed) {
       multiply_transposed(sums, x, p_.weight.row<T>(tile.group, 0) + first_column, width);
     } else if (takes_dots(tile)) {
       multiply_rows(sums, x, tile.rows, weights, width);
@@ -114,7 +140,8 @@ class Product {
 
   /// The rows of a stripe lie far apart, so that each stripe goes on where the last one ended. The
   /// hardware prefetches such streams, but not neighbouring rows that are read by turns.
-  void multiply_rows(Sums& sums, const Vec* x, int rows, const T* const* weights, int width) const {
+  void multiply_rows(Sums& sums, const Vec* x, int rows, const WeightRow* weights,
+                     int width) const {
     for (int j = 0; j < least(kDotSpacing, width); ++j) {
       for (int r = 0; r < rows; r += kDotRows) {
         dispatch_value<1, 2, kDotRows - 1, kDotRows>(least(kDotRows, rows - r), [&](auto count) {
@@ -125,14 +152,14 @@ class Product {
   }
 
   template <int kRows>
-  void dot(Vec* sums, int first_row, const Vec* x, int rows, const T* const* weights) const {
+  void dot(Vec* sums, int first_row, const Vec* x, int rows, const WeightRow* weights) const {
     Vec partial[kDotStripe][kRows] = {};
-    const auto step = [&](int v, auto read) __attribute__((always_inline)) {
+    const auto step = [&](int v, auto vector_of_row) __attribute__((always_inline)) {
 #pragma GCC unroll 4
       for (int j = 0; j < kDotStripe; ++j) {
-        const T* row = weights[j * kDotSpacing];
-        __builtin_prefetch(row + int64_t{v} * W::kValues + kPrefetchBytes / sizeof(T));
-        const Vec w = read(row);
+        const WeightRow row = weights[j * kDotSpacing];
+        __builtin_prefetch(address(row, v) + kPrefetchBytes);
+        const Vec w = vector_of_row(row);
 #pragma GCC unroll 4
         for (int r = 0; r < kRows; ++r) {
           partial[j][r] = W::multiply_add(partial[j][r], w, x[int64_t{v} * rows + r]);
@@ -140,18 +167,19 @@ class Product {
       }
     };
     int v = 0;
-    for (const int whole = p_.k / W::kValues; v < whole; ++v) {
-      step(v, [&](const T* row) { return W::whole(row + int64_t{v} * W::kValues); });
+    for (const int inside = p_.k / W::kValues; v < inside; ++v) {
+      step(v, [&](WeightRow row) { return whole(row, v); });
     }
-    if (v < vectors_) step(v, [&](const T* row) { return W::read(row, v, p_.k); });
+    if (v < vectors_) step(v, [&](WeightRow row) { return read(row, v); });
 #pragma GCC unroll 4
     for (int j = 0; j < kDotStripe; ++j) {
 #pragma GCC unroll 4
-      for (int r = 0; r < kRows; ++r) sums[j * kDotSpacing][first_row + r] = sum_lanes(partial[j][r]);
+      for (int r = 0; r < kRows; ++r)
+        sums[j * kDotSpacing][first_row + r] = sum_lanes(partial[j][r]);
     }
   }
 
-  void multiply_panels(Sums& sums, const Vec* x, const T* const* weights, int width) const {
+  void multiply_panels(Sums& sums, const Vec* x, const WeightRow* weights, int width) const {
     alignas(Vec) float staged[kStripe][kDepth];
     for (int first = 0; first < vectors_; first += kDepth / kLanes) {
       const int count = least(kDepth / kLanes, vectors_ - first);
@@ -161,12 +189,12 @@ class Product {
         const bool wraps = j + kStripe == kBlock;
         const T* upcoming[kPrefetched];
         for (int i = 0; i < kPrefetched; ++i) {
-          upcoming[i] = weights[(wraps ? 0 : j + kStripe) + i % kStripe] +
-                        int64_t{first + (wraps ? count : 0)} * W::kValues;
+          upcoming[i] = reinterpret_cast<const T*>(address(
+              weights[(wraps ? 0 : j + kStripe) + i % kStripe], first + (wraps ? count : 0)));
         }
         for (int i = 0; i < kStripe; ++i) {
           for (int v = 0; v < count; ++v) {
-            store(&staged[i][int64_t{v} * kLanes], W::read(weights[j + i], first + v, p_.k));
+            store(&staged[i][int64_t{v} * kLanes], read(weights[j + i], first + v));
           }
         }
         multiply_stripe<kDepth, 1>(sums, j, x + int64_t{first} * kLanes, staged[0], count,
@@ -272,6 +300,9 @@ class Product {
 void gemm_cpu(const GemmParams& p, const Launch& launch) {
   dispatch_float(p.dtype, [&](auto type) {
     using T = type_of<decltype(type)>;
+    if (p.weight.format == Format::fp8) return Product<Words<T, false>, Format::fp8>(p).run(launch);
+    if (p.weight.format == Format::int4)
+      return Product<Words<T, false>, Format::int4>(p).run(launch);
     if constexpr (kMayHavePairDot && std::is_same_v<T, BFloat16>) {
       if (launch.device.isa == Isa::avx512_bf16) return Product<Words<T, true>>(p).run(launch);
     }

@@ -12,12 +12,13 @@ constexpr int kDepth = 16;
 
 /// 64 rows by 128 weight rows per block, and 8 by 4 pairs of sums per thread. The next step's
 /// operands wait in registers while this step's are multiplied.
-template <class T>
+template <class T, Format kFormat>
 __global__ __launch_bounds__(kThreads) void tiled_kernel(const OPFORGE_GRID_CONSTANT GemmParams p) {
   constexpr int kHalf = kWeightRows / 2;
   constexpr int kLines = kSimtTileRows + kWeightRows;  // Rows of x, then of the weights.
   constexpr int kLinesAtOnce = kThreads / kDepth;
-  __shared__ const T* lines[kLines];
+  __shared__ const T* rows[kSimtTileRows];
+  __shared__ WeightRow weights[kWeightRows];
   __shared__ alignas(16) float staged[kDepth][kLines + 4];
 
   const BlockPlace place = place_block(p, kWeightRows);
@@ -25,17 +26,25 @@ __global__ __launch_bounds__(kThreads) void tiled_kernel(const OPFORGE_GRID_CONS
   const RowTile tile = p.tile(place.tile);
   if (tile.rows == 0) return;
   const int thread = threadIdx.x;
-  if (thread < kSimtTileRows) lines[thread] = input_row<T>(p, tile, thread);
-  lines[kSimtTileRows + thread] =
-      paired_weights<T>(p, tile.group, place.column + thread % kHalf, kHalf, thread >= kHalf);
+  if (thread < kSimtTileRows) rows[thread] = input_row<T>(p, tile, thread);
+  weights[thread] = paired_weights<T, kFormat>(p, tile.group, place.column + thread % kHalf, kHalf,
+                                               thread >= kHalf);
   __syncthreads();
 
-  T fetched[kLines / kLinesAtOnce];
+  std::conditional_t<kFormat == Format::plain, T, float> fetched[kLines / kLinesAtOnce];
   const auto fetch = [&](int k) {
     k += thread % kDepth;
 #pragma unroll
     for (int i = 0; i < kLines / kLinesAtOnce; ++i) {
-      fetched[i] = k < p.k ? lines[i * kLinesAtOnce + thread / kDepth][k] : T{};
+      const int line = i * kLinesAtOnce + thread / kDepth;
+      const bool is_x = i < kSimtTileRows / kLinesAtOnce;
+      if constexpr (kFormat == Format::plain) {
+        fetched[i] = k < p.k ? (is_x ? rows[line] : weights[line - kSimtTileRows].as<T>())[k] : T{};
+      } else {
+        fetched[i] = k >= p.k ? 0
+                     : is_x   ? widen(rows[line][k])
+                              : p.weight.value_at(weights[line - kSimtTileRows], k);
+      }
     }
   };
 
@@ -76,7 +85,7 @@ __global__ __launch_bounds__(kThreads) void tiled_kernel(const OPFORGE_GRID_CONS
 constexpr int kStreamWarps = kThreads / kWarpSize;
 
 /// For few rows: each warp streams one pair of weight rows.
-template <class T, int N>
+template <class T, int N, Format kFormat>
 __global__ __launch_bounds__(kThreads) void stream_kernel(
     const OPFORGE_GRID_CONSTANT GemmParams p) {
   const BlockPlace place = place_block(p, 2 * kStreamWarps);
@@ -86,16 +95,27 @@ __global__ __launch_bounds__(kThreads) void stream_kernel(
   const RowTile tile = p.tile(place.tile);
   if (tile.rows == 0) return;
 
-  const T* first = paired_weights<T>(p, tile.group, column, kStreamWarps, false);
-  const T* second = paired_weights<T>(p, tile.group, column, kStreamWarps, true);
+  const WeightRow first = paired_weights<T, kFormat>(p, tile.group, column, kStreamWarps, false);
+  const WeightRow second = paired_weights<T, kFormat>(p, tile.group, column, kStreamWarps, true);
   const T* rows[kSimtStreamRows];
 #pragma unroll
   for (int r = 0; r < kSimtStreamRows; ++r) rows[r] = input_row<T>(p, tile, r);
 
+  const auto read = [&](WeightRow row, int k) {
+    if constexpr (kFormat == Format::plain) {
+      return load_floats<N>(row.as<T>() + k);
+    } else {
+      Pack<float, N> values;
+#pragma unroll
+      for (int i = 0; i < N; ++i) values[i] = p.weight.value_at(row, k / N * N + i);
+      return values;
+    }
+  };
+
   float sums[kSimtStreamRows][2] = {};
 #pragma unroll 2
   for (int k = lane * N; k < p.k; k += kWarpSize * N) {
-    const Pack<float, N> w[2] = {load_floats<N>(first + k), load_floats<N>(second + k)};
+    const Pack<float, N> w[2] = {read(first, k), read(second, k)};
 #pragma unroll
     for (int r = 0; r < kSimtStreamRows; ++r) {
       if (r >= tile.rows) break;
@@ -114,10 +134,14 @@ __global__ __launch_bounds__(kThreads) void stream_kernel(
 
 }  // namespace
 
+// Here fp8 stands for both quantised formats.
+
 void gemm_simt(const GemmParams& p, const Launch& launch) {
   dispatch_float(p.dtype, [&](auto type) {
-    launch_grid(tiled_kernel<type_of<decltype(type)>>, {count_blocks(p, kWeightRows), kThreads},
-                launch, p);
+    dispatch_value<Format::plain, Format::fp8>(p.weight.format, [&](auto format) {
+      launch_grid(tiled_kernel<type_of<decltype(type)>, format>,
+                  {count_blocks(p, kWeightRows), kThreads}, launch, p);
+    });
   });
 }
 
@@ -125,8 +149,10 @@ void gemm_stream_simt(const GemmParams& p, const Launch& launch) {
   dispatch_float(p.dtype, [&](auto type) {
     using T = type_of<decltype(type)>;
     const bool aligned = common_vector(p.k, p.x, p.weight) >= kFullPack<T>;
-    launch_grid(aligned ? stream_kernel<T, kFullPack<T>> : stream_kernel<T, 1>,
-                {count_blocks(p, 2 * kStreamWarps), kThreads}, launch, p);
+    dispatch_value<Format::plain, Format::fp8>(p.weight.format, [&](auto format) {
+      launch_grid(aligned ? stream_kernel<T, kFullPack<T>, format> : stream_kernel<T, 1, format>,
+                  {count_blocks(p, 2 * kStreamWarps), kThreads}, launch, p);
+    });
   });
 }
 

@@ -1,7 +1,7 @@
 // The product for many tokens on NVIDIA cards other than Hopper: 128 rows by 128 weight rows per
 // block, a quarter per warp, through a ring of cp.async stages.
-#include "arch/sm80/mma.cuh"
 #include "ops/gemm/epilogue.cuh"
+#include "ops/gemm/widen.cuh"
 
 namespace opforge {
 namespace {
@@ -24,7 +24,29 @@ struct Stage {
 
 static_assert(sizeof(Stage) * kStages == kSm80SharedBytes);
 
-template <class T>
+/// Brings a thread's eight weights of one line into the stages, step after step.
+template <class T, Format kFormat>
+struct WeightLoader {
+  using Words = Pack<uint32_t, Widener<T, kFormat>::kWords>;
+
+  WeightRow row;
+  Words words = {};
+  uint32_t scale = 0;
+
+  /// Quantised weights wait in registers, and are stored at `previous` when the next are fetched.
+  OPFORGE_DEVICE void fetch(const GemmParams& p, int k, uint4* slot, uint4* previous) {
+    const bool inside = k < p.k;
+    if constexpr (kFormat == Format::plain) {
+      copy_async(slot, row.as<T>() + (inside ? k : 0), inside);
+    } else {
+      *previous = Widener<T, kFormat>(p.weight.decode_scale<kFormat>(scale))(words.values);
+      words = inside ? row.as<Words>()[k / 8] : Words{};
+      scale = inside ? p.weight.load_scale<kFormat>(row, k) : 0;
+    }
+  }
+};
+
+template <class T, Format kFormat>
 __global__ __launch_bounds__(kThreads, 2) void gemm_kernel(const __grid_constant__ GemmParams p) {
   extern __shared__ Stage stages[];
   const BlockPlace place = place_block(p, kWeightRows);
@@ -37,19 +59,24 @@ __global__ __launch_bounds__(kThreads, 2) void gemm_kernel(const __grid_constant
 
   // Weight lines come in sixteens: eight first sums of pairs, then their eight second sums.
   const auto column_of = [&](int line) { return place.column + columns_of(p, line / 16 * 16); };
-  const T* lines[kLines / 32];
+  const T* rows[4];
+  WeightLoader<T, kFormat> weights[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const int line = i * 32 + threadIdx.x / 4;
-    lines[i] = input_row<T>(p, tile, line);
-    lines[4 + i] = paired_weights<T>(p, tile.group, column_of(line) + line % 8, 8, line % 16 >= 8);
+    rows[i] = input_row<T>(p, tile, line);
+    weights[i].row =
+        paired_weights<T, kFormat>(p, tile.group, column_of(line) + line % 8, 8, line % 16 >= 8);
   }
   const auto fetch = [&](int step) {
     const int k = step * kDepth + lane % 4 * 8;
 #pragma unroll
-    for (int i = 0; i < kLines / 32; ++i) {
-      copy_async(stages[step % kStages].at(i * 32 + threadIdx.x / 4, lane % 4),
-                 lines[i] + (k < p.k ? k : 0), k < p.k);
+    for (int i = 0; i < 4; ++i) {
+      const auto slot = [&](int of_step, int first_line) {
+        return stages[of_step % kStages].at(first_line + i * 32 + threadIdx.x / 4, lane % 4);
+      };
+      copy_async(slot(step, 0), rows[i] + (k < p.k ? k : 0), k < p.k);
+      weights[i].fetch(p, k, slot(step, kSm80TileRows), slot(step + kStages - 1, kSm80TileRows));
     }
     commit_copies();
   };
@@ -112,8 +139,10 @@ __global__ __launch_bounds__(kThreads, 2) void gemm_kernel(const __grid_constant
 
 void gemm_sm80(const GemmParams& p, const Launch& launch) {
   dispatch_16_bit(p.dtype, [&](auto type) {
-    launch_grid(gemm_kernel<type_of<decltype(type)>>,
-                {count_blocks(p, kWeightRows), kThreads, kSm80SharedBytes}, launch, p);
+    dispatch_format(p.weight.format, [&](auto format) {
+      launch_grid(gemm_kernel<type_of<decltype(type)>, format>,
+                  {count_blocks(p, kWeightRows), kThreads, kSm80SharedBytes}, launch, p);
+    });
   });
 }
 

@@ -3,6 +3,9 @@
 // Weights are the MMA's 64-row operand and tokens its other one, whose size each tile picks at run
 // time. A group is therefore padded to 16 or 32 rows, not to a whole tile. Sums come out as
 // [column, token] and are turned on their way through shared memory.
+//
+// With e4m3 on both sides, the loads see each pair of values as one of 16 bits, and a stage is one
+// block of scales.
 #include <cute/arch/copy_sm90.hpp>
 
 #include "arch/sm90/pipeline.cuh"
@@ -24,12 +27,14 @@ constexpr int kDepth = SwizzledTile<8>::kDepth;
 struct HopperParams : GemmParams {
   CUtensorMap weight_map, x_map;
   int cluster, band;
+  int length;  ///< Of a row, in 16-bit units.
 };
 
-template <int kWeightRows_, int kTokens_, bool kTransposed_ = false>
+template <int kWeightRows_, int kTokens_, bool kTransposed_ = false, bool kFp8_ = false>
 struct Tiling {
   /// Each 64 lines of the weights' tile are then 64 values of k, for 64 weight rows.
   static constexpr bool kTransposed = kTransposed_;
+  static constexpr bool kFp8 = kFp8_;
   static constexpr int kWeightRows = kWeightRows_, kTokens = kTokens_;
   static constexpr int kBlocks =
       kWeightRows / kConsumers / 64;  ///< MMAs side by side per consumer.
@@ -46,6 +51,7 @@ struct Tiling {
     Stage stages[kStages];
     uint4 turning[kConsumers][2][kRound * kBlocks * 8];
     int32_t destinations[kConsumers][kTokens];
+    alignas(8) float token_scales[kStages][kFp8 ? kTokens : 2];
     Pipeline<kStages> pipeline;
   };
   static_assert(sizeof(Shared) <= 227 * 1024);
@@ -114,7 +120,7 @@ OPFORGE_DEVICE void produce(const HopperParams& p, typename Tile::Shared& shared
   for (Schedule<Tile> schedule(p); schedule.next(work);) {
     const int row = work.tile.begin + share;
     const int group = p.x.group_stride ? work.tile.group : 0;
-    for (int k = 0; k < p.k; k += kDepth, at.advance()) {
+    for (int k = 0; k < p.length; k += kDepth, at.advance()) {
       auto& stage = shared.stages[at.stage];
       shared.pipeline.await_empty(at);
       uint64_t* barrier = shared.pipeline.expect(at, sizeof(stage));
@@ -137,31 +143,47 @@ OPFORGE_DEVICE void produce_gathering(const HopperParams& p, typename Tile::Shar
   constexpr int kRowsAtOnce = kWarpgroup / 8;
   const int chunk = threadIdx.x % 8;
   const int first_row = threadIdx.x / 8;
+  const auto entry = [&](const Work& work, int r) {
+    const int row = work.tile.begin + least(r, work.tile.rows - 1);
+    return !Tile::kFp8 || p.gather ? p.gather[row] : row;
+  };
+  const auto source = [&](uint32_t slot) { return slot / p.gather_divisor; };
   Cursor<Tile::kStages> at;
   Work work;
   for (Schedule<Tile> schedule(p); schedule.next(work);) {
     int32_t sources[Tile::kTokens / kRowsAtOnce];
 #pragma unroll
     for (int i = 0; i < Tile::kTokens / kRowsAtOnce; ++i) {
-      sources[i] =
-          p.gather[work.tile.begin + least(first_row + i * kRowsAtOnce, work.tile.rows - 1)];
+      sources[i] = entry(work, first_row + i * kRowsAtOnce);
     }
+    int32_t scaled[2] = {};  // The sources of the rows whose scales this thread copies.
 #pragma unroll
-    for (int32_t& source : sources) source = static_cast<uint32_t>(source) / p.gather_divisor;
+    for (int i = 0; i < 2 && Tile::kFp8; ++i)
+      scaled[i] = source(entry(work, threadIdx.x + i * kWarpgroup));
+#pragma unroll
+    for (int32_t& each : sources) each = source(each);
 
-    for (int k = 0; k < p.k; k += kDepth, at.advance()) {
+    for (int k = 0; k < p.length; k += kDepth, at.advance()) {
       auto& stage = shared.stages[at.stage];
       shared.pipeline.await_empty(at);
       if (threadIdx.x == 0) {
         load_weights<Tile>(p, stage, shared.pipeline.expect(at, sizeof(stage.weights)), work, k);
       }
-      const bool inside = k + chunk * 8 < p.k;
+      const bool inside = k + chunk * 8 < p.length;
       const T* x = p.x.row<T>(0, 0) + (inside ? k + chunk * 8 : 0);
       uint4* to = stage.tokens.at(first_row, chunk);
 #pragma unroll
       for (int i = 0; i < Tile::kTokens / kRowsAtOnce; ++i) {
         if (first_row + i * kRowsAtOnce < work.tile.rows) {
           sm80::copy_async(to + i * kRowsAtOnce * 8, x + sources[i] * p.x.row_stride, inside);
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < 2 && Tile::kFp8; ++i) {
+        if (const int r = threadIdx.x + i * kWarpgroup; r < work.tile.rows) {
+          const float* from =
+              p.x_scales + int64_t{scaled[i]} * ceil_div(p.length, kDepth) + k / kDepth;
+          sm80::copy_async<4, 64>(&shared.token_scales[at.stage][r], from, true);
         }
       }
       shared.pipeline.arrive_after_copies(at);
@@ -192,7 +214,7 @@ class Consumer {
         destinations[i] = r < work.tile.rows ? p_.destination(work.tile.begin + r) : -1;
       }
 
-      multiply<kTokens>(sums, shuffle(work.tile.rows, 0));
+      multiply<kTokens>(sums, work, shuffle(work.tile.rows, 0));
 
       sync_warpgroup(index_);
 #pragma unroll
@@ -217,15 +239,70 @@ class Consumer {
 
   /// Runs the main loop with the narrowest MMA that covers `rows`.
   template <int kN>
-  OPFORGE_DEVICE void multiply(Sums& sums, int rows) {
+  OPFORGE_DEVICE void multiply(Sums& sums, const Work& work, int rows) {
     if constexpr (kN > Tile::kTokenStep) {
-      if (rows <= kN - Tile::kTokenStep) return multiply<kN - Tile::kTokenStep>(sums, rows);
+      if (rows <= kN - Tile::kTokenStep) return multiply<kN - Tile::kTokenStep>(sums, work, rows);
     }
+    if constexpr (Tile::kFp8) {
+      multiply_fp8<kN>(sums[0], work);
+    } else {
+      multiply_16_bit<kN>(sums);
+    }
+  }
+
+  /// Each block's product is scaled and added in float32, while the other consumer multiplies.
+  template <int kN>
+  OPFORGE_DEVICE void multiply_fp8(float (&sums)[kTokens / 2], const Work& work) {
+    const int column = work.column + columns_of(p_, thread() / 32 * 16) + thread() % 32 / 4;
+    const WeightRow rows[2] = {
+        paired_weights<T, Format::fp8>(p_, work.tile.group, column, 8, false),
+        paired_weights<T, Format::fp8>(p_, work.tile.group, column, 8, true)};
+    const auto load_scales = [&](int k) {
+      const int at = least(2 * k, p_.k - 1);
+      return uint2{p_.weight.load_scale<Format::fp8>(rows[0], at),
+                   p_.weight.load_scale<Format::fp8>(rows[1], at)};
+    };
+    uint2 ahead = load_scales(0);
+#pragma unroll
+    for (int i = 0; i < kN / 2; ++i) sums[i] = 0;
+#pragma unroll 1
+    for (int k = 0; k < p_.length; k += kDepth, at_.advance()) {
+      const auto& stage = shared_.stages[at_.stage];
+      const uint64_t weights = descriptor(stage.weights, index_ * 64),
+                     tokens = descriptor(stage.tokens);
+      float part[kN / 2];
+      shared_.pipeline.await_full(at_);
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int step = 0; step < kDepth / 16; ++step) {
+        wgmma_fp8<kN>(part, weights + step * kNext16Columns, tokens + step * kNext16Columns,
+                      step > 0);
+      }
+      cute::warpgroup_commit_batch();
+      const float by_row[2] = {p_.weight.decode_scale<Format::fp8>(ahead.x).factor,
+                               p_.weight.decode_scale<Format::fp8>(ahead.y).factor};
+      ahead = load_scales(k + kDepth);
+      cute::warpgroup_wait<0>();
+      pin(part);
+#pragma unroll
+      for (int j = 0; j < kN / 8; ++j) {
+        const Pack<float, 2> by_token =
+            load<2>(&shared_.token_scales[at_.stage][8 * j + thread() % 4 * 2]);
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          sums[4 * j + i] += part[4 * j + i] * by_token[i % 2] * by_row[i / 2];
+      }
+      shared_.pipeline.release_own(at_.stage);
+    }
+  }
+
+  template <int kN>
+  OPFORGE_DEVICE void multiply_16_bit(Sums& sums) {
     int in_use = 0;
 #pragma unroll
     for (auto& block : sums) pin(block, kN / 2);
 #pragma unroll 1
-    for (int k = 0; k < p_.k; k += kDepth, at_.advance()) {
+    for (int k = 0; k < p_.length; k += kDepth, at_.advance()) {
       const auto& stage = shared_.stages[at_.stage];
       const uint64_t tokens = descriptor(stage.tokens);
       shared_.pipeline.await_full(at_);
@@ -334,18 +411,20 @@ template <class T, class Tile>
 __global__ __launch_bounds__(kThreads, 1) void gemm_kernel(const __grid_constant__ HopperParams p) {
   auto& shared = *sm80::dynamic_shared<typename Tile::Shared>();
   const int warpgroup = shuffle(threadIdx.x / kWarpgroup, 0);
+  const bool gathers = Tile::kFp8 || p.gather;
 
   if (threadIdx.x == 0) {
     cute::prefetch_tma_descriptor(&p.weight_map);
-    if (!p.gather) cute::prefetch_tma_descriptor(&p.x_map);
-    shared.pipeline.init(p.gather ? 1 + kWarpgroup : 1, kConsumers * 4 * p.cluster);
+    if (!gathers) cute::prefetch_tma_descriptor(&p.x_map);
+    shared.pipeline.init(gathers ? 1 + kWarpgroup : 1,
+                         kConsumers * (Tile::kFp8 ? kWarpgroup : 4 * p.cluster));
   }
   p.cluster > 1 ? cute::cluster_sync() : __syncthreads();
   await_predecessor();
 
   if (warpgroup == 0) {
     shrink_registers<56>();
-    if (p.gather) {
+    if (gathers) {
       produce_gathering<T, Tile>(p, shared);
     } else if (threadIdx.x == 0) {
       produce<Tile>(p, shared);
@@ -360,12 +439,15 @@ __global__ __launch_bounds__(kThreads, 1) void gemm_kernel(const __grid_constant
 }
 
 HopperParams describe_to_tma(const GemmParams& p, HopperTile tile, const DeviceInfo& device) {
-  const auto groups = [&](const Matrices& m) {
-    return TensorMapDim{m.group_stride ? p.num_groups : 1, m.group_stride, 1};
-  };
-  const TensorMapDim depth{p.k, 1, kDepth};
-  const int64_t row = p.weight.row_stride;
   HopperParams params{p};
+  const int per_unit = p.x_scales ? 2 : 1;
+  params.length = p.k / per_unit;
+  params.x.row_stride /= per_unit;
+  const auto groups = [&](const Matrices& m) {
+    return TensorMapDim{m.group_stride ? p.num_groups : 1, m.group_stride / per_unit, 1};
+  };
+  const TensorMapDim depth{params.length, 1, kDepth};
+  const int64_t row = p.weight.row_stride / per_unit;
   if (p.transposed) {
     params.weight_map =
         make_tensor_map(p.weight.data, {{p.n, 1, 64}, {p.k, row, kDepth}, groups(p.weight)});
@@ -378,7 +460,7 @@ HopperParams describe_to_tma(const GemmParams& p, HopperTile tile, const DeviceI
     params.weight_map =
         make_tensor_map(p.weight.data, {depth, {p.n, row, tile.weight_rows}, groups(p.weight)});
   }
-  if (!p.gather) {
+  if (!p.gather && !p.x_scales) {
     params.x_map = make_tensor_map(
         p.x.data, {depth, {p.num_rows, p.x.row_stride, tile.tokens / tile.cluster}, groups(p.x)});
   }
@@ -387,25 +469,31 @@ HopperParams describe_to_tma(const GemmParams& p, HopperTile tile, const DeviceI
   return params;
 }
 
+template <class Tile>
+void start(const GemmParams& p, int cluster, const Launch& launch) {
+  const HopperTile tile{Tile::kWeightRows, Tile::kTokens, cluster};
+  const int64_t clusters = least<int64_t>(count_blocks(p, tile.weight_rows * cluster),
+                                          launch.device.num_units / cluster);
+  dispatch_16_bit(p.dtype, [&](auto type) {
+    launch_grid(gemm_kernel<type_of<decltype(type)>, Tile>,
+                {clusters * cluster, kThreads, sizeof(typename Tile::Shared), cluster}, launch,
+                describe_to_tma(p, tile, launch.device));
+  });
+}
+
 }  // namespace
 
 void gemm_sm90(const GemmParams& p, const Launch& launch) {
-  const HopperTile tile = choose_hopper_tile(p, launch.device);
-  const int64_t clusters = least<int64_t>(count_blocks(p, tile.weight_rows * tile.cluster),
-                                          launch.device.num_units / tile.cluster);
-  dispatch_16_bit(p.dtype, [&](auto type) {
-    const auto start = [&](auto tiling) {
-      using Tile = decltype(tiling);
-      launch_grid(gemm_kernel<type_of<decltype(type)>, Tile>,
-                  {clusters * tile.cluster, kThreads, sizeof(typename Tile::Shared), tile.cluster},
-                  launch, describe_to_tma(p, tile, launch.device));
-    };
-    if (p.transposed) return start(Tiling<128, 256, true>{});
-    if (tile.tokens == 64) return start(Tiling<128, 64>{});
-    if (tile.tokens == 128) return start(Tiling<128, 128>{});
-    if (tile.tokens == 160) return start(Tiling<256, 160>{});
-    start(Tiling<128, 256>{});
-  });
+  const auto [weight_rows, tokens, cluster] = choose_hopper_tile(p, launch.device);
+  if (p.transposed) return start<Tiling<128, 256, true>>(p, cluster, launch);
+  if (tokens == 64) return start<Tiling<128, 64>>(p, cluster, launch);
+  if (tokens == 128) return start<Tiling<128, 128>>(p, cluster, launch);
+  if (tokens == 160) return start<Tiling<256, 160>>(p, cluster, launch);
+  start<Tiling<128, 256>>(p, cluster, launch);
+}
+
+void gemm_fp8_sm90(const GemmParams& p, const Launch& launch) {
+  start<Tiling<128, kFp8TileRows, false, true>>(p, 1, launch);
 }
 
 }  // namespace opforge

@@ -1,6 +1,6 @@
 // The product for few tokens: a block streams 16 weight rows, its warps sharing their length.
-#include "arch/sm80/stream.cuh"
 #include "ops/gemm/epilogue.cuh"
+#include "ops/gemm/stream.cuh"
 #include "ops/gemm/tuning.h"
 
 namespace opforge {
@@ -14,9 +14,10 @@ struct StreamParams : GemmParams {
 };
 
 /// For tiles of 8 * kEights rows.
-template <class T, int kEights, bool kWhole>
-__global__ __launch_bounds__(32 * kMaxStreamWarps / (kEights == 1 ? 1 : 2),
-                             1) void stream_kernel(const __grid_constant__ StreamParams p) {
+template <class T, Format kFormat, int kEights, bool kWhole>
+__global__ __maxnreg__(kEights == 1
+                           ? kStreamRegisters<kFormat>
+                           : 255) void stream_kernel(const __grid_constant__ StreamParams p) {
   const BlockPlace place = place_block(p, kSlabRows);
   // Only a grouped product needs the preceding kernel's results to find its operands.
   if (p.grouped()) await_predecessor();
@@ -24,8 +25,8 @@ __global__ __launch_bounds__(32 * kMaxStreamWarps / (kEights == 1 ? 1 : 2),
   if (tile.rows == 0) return;
 
   const int column = place.column + stream_row();
-  const T* low = paired_weights<T>(p, tile.group, column, 8, false);
-  const T* high = paired_weights<T>(p, tile.group, column, 8, true);
+  const WeightRow low = paired_weights<T, kFormat>(p, tile.group, column, 8, false);
+  const WeightRow high = paired_weights<T, kFormat>(p, tile.group, column, 8, true);
   prefetch_rows(low, high, p.prefetch_bytes);
   const T* tokens[kEights];
 #pragma unroll
@@ -35,9 +36,7 @@ __global__ __launch_bounds__(32 * kMaxStreamWarps / (kEights == 1 ? 1 : 2),
   float4 sums[kEights] = {};
 #pragma unroll 1
   for (int k = threadIdx.x / 32 * kSlabDepth; k < p.k; k += blockDim.x / 32 * kSlabDepth) {
-    const Slab<T, kWhole> slab(low, high, k, p.k);
-#pragma unroll
-    for (int i = 0; i < kEights; ++i) slab.multiply(sums[i], tokens[i]);
+    Slab<T, kFormat, kWhole>(p.weight, low, high, k, p.k).multiply(sums, tokens);
   }
   sum_over_warps(sums, [&](int i, float4 total) {
     const int r = 8 * i + threadIdx.x % 4 * 2;
@@ -55,9 +54,14 @@ void gemm_stream_sm80(const GemmParams& p, const Launch& launch) {
   dispatch_16_bit(p.dtype, [&](auto type) {
     dispatch_value<1, 2, 4>(p.tile_rows / 8, [&](auto eights) {
       using T = type_of<decltype(type)>;
-      launch_grid(
-          p.k % kSlabDepth == 0 ? stream_kernel<T, eights, true> : stream_kernel<T, eights, false>,
-          stream_grid(launch.device, count_blocks(p, kSlabRows), p.k, eights), launch, params);
+      dispatch_format(p.weight.format, [&](auto format) {
+        constexpr int kEights = decltype(eights)::value;
+        launch_grid(p.k % kSlabDepth == 0 ? stream_kernel<T, format, kEights, true>
+                                          : stream_kernel<T, format, kEights, false>,
+                    stream_grid(launch.device, count_blocks(p, kSlabRows),
+                                p.k / (format == Format::plain ? 1 : knob("DIV", 1)), kEights),
+                    launch, params);
+      });
     });
   });
 }

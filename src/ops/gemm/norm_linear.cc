@@ -23,12 +23,12 @@ bool suits_one_launch(const NormLinearParams& p, const DeviceInfo& device) {
 
 void norm_linear(const Context& ctx, const Tensor& out, const Tensor& normed, const Tensor& sum,
                  const Tensor& x, const OptionalTensor& residual, const Tensor& norm_weight,
-                 const Tensor& weight, const OptionalTensor& bias, float eps, float weight_offset) {
+                 const Weight& weight, const OptionalTensor& bias, float eps, float weight_offset) {
   Call call(ctx, "norm_linear");
   call.input("x", x).floating().rank(2).rows();
   call.input("residual", residual).like(x).rows();
   call.input("norm_weight", norm_weight).coefficients_for(x).shape({x.size(1)}).rows();
-  call.input("weight", weight).dtype(x.dtype).shape({Argument::kAny, x.size(1)}).rows();
+  check_weight(call, "weight", "scale", weight, x, {Argument::kAny, x.size(1)});
   call.input("bias", bias).coefficients_for(x).shape({weight.size(0)}).rows();
   call.require(eps >= 0, "eps must be zero or more, got ", eps);
   call.output("out", out).dtype(x.dtype).shape({x.size(0), weight.size(0)}).rows();

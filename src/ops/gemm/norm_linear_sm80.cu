@@ -1,7 +1,7 @@
 // norm_linear for one token, in one launch. Every block normalises the token for itself while
 // its weights are on their way. A warp has one slab, and normalises just the columns that it needs.
-#include "arch/sm80/stream.cuh"
 #include "ops/gemm/epilogue.cuh"
+#include "ops/gemm/stream.cuh"
 #include "ops/gemm/tuning.h"
 
 namespace opforge {
@@ -17,15 +17,15 @@ struct StreamParams : NormLinearParams {
   int prefetch_bytes;  ///< Of each weight row.
 };
 
-template <class T, bool kWhole>
-__global__ __launch_bounds__(kThreads,
-                             1) void norm_linear_kernel(const __grid_constant__ StreamParams p) {
+template <class T, Format kFormat, bool kWhole>
+__global__ __launch_bounds__(kThreads, kFormat == Format::plain ? 1 : 2) void norm_linear_kernel(
+    const __grid_constant__ StreamParams p) {
   __shared__ Pack<T, 8> token[kThreads], residuals[kThreads], norm_weights[kThreads];
   __shared__ float partials[kMaxStreamWarps];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int column = blockIdx.x * kSlabRows + stream_row();
-  const T* low = paired_weights<T>(p, 0, column, 8, false);
-  const T* high = paired_weights<T>(p, 0, column, 8, true);
+  const WeightRow low = paired_weights<T, kFormat>(p, 0, column, 8, false);
+  const WeightRow high = paired_weights<T, kFormat>(p, 0, column, 8, true);
   const bool is_inside = kWhole || 8 * threadIdx.x < p.k;
   const int channel = is_inside ? 8 * threadIdx.x : 0;
   const T* x = p.x.row<T>(0, 0) + channel;
@@ -40,7 +40,7 @@ __global__ __launch_bounds__(kThreads,
   copy_async(&token[threadIdx.x], x, true);
   copy_async(&residuals[threadIdx.x], residual_row, p.residual.data != nullptr);
   copy_async(&norm_weights[threadIdx.x], norm_weight, true);
-  const Slab<T, kWhole> slab(low, high, warp * kSlabDepth, p.k);
+  const Slab<T, kFormat, kWhole> slab(p.weight, low, high, warp * kSlabDepth, p.k);
   __syncthreads();
   await_all_copies();
 
@@ -69,7 +69,8 @@ __global__ __launch_bounds__(kThreads,
   __syncwarp();
 
   float4 products[1] = {};
-  slab.multiply(products[0], token[0].values);
+  const T* const tokens[1] = {token[0].values};
+  slab.multiply(products, tokens);
   sum_over_warps(products, [&](int, float4 total) {
     if (lane % 4 == 0) write_pair(p, p.out.row<T>(0, 0), column, 8, total.x, total.z);
   });
@@ -82,8 +83,11 @@ void norm_linear_sm80(const NormLinearParams& p, const Launch& launch) {
   const auto threads = static_cast<unsigned>(32 * ceil_div(p.k, kSlabDepth));
   dispatch_16_bit(p.dtype, [&](auto type) {
     using T = type_of<decltype(type)>;
-    launch_grid(p.k % kSlabDepth == 0 ? norm_linear_kernel<T, true> : norm_linear_kernel<T, false>,
-                {ceil_div(p.n, kSlabRows), threads, sizeof(float4) * threads}, launch, params);
+    dispatch_format(p.weight.format, [&](auto format) {
+      launch_grid(p.k % kSlabDepth == 0 ? norm_linear_kernel<T, format, true>
+                                        : norm_linear_kernel<T, format, false>,
+                  {ceil_div(p.n, kSlabRows), threads, sizeof(float4) * threads}, launch, params);
+    });
   });
 }
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/kernel.h"
-#include "core/views.h"
 #include "opforge/elementwise.h"
+#include "ops/gemm/weights.h"
 
 namespace opforge {
 
@@ -14,26 +14,6 @@ struct alignas(16) RowTile {
 
 struct TileTotals {
   int32_t tiles, rows;
-};
-
-/// [groups, rows, columns], with unit stride between columns.
-struct Matrices {
-  void* data = nullptr;
-  int64_t row_stride = 0, group_stride = 0;
-  int vector = kMaxVector;
-
-  Matrices() = default;
-  /// Of two or three dimensions.
-  explicit Matrices(const Tensor& t)
-      : data(t.data),
-        row_stride(t.size(-2) > 1 ? t.stride(-2) : 0),
-        group_stride(t.rank == 3 && t.size(0) > 1 ? t.stride(0) : 0),
-        vector(vector_of(t)) {}
-
-  template <class T>
-  OPFORGE_INLINE T* row(int64_t group, int64_t index) const {
-    return static_cast<T*>(data) + group * group_stride + index * row_stride;
-  }
 };
 
 /// The tiling of the sm90 kernel.
@@ -48,7 +28,9 @@ struct GemmParams {
   int32_t num_groups = 1;
   int32_t num_rows = 0;  ///< Of each group; with `counts`, of all groups together.
   int32_t n = 0, k = 0;
-  Matrices out, x, weight;
+  Matrices out, x;
+  int32_t x_rows = 0;
+  Weights weight;
   Coefficients bias;
   /// The weights are [k, n], where takes_transposed_weights() allows it.
   bool transposed = false;
@@ -72,6 +54,7 @@ struct GemmParams {
   TileTotals* totals = nullptr;
   float* packed = nullptr;  ///< The CPU's copy of some rows of x.
   int64_t packed_floats = 0;
+  const float* x_scales = nullptr;  ///< [x_rows, ceil(k / 128)], once x is e4m3.
 
   OPFORGE_INLINE bool grouped() const { return counts.present; }
   OPFORGE_INLINE int32_t weight_rows() const { return gated ? 2 * n : n; }
@@ -96,9 +79,9 @@ struct GemmParams {
   }
 
   /// A column past the end reads the last one, and is not stored.
-  template <class T>
-  OPFORGE_INLINE const T* weight_row(int32_t group, int32_t column, bool second_half) const {
-    return weight.row<T>(group, least(column, n - 1) + (second_half ? n : 0));
+  template <class T, Format kFormat = Format::plain>
+  OPFORGE_INLINE WeightRow weight_row(int32_t group, int32_t column, bool second_half) const {
+    return weight.at<T, kFormat>(group, least(column, n - 1) + (second_half ? n : 0));
   }
 };
 
@@ -125,6 +108,18 @@ struct NormLinearParams : GemmParams {
   float eps, weight_offset;
 };
 
+struct QuantizeParams {
+  DType dtype;
+  int64_t num_rows, width;
+  Rows out, scale, x;
+
+  /// Of channels whose largest magnitude, NaN aside, is this. Its inverse is finite.
+  static OPFORGE_INLINE float scale_for(float largest) {
+    return greatest(largest / kFp8Largest, 0x1p-126f);
+  }
+};
+
+inline constexpr int kFp8TileRows = 160;
 inline constexpr int kCpuTileRows = 256;
 inline constexpr int kSimtTileRows = 64;
 inline constexpr int kSimtStreamRows = 4;
@@ -134,10 +129,12 @@ inline constexpr int kSm80SharedBytes = 64 * 1024;
 OPFORGE_DECLARE_PORTABLE(list_tiles, GemmParams);
 OPFORGE_DECLARE_PORTABLE(zero_unreached, ZeroUnreachedParams);
 OPFORGE_DECLARE_PORTABLE(gemm, GemmParams);
+OPFORGE_DECLARE_PORTABLE(quantize, QuantizeParams);
 void gemm_stream_simt(const GemmParams&, const Launch&);
 void gemm_stream_sm80(const GemmParams&, const Launch&);
 void norm_linear_sm80(const NormLinearParams&, const Launch&);
 void gemm_sm80(const GemmParams&, const Launch&);
+void gemm_fp8_sm90(const GemmParams&, const Launch&);
 void gemm_sm90(const GemmParams&, const Launch&);
 
 }  // namespace opforge

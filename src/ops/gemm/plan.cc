@@ -20,7 +20,7 @@ bool accepts_stream_sm80(const GemmParams& p, const DeviceInfo& device) {
   return suits_tensor_cores(p) && !p.transposed && prefers_streaming(p, device);
 }
 
-bool accepts_sm90(const GemmParams& p, const DeviceInfo& /*device*/) {
+bool suits_tma(const GemmParams& p) {
   // TMA steps through rows by a stride that is not zero, and pairs gate and up rows in eights.
   const bool has_strides = (p.x.row_stride > 0 || p.num_rows == 1 || p.gather) &&
                            (p.weight.row_stride > 0 || (p.weight_rows() == 1 && !p.transposed));
@@ -28,6 +28,14 @@ bool accepts_sm90(const GemmParams& p, const DeviceInfo& /*device*/) {
       {p.x.row_stride, p.x.group_stride, p.weight.row_stride * p.n, p.weight.group_stride});
   return suits_tensor_cores(p) && has_strides && longest < (int64_t{1} << 39) &&
          (!p.gated || p.n % 8 == 0);
+}
+
+bool accepts_sm90(const GemmParams& p, const DeviceInfo& /*device*/) {
+  return p.weight.format == Format::plain && suits_tma(p);
+}
+
+bool accepts_fp8_sm90(const GemmParams& p, const DeviceInfo& /*device*/) {
+  return p.weight.quantizes_activations && suits_tma(p);
 }
 
 bool accepts_sm80(const GemmParams& p, const DeviceInfo& device) {
@@ -43,6 +51,7 @@ constexpr GemmKernel kKernels[] = {
      [](const GemmParams& p, const DeviceInfo&) { return stream_tile_rows(p); }},
     {{OPFORGE_SM90(gemm_sm90), accepts_sm90},
      [](const GemmParams& p, const DeviceInfo& d) { return choose_hopper_tile(p, d).tokens; }},
+    {{OPFORGE_SM90(gemm_fp8_sm90), accepts_fp8_sm90}, always<kFp8TileRows>},
     {{OPFORGE_SM80(gemm_sm80), accepts_sm80}, always<kSm80TileRows>},
     {{OPFORGE_SIMT(gemm_stream_simt), accepts_stream_simt}, always<kSimtStreamRows>},
     {{OPFORGE_SIMT(gemm_simt)}, always<kSimtTileRows>},
@@ -67,7 +76,7 @@ void require_gemm_sizes(const Call& call, int64_t rows, const Tensor& weight) {
                " rows and weights of shape ", Shape(weight));
 }
 
-GemmParams gemm_params(const Tensor& out, const Tensor& x, const Tensor& weight) {
+GemmParams gemm_params(const Tensor& out, const Tensor& x, const Weight& weight) {
   GemmParams p;
   p.dtype = x.dtype;
   p.num_groups = static_cast<int32_t>(weight.rank == 3 ? weight.size(0) : 1);
@@ -76,7 +85,8 @@ GemmParams gemm_params(const Tensor& out, const Tensor& x, const Tensor& weight)
   p.k = static_cast<int32_t>(x.size(-1));
   p.out = Matrices(out);
   p.x = Matrices(x);
-  p.weight = Matrices(weight);
+  p.x_rows = static_cast<int32_t>(x.size(-2));
+  p.weight = Weights(weight);
   return p;
 }
 
@@ -101,6 +111,14 @@ GemmPlan::GemmPlan(const GemmParams& params, const DeviceInfo& device, Arena& ar
   } else {
     p.max_tiles = p.num_groups * ceil_div(p.num_rows, p.tile_rows);
   }
+  if (kernel.accepts == accepts_fp8_sm90) {
+    const Tensor x{p.x.data, p.dtype, {}, 2, {p.x_rows, p.k}, {p.x.row_stride, 1}};
+    const Tensor rounded = arena.take_tensor(DType::float8_e4m3, shape_of(x));
+    const Tensor scales = arena.take_tensor(DType::float32, {p.x_rows, ceil_div(p.k, kFp8Block)});
+    quantize_ = {p.dtype, p.x_rows, p.k, Rows(rounded), Rows(scales), Rows(x)};
+    p.x = Matrices(rounded);
+    p.x_scales = static_cast<const float*>(scales.data);
+  }
   if (device.tier == Tier::cpu) {
     p.packed_floats = floats_to_pack(p);
     p.packed = arena.take<float>(p.packed_floats);
@@ -109,6 +127,7 @@ GemmPlan::GemmPlan(const GemmParams& params, const DeviceInfo& device, Arena& ar
 
 void GemmPlan::run(const Launch& launch) const {
   if (lists_tiles_) launch_best(kListKernels, params_, launch);
+  if (quantize_) launch_best(kQuantizeKernels, *quantize_, launch);
   launch_kernel(*kernel_, params_, launch);
 }
 

@@ -14,7 +14,9 @@ inline constexpr int64_t kMaxGemmSize = int64_t{1} << 30;
 void require_gemm_sizes(const Call& call, int64_t rows, const Tensor& weight);
 
 /// For out [(groups,) rows, n], x [(groups,) rows, k] and weight [(groups,) n or 2n, k].
-GemmParams gemm_params(const Tensor& out, const Tensor& x, const Tensor& weight);
+GemmParams gemm_params(const Tensor& out, const Tensor& x, const Weight& weight);
+
+inline constexpr Kernel<QuantizeParams> kQuantizeKernels[] = {OPFORGE_PORTABLE(quantize)};
 
 /// Whether a kernel takes `p`, which has transposed weights.
 bool takes_transposed_weights(const GemmParams& p, const DeviceInfo& device);
@@ -31,6 +33,7 @@ class GemmPlan {
  private:
   GemmParams params_;
   const Kernel<GemmParams>* kernel_;
+  std::optional<QuantizeParams> quantize_;  ///< Of x, first.
   bool lists_tiles_ = false;
 };
 

@@ -11,6 +11,8 @@ constexpr double kBytesPerCycle = 40;
 /// The same through registers, where few loads are in flight while the MMAs run.
 constexpr double kStreamedBytesPerCycle = 18;
 
+constexpr double kLaunchCycles = 3000;
+
 int64_t active_groups(const GemmParams& p) {
   return p.grouped() ? std::min(p.num_groups, p.num_rows) : p.num_groups;
 }
@@ -57,15 +59,18 @@ int typical_rows(const GemmParams& p) {
 }
 
 bool suits_tensor_cores(const GemmParams& p) {
-  return p.dtype != DType::float32 && p.k > 0 && p.k % 8 == 0 && p.x.vector >= 8 &&
-         p.weight.vector >= 8;
+  return p.dtype != DType::float32 && p.k > 0 && p.x.vector >= 8 && p.weight.is_aligned(p.k);
 }
 
 bool prefers_streaming(const GemmParams& p, const DeviceInfo& device) {
   if (busy_rows(p) <= 8) return true;
-  const double tiled = device.tier == Tier::sm90
-                           ? hopper_cycles(p, choose_hopper_tile(p, device), device)
-                           : sm80_cycles(p, device);
+  const bool is_hopper = device.tier == Tier::sm90;
+  double tiled = sm80_cycles(p, device);
+  if (is_hopper && p.weight.format == Format::plain) {
+    tiled = hopper_cycles(p, choose_hopper_tile(p, device), device);
+  } else if (is_hopper && p.weight.quantizes_activations) {
+    tiled = 0.6 * hopper_cycles(p, {128, kFp8TileRows, 1}, device) + kLaunchCycles;
+  }
   return streaming_cycles(p, device) < tiled;
 }
 
@@ -77,7 +82,8 @@ int bytes_to_prefetch(const GemmParams& p, const DeviceInfo& device) {
   const int64_t rows = int64_t{p.num_groups} * p.weight_rows();
   const bool is_one_wave = rows <= int64_t{32} * device.num_units;
   if (!device.dependent_launch || p.grouped() || !is_one_wave) return 0;
-  return static_cast<int>(std::min(int64_t{p.k} * 2, device.l2_bytes / 12 / rows / 256 * 256));
+  return static_cast<int>(
+      std::min<int64_t>(p.weight.bytes_of(p.k), device.l2_bytes / 12 / rows / 256 * 256));
 }
 
 HopperTile choose_hopper_tile(const GemmParams& p, const DeviceInfo& device) {

@@ -1,7 +1,7 @@
 // fused_moe for a few tokens, in two launches that stream weights. Blocks find their experts in the
 // ids, so there is no sort; the activation ends the first product and the weighted sum the second.
-#include "arch/sm80/stream.cuh"
 #include "ops/gemm/epilogue.cuh"
+#include "ops/gemm/stream.cuh"
 #include "ops/moe/router.cuh"
 
 namespace opforge {
@@ -9,6 +9,21 @@ namespace {
 
 using namespace simt;
 using namespace sm80;
+
+/// The weights of a layer are all of one format, or else each is looked at.
+template <Format kOnly, bool kMixed = false>
+struct Formats {
+  static constexpr int kRegisters = kStreamRegisters<kOnly>;
+
+  template <class F>
+  static OPFORGE_DEVICE void select(const Weights& weights, F f) {
+    if constexpr (kMixed) {
+      if (weights.format == Format::fp8) return f(Constant<Format::fp8>{});
+      if (weights.format == Format::int4) return f(Constant<Format::int4>{});
+    }
+    f(Constant<kOnly>{});
+  }
+};
 
 /// A token's choices, and then its shared expert if there is one.
 OPFORGE_INLINE int choices_per_token(const DirectParams& p) {
@@ -38,16 +53,15 @@ OPFORGE_DEVICE int route(const DirectParams& p, int token, int choice, bool publ
 
 /// A block makes eight activations of one choice. Choices count fastest, so that tokens with the
 /// same expert read it at about the same time, and all but one find it in the L2.
-template <class T, bool kWhole>
-__global__ __launch_bounds__(32 * kMaxStreamWarps) void up_kernel(
-    const __grid_constant__ DirectParams p) {
+template <class T, class Kinds, bool kWhole>
+__global__ __maxnreg__(Kinds::kRegisters) void up_kernel(const __grid_constant__ DirectParams p) {
   const int choices = choices_per_token(p);
   const int choice = blockIdx.x % choices;
   const int token = blockIdx.x / choices % p.num_tokens;
   const int column = blockIdx.x / choices / p.num_tokens * 8 + stream_row();
   const bool is_shared = choice == p.routing.top_k;
   const Experts& experts = is_shared ? p.shared : p.routed;
-  const T* x = p.x.row<T>(token);
+  const T* const x[1] = {p.x.row<T>(token)};
   await_predecessor_only();
   int expert = 0;
   if (!is_shared) {
@@ -58,15 +72,16 @@ __global__ __launch_bounds__(32 * kMaxStreamWarps) void up_kernel(
   start_successor();
   if (expert < 0 || column >= experts.width) return;
 
-  const T* gate = static_cast<const T*>(experts.w13) + expert * experts.w13_expert_stride +
-                  column * experts.w13_row_stride;
-  const T* up = gate + experts.width * experts.w13_row_stride;
   float4 sums[1] = {};
+  Kinds::select(experts.w13, [&](auto format) {
+    const WeightRow gate = experts.w13.at<T, format>(expert, column);
+    const WeightRow up = experts.w13.at<T, format>(expert, experts.width + column);
 #pragma unroll 1
-  for (int k = threadIdx.x / 32 * kSlabDepth; k < p.hidden_size;
-       k += blockDim.x / 32 * kSlabDepth) {
-    Slab<T, kWhole>(gate, up, k, p.hidden_size).multiply(sums[0], x);
-  }
+    for (int k = threadIdx.x / 32 * kSlabDepth; k < p.hidden_size;
+         k += blockDim.x / 32 * kSlabDepth) {
+      Slab<T, format, kWhole>(experts.w13, gate, up, k, p.hidden_size).multiply(sums, x);
+    }
+  });
   sum_over_warps(sums, [&](int, float4 total) {
     if (threadIdx.x % 4 != 0) return;
     T* row = static_cast<T*>(p.activations) + token * p.activations_per_token();
@@ -77,9 +92,8 @@ __global__ __launch_bounds__(32 * kMaxStreamWarps) void up_kernel(
 /// A block makes 16 outputs of one token; its warps share the slabs of all the token's experts.
 /// Only the activations come from the preceding kernel, so the first weights are on their way
 /// before the wait.
-template <class T, bool kWhole>
-__global__ __launch_bounds__(32 * kMaxStreamWarps) void down_kernel(
-    const __grid_constant__ DirectParams p) {
+template <class T, class Kinds, bool kWhole>
+__global__ __maxnreg__(Kinds::kRegisters) void down_kernel(const __grid_constant__ DirectParams p) {
   const int top_k = p.routing.top_k;
   const int token = blockIdx.x % p.num_tokens;
   const int first_column = blockIdx.x / p.num_tokens * kSlabRows;
@@ -100,18 +114,22 @@ __global__ __launch_bounds__(32 * kMaxStreamWarps) void down_kernel(
     const int expert = shuffle(lane_expert, choice);
     if (expert < 0) continue;
     const Experts& experts = choice < top_k ? p.routed : p.shared;
-    const auto weight_row = [&](int row) {
-      return static_cast<const T*>(experts.w2) + expert * experts.w2_expert_stride +
-             least(first_column + row, p.hidden_size - 1) * experts.w2_row_stride;
-    };
-    const Slab<T, kWhole> slab(weight_row(stream_row()), weight_row(stream_row() + 8),
-                               (index - choice * slabs_per_choice) * kSlabDepth, experts.width);
-    await_predecessor();
-    float4 part = {};
-    slab.multiply(part, activations + choice * p.routed.width);
+    const T* const inputs[1] = {activations + choice * p.routed.width};
+    float4 part[1] = {};
+    Kinds::select(experts.w2, [&](auto format) {
+      const auto row = [&](int r) {
+        return experts.w2.at<T, decltype(format)::value>(
+            expert, least(first_column + r, p.hidden_size - 1));
+      };
+      const Slab<T, format, kWhole> slab(experts.w2, row(stream_row()), row(stream_row() + 8),
+                                         (index - choice * slabs_per_choice) * kSlabDepth,
+                                         experts.width);
+      await_predecessor();
+      slab.multiply(part, inputs);
+    });
     const float weight = shuffle(lane_weight, choice);
-    sums[0].x += weight * part.x;
-    sums[0].z += weight * part.z;
+    sums[0].x += weight * part[0].x;
+    sums[0].z += weight * part[0].z;
   }
   await_predecessor();  // For a warp that had no slab.
   sum_over_warps(sums, [&](int, float4 total) {
@@ -129,16 +147,25 @@ void moe_direct_sm80(const DirectParams& p, const Launch& launch) {
   const int64_t tokens = p.num_tokens;
   const int widest = greatest(p.routed.width, p.shared.width);
   const bool whole = (p.hidden_size | p.routed.width | p.shared.width) % kSlabDepth == 0;
+  const Format format = p.routed.w13.format;
+  const bool is_mixed =
+      p.routed.w2.format != format ||
+      (p.shared.width > 0 && (p.shared.w13.format != format || p.shared.w2.format != format));
   dispatch_16_bit(p.dtype, [&](auto type) {
-    using T = type_of<decltype(type)>;
-    launch_grid(
-        whole ? up_kernel<T, true> : up_kernel<T, false>,
-        stream_grid(launch.device, tokens * choices_per_token(p) * widest / 8, p.hidden_size),
-        launch, p);
-    launch_grid(whole ? down_kernel<T, true> : down_kernel<T, false>,
-                stream_grid(launch.device, tokens * ceil_div(p.hidden_size, kSlabRows),
-                            p.activations_per_token()),
-                launch, p);
+    const auto start = [&](auto formats) {
+      using T = type_of<decltype(type)>;
+      using Kinds = decltype(formats);
+      launch_grid(
+          whole ? up_kernel<T, Kinds, true> : up_kernel<T, Kinds, false>,
+          stream_grid(launch.device, tokens * choices_per_token(p) * widest / 8, p.hidden_size),
+          launch, p);
+      launch_grid(whole ? down_kernel<T, Kinds, true> : down_kernel<T, Kinds, false>,
+                  stream_grid(launch.device, tokens * ceil_div(p.hidden_size, kSlabRows),
+                              p.activations_per_token()),
+                  launch, p);
+    };
+    if (is_mixed) return start(Formats<Format::plain, true>{});
+    dispatch_format(format, [&](auto only) { start(Formats<decltype(only)::value>{}); });
   });
 }
 

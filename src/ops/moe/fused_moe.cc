@@ -12,14 +12,16 @@ constexpr int64_t kAny = Argument::kAny;
 
 /// The checked arguments, for all tokens or for a piece of them.
 struct Layer {
-  Tensor out, x, w13, w2, topk_weights, topk_ids;
+  Tensor out, x;
+  Weight w13, w2;
+  Tensor topk_weights, topk_ids;
   MoeOptions options;
 
   int64_t num_tokens() const { return x.size(0); }
   int64_t hidden_size() const { return x.size(1); }
   int64_t top_k() const { return topk_ids.size(1); }
-  int64_t width() const { return w2.size(2); }
-  int64_t shared_width() const { return options.shared ? options.shared->w2.size(1) : 0; }
+  int64_t width() const { return depth_of(w2); }
+  int64_t shared_width() const { return options.shared ? depth_of(options.shared->w2) : 0; }
   Routing routing() const { return routing_of(topk_ids, w13.size(0), options.expert_offset); }
 
   SlotWeights weights() const {
@@ -58,7 +60,8 @@ class SortedPipeline {
     up.counts = Indices(counts);
     // Tiles read each row once per run of weight rows. Where that is often, it pays to lay the rows
     // out in order first, in the memory that y does not need yet, and have TMA load them.
-    expands_ = device.tier == Tier::sm90 && layer.width() >= 2048 && typical_rows(up) >= 64;
+    expands_ = device.tier == Tier::sm90 && !layer.w13.scale && layer.width() >= 2048 &&
+               typical_rows(up) >= 64;
     if (expands_) {
       up.x = Matrices(y_);
     } else {
@@ -91,7 +94,7 @@ class SortedPipeline {
   }
 
  private:
-  GemmParams gated_product(const Tensor& out, const Tensor& x, const Tensor& w13) const {
+  GemmParams gated_product(const Tensor& out, const Tensor& x, const Weight& w13) const {
     GemmParams p = gemm_params(out, x, w13);
     p.gated = true;
     p.activation = layer_.options.activation;
@@ -134,17 +137,11 @@ void run_sorted(const Call& call, const Layer& layer) {
   });
 }
 
-Experts experts_of(const Tensor& w13, const Tensor& w2, bool& aligned) {
-  aligned &= least(least(vector_of(w13), vector_of(w2)), vector_dividing(w2.size(-1))) >= 8;
-  const Matrices up(w13);
-  const Matrices down(w2);
-  return {up.data,
-          down.data,
-          up.group_stride,
-          up.row_stride,
-          down.group_stride,
-          down.row_stride,
-          static_cast<int>(w2.size(-1))};
+Experts experts_of(const Weight& w13, const Weight& w2, bool& aligned) {
+  const Experts experts{Weights(w13), Weights(w2), static_cast<int>(depth_of(w2))};
+  aligned &= experts.w13.is_aligned(static_cast<int>(depth_of(w13))) &&
+             experts.w2.is_aligned(experts.width);
+  return experts;
 }
 
 constexpr Kernel<DirectParams> kDirectKernel{OPFORGE_SM80(moe_direct_sm80)};
@@ -179,7 +176,7 @@ auto direct_work(DirectParams p, Arena& arena) {
   return [p](const Launch& launch) { launch_kernel(kDirectKernel, p, launch); };
 }
 
-void require_width(const Call& call, const char* name, const Tensor& w13) {
+void require_width(const Call& call, const char* name, const Weight& w13) {
   const int64_t rows = w13.size(-2);
   call.require(rows > 0 && rows % 2 == 0 && greatest(rows, w13.size(-1)) < kMaxGemmSize, name,
                " must have an even, positive number of rows and sizes below ", kMaxGemmSize,
@@ -187,23 +184,21 @@ void require_width(const Call& call, const char* name, const Tensor& w13) {
 }
 
 /// All but the routing.
-void check_layer(Call& call, const Tensor& out, const Tensor& x, const Tensor& w13,
-                 const Tensor& w2, const MoeOptions& options) {
+void check_layer(Call& call, const Tensor& out, const Tensor& x, const Weight& w13,
+                 const Weight& w2, const MoeOptions& options) {
   call.input("x", x).floating().rank(2).rows();
   const int64_t hidden_size = x.size(1);
-  call.input("w13", w13).dtype(x.dtype).shape({kAny, kAny, hidden_size}).rows();
+  check_weight(call, "w13", "w13.scale", w13, x, {kAny, kAny, hidden_size});
   require_num_experts(call, "the first size of w13", w13.size(0));
   require_width(call, "w13", w13);
-  call.input("w2", w2).dtype(x.dtype).shape({w13.size(0), hidden_size, w13.size(1) / 2}).rows();
+  check_weight(call, "w2", "w2.scale", w2, x, {w13.size(0), hidden_size, w13.size(1) / 2});
   call.require(options.expert_offset >= 0, "expert_offset must not be negative, got ",
                options.expert_offset);
   if (const auto& shared = options.shared) {
-    call.input("shared.w13", shared->w13).dtype(x.dtype).shape({kAny, hidden_size}).rows();
+    check_weight(call, "shared.w13", "shared.w13.scale", shared->w13, x, {kAny, hidden_size});
     require_width(call, "shared.w13", shared->w13);
-    call.input("shared.w2", shared->w2)
-        .dtype(x.dtype)
-        .shape({hidden_size, shared->w13.size(0) / 2})
-        .rows();
+    check_weight(call, "shared.w2", "shared.w2.scale", shared->w2, x,
+                 {hidden_size, shared->w13.size(0) / 2});
     Argument& weights =
         call.input("shared.token_weights", shared->token_weights).coefficients_for(x);
     const bool is_column = shared->token_weights && shared->token_weights->rank == 2;
@@ -214,8 +209,8 @@ void check_layer(Call& call, const Tensor& out, const Tensor& x, const Tensor& w
 
 }  // namespace
 
-void fused_moe(const Context& ctx, const Tensor& out, const Tensor& x, const Tensor& w13,
-               const Tensor& w2, const Tensor& topk_weights, const Tensor& topk_ids,
+void fused_moe(const Context& ctx, const Tensor& out, const Tensor& x, const Weight& w13,
+               const Weight& w2, const Tensor& topk_weights, const Tensor& topk_ids,
                const MoeOptions& options) {
   Call call(ctx, "fused_moe");
   check_layer(call, out, x, w13, w2, options);
@@ -230,8 +225,8 @@ void fused_moe(const Context& ctx, const Tensor& out, const Tensor& x, const Ten
   call.run([&](Arena& arena) { return direct_work(*direct, arena); });
 }
 
-void routed_moe(const Context& ctx, const Tensor& out, const Tensor& x, const Tensor& w13,
-                const Tensor& w2, const Tensor& logits, int64_t top_k, bool renormalize,
+void routed_moe(const Context& ctx, const Tensor& out, const Tensor& x, const Weight& w13,
+                const Weight& w2, const Tensor& logits, int64_t top_k, bool renormalize,
                 const MoeOptions& options) {
   Call call(ctx, "routed_moe");
   check_layer(call, out, x, w13, w2, options);

@@ -5,6 +5,7 @@
 #include "core/kernel.h"
 #include "core/views.h"
 #include "opforge/moe.h"
+#include "ops/gemm/weights.h"
 
 namespace opforge {
 
@@ -84,8 +85,7 @@ struct CombineParams {
 
 /// The two weight tensors of the routed experts, or of the shared one.
 struct Experts {
-  const void *w13 = nullptr, *w2 = nullptr;
-  int64_t w13_expert_stride = 0, w13_row_stride = 0, w2_expert_stride = 0, w2_row_stride = 0;
+  Weights w13, w2;
   int width = 0;
 };
 

@@ -1,0 +1,270 @@
+"""FP8 and int4 weights, from their published packings through to generation."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+import opforge
+import real_layers
+from helpers import assert_refused, assert_right, assert_same_bits, cloned, sample
+from opforge import Fp8Weight, Int4Weight
+from opforge._checks import reference
+from opforge._checks.cases import Case
+from opforge._checks.compare import Expected, compare
+from perplexity import perplexity
+from quantised_models import WIDE, quantised_checkpoint, random_fp8, random_int4
+from tiny_models import (
+    Operators,
+    assert_matches,
+    edit,
+    generate_with_logits,
+    load,
+    logits_of,
+    prompts_of,
+    tiny,
+)
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("method", ["gptq", "gptq_v2", "awq"])
+@pytest.mark.parametrize(("k", "group"), [(256, 32), (256, 128), (192, 96), (160, 64), (96, 96)])
+def test_published_packings(method, k, group):
+    tensors, weights = random_int4(method, 24, k, group)
+    if method == "awq":
+        packed = Int4Weight.from_awq(**tensors)
+    else:
+        packed = Int4Weight.from_gptq(**tensors, v2=method == "gptq_v2")
+    assert packed.shape == (24, k)
+    assert torch.equal(packed.dequantize(), weights)
+    assert torch.equal(opforge.linear(torch.eye(k), packed), weights.T)
+
+
+def test_act_order_and_bad_packings_are_refused():
+    tensors, _ = random_int4("gptq", 24, 256, 64)
+    for change, message in [
+        ({"g_idx": tensors["g_idx"].flip(0)}, "act-order"),
+        (
+            {"qweight": tensors["qweight"].float()},
+            "qweight must be matrices of int32, got torch.float32",
+        ),
+        ({"scales": tensors["scales"][:, :8]}, r"must have shape \[4, 24\], got \[4, 8\]"),
+        ({"group_size": 32}, r"must have shape \[8, 24\]"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            Int4Weight.from_gptq(**{**tensors, **change})
+    with pytest.raises(ValueError, match="32 must divide K and the group size, got 48 and 128"):
+        Int4Weight.quantize(torch.ones(4, 48))
+
+
+def test_quantising_is_within_half_a_step():
+    weights = torch.randn(2, 200, 288) * torch.logspace(-3, 1, 288)
+    weights[0, :128, :128] = 0
+    fp8 = Fp8Weight.quantize(weights)
+    assert fp8.scale.shape == (2, 2, 3)
+    assert ((fp8.dequantize() - weights).abs() <= weights.abs() / 16 + fp8.scale.max() / 1024).all()
+    largest = weights.unflatten(-1, (-1, 32)).abs().amax(-1).repeat_interleave(32, -1)
+    for symmetric in (False, True):
+        int4 = Int4Weight.quantize(weights, group_size=32, symmetric=symmetric)
+        assert ((int4.dequantize() - weights).abs() <= largest / 13).all()
+
+
+@pytest.mark.parametrize("rows", [1, 600])
+def test_every_e4m3_value(every_kernel, dtype, rows):
+    codes = torch.arange(256, dtype=torch.uint8, device=every_kernel)
+    data = torch.diag(codes.where(codes % 128 != 127, 0)).view(torch.float8_e4m3fn)
+    weight = Fp8Weight(data, torch.full((2, 2), 0.5, device=every_kernel))
+    out = opforge.linear(torch.ones((rows, 256), dtype=dtype, device=every_kernel), weight)
+    assert torch.equal(out[-1], weight.dequantize(dtype).diagonal())
+
+
+@given(
+    m=st.sampled_from([1, 8, 9, 33, 159, 161, 700]),
+    n=st.sampled_from([1, 17, 127, 129, 520]),
+    k=st.sampled_from([32, 96, 128, 160, 256, 288, 1056]),
+    kind=st.sampled_from(["fp8", "fp8r", "fp8a", "int4", "int4/32"]),
+    dtype=st.sampled_from([torch.float32, torch.float16, torch.bfloat16]),
+)
+def test_any_linear(every_kernel, m, n, k, kind, dtype):
+    assert_right("linear", sample("linear", every_kernel, Case(m, n, k, kind=kind), dtype))
+
+
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+def test_quantised_activations_against_their_own_reference(gpu, half):
+    arguments = sample("linear", gpu, Case(1500, 1032, 400, kind="fp8r"), half)
+    x, weight = arguments["x"], arguments["weight"]
+    x *= torch.logspace(-2, 2, len(x), device=gpu)[:, None].to(half)
+    out = opforge.linear(x, weight)
+    is_hopper = opforge._runtime.current_settings().tier == "sm90"
+    assert ("gemm_fp8_sm90" in opforge.last_kernels()) == is_hopper
+    plain = replace(weight, quantize_activations=False)
+    compare(opforge.linear(x, plain), reference.linear(x, plain)[0])
+    assert "quantize_simt" not in opforge.last_kernels()
+    if is_hopper:
+        rounded, dense = reference.through_fp8(x), weight.dequantize(torch.float64)
+        compare(
+            out, Expected(rounded @ dense.T, reference.FP8_SUMS * (rounded.abs() @ dense.abs().T))
+        )
+
+
+def test_fused_moe_with_quantised_activations_equals_its_steps(best):
+    a = sample("fused_moe", best, Case(1200, 8, 2, 384, 256, kind="fp8a"))
+    _, order, counts = opforge.moe_compute_index(a["topk_ids"], 8)
+    inner = opforge.silu_and_mul(
+        opforge.group_gemm(opforge.moe_expand(a["x"], order, 2), a["w13"], counts)
+    )
+    steps = opforge.moe_combine(
+        opforge.group_gemm(inner, a["w2"], counts, dst_to_src=order), a["topk_weights"]
+    )
+    # The steps round once more, which tips one in 16 of the roundings to e4m3.
+    assert (opforge.fused_moe(**a) - steps).norm() < 0.02 * steps.norm()
+
+
+def test_quantize_fp8_at_the_extremes(device):
+    x = torch.zeros((4, 130), device=device)
+    x[1], x[2, 5], x[3] = 3e38, torch.nan, 1e-37
+    assert_right("quantize_fp8", {"x": x})
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda w: replace(w, scale=w.scale[:, :1]), "scale must have shape [3, 2], got [3, 1]"),
+        (lambda w: replace(w, scale=w.scale.half()), "scale must have dtype float32 or bfloat16"),
+        (lambda w: replace(w, scale=w.scale.double()), "scale must have a float type"),
+        (lambda w: replace(w, data=w.data.bfloat16()), "weight must have dtype float8_e4m3fn"),
+        (lambda w: w.data, "weight must have dtype bfloat16, got float8_e4m3fn"),
+    ],
+)
+def test_bad_weights(change, message):
+    arguments = sample("linear", CPU, Case(2, 300, 256, kind="fp8"))
+    assert_refused(
+        "linear", {**arguments, "weight": change(arguments["weight"])}, re.escape(message)
+    )
+
+
+def test_under_torch_compile_and_with_the_earlier_arguments(best):
+    a = sample(
+        "fused_moe", best, Case(9, 4, 2, 160, 96, shared_width=48, kind="int4", shared_kind="fp8a")
+    )
+    torch.compiler.reset()
+    compiled = torch.compile(lambda a: opforge.fused_moe(**a), fullgraph=True, backend="aot_eager")
+    assert_same_bits(compiled(cloned(a)), opforge.fused_moe(**a))
+    x, out = a["x"], a["x"].new_empty(9, 9)
+    torch.ops.opforge.linear(out, x, x, None)
+    assert_same_bits(out, opforge.linear(x, x))
+
+
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [
+        ("fp8", {}),
+        ("fp8", {**WIDE, "fused": True}),
+        ("fp8", {"family": "llama", "hidden_size": 192, "intermediate_size": 200}),
+        ("gptq", {"only": r"experts\.\d+\.\w+_proj"}),
+        ("gptq_v2", {"family": "mixtral", "only": r"_proj|w\d", "group": -1}),
+        ("awq", {"family": "qwen3", "group": 32}),
+    ],
+)
+def test_a_quantised_checkpoint_generates(method, options, best, tmp_path):
+    model = quantised_checkpoint(tmp_path, method, **options)
+    llm = load(tmp_path, best)
+    assert_matches(llm, model, prompts_of(70, 1, 9), max_new_tokens=4)
+    assert llm.memory.weights < 0.9 * sum(p.nbytes for p in model.parameters())
+
+
+def relative_error(llm, model, prompts):
+    pairs = [
+        (ours, logits_of(model, prompts[r.prompt_index], r))
+        for r, ours in zip(*generate_with_logits(llm, prompts, max_new_tokens=8), strict=True)
+    ]
+    ours, exact = (torch.cat(side) for side in zip(*pairs, strict=True))
+    return (ours - exact).norm() / exact.norm()
+
+
+@pytest.mark.parametrize("method", ["fp8", "awq"])
+def test_a_quantised_checkpoint_in_bfloat16(method, best, tmp_path):
+    """Unrelated logits would be 1.4 apart. An e4m3 rounding moves a value by 0.03."""
+    model = quantised_checkpoint(tmp_path, method, num_experts_per_tok=8, **WIDE)
+    for prompts in (prompts_of(5), prompts_of(1200, 3)):
+        assert relative_error(load(tmp_path, best, dtype="bfloat16"), model, prompts) < 0.15
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_quantising_as_it_loads(fused, best, tmp_path):
+    model = tiny("qwen3_5_moe_text", **WIDE)
+    model.save_pretrained(tmp_path, save_original_format=not fused)
+    for name, parameter in model.named_parameters():
+        if re.search(r"(_proj|_qkv|_z)(\.weight)?$", name):
+            parameter.data = Fp8Weight.quantize(parameter).dequantize()
+    assert_matches(load(tmp_path, best, quantize="fp8"), model, prompts_of(20), max_new_tokens=3)
+
+
+def test_an_fp8_cache(best, tmp_path):
+    model = tiny("qwen3")
+    model.save_pretrained(tmp_path)
+    llms = [load(tmp_path, best, dtype="float16", kv_cache=kind) for kind in ("auto", "fp8")]
+    errors = [relative_error(llm, model, prompts_of(100, 30)) for llm in llms]
+    assert errors[0] < errors[1] < 0.15
+    assert llms[1].memory.caches < 0.65 * llms[0].memory.caches
+    with pytest.raises(ValueError, match="kv_cache must be one of auto, got 'fp8'"):
+        load(tmp_path, kv_cache="fp8")
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"quant_method": "gptq", "desc_act": True}, "act-order"),
+        ({"quant_method": "gptq", "bits": 8}, "must have bits 4, got 8"),
+        ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "gptq or gptq_v2, got 'marlin'"),
+        ({"quant_method": "awq", "version": "GEMV"}, "must have version gemm, got 'gemv'"),
+        ({"quant_method": "awq", "group_size": 16}, "group_size of -1 or one that 32 divides"),
+        ({"quant_method": "fp8"}, r"weight_block_size \[128, 128\], got None"),
+    ],
+)
+def test_other_quantisations_are_refused(config, message, tmp_path):
+    tiny("llama").save_pretrained(tmp_path)
+    edit(tmp_path / "config.json", quantization_config=config)
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path)
+
+
+@torch.no_grad()
+def test_patch_takes_transformers_fp8_modules(best):
+    from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
+
+    plain, model = (tiny("qwen3_moe", hidden_size=128, moe_intermediate_size=128) for _ in range(2))
+    replace_with_fp8_linear(
+        model, ["lm_head"], transformers.FineGrainedFP8Config(), pre_quantized=True
+    )
+    state = plain.state_dict()
+    for name, tensor in model.state_dict().items():
+        if tensor.dtype == torch.float8_e4m3fn:
+            state[name], state[name + "_scale_inv"], dense = random_fp8(*tensor.shape)
+            plain.get_parameter(name).copy_(dense)
+    model.load_state_dict(state, assign=True)
+    report = opforge.patch(model.to(best))
+    assert report.replaced["model.layers.0.mlp.experts"] == "fused_moe"
+    ids = torch.tensor(prompts_of(30), device=best)
+    with Operators() as seen:
+        logits = model(ids).logits
+    assert not seen & {"aten::mm", "aten::addmm", "aten::_grouped_mm"}
+    torch.testing.assert_close(logits, plain.to(best)(ids).logits, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_perplexity_of_a_real_model_in_fp8():
+    real_layers.load_checkpoint()
+    plain, fp8 = (perplexity(load(real_layers.CHECKPOINT, quantize=kind)) for kind in (None, "fp8"))
+    print(f"perplexity: bfloat16 {plain:.3f}, fp8 {fp8:.3f}")
+    assert fp8 != plain and fp8 < 1.02 * plain
