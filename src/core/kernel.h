@@ -19,11 +19,6 @@ struct Kernel {
   bool (*accepts)(const Params&, const DeviceInfo&) = nullptr;  ///< Null accepts everything.
 };
 
-inline int knob(const char* n, int d) {
-  const char* v = getenv((std::string("KNOB_") + n).c_str());
-  return v ? atoi(v) : d;
-}  // KNOB
-
 /// Adds to last_kernels().
 void record_kernel(const char* name);
 

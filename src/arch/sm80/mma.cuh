@@ -86,7 +86,7 @@ OPFORGE_DEVICE uint4 transpose_matrices(uint4 m) {
   return {transpose(m.x), transpose(m.y), transpose(m.z), transpose(m.w)};
 }
 
-/// Starts copying 4, 8 or 16 bytes to shared memory, or writing zeros there unless `valid`. A miss
+/// Starts copying 8 or 16 bytes to shared memory, or writing zeros there unless `valid`. A miss
 /// in the L2 fetches the 64, 128 or 256 bytes around them, which should all be wanted.
 template <int kBytes = 16, int kFetched = 128>
 OPFORGE_DEVICE void copy_async(void* to, const void* from, bool valid) {
@@ -102,6 +102,24 @@ OPFORGE_DEVICE void copy_async(void* to, const void* from, bool valid) {
     OPFORGE_COPY("ca.shared.global");
   } else {
     OPFORGE_COPY("ca.shared.global.L2::128B");
+  }
+#undef OPFORGE_COPY
+}
+
+/// If `wanted`, copy_async() of from[index], a float or 16 bytes, in three instructions.
+template <class Element>
+OPFORGE_DEVICE void copy_async_if(bool wanted, uint32_t to, const Element* from, uint32_t index,
+                                  bool valid) {
+#define OPFORGE_COPY(how)                                                                      \
+  asm volatile(                                                                                \
+      "{.reg .pred p, q; .reg .u64 a; setp.ne.u32 p, %0, 0; setp.eq.u32 q, %4, 0;"             \
+      "mad.wide.u32 a, %3, %5, %2; @p cp.async." how " [%1], [a], %5, q;}" ::"r"(int{wanted}), \
+      "r"(to), "l"(from), "r"(index), "r"(int{valid}), "n"(sizeof(Element))                    \
+      : "memory")
+  if constexpr (sizeof(Element) == 16) {
+    OPFORGE_COPY("cg.shared.global.L2::128B");
+  } else {
+    OPFORGE_COPY("ca.shared.global");
   }
 #undef OPFORGE_COPY
 }

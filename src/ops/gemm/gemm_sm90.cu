@@ -3,15 +3,9 @@
 // Weights are the MMA's 64-row operand and tokens its other one, whose size each tile picks at run
 // time. A group is therefore padded to 16 or 32 rows, not to a whole tile. Sums come out as
 // [column, token] and are turned on their way through shared memory.
-//
-// With e4m3 on both sides, the loads see each pair of values as one of 16 bits, and a stage is one
-// block of scales.
 #include <cute/arch/copy_sm90.hpp>
 
-#include "arch/sm90/pipeline.cuh"
-#include "arch/sm90/tensor_map.h"
-#include "arch/sm90/wgmma.cuh"
-#include "ops/gemm/epilogue.cuh"
+#include "ops/gemm/hopper_loads.cuh"
 #include "ops/gemm/tuning.h"
 
 namespace opforge {
@@ -20,177 +14,24 @@ namespace {
 using namespace simt;
 using namespace sm90;
 
-constexpr int kConsumers = 2;
-constexpr int kThreads = (1 + kConsumers) * kWarpgroup;
-constexpr int kDepth = SwizzledTile<8>::kDepth;
+/// GemmParams::destination() in two steps, since checking an index would wait for its load.
+struct Destination {
+  int32_t low = -1, high = 0;
 
-struct HopperParams : GemmParams {
-  CUtensorMap weight_map, x_map;
-  int cluster, band;
-  int length;  ///< Of a row, in 16-bit units.
+  Destination() = default;
+  OPFORGE_DEVICE Destination(const GemmParams& p, RowTile tile, int r) {
+    const Indices& scatter = p.scatter;
+    const auto* words = static_cast<const int32_t*>(scatter.data) +
+                        ((tile.begin + r) * scatter.row_stride << scatter.is_wide);
+    if (r < tile.rows) low = tile.begin + r;
+    if (r < tile.rows && scatter.present) low = words[0];
+    if (r < tile.rows && scatter.is_wide) high = words[1];
+  }
+
+  OPFORGE_DEVICE int32_t row(const GemmParams& p) const {
+    return high == 0 && in_range(low, p.num_rows) ? low : -1;
+  }
 };
-
-template <int kWeightRows_, int kTokens_, bool kTransposed_ = false, bool kFp8_ = false>
-struct Tiling {
-  /// Each 64 lines of the weights' tile are then 64 values of k, for 64 weight rows.
-  static constexpr bool kTransposed = kTransposed_;
-  static constexpr bool kFp8 = kFp8_;
-  static constexpr int kWeightRows = kWeightRows_, kTokens = kTokens_;
-  static constexpr int kBlocks =
-      kWeightRows / kConsumers / 64;  ///< MMAs side by side per consumer.
-  static constexpr int kTokenStep = kTokens > 160 ? 32 : 16;
-  static constexpr int kRound = 32 / kBlocks;  ///< Tokens that the epilogue turns at once.
-
-  struct Stage {
-    SwizzledTile<kWeightRows> weights;
-    SwizzledTile<kTokens> tokens;
-  };
-  static constexpr int kStages = 208 * 1024 / sizeof(Stage);
-
-  struct Shared {
-    Stage stages[kStages];
-    uint4 turning[kConsumers][2][kRound * kBlocks * 8];
-    int32_t destinations[kConsumers][kTokens];
-    alignas(8) float token_scales[kStages][kFp8 ? kTokens : 2];
-    Pipeline<kStages> pipeline;
-  };
-  static_assert(sizeof(Shared) <= 227 * 1024);
-};
-
-struct Work {
-  RowTile tile;
-  int column;  ///< The first of the output.
-};
-
-/// Deals tiles to the clusters in turn, reading each one ahead.
-template <class Tile>
-class Schedule {
- public:
-  OPFORGE_DEVICE explicit Schedule(const HopperParams& p)
-      : p_(p), row_tiles_(p.num_tiles()), index_(blockIdx.x / p.cluster), ahead_(find()) {}
-
-  OPFORGE_DEVICE bool next(Work& work) {
-    work = ahead_;
-    index_ += gridDim.x / p_.cluster;
-    ahead_ = find();
-    return work.tile.rows > 0;
-  }
-
- private:
-  OPFORGE_DEVICE Work find() const {
-    const int columns = columns_of(p_, Tile::kWeightRows);
-    const int across = ceil_div(p_.n, columns * p_.cluster);
-    if (index_ >= row_tiles_ * across) return {};
-    const int first = index_ / (p_.band * across) * p_.band;
-    const int height = least(p_.band, row_tiles_ - first);
-    const int within = index_ - first * across;
-    const int rank = blockIdx.x % p_.cluster;
-    return {p_.tile(first + within % height), (within / height * p_.cluster + rank) * columns};
-  }
-
-  const HopperParams& p_;
-  int row_tiles_, index_;
-  Work ahead_;
-};
-
-template <class Tile>
-OPFORGE_DEVICE void load_weights(const HopperParams& p, typename Tile::Stage& stage,
-                                 uint64_t* barrier, const Work& work, int k) {
-  const int group = p.weight.group_stride ? work.tile.group : 0;
-  if constexpr (Tile::kTransposed) {
-    for (int row = 0; row < Tile::kWeightRows; row += 64) {
-      cute::SM90_TMA_LOAD_3D::copy(&p.weight_map, barrier, kNoCacheHint, stage.weights.chunks[row],
-                                   work.column + row, k, group);
-    }
-  } else if (p.gated) {
-    cute::SM90_TMA_LOAD_5D::copy(&p.weight_map, barrier, kNoCacheHint, &stage.weights, k, 0, 0,
-                                 work.column / 8, group);
-  } else {
-    cute::SM90_TMA_LOAD_3D::copy(&p.weight_map, barrier, kNoCacheHint, &stage.weights, k,
-                                 work.column, group);
-  }
-}
-
-/// One thread loads everything. Each block of a cluster loads its share of the tokens for all.
-template <class Tile>
-OPFORGE_DEVICE void produce(const HopperParams& p, typename Tile::Shared& shared) {
-  const int share = blockIdx.x % p.cluster * (Tile::kTokens / p.cluster);
-  Cursor<Tile::kStages> at;
-  Work work;
-  for (Schedule<Tile> schedule(p); schedule.next(work);) {
-    const int row = work.tile.begin + share;
-    const int group = p.x.group_stride ? work.tile.group : 0;
-    for (int k = 0; k < p.length; k += kDepth, at.advance()) {
-      auto& stage = shared.stages[at.stage];
-      shared.pipeline.await_empty(at);
-      uint64_t* barrier = shared.pipeline.expect(at, sizeof(stage));
-      load_weights<Tile>(p, stage, barrier, work, k);
-      if (p.cluster > 1) {
-        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&p.x_map, barrier, (1 << p.cluster) - 1,
-                                               kNoCacheHint, stage.tokens.chunks[share], k, row,
-                                               group);
-      } else {
-        cute::SM90_TMA_LOAD_3D::copy(&p.x_map, barrier, kNoCacheHint, &stage.tokens, k, row, group);
-      }
-    }
-  }
-}
-
-/// The whole warpgroup gathers tokens, eight threads to a row. Rows past the tile's end keep what
-/// they held, which only reaches sums that are never stored.
-template <class T, class Tile>
-OPFORGE_DEVICE void produce_gathering(const HopperParams& p, typename Tile::Shared& shared) {
-  constexpr int kRowsAtOnce = kWarpgroup / 8;
-  const int chunk = threadIdx.x % 8;
-  const int first_row = threadIdx.x / 8;
-  const auto entry = [&](const Work& work, int r) {
-    const int row = work.tile.begin + least(r, work.tile.rows - 1);
-    return !Tile::kFp8 || p.gather ? p.gather[row] : row;
-  };
-  const auto source = [&](uint32_t slot) { return slot / p.gather_divisor; };
-  Cursor<Tile::kStages> at;
-  Work work;
-  for (Schedule<Tile> schedule(p); schedule.next(work);) {
-    int32_t sources[Tile::kTokens / kRowsAtOnce];
-#pragma unroll
-    for (int i = 0; i < Tile::kTokens / kRowsAtOnce; ++i) {
-      sources[i] = entry(work, first_row + i * kRowsAtOnce);
-    }
-    int32_t scaled[2] = {};  // The sources of the rows whose scales this thread copies.
-#pragma unroll
-    for (int i = 0; i < 2 && Tile::kFp8; ++i)
-      scaled[i] = source(entry(work, threadIdx.x + i * kWarpgroup));
-#pragma unroll
-    for (int32_t& each : sources) each = source(each);
-
-    for (int k = 0; k < p.length; k += kDepth, at.advance()) {
-      auto& stage = shared.stages[at.stage];
-      shared.pipeline.await_empty(at);
-      if (threadIdx.x == 0) {
-        load_weights<Tile>(p, stage, shared.pipeline.expect(at, sizeof(stage.weights)), work, k);
-      }
-      const bool inside = k + chunk * 8 < p.length;
-      const T* x = p.x.row<T>(0, 0) + (inside ? k + chunk * 8 : 0);
-      uint4* to = stage.tokens.at(first_row, chunk);
-#pragma unroll
-      for (int i = 0; i < Tile::kTokens / kRowsAtOnce; ++i) {
-        if (first_row + i * kRowsAtOnce < work.tile.rows) {
-          sm80::copy_async(to + i * kRowsAtOnce * 8, x + sources[i] * p.x.row_stride, inside);
-        }
-      }
-#pragma unroll
-      for (int i = 0; i < 2 && Tile::kFp8; ++i) {
-        if (const int r = threadIdx.x + i * kWarpgroup; r < work.tile.rows) {
-          const float* from =
-              p.x_scales + int64_t{scaled[i]} * ceil_div(p.length, kDepth) + k / kDepth;
-          sm80::copy_async<4, 64>(&shared.token_scales[at.stage][r], from, true);
-        }
-      }
-      shared.pipeline.arrive_after_copies(at);
-    }
-  }
-  sm80::await_all_copies();
-}
 
 template <class T, class Tile>
 class Consumer {
@@ -207,12 +48,10 @@ class Consumer {
     for (Schedule<Tile> schedule(p_); schedule.next(work);) {
       work.column += columns_of(p_, index_ * kBlocks * 64);
       // Read now, so that the products hide the latency.
-      int32_t destinations[ceil_div(kTokens, kWarpgroup)];
+      Destination destinations[ceil_div(kTokens, kWarpgroup)];
 #pragma unroll
-      for (int i = 0; i < ceil_div(kTokens, kWarpgroup); ++i) {
-        const int r = i * kWarpgroup + thread();
-        destinations[i] = r < work.tile.rows ? p_.destination(work.tile.begin + r) : -1;
-      }
+      for (int i = 0; i < ceil_div(kTokens, kWarpgroup); ++i)
+        destinations[i] = {p_, work.tile, i * kWarpgroup + thread()};
 
       multiply<kTokens>(sums, work, shuffle(work.tile.rows, 0));
 
@@ -220,7 +59,7 @@ class Consumer {
 #pragma unroll
       for (int i = 0; i < ceil_div(kTokens, kWarpgroup); ++i) {
         const int r = i * kWarpgroup + thread();
-        if (r < kTokens) shared_.destinations[index_][r] = destinations[i];
+        if (r < kTokens) shared_.destinations[index_][r] = destinations[i].row(p_);
       }
       if (Tile::kTransposed || !p_.gated) {
         write<false, Activation::silu>(sums, work);
@@ -254,15 +93,19 @@ class Consumer {
   template <int kN>
   OPFORGE_DEVICE void multiply_fp8(float (&sums)[kTokens / 2], const Work& work) {
     const int column = work.column + columns_of(p_, thread() / 32 * 16) + thread() % 32 / 4;
-    const WeightRow rows[2] = {
-        paired_weights<T, Format::fp8>(p_, work.tile.group, column, 8, false),
-        paired_weights<T, Format::fp8>(p_, work.tile.group, column, 8, true)};
-    const auto load_scales = [&](int k) {
-      const int at = least(2 * k, p_.k - 1);
-      return uint2{p_.weight.load_scale<Format::fp8>(rows[0], at),
-                   p_.weight.load_scale<Format::fp8>(rows[1], at)};
+    const char* row_scales[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      row_scales[i] = paired_weights<T, Format::fp8>(p_, work.tile.group, column, 8, i == 1).scales;
+    }
+    const auto next_scale = [&](int i) {
+      asm volatile("" : "+l"(row_scales[i]));  // Or the compiler works it out anew each time.
+      __builtin_assume(__isGlobal(row_scales[i]));
+      const uint32_t bits = p_.weight.load_scale<Format::fp8>({nullptr, row_scales[i]}, 0);
+      row_scales[i] += p_.weight.has_wide_scales ? 4 : 2;
+      return bits;
     };
-    uint2 ahead = load_scales(0);
+    uint32_t ahead[2] = {next_scale(0), next_scale(1)};
 #pragma unroll
     for (int i = 0; i < kN / 2; ++i) sums[i] = 0;
 #pragma unroll 1
@@ -272,6 +115,11 @@ class Consumer {
                      tokens = descriptor(stage.tokens);
       float part[kN / 2];
       shared_.pipeline.await_full(at_);
+      // Ahead of the products, which leave the shared memory little time for anything else.
+      Pack<float, 4> by_token[kN / 16];
+#pragma unroll
+      for (int j = 0; j < kN / 16; ++j)
+        by_token[j] = load<4>(&shared_.token_scales[at_.stage][16 * j + thread() % 4 * 4]);
       cute::warpgroup_arrive();
 #pragma unroll
       for (int step = 0; step < kDepth / 16; ++step) {
@@ -279,20 +127,16 @@ class Consumer {
                       step > 0);
       }
       cute::warpgroup_commit_batch();
-      const float by_row[2] = {p_.weight.decode_scale<Format::fp8>(ahead.x).factor,
-                               p_.weight.decode_scale<Format::fp8>(ahead.y).factor};
-      ahead = load_scales(k + kDepth);
+      const float by_row[2] = {p_.weight.decode_scale<Format::fp8>(ahead[0]).factor,
+                               p_.weight.decode_scale<Format::fp8>(ahead[1]).factor};
+      if (k + kDepth < p_.length) ahead[0] = next_scale(0), ahead[1] = next_scale(1);
       cute::warpgroup_wait<0>();
       pin(part);
-#pragma unroll
-      for (int j = 0; j < kN / 8; ++j) {
-        const Pack<float, 2> by_token =
-            load<2>(&shared_.token_scales[at_.stage][8 * j + thread() % 4 * 2]);
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-          sums[4 * j + i] += part[4 * j + i] * by_token[i % 2] * by_row[i / 2];
-      }
       shared_.pipeline.release_own(at_.stage);
+#pragma unroll
+      for (int i = 0; i < kN / 2; ++i) {
+        sums[i] += part[i] * by_token[i / 8][i / 4 % 2 * 2 + i % 2] * by_row[i / 2 % 2];
+      }
     }
   }
 
@@ -415,7 +259,7 @@ __global__ __launch_bounds__(kThreads, 1) void gemm_kernel(const __grid_constant
 
   if (threadIdx.x == 0) {
     cute::prefetch_tma_descriptor(&p.weight_map);
-    if (!gathers) cute::prefetch_tma_descriptor(&p.x_map);
+    if (!p.gather) cute::prefetch_tma_descriptor(&p.x_map);
     shared.pipeline.init(gathers ? 1 + kWarpgroup : 1,
                          kConsumers * (Tile::kFp8 ? kWarpgroup : 4 * p.cluster));
   }
@@ -425,7 +269,7 @@ __global__ __launch_bounds__(kThreads, 1) void gemm_kernel(const __grid_constant
   if (warpgroup == 0) {
     shrink_registers<56>();
     if (gathers) {
-      produce_gathering<T, Tile>(p, shared);
+      produce_gathering<Tile>(p, shared);
     } else if (threadIdx.x == 0) {
       produce<Tile>(p, shared);
     }
@@ -442,7 +286,8 @@ HopperParams describe_to_tma(const GemmParams& p, HopperTile tile, const DeviceI
   HopperParams params{p};
   const int per_unit = p.x_scales ? 2 : 1;
   params.length = p.k / per_unit;
-  params.x.row_stride /= per_unit;
+  params.row_chunks = static_cast<uint32_t>(p.x.row_stride / per_unit / 8);
+  params.slots_per_row = Divisor(p.gather_divisor);
   const auto groups = [&](const Matrices& m) {
     return TensorMapDim{m.group_stride ? p.num_groups : 1, m.group_stride / per_unit, 1};
   };
@@ -460,9 +305,10 @@ HopperParams describe_to_tma(const GemmParams& p, HopperTile tile, const DeviceI
     params.weight_map =
         make_tensor_map(p.weight.data, {depth, {p.n, row, tile.weight_rows}, groups(p.weight)});
   }
-  if (!p.gather && !p.x_scales) {
+  if (!p.gather) {
     params.x_map = make_tensor_map(
-        p.x.data, {depth, {p.num_rows, p.x.row_stride, tile.tokens / tile.cluster}, groups(p.x)});
+        p.x.data,
+        {depth, {p.num_rows, p.x.row_stride / per_unit, tile.tokens / tile.cluster}, groups(p.x)});
   }
   params.cluster = tile.cluster;
   params.band = band_height(p, tile, device);

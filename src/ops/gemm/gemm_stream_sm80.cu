@@ -58,8 +58,7 @@ void gemm_stream_sm80(const GemmParams& p, const Launch& launch) {
         constexpr int kEights = decltype(eights)::value;
         launch_grid(p.k % kSlabDepth == 0 ? stream_kernel<T, format, kEights, true>
                                           : stream_kernel<T, format, kEights, false>,
-                    stream_grid(launch.device, count_blocks(p, kSlabRows),
-                                p.k / (format == Format::plain ? 1 : knob("DIV", 1)), kEights),
+                    stream_grid(launch.device, format, count_blocks(p, kSlabRows), p.k, kEights),
                     launch, params);
       });
     });

@@ -26,7 +26,10 @@ bool suits_tma(const GemmParams& p) {
                            (p.weight.row_stride > 0 || (p.weight_rows() == 1 && !p.transposed));
   const int64_t longest = std::max(
       {p.x.row_stride, p.x.group_stride, p.weight.row_stride * p.n, p.weight.group_stride});
-  return suits_tensor_cores(p) && has_strides && longest < (int64_t{1} << 39) &&
+  // Gathering counts 16-byte chunks of x in 32 bits.
+  const bool is_near =
+      !p.gather || p.x_rows * std::max<int64_t>(p.x.row_stride, p.k) < (int64_t{1} << 35);
+  return suits_tensor_cores(p) && has_strides && is_near && longest < (int64_t{1} << 39) &&
          (!p.gated || p.n % 8 == 0);
 }
 

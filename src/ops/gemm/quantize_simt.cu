@@ -14,7 +14,8 @@ template <class T, int N>
 __global__ __launch_bounds__(kThreads) void quantize_kernel(
     const OPFORGE_GRID_CONSTANT QuantizeParams p) {
   constexpr int kPacks = kFp8Block / kLanes / N;
-  const int64_t index = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kLanes;
+  // From the end, since that is what its producer has left in the L2.
+  const int64_t index = (int64_t{gridDim.x - 1 - blockIdx.x} * kThreads + threadIdx.x) / kLanes;
   const int64_t per_row = ceil_div(p.width, kFp8Block);
   const int64_t row = quotient(index, per_row), block = index - row * per_row;
   const int64_t first = block * kFp8Block + threadIdx.x % kLanes * N;

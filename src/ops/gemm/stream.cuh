@@ -110,10 +110,16 @@ inline constexpr int kStreamRegisters = kFormat == Format::plain ? 128
 /// For blocks whose rows are `k` long and that pass `count` sums to sum_over_warps(). The memory is
 /// fastest when whole rows are read at once, so many warps share them, equally. Two blocks of
 /// eight warps fit in a multiprocessor, and one covers the other's start and end.
-inline simt::Grid stream_grid(const DeviceInfo& device, int64_t blocks, int64_t k, int count = 1) {
-  const int64_t most =
-      blocks <= device.num_units && count == 1 ? kMaxStreamWarps : kMaxStreamWarps / 2;
+/// Quantised slabs are short, so where blocks abound a warp takes up to four.
+inline simt::Grid stream_grid(const DeviceInfo& device, Format format, int64_t blocks, int64_t k,
+                              int count = 1) {
   const int64_t slabs = ceil_div(k, kSlabDepth);
+  int64_t most = blocks <= device.num_units && count == 1 ? kMaxStreamWarps : kMaxStreamWarps / 2;
+  if (format != Format::plain) {
+    constexpr int kResidentWarps = 20;
+    most = least(most, greatest(ceil_div(slabs, 4),
+                                kResidentWarps * device.num_units / greatest<int64_t>(blocks, 1)));
+  }
   const auto threads = static_cast<unsigned>(32 * ceil_div(slabs, ceil_div(slabs, most)));
   return {blocks, dim3(threads), sizeof(float4) * threads * count};
 }

@@ -155,14 +155,15 @@ void moe_direct_sm80(const DirectParams& p, const Launch& launch) {
     const auto start = [&](auto formats) {
       using T = type_of<decltype(type)>;
       using Kinds = decltype(formats);
-      launch_grid(
-          whole ? up_kernel<T, Kinds, true> : up_kernel<T, Kinds, false>,
-          stream_grid(launch.device, tokens * choices_per_token(p) * widest / 8, p.hidden_size),
-          launch, p);
-      launch_grid(whole ? down_kernel<T, Kinds, true> : down_kernel<T, Kinds, false>,
-                  stream_grid(launch.device, tokens * ceil_div(p.hidden_size, kSlabRows),
-                              p.activations_per_token()),
+      launch_grid(whole ? up_kernel<T, Kinds, true> : up_kernel<T, Kinds, false>,
+                  stream_grid(launch.device, is_mixed ? Format::plain : format,
+                              tokens * choices_per_token(p) * widest / 8, p.hidden_size),
                   launch, p);
+      launch_grid(
+          whole ? down_kernel<T, Kinds, true> : down_kernel<T, Kinds, false>,
+          stream_grid(launch.device, is_mixed ? Format::plain : format,
+                      tokens * ceil_div(p.hidden_size, kSlabRows), p.activations_per_token()),
+          launch, p);
     };
     if (is_mixed) return start(Formats<Format::plain, true>{});
     dispatch_format(format, [&](auto only) { start(Formats<decltype(only)::value>{}); });

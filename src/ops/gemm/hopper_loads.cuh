@@ -1,0 +1,197 @@
+// The Hopper product's tiles, their order, and how they reach shared memory.
+//
+// With e4m3 on both sides, the loads see each pair of values as one of 16 bits, and a stage is one
+// block of scales.
+#pragma once
+
+#include "arch/sm90/pipeline.cuh"
+#include "arch/sm90/tensor_map.h"
+#include "arch/sm90/wgmma.cuh"
+#include "ops/gemm/epilogue.cuh"
+
+namespace opforge::sm90 {
+
+using simt::columns_of;
+
+inline constexpr int kConsumers = 2;
+inline constexpr int kThreads = (1 + kConsumers) * kWarpgroup;
+inline constexpr int kDepth = SwizzledTile<8>::kDepth;
+
+struct HopperParams : GemmParams {
+  CUtensorMap weight_map, x_map;
+  int cluster, band;
+  int length;           ///< Of a row, in 16-bit units.
+  uint32_t row_chunks;  ///< The stride of x, in units of 16 bytes.
+  Divisor slots_per_row;
+};
+
+template <int kWeightRows_, int kTokens_, bool kTransposed_ = false, bool kFp8_ = false>
+struct Tiling {
+  /// Each 64 lines of the weights' tile are then 64 values of k, for 64 weight rows.
+  static constexpr bool kTransposed = kTransposed_;
+  static constexpr bool kFp8 = kFp8_;
+  static constexpr int kWeightRows = kWeightRows_, kTokens = kTokens_;
+  static constexpr int kBlocks =
+      kWeightRows / kConsumers / 64;  ///< MMAs side by side per consumer.
+  static constexpr int kTokenStep = kTokens > 160 ? 32 : 16;
+  static constexpr int kRound = 32 / kBlocks;  ///< Tokens that the epilogue turns at once.
+
+  struct Stage {
+    SwizzledTile<kWeightRows> weights;
+    SwizzledTile<kTokens> tokens;
+  };
+  static constexpr int kStages = 208 * 1024 / sizeof(Stage);
+
+  struct Shared {
+    Stage stages[kStages];
+    uint4 turning[kConsumers][2][kRound * kBlocks * 8];
+    int32_t destinations[kConsumers][kTokens];
+    /// In each sixteen, the four tokens of a lane's sums lie together.
+    alignas(16) float token_scales[kStages][kFp8 ? kTokens : 4];
+    Pipeline<kStages> pipeline;
+  };
+  static_assert(sizeof(Shared) <= 227 * 1024);
+};
+
+struct Work {
+  RowTile tile;
+  int column;  ///< The first of the output.
+};
+
+/// Deals tiles to the clusters in turn, reading each one ahead.
+template <class Tile>
+class Schedule {
+ public:
+  OPFORGE_DEVICE explicit Schedule(const HopperParams& p)
+      : p_(p), row_tiles_(p.num_tiles()), index_(blockIdx.x / p.cluster), ahead_(find()) {}
+
+  OPFORGE_DEVICE bool next(Work& work) {
+    work = ahead_;
+    index_ += gridDim.x / p_.cluster;
+    ahead_ = find();
+    return work.tile.rows > 0;
+  }
+
+ private:
+  OPFORGE_DEVICE Work find() const {
+    const int columns = columns_of(p_, Tile::kWeightRows);
+    const int across = ceil_div(p_.n, columns * p_.cluster);
+    if (index_ >= row_tiles_ * across) return {};
+    const int first = index_ / (p_.band * across) * p_.band;
+    const int height = least(p_.band, row_tiles_ - first);
+    const int within = index_ - first * across;
+    const int rank = blockIdx.x % p_.cluster;
+    return {p_.tile(first + within % height), (within / height * p_.cluster + rank) * columns};
+  }
+
+  const HopperParams& p_;
+  int row_tiles_, index_;
+  Work ahead_;
+};
+
+template <class Tile>
+OPFORGE_DEVICE void load_weights(const HopperParams& p, typename Tile::Stage& stage,
+                                 uint64_t* barrier, const Work& work, int k) {
+  const int group = p.weight.group_stride ? work.tile.group : 0;
+  if constexpr (Tile::kTransposed) {
+    for (int row = 0; row < Tile::kWeightRows; row += 64) {
+      cute::SM90_TMA_LOAD_3D::copy(&p.weight_map, barrier, kNoCacheHint, stage.weights.chunks[row],
+                                   work.column + row, k, group);
+    }
+  } else if (p.gated) {
+    cute::SM90_TMA_LOAD_5D::copy(&p.weight_map, barrier, kNoCacheHint, &stage.weights, k, 0, 0,
+                                 work.column / 8, group);
+  } else {
+    cute::SM90_TMA_LOAD_3D::copy(&p.weight_map, barrier, kNoCacheHint, &stage.weights, k,
+                                 work.column, group);
+  }
+}
+
+/// One thread loads everything. Each block of a cluster loads its share of the tokens for all.
+template <class Tile>
+OPFORGE_DEVICE void produce(const HopperParams& p, typename Tile::Shared& shared) {
+  const int share = blockIdx.x % p.cluster * (Tile::kTokens / p.cluster);
+  Cursor<Tile::kStages> at;
+  Work work;
+  for (Schedule<Tile> schedule(p); schedule.next(work);) {
+    const int row = work.tile.begin + share;
+    const int group = p.x.group_stride ? work.tile.group : 0;
+    for (int k = 0; k < p.length; k += kDepth, at.advance()) {
+      auto& stage = shared.stages[at.stage];
+      shared.pipeline.await_empty(at);
+      uint64_t* barrier = shared.pipeline.expect(at, sizeof(stage));
+      load_weights<Tile>(p, stage, barrier, work, k);
+      if (p.cluster > 1) {
+        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&p.x_map, barrier, (1 << p.cluster) - 1,
+                                               kNoCacheHint, stage.tokens.chunks[share], k, row,
+                                               group);
+      } else {
+        cute::SM90_TMA_LOAD_3D::copy(&p.x_map, barrier, kNoCacheHint, &stage.tokens, k, row, group);
+      }
+    }
+  }
+}
+
+/// The whole warpgroup gathers tokens, eight threads to a row, or their scales, or both. Rows past
+/// the tile's end keep what they held, which only reaches sums that are never stored. One warp per
+/// scheduler issues slowly, so each copy has its address ready but for one addition.
+template <class Tile>
+OPFORGE_DEVICE void produce_gathering(const HopperParams& p, typename Tile::Shared& shared) {
+  constexpr int kRowsAtOnce = kWarpgroup / 8, kCopies = Tile::kTokens / kRowsAtOnce;
+  const bool gathers = !Tile::kFp8 || p.gather;
+  const int chunk = threadIdx.x % 8;
+  const int first_row = threadIdx.x / 8;
+  Cursor<Tile::kStages> at;
+  Work work;
+  for (Schedule<Tile> schedule(p); schedule.next(work);) {
+    const auto slot_of = [&](int r) -> uint32_t {
+      const int row = work.tile.begin + least(r, work.tile.rows - 1);
+      return gathers ? p.gather[row] : row;
+    };
+    uint32_t rows[kCopies], scales[2] = {};  // In units of 16 bytes, and of floats.
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) rows[i] = slot_of(first_row + i * kRowsAtOnce);
+#pragma unroll
+    for (int i = 0; i < 2 && Tile::kFp8; ++i) scales[i] = slot_of(threadIdx.x + i * kWarpgroup);
+#pragma unroll
+    for (uint32_t& row : rows) row = p.slots_per_row.divide(row) * p.row_chunks + chunk;
+#pragma unroll
+    for (uint32_t& scale : scales)
+      scale = p.slots_per_row.divide(scale) * ceil_div(p.length, kDepth);
+    const int copies = ceil_div(work.tile.rows - first_row, kRowsAtOnce);
+
+    for (int k = 0; k < p.length; k += kDepth, at.advance()) {
+      auto& stage = shared.stages[at.stage];
+      shared.pipeline.await_empty(at);
+      if (threadIdx.x == 0) {
+        uint64_t* barrier =
+            shared.pipeline.expect(at, gathers ? sizeof(stage.weights) : sizeof(stage));
+        load_weights<Tile>(p, stage, barrier, work, k);
+        if (!gathers) {
+          cute::SM90_TMA_LOAD_3D::copy(&p.x_map, barrier, kNoCacheHint, &stage.tokens, k,
+                                       work.tile.begin, 0);
+        }
+      }
+      if (gathers) {
+        const uint4* x = static_cast<const uint4*>(p.x.data) + k / 8;
+        const uint32_t to = sm80::shared_address(stage.tokens.at(first_row, chunk));
+        const bool inside = k + chunk * 8 < p.length;
+#pragma unroll
+        for (int i = 0; i < kCopies; ++i) {
+          sm80::copy_async_if(i < copies, to + i * kRowsAtOnce * 128, x, rows[i], inside);
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < 2 && Tile::kFp8; ++i) {
+        const int r = threadIdx.x + i * kWarpgroup;
+        const uint32_t to = sm80::shared_address(
+            &shared.token_scales[at.stage][(r & ~14) | (r & 6) << 1 | (r & 8) >> 2]);
+        sm80::copy_async_if(r < work.tile.rows, to, p.x_scales + k / kDepth, scales[i], true);
+      }
+      shared.pipeline.arrive_after_copies(at);
+    }
+  }
+  sm80::await_all_copies();
+}
+
+}  // namespace opforge::sm90
