@@ -1,6 +1,8 @@
 """FP8 and int4 weights, from their published packings through to generation."""
 
+import copy
 import re
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -192,12 +194,34 @@ def relative_error(llm, model, prompts):
     return (ours - exact).norm() / exact.norm()
 
 
+class QuantisedActivations(torch.overrides.TorchFunctionMode):
+    """Before every product with one of WIDE's quantised weights."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is torch.nn.functional.linear and len(args[1]) not in (1, 4, 8, 203):
+            args = (reference.through_fp8(args[0]).to(args[0].dtype), *args[1:])
+        return func(*args, **(kwargs or {}))
+
+
 @pytest.mark.parametrize("method", ["fp8", "awq"])
 def test_a_quantised_checkpoint_in_bfloat16(method, best, tmp_path):
-    """Unrelated logits would be 1.4 apart. An e4m3 rounding moves a value by 0.03."""
-    model = quantised_checkpoint(tmp_path, method, num_experts_per_tok=8, **WIDE)
-    for prompts in (prompts_of(5), prompts_of(1200, 3)):
-        assert relative_error(load(tmp_path, best, dtype="bfloat16"), model, prompts) < 0.15
+    """As close to float32 as transformers is, with the roundings that the checkpoint permits."""
+    model = quantised_checkpoint(tmp_path, method, num_experts_per_tok=8, **WIDE).to(best)
+    model.set_experts_implementation("eager")
+    rounded, llm = copy.deepcopy(model), load(tmp_path, best, dtype="bfloat16")
+    for parameter in rounded.parameters():
+        parameter.data = parameter.data.bfloat16()
+    for prompts in (prompts_of(5), prompts_of(300, 300, 300, 300, 3)):
+        may_quantise = method == "fp8" and best.type == "cuda" and len(prompts) > 1
+        errors = torch.zeros(2)
+        for result, ours in zip(
+            *generate_with_logits(llm, prompts, max_new_tokens=24), strict=True
+        ):
+            exact = logits_of(model, prompts[result.prompt_index], result)
+            with QuantisedActivations() if may_quantise else nullcontext():
+                theirs = logits_of(rounded, prompts[result.prompt_index], result)
+            errors += torch.stack([(x - exact).square().sum() for x in (ours, theirs)])
+        assert 0 < errors[0].sqrt() <= 1.1 * errors[1].sqrt()
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -87,7 +87,7 @@ CASES: dict[str, list[Case]] = {
         Case(31, 33, 35, with_bias=True),
         Case(1, 300, 1024, kind="fp8"),
         Case(20, 130, 336, kind="fp8r", with_bias=True),
-        Case(700, 1100, 400, kind="fp8r", with_bias=True),
+        Case(700, 1000, 400, kind="fp8r", with_bias=True),
         Case(17, 33, 135, kind="fp8a"),
         Case(3, 130, 512, kind="int4/32", with_bias=True),
         Case(600, 1030, 352, kind="int4"),

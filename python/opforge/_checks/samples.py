@@ -268,7 +268,7 @@ class Samples:
         num_tokens: int,
         num_experts: int,
         top_k: int,
-        *sizes: int,
+        *sizes: Any,
         elsewhere: int = 0,
         **options: Any,
     ) -> Arguments:

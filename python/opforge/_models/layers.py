@@ -15,6 +15,7 @@ from torch import Tensor
 from opforge._models.architecture import Architecture
 from opforge._models.loader import Loader, Rows
 from opforge._models.ranks import Ranks, scaled
+from opforge._models.weights import Format
 from opforge._ops.attention import paged_attention
 from opforge._ops.cache import qk_norm_rope_cache
 from opforge._ops.elementwise import act_and_mul, sigmoid_gate
@@ -57,10 +58,10 @@ class Parts(NamedTuple):
     def share_width(self, name: str, width: int) -> range:
         """Of a block whose last projection is `name`, in whole groups of its scales."""
         form = self.loader.source.format(f"{name}.weight", width)
-        is_grouped = form is not None and form.block_columns < width
-        return self.ranks.share_width(
-            width, form.block_columns if form and is_grouped else 32 if form else 8
-        )
+        if form is None:
+            return self.ranks.share_width(width, 8)
+        is_one_group = form.block_columns >= width
+        return self.ranks.share_width(width, 32 if is_one_group else form.block_columns)
 
 
 class Entry:
@@ -72,25 +73,19 @@ class Entry:
         def named(suffix: str, some: Iterable[Rows]) -> list[Rows]:
             return [(f"{name}.{suffix}", length, own) for name, length, own in some]
 
-        self.norm_weight, self.options = (
-            loader.take(f"{norm}.weight", (hidden_size,)),
-            parts.arch.norm,
-        )
+        def format_of(part: Rows) -> Format | None:
+            return loader.source.format(f"{part[0]}.weight", hidden_size)
+
+        self.norm_weight = loader.take(f"{norm}.weight", (hidden_size,))
+        self.options = parts.arch.norm
         # A quantised checkpoint may have left some as they were. Each format is one product.
-        runs = [
-            list(run)
-            for _, run in groupby(
-                rows, lambda r: loader.source.format(f"{r[0]}.weight", hidden_size)
-            )
-        ]
-        self.products = [
-            (
-                loader.matrix(named("weight", run), hidden_size, multiple=multiple),
-                loader.stack((), *named("bias", run), multiple=multiple) if bias else None,
-            )
-            for run in runs
-            for multiple in [8 if run is runs[-1] else 1]
-        ]
+        runs = [list(run) for _, run in groupby(rows, format_of)]
+        self.products: list[tuple[Weight, Tensor | None]] = []
+        for run in runs:
+            multiple = 8 if run is runs[-1] else 1
+            weight = loader.matrix(named("weight", run), hidden_size, multiple=multiple)
+            biases = loader.stack((), *named("bias", run), multiple=multiple) if bias else None
+            self.products.append((weight, biases))
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         first, *others = self.products
@@ -159,17 +154,8 @@ class Attention:
         q, k, v = qkv[:, : sum(self.widths)].split(self.widths, dim=1)
         q, gate = q.unflatten(1, (-1, self.q_size)).tensor_split([self.size], dim=2)
         keys, values = pools
-        q = qk_norm_rope_cache(
-            q,
-            k,
-            v,
-            step.positions,
-            step.rotary_table,
-            keys,
-            values,
-            step.slot_mapping,
-            **self.options,
-        )
+        angles, cache = (step.positions, step.rotary_table), (keys, values, step.slot_mapping)
+        q = qk_norm_rope_cache(q, k, v, *angles, *cache, **self.options)
         out = paged_attention(
             q, keys, values, step.block_table, step.seq_lens, step.cu_seqlens, window=self.window
         )
@@ -182,12 +168,8 @@ class GatedDeltaNet:
     def __init__(self, parts: Parts, layer: int) -> None:
         arch, loader, ranks, _ = parts
         name, config = f"layers.{layer}.linear_attn", arch.config
-        key_dim, value_dim, taps = (
-            config.linear_key_head_dim,
-            config.linear_value_head_dim,
-            config.linear_conv_kernel_dim,
-        )
-        all_heads = config.linear_num_value_heads
+        key_dim, value_dim = config.linear_key_head_dim, config.linear_value_head_dim
+        all_heads, taps = config.linear_num_value_heads, config.linear_conv_kernel_dim
         k_heads, heads = ranks.share_heads(config.linear_num_key_heads, all_heads)
         key_width, value_width = config.linear_num_key_heads * key_dim, all_heads * value_dim
         all_channels = 2 * key_width + value_width
@@ -272,11 +254,8 @@ class Experts:
         config, name = arch.config, f"layers.{layer}.mlp"
         if not loader.source.has(f"{name}.gate.weight") and config.model_type == "mixtral":
             name = f"layers.{layer}.block_sparse_moe"
-        self.count, self.top_k, self.activation = (
-            arch.num_experts,
-            config.num_experts_per_tok,
-            arch.activation,
-        )
+        self.count, self.top_k = arch.num_experts, config.num_experts_per_tok
+        self.activation = arch.activation
         self.renormalize = config.model_type != "qwen3_moe" or config.norm_topk_prob
         self.own = ranks.share(self.count, "experts")
         width = (
@@ -286,25 +265,16 @@ class Experts:
         )
         self.w13, self.w2 = self._experts(loader, f"{name}.experts", width, config.hidden_size)
 
-        gates, shared_width, self.shared = (
-            [(f"{name}.gate", self.count, range(self.count))],
-            0,
-            None,
-        )
+        gates = [(f"{name}.gate", self.count, range(self.count))]
+        shared_width, self.shared = 0, None
         if arch.is_qwen35:
             shared_width = config.shared_expert_intermediate_size
-            rows = parts.share_width(f"{name}.shared_expert.down_proj", shared_width)
-            gates.append((f"{name}.shared_expert_gate", 1, range(1)))
-            self.shared = SharedExpert(
-                loader.matrix(
-                    [
-                        (f"{name}.shared_expert.{x}_proj.weight", shared_width, rows)
-                        for x in ("gate", "up")
-                    ],
-                    config.hidden_size,
-                ),
-                Exit(parts, f"{name}.shared_expert.down_proj", shared_width, rows).weight,
-            )
+            shared = f"{name}.shared_expert"
+            rows = parts.share_width(f"{shared}.down_proj", shared_width)
+            ups = [(f"{shared}.{x}_proj.weight", shared_width, rows) for x in ("gate", "up")]
+            down = Exit(parts, f"{shared}.down_proj", shared_width, rows)
+            self.shared = SharedExpert(loader.matrix(ups, config.hidden_size), down.weight)
+            gates.append((f"{shared}_gate", 1, range(1)))
         self.entry = Entry(parts, f"layers.{layer}.post_attention_layernorm", *gates)
         self.scratch = self.count + shared_width + (self.top_k + 1) * (width + config.hidden_size)
 

@@ -123,26 +123,11 @@ class Loader:
             if form is None or scale is None:
                 self._add(Part(name, matrix, (*index, rows, columns)), out)
             else:
-                self._add(
-                    Part(
-                        name,
-                        matrix,
-                        (*index, rows, covering(columns, form.per_element)),
-                        form.dtype,
-                        matrix,
-                    ),
-                    out,
-                )
-                shape = (
-                    *lead,
-                    math.ceil(length / form.block_rows),
-                    math.ceil(depth / form.block_columns),
-                )
-                ranges = (
-                    *index,
-                    covering(rows, form.block_rows),
-                    covering(columns, form.block_columns),
-                )
+                elements = covering(columns, form.per_element)
+                self._add(Part(name, matrix, (*index, rows, elements), form.dtype, matrix), out)
+                height, width = form.block_rows, form.block_columns
+                shape = (*lead, math.ceil(length / height), math.ceil(depth / width))
+                ranges = (*index, covering(rows, height), covering(columns, width))
                 part = Part(name + SCALE, shape, ranges, None, matrix)
                 if len(scale) == len(data) and form.block_rows > 1:
                     self._add(part, scale[first : first + len(rows)], rows)
@@ -169,8 +154,5 @@ class Loader:
                 self.source.read(part._replace(ranges=ranges), piece[None] if depth else piece)
                 yield piece.nbytes
             if spread_over is not None:
-                out.copy_(
-                    blocks.repeat_interleave(FP8_BLOCK, 0)[spread_over.start % FP8_BLOCK :][
-                        : len(out)
-                    ]
-                )
+                by_row = blocks.repeat_interleave(FP8_BLOCK, 0)
+                out.copy_(by_row[spread_over.start % FP8_BLOCK :][: len(out)])

@@ -237,7 +237,7 @@ def map_tensors(weight: W, f: Any) -> W:
         changed: W = f(weight)
         return changed
     tensors = {name: f(t) for name, t in vars(weight).items() if isinstance(t, Tensor)}
-    return replace(weight, **tensors)  # type: ignore[type-var]
+    return replace(weight, **tensors)
 
 
 def quantize_fp8(x: Tensor, *, out: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:

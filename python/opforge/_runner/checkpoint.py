@@ -117,7 +117,8 @@ class Checkpoint:
         if hasattr(prompt, "tolist"):
             prompt = prompt.tolist()
         items: list[Any] = list(prompt) if isinstance(prompt, list | tuple) else [None]
-        if all(issubclass(kind, Integral) and kind is not bool for kind in set(map(type, items))):
+        kinds = set(map(type, items))
+        if bool not in kinds and all(issubclass(kind, Integral) for kind in kinds):
             tokens = list(map(int, items))
         elif isinstance(prompt, str) or all(isinstance(m, Mapping) and "role" in m for m in items):
             tokens = self._tokenize(prompt, chat, name)
