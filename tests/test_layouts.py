@@ -23,6 +23,7 @@ from helpers import (
 from opforge._checks import reference
 from opforge._checks.cases import CASES, IN_PLACE, Case, run, tensors_in
 from opforge._checks.compare import compare
+from opforge._checks.samples import Samples
 
 PRODUCTS = ("linear", "batched_gemm", "group_gemm", "fused_moe")
 
@@ -197,3 +198,16 @@ def test_tensors_of_more_than_2_to_the_32_elements():
     compare(
         opforge.moe_combine(y, weights)[-10:], reference.moe_combine(y[-100:], weights[-10:])[0]
     )
+
+
+@pytest.mark.parametrize("width", [4096, 4099])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "op", ["relu", "silu_and_mul", "softmax", "residual_rms_norm", "merge_attention_states"]
+)
+def test_outputs_large_enough_to_pass_the_caches_by(op, dtype, width):
+    width *= 2 if op == "silu_and_mul" else 1
+    arguments = Case(300 * torch.get_num_threads(), width).arguments(
+        op, Samples(torch.device("cpu"), dtype)
+    )
+    assert_right(op, arguments)

@@ -1,7 +1,7 @@
 // Loops over threads. No result depends on how the work is divided.
 #pragma once
 
-#include "core/common.h"
+#include "arch/cpu/vec.h"
 #include "core/kernel.h"
 
 namespace opforge::OPFORGE_ISA {
@@ -20,10 +20,21 @@ void parallel_for(const Launch& launch, int64_t count, int64_t cost, F f) {
   const int threads = threads_for(launch, count, cost);
   if (threads == 1) {
     for (int64_t i = 0; i < count; ++i) f(i);
-    return;
+    return publish_stores();
   }
-#pragma omp parallel for num_threads(threads) schedule(static) firstprivate(f)
-  for (int64_t i = 0; i < count; ++i) f(i);
+#pragma omp parallel num_threads(threads) firstprivate(f)
+  {
+#pragma omp for schedule(static) nowait
+    for (int64_t i = 0; i < count; ++i) f(i);
+    publish_stores();
+  }
+}
+
+/// For an output that is written once, by a call that moves `bytes` in all. Where that is more than
+/// the threads' share of a server's last cache, the output would not stay there anyway.
+inline Stores stores_for(const Launch& launch, int64_t bytes) {
+  constexpr int64_t kCachedPerThread = 4 << 20;
+  return bytes >= kCachedPerThread * launch.device.num_units ? Stores::bypassing : Stores::cached;
 }
 
 /// As parallel_for, for a few long calls of unequal cost.

@@ -27,8 +27,6 @@ inline constexpr int kRegisters = 32;
 inline constexpr int kRegisters = 16;
 #endif
 
-inline constexpr int kPrefetchBytes = 2048;
-
 template <class T>
 struct Lanes {
   typedef T type __attribute__((vector_size(kLanes * sizeof(T))));  // NOLINT(modernize-use-using)
@@ -119,11 +117,46 @@ OPFORGE_INLINE Vec load(const Coefficients& from, int64_t offset, Count count) {
                        : load(static_cast<const T*>(from.data) + offset, count);
 }
 
-/// As load(), for rows that stream from memory: hardware prefetchers stop at every page's end.
+/// Brings the line `bytes` ahead into the L2. Hardware prefetchers stop at every page's end, and
+/// a request for the L1 holds one of its few buffers all the way to memory.
+OPFORGE_INLINE void prefetch_ahead(const void* from, int64_t bytes = 4096) {
+  __builtin_prefetch(static_cast<const char*>(from) + bytes, 0, 2);
+}
+
+/// As load(), for rows that stream from memory.
 template <class T, class Count>
 OPFORGE_INLINE Vec load_streaming(const T* from, Count count) {
-  __builtin_prefetch(reinterpret_cast<const char*>(from) + kPrefetchBytes);
+  prefetch_ahead(from);
   return load(from, count);
+}
+
+/// Stores that pass the caches by do not read the lines that they overwrite.
+enum class Stores : uint8_t { cached, bypassing };
+
+/// `to` is aligned to its vector. The thread must call publish_stores() before others read it.
+template <class T>
+OPFORGE_INLINE void store_bypassing(T* to, Vec value) {
+#if defined(__AVX2__)
+  T narrow[kLanes];
+  store(narrow, value);
+  if constexpr (sizeof(narrow) == 16) {
+    _mm_stream_si128(reinterpret_cast<__m128i*>(to), load_raw<__m128i>(narrow));
+  } else if constexpr (sizeof(narrow) == 32) {
+    _mm256_stream_si256(reinterpret_cast<__m256i*>(to), load_raw<__m256i>(narrow));
+  } else {
+#if defined(__AVX512F__)
+    _mm512_stream_si512(reinterpret_cast<__m512i*>(to), load_raw<__m512i>(narrow));
+#endif
+  }
+#else
+  store(to, value);
+#endif
+}
+
+OPFORGE_INLINE void publish_stores() {
+#if defined(__AVX2__)
+  _mm_sfence();
+#endif
 }
 
 /// Calls f(i, count) for each vector of [begin, end). Only the last count can be other than Full.
@@ -136,15 +169,23 @@ OPFORGE_INLINE void sweep(int64_t begin, int64_t end, F f) {
 /// Stores f(i, count) at out + i for each vector of [begin, end). Four are computed before any is
 /// stored, which overlaps the latencies of a long formula.
 template <class T, class F>
-OPFORGE_INLINE void transform(T* out, int64_t begin, int64_t end, F f) {
+OPFORGE_INLINE void transform(T* out, int64_t begin, int64_t end, F f,
+                              Stores stores = Stores::cached) {
+  const bool bypasses =
+      stores == Stores::bypassing && reinterpret_cast<uintptr_t>(out + begin) % 64 == 0;
   for (; begin + 4 * kLanes <= end; begin += 4 * kLanes) {
     Vec values[4];
 #pragma GCC unroll 4
     for (int i = 0; i < 4; ++i) values[i] = f(begin + i * kLanes, Full{});
+    if (bypasses) {
 #pragma GCC unroll 4
-    for (int i = 0; i < 4; ++i) {
-      __builtin_prefetch(reinterpret_cast<char*>(out + begin + i * kLanes) + kPrefetchBytes, 1);
-      store(out + begin + i * kLanes, values[i]);
+      for (int i = 0; i < 4; ++i) store_bypassing(out + begin + i * kLanes, values[i]);
+    } else {
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i) {
+        prefetch_ahead(out + begin + i * kLanes, 2048);
+        store(out + begin + i * kLanes, values[i]);
+      }
     }
   }
   sweep(begin, end, [&](int64_t i, auto n) { store(out + i, f(i, n), n); });

@@ -12,6 +12,7 @@ constexpr int kVectors = 2;
 constexpr int kStrip = kVectors * kLanes;
 constexpr int kColumns = 128;  ///< Of the state, at a time.
 constexpr int kTokens = 32;
+constexpr int kStep = 8 * kLanes;  ///< The columns that a single token updates at a time.
 
 template <class T>
 class Recurrence {
@@ -24,6 +25,8 @@ class Recurrence {
 
   void advance(const Run& run) {
     float* state = p_.state(run.slot, head_) + first_column_ * p_.value_stride;
+    if (run.length == 1 && run.has_state && p_.value_stride == 1 && columns_ % kStep == 0)
+      return step_in_place(state, run.begin);
     if (!run.has_state || columns_ % kStrip != 0)
       memset(state_, 0, sizeof(Vec) * kVectors * p_.key_dim * ceil_div(columns_, kStrip));
     if (run.has_state) move_state</*kLoads=*/true>(state);
@@ -86,6 +89,44 @@ class Recurrence {
       __builtin_prefetch(p_.v.at<T>(t, head_) + first_column_ + i);
   }
 
+  /// For one token the state is read and then updated where it lies. The second pass finds it in
+  /// the cache, and meanwhile fetches the next head's.
+  void step_in_place(float* state, int t) {
+    constexpr int kCount = kStep / kLanes;
+    const Token& token = tokens_[0];
+    read(tokens_[0], t);
+    const int64_t stride = p_.key_stride, next_head = p_.head_stride * int64_t{sizeof(float)};
+    const Vec decay = broadcast(token.decay);
+    for (int column = 0; column < columns_; column += kStep) {
+      Vec u[kCount] = {};
+      Vec sums[kCount] = {};
+      for (int row = 0; row < p_.key_dim; ++row) {
+        const float* from = state + row * stride + column;
+#pragma GCC unroll 8
+        for (int j = 0; j < kCount; ++j)
+          u[j] += load_streaming(from + j * kLanes, Full{}) * token.k[row];
+      }
+      const T* v = p_.v.at<T>(t, head_) + first_column_ + column;
+#pragma GCC unroll 8
+      for (int j = 0; j < kCount; ++j) u[j] = (load(v + j * kLanes) - decay * u[j]) * token.beta;
+      for (int row = 0; row < p_.key_dim; ++row) {
+        const Vec k = broadcast(token.k[row]);
+        const Vec q = broadcast(token.q[row]);
+#pragma GCC unroll 8
+        for (int j = 0; j < kCount; ++j) {
+          float* at = state + row * stride + column + j * kLanes;
+          prefetch_ahead(at, next_head);
+          const Vec updated = load(at) * decay + k * u[j];
+          store(at, updated);
+          sums[j] += updated * q;
+        }
+      }
+      T* out = p_.out.at<T>(t, head_) + first_column_ + column;
+#pragma GCC unroll 8
+      for (int j = 0; j < kCount; ++j) store(out + j * kLanes, sums[j]);
+    }
+  }
+
   /// One pass over the strip per token: it is updated, and read with q and with the next key.
   void advance_strip(int column, int first, int count) {
     Vec* strip = &at(0, column);
@@ -141,7 +182,7 @@ void delta_recurrent_cpu(const DeltaParams& p, const Launch& launch) {
   dispatch_float(p.dtype, [&](auto type) {
     using T = type_of<decltype(type)>;
     const int64_t tasks = int64_t{p.batch.num_runs()} * p.num_v_heads;
-    parallel_tasks(launch, tasks, int64_t{p.key_dim} * p.value_dim, [&](int64_t task) {
+    const auto advance = [&](int64_t task) {
       const Run run = p.batch.run(static_cast<int>(task / p.num_v_heads));
       const auto head = static_cast<int>(task % p.num_v_heads);
       for (int token = run.begin; token < run.end() && run.slot < 0; ++token) {
@@ -150,7 +191,11 @@ void delta_recurrent_cpu(const DeltaParams& p, const Launch& launch) {
       if (run.slot < 0 || run.length == 0) return;
       for (int column = 0; column < p.value_dim; column += kColumns)
         Recurrence<T>(p, head, column).advance(run);
-    });
+    };
+    // Single tokens cost the same, and a thread that takes consecutive heads can fetch ahead.
+    const int64_t cost = int64_t{p.key_dim} * p.value_dim;
+    p.batch.num_tokens <= p.batch.num_seqs ? parallel_for(launch, tasks, cost, advance)
+                                           : parallel_tasks(launch, tasks, cost, advance);
   });
 }
 

@@ -19,6 +19,7 @@ constexpr int kPrefetched = 16;  ///< kStripe, rounded up to the words in a cach
 constexpr int kDotStripe = 4;
 constexpr int kDotSpacing = kBlock / kDotStripe;
 constexpr int kMostDotRows = kLanes / 2 + 2;
+constexpr int kPrefetchBytes = 2048;  ///< Ahead of each row that the dot micro-kernel streams.
 
 /// Sums of one task: [kBlock weight rows][panels of the tile].
 struct Sums {

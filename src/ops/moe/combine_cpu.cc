@@ -7,12 +7,13 @@ namespace opforge::OPFORGE_ISA {
 namespace {
 
 template <class T>
-void combine_span(const CombineParams& p, int64_t token, int64_t begin, int64_t count) {
+void combine_span(const CombineParams& p, int64_t token, int64_t begin, int64_t count,
+                  Stores stores) {
   alignas(Vec) float sums[kGrain];
   memset(sums, 0, round_up(count, kLanes) * sizeof(float));
   const auto add = [&](const T* row, float weight) {
     sweep(0, count, [&](int64_t i, auto n) {
-      store(sums + i, load(sums + i) + load(row + begin + i, n) * weight);
+      store(sums + i, load(sums + i) + load_streaming(row + begin + i, n) * weight);
     });
   };
   for (int k = 0; k < p.routing.top_k; ++k) {
@@ -21,15 +22,17 @@ void combine_span(const CombineParams& p, int64_t token, int64_t begin, int64_t 
   }
   if (p.shared_y.data) add(p.shared_y.row<T>(token), p.weights.of_shared<T>(token));
   T* out = p.out.row<T>(token) + begin;
-  sweep(0, count, [&](int64_t i, auto n) { store(out + i, load(sums + i), n); });
+  transform(out, 0, count, [&](int64_t i, auto) { return load(sums + i); }, stores);
 }
 
 }  // namespace
 
 void combine_cpu(const CombineParams& p, const Launch& launch) {
+  const Stores stores =
+      stores_for(launch, p.num_tokens * (p.routing.top_k + 1) * p.width * size_of(p.dtype));
   dispatch_float(p.dtype, [&](auto type) {
     parallel_spans(launch, p.num_tokens, p.width, [&](int64_t token, int64_t begin, int64_t end) {
-      combine_span<type_of<decltype(type)>>(p, token, begin, end - begin);
+      combine_span<type_of<decltype(type)>>(p, token, begin, end - begin, stores);
     });
   });
 }

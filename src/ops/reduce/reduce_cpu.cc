@@ -13,8 +13,8 @@ float sum_of(const T* x, int64_t count) {
 
 template <class T>
 float max_of(const T* x, int64_t count) {
-  // NOLINTNEXTLINE(misc-redundant-expression): a != a is the test for NaN.
-  const auto larger = [](Vec a, Vec b) { return ((a > b) | (a != a)) ? a : b; };
+  // NOLINTNEXTLINE(misc-redundant-expression): b != b is the test for NaN.
+  const auto larger = [](Vec a, Vec b) { return b != b ? b : (b > a ? b : a); };
   return reduce_row(x, count, -kInfinity, larger);
 }
 
@@ -23,6 +23,7 @@ template <class T>
 Mass measure(const T* x, int64_t count, float* kept) {
   Mass mass{max_of(x, count)};
   transform(kept, 0, count, [=, origin = mass.origin()](int64_t i, auto n) {
+    prefetch_ahead(x + count + i, 0);  // Most often the next segment.
     return Math::exp(load(x + i, n) - origin);
   });
   mass.sum = sum_of(kept, count);
@@ -39,7 +40,7 @@ Mass merge(const Mass* masses, int64_t count) {
 }
 
 template <class T>
-void softmax_segment(const SoftmaxParams& p, int64_t segment) {
+void softmax_segment(const SoftmaxParams& p, int64_t segment, Stores stores) {
   const Segments& s = p.segments;
   const int64_t count = s.end(segment) - s.begin(segment);
   const T* x = p.x.row<T>(s.row(segment)) + s.begin(segment);
@@ -56,8 +57,10 @@ void softmax_segment(const SoftmaxParams& p, int64_t segment) {
   if (p.pass == SoftmaxParams::Pass::measure) {
     p.masses[segment] = mass;
   } else {
-    const float scale = mass.normalizer();
-    sweep(0, count, [&](int64_t i, auto n) { store(out + i, load(kept + i) * scale, n); });
+    const auto result = [&, scale = mass.normalizer()](int64_t i, auto) {
+      return load(kept + i) * scale;
+    };
+    transform(out, 0, count, result, stores);
   }
 }
 
@@ -75,9 +78,12 @@ void reduce_cpu(const ReduceParams& p, const Launch& launch) {
 }
 
 void softmax_cpu(const SoftmaxParams& p, const Launch& launch) {
+  const int64_t bytes = 2 * p.segments.count() * p.segments.length * size_of(p.dtype);
+  const Stores stores = p.out.data == p.x.data ? Stores::cached : stores_for(launch, bytes);
   dispatch_float(p.dtype, [&](auto type) {
-    parallel_for(launch, p.segments.count(), p.segments.length,
-                 [&](int64_t segment) { softmax_segment<type_of<decltype(type)>>(p, segment); });
+    parallel_for(launch, p.segments.count(), p.segments.length, [&](int64_t segment) {
+      softmax_segment<type_of<decltype(type)>>(p, segment, stores);
+    });
   });
 }
 
