@@ -18,7 +18,7 @@ from opforge._checks.compare import compare
 
 @pytest.fixture
 def quick_ceilings(monkeypatch):
-    monkeypatch.setattr(_cli, "measure_ceilings", lambda *_: Ceilings(50, 1))
+    monkeypatch.setattr("opforge._bench.command.measure_ceilings", lambda *_: Ceilings(50, 1))
 
 
 def test_info(capsys):
@@ -60,6 +60,12 @@ def test_a_wrong_result_fails(command, monkeypatch, capsys, quick_ceilings):
         (["--device", "[red]tpu"], "got '[red]tpu'"),
         (["--op", "relu", "--row", "nothing"], "--row must match one of relu/"),
         (["--json", "/no/such/folder/run.json"], "--json must be a file that can be written"),
+        (["--plot", "/no/such/folder/run.svg"], "--plot must be a file that can be written"),
+        (["--plot", "run.txt"], "--plot must end in .svg, .png, .pdf"),
+        (["--sweep", "--op", "relu"], "none of these rows runs relu"),
+        (["--sweep", "--model", "smollm2-135m"], "--model takes none of"),
+        (["--load", "/no/such/run.json"], "No such file"),
+        (["--load", "a.json", "--json", "b.json"], "--load takes none of"),
     ],
 )
 def test_bad_input_is_one_line(arguments, message, capsys):

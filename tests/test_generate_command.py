@@ -154,7 +154,7 @@ def test_under_torchrun_only_the_first_rank_prints(folder, capsys):
 def test_bench_of_a_model(best, tmp_path, capsys, monkeypatch):
     family, path = "qwen3_5_moe_text", tmp_path / "run.json"
     monkeypatch.setitem(model_bench.SHAPES, "tiny", (family, {**SIZES, **FAMILIES[family]}))
-    monkeypatch.setattr(_cli, "measure_ceilings", lambda *_: Ceilings(50, 1))
+    monkeypatch.setattr("opforge._bench.command.measure_ceilings", lambda *_: Ceilings(50, 1))
     assert (
         _cli.main(
             [

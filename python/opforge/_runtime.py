@@ -124,3 +124,11 @@ def choose_device(name: str) -> torch.device:
         why = "" if build_info().cuda_version else " (this build has no CUDA)"
         raise ValueError(f"device must be one of auto, {', '.join(present)}{why}, got {wanted!r}")
     return present[wanted]
+
+
+def use_device(name: str) -> torch.device:
+    """`choose_device`, which also becomes the current one."""
+    device = choose_device(name)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device

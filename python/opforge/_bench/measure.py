@@ -33,6 +33,8 @@ class Measurement:
     peers_failed: dict[str, str] = field(default_factory=dict)
     wrong: str | None = None
     skipped: str | None = None
+    series: str | None = None
+    tokens: int | None = None
 
 
 def _input_sets(
@@ -47,7 +49,7 @@ def _input_sets(
     def routing() -> Arguments:
         if row.op == "routed_moe":
             return {"logits": samples.normal(num_tokens, num_experts)}
-        return samples.routing(num_tokens, num_experts, top_k)
+        return samples.routing(num_tokens, num_experts, top_k, row.case.options["skewed"])
 
     return [
         {**first, "x": samples.normal(num_tokens, hidden_size), **routing()}
@@ -88,13 +90,13 @@ def _check_and_time(result: Measurement, row: Row, samples: Samples, with_compil
         except Exception as error:  # Not every release of a peer takes every row.
             result.peers_failed[name] = str(error).partition("\n")[0]
     ours = [partial(getattr(opforge, row.op), **arguments) for arguments in sets]
-    result.time_us, *theirs = time_calls([ours, *peers.values()], samples.device)
+    result.time_us, *theirs = time_calls([ours, *peers.values()], samples.device, bool(row.series))
     result.peers_us = dict(zip(peers, theirs, strict=True))
 
 
 def measure(row: Row, device: torch.device, dtype: torch.dtype, with_compile: bool) -> Measurement:
     """Check the row's result, and if it is right, time it and its peers."""
-    result = Measurement(row.name, row.op)
+    result = Measurement(row.name, row.op, series=row.series, tokens=row.tokens)
     try:
         _check_and_time(result, row, Samples(device, dtype), with_compile)
     except Mismatch as error:

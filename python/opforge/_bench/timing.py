@@ -35,7 +35,7 @@ def _capture(calls: Calls, count: int) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def _time_on_gpu(calls: Calls) -> float:
+def _time_on_gpu(calls: Calls, briefly: bool) -> float:
     """The median over replays of one graph that lasts a millisecond or more."""
     calls[0]()
     graph = _capture(calls, len(calls))
@@ -44,16 +44,16 @@ def _time_on_gpu(calls: Calls) -> float:
         graph = _capture(calls, rounds * len(calls))
     # Every contender starts rested: the card's power limit would punish whoever comes later.
     torch.cuda.synchronize()
-    time.sleep(0.1)
+    time.sleep(0.02 if briefly else 0.1)
     graph.replay()
     return median(_elapsed_on_gpu(graph.replay) for _ in range(_REPEATS)) / (rounds * len(calls))
 
 
-def _time_on_cpu(contenders: Sequence[Calls]) -> list[float]:
+def _time_on_cpu(contenders: Sequence[Calls], briefly: bool) -> list[float]:
     """Medians over single calls. Contenders take turns, so that other load hits all alike."""
     times: list[list[float]] = [[] for _ in contenders]
     outputs: list[dict[int, Any]] = [{} for _ in contenders]
-    cursor, deadline = 0, time.perf_counter() + 0.4 * len(contenders)
+    cursor, deadline = 0, time.perf_counter() + (0.1 if briefly else 0.4) * len(contenders)
     while len(times[0]) < 4 or time.perf_counter() < deadline:
         for calls, own_times, own_outputs in zip(contenders, times, outputs, strict=True):
             index, cursor = cursor % len(calls), cursor + 1
@@ -64,11 +64,13 @@ def _time_on_cpu(contenders: Sequence[Calls]) -> list[float]:
     return [median(own_times[1:]) * 1e6 for own_times in times]
 
 
-def time_calls(contenders: Sequence[Calls], device: torch.device) -> list[float]:
+def time_calls(
+    contenders: Sequence[Calls], device: torch.device, briefly: bool = False
+) -> list[float]:
     """One time per contender. Each has one call per set of inputs."""
     if device.type == "cpu":
-        return _time_on_cpu(contenders)
-    return [_time_on_gpu(calls) for calls in contenders]
+        return [round(time_us, 3) for time_us in _time_on_cpu(contenders, briefly)]
+    return [round(_time_on_gpu(calls, briefly), 3) for calls in contenders]
 
 
 class Ceilings(NamedTuple):

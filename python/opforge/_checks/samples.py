@@ -66,8 +66,13 @@ class Samples:
         pattern = torch.tensor([mean + 1, 1, 2 * mean - 1, 0, mean // 2, 2], device=self.device)
         return pattern.repeat(num_seqs)[:num_seqs][self.distinct(num_seqs, num_seqs)]
 
-    def routing(self, num_tokens: int, num_experts: int, top_k: int) -> Arguments:
-        best = self.normal(num_tokens, num_experts, dtype=torch.float32).topk(top_k)
+    def routing(
+        self, num_tokens: int, num_experts: int, top_k: int, skewed: bool = False
+    ) -> Arguments:
+        """If skewed, a tenth of the experts take about four fifths of the slots."""
+        logits = self.normal(num_tokens, num_experts, dtype=torch.float32)
+        logits[:, ::10] += 2 * skewed
+        best = logits.topk(top_k)
         return {"topk_weights": best.values.softmax(-1), "topk_ids": best.indices.int()}
 
     def _rows(self, *shape: int, **options: Any) -> Arguments:
@@ -247,6 +252,7 @@ class Samples:
         shared_width: int = 0,
         kind: str | None = None,
         shared_kind: str | None = None,
+        skewed: bool = False,
         **options: Any,
     ) -> Arguments:
         if shared_width:
@@ -259,7 +265,7 @@ class Samples:
             "x": self.normal(num_tokens, hidden_size),
             "w13": self.stored(kind, num_experts, 2 * width, hidden_size),
             "w2": self.stored(kind, num_experts, hidden_size, width),
-            **self.routing(num_tokens, num_experts, top_k),
+            **self.routing(num_tokens, num_experts, top_k, skewed),
             **options,
         }
 

@@ -1,0 +1,111 @@
+"""`opforge bench`."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TypeVar
+
+from opforge import _runtime
+from opforge._bench import report
+from opforge._bench.measure import Measurement, measure
+from opforge._bench.model import SHAPES, Work, measure_model, works_for
+from opforge._bench.results import Results, setting_of, write_whole
+from opforge._bench.rows import Row, rows_for
+from opforge._bench.sweep import sweeps_for
+from opforge._bench.timing import measure_ceilings
+from opforge._terminal import harmless, progress, show
+
+Named = TypeVar("Named", Row, Work, Measurement)
+
+_PLOT_SUFFIXES = (".svg", ".png", ".pdf")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--row", default="*", metavar="PATTERN", help="only rows like 'moe/qwen35/*'")
+    add("--compile", action="store_true", help="add torch.compile to the peers")
+    add("--sweep", action="store_true", help="time series of token counts, and name their cliffs")
+    add(
+        "--plot",
+        type=Path,
+        nargs="?",
+        const=Path("opforge-bench.svg"),
+        metavar="FILE",
+        help="sweep, and draw time against tokens (default: %(const)s)",
+    )
+    add("--model", choices=SHAPES, help="time this shape with random weights instead")
+    add("--quantize", choices=["fp8"], help="with --model: opforge's weights")
+    add("--no-transformers", action="store_true", help="with --model: no peer")
+    add("--json", type=Path, metavar="FILE", help="save the results")
+    add("--load", type=Path, metavar="FILE", help="show or plot saved results instead")
+
+
+def _check_arguments(args: argparse.Namespace) -> None:
+    """Before any time goes into measuring."""
+    for flag, path in (("--json", args.json), ("--plot", args.plot)):
+        if path and (
+            path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)
+        ):
+            raise ValueError(f"{flag} must be a file that can be written, got {str(path)!r}")
+    if args.plot and args.plot.suffix.lower() not in _PLOT_SUFFIXES:
+        raise ValueError(f"--plot must end in {', '.join(_PLOT_SUFFIXES)}, got {str(args.plot)!r}")
+    if args.plot and not find_spec("matplotlib"):
+        raise ImportError("--plot needs matplotlib: pip install 'opforge[plot]'")
+    if args.load and (args.model or args.compile or args.json):
+        raise ValueError("--load takes none of --model, --compile and --json")
+    if args.model and (args.op != "all" or args.compile or args.sweep or args.plot):
+        raise ValueError("--model takes none of --op, --compile, --sweep and --plot")
+    if not args.model and (args.quantize or args.no_transformers):
+        raise ValueError("--quantize and --no-transformers need --model")
+
+
+def _matching(candidates: Sequence[Named], pattern: str, op: str = "all") -> list[Named]:
+    candidates = [row for row in candidates if op in ("all", getattr(row, "op", None))]
+    if not candidates:
+        raise ValueError(f"none of these rows runs {op}")
+    rows = [row for row in candidates if fnmatchcase(row.name, pattern)]
+    if not rows:
+        names = dict.fromkeys(getattr(row, "series", None) or row.name for row in candidates)
+        raise ValueError(f"--row must match one of {', '.join(names)}, got {pattern!r}")
+    return rows
+
+
+def _measure(args: argparse.Namespace) -> Results:
+    device, dtype = _runtime.use_device(args.device), _runtime.DTYPES[args.dtype]
+    setting = setting_of(device, args.dtype)
+    if args.model:
+        works = _matching(works_for(device), args.row)
+        ceilings = measure_ceilings(device, dtype)
+        rates, step = measure_model(
+            args.model, works, device, dtype, not args.no_transformers, args.quantize
+        )
+        setting |= {"model": args.model, "quantize": args.quantize}
+        return Results(setting, ceilings, rates=rates, step=step)
+    rows = _matching(
+        (sweeps_for if args.sweep or args.plot else rows_for)(device), args.row, args.op
+    )
+    results = Results(setting, measure_ceilings(device, dtype))
+    for row in progress(rows, lambda row: row.name):
+        results.rows.append(measure(row, device, dtype, args.compile))
+    return results
+
+
+def bench(args: argparse.Namespace) -> int:
+    _check_arguments(args)
+    results = Results.load(args.load) if args.load else _measure(args)
+    if args.load and results.rows:
+        results.rows = _matching(results.rows, args.row, args.op)
+    for table in report.tables(results):
+        show(table)
+    for remark in report.remarks(results):
+        print(harmless(remark))
+    if args.json:
+        write_whole(args.json, results.to_json())
+    if args.plot:
+        from opforge._bench.plot import draw
+
+        write_whole(args.plot, draw(results, args.plot.suffix[1:].lower()))
+    return 1 if any(row.wrong for row in results.rows) else 0

@@ -1,0 +1,134 @@
+"""Sweeps, their plots, and saved results."""
+
+import json
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from opforge import _cli
+from opforge._bench.measure import Measurement
+from opforge._bench.sweep import cliffs, sweeps_for
+from opforge._bench.timing import Ceilings
+from opforge._checks.samples import Samples
+
+# As the first release wrote it: without packages, series and tokens.
+FIRST_RELEASE = {
+    "version": 1,
+    "build": {"version": "0.1.0"},
+    "torch": "2.11.0",
+    "device": {"name": "Some card"},
+    "settings": {},
+    "dtype": "bfloat16",
+    "ceilings": {"gb_per_s": 3000.0, "tflop_per_s": 800.0},
+    "rows": [
+        {
+            "name": "relu/4/8",
+            "op": "relu",
+            "kernels": ["map_simt"],
+            "bytes": 6e6,
+            "operations": 0,
+            "time_us": 4.0,
+            "peers_us": {"eager": 5.0},
+            "peers_failed": {},
+            "wrong": None,
+            "skipped": None,
+        }
+    ],
+}
+
+
+def bench(*arguments):
+    return _cli.main(["bench", *map(str, arguments)])
+
+
+def texts_in(svg):
+    return {node.text for node in ElementTree.parse(svg).iter("{http://www.w3.org/2000/svg}text")}
+
+
+def point(tokens, time_us, peer_us=1e3, series="s/N"):
+    return Measurement(
+        f"s/{tokens}",
+        "relu",
+        time_us=time_us,
+        peers_us={"p": peer_us},
+        series=series,
+        tokens=tokens,
+    )
+
+
+def test_a_plot_is_drawn_again_from_its_saved_run(best, tmp_path, monkeypatch):
+    monkeypatch.setattr("opforge._bench.command.measure_ceilings", lambda *_: Ceilings(50, 1))
+    first, again, saved = (tmp_path / name for name in ("first.svg", "again.svg", "run.json"))
+    rows = ("--row", "rms_norm/6?/*")
+    assert bench(*rows, "--device", best.type, "--plot", first, "--json", saved) == 0
+    assert [row["tokens"] for row in json.loads(saved.read_text())["rows"]] == [63, 64, 65]
+    assert {"opforge", "eager", "floor"} <= texts_in(first)
+    assert bench("--load", saved, "--plot", again) == 0
+    assert again.read_bytes() == first.read_bytes()
+
+
+def test_sweeps_have_powers_of_two_and_their_neighbours():
+    rows = sweeps_for(torch.device("cuda"))
+    counts = [row.tokens for row in rows if row.series == "moe/qwen35-skewed/N"]
+    assert counts[:9] == [1, 2, 3, 4, 5, 7, 8, 9, 15]
+    assert counts[-3:] == [8193, 16383, 16384]
+    assert all(row.name == row.series.replace("N", str(row.tokens)) for row in rows)
+
+
+def test_skewed_routing_gives_a_tenth_of_the_experts_most_slots():
+    ids = Samples(torch.device("cpu"), torch.float32).routing(2000, 256, 8, skewed=True)["topk_ids"]
+    assert ids.flatten().bincount().topk(26).values.sum() > 0.75 * ids.numel()
+
+
+def test_cliffs_are_named():
+    points = [point(1, 10, 9.5), point(2, 12, 8), point(4, 20), point(8, 16), point(16, 19)]
+    assert list(cliffs([*points, point(32, 1, series="other/N")])) == [
+        "s/2 takes 1.50 times as long as p",
+        "s/4 takes 1.25 times as long as s/8",
+    ]
+
+
+@given(st.lists(st.floats(1, 900), max_size=20))
+def test_rising_times_have_no_cliff(times):
+    assert not list(cliffs([point(*pair) for pair in enumerate(sorted(times), 1)]))
+
+
+def test_results_of_the_first_release_open(tmp_path, capsys):
+    (tmp_path / "run.json").write_text(json.dumps(FIRST_RELEASE, indent=1))
+    assert bench("--load", tmp_path / "run.json") == 0
+    [line] = (line for line in capsys.readouterr().out.splitlines() if "relu" in line)
+    assert line.split() == ["relu/4/8", "4.00", "1,500", "GB/s", "50%", "5.00", "eager", "1.25x"]
+
+
+def test_saved_text_stays_text(tmp_path, capsys):
+    name = "[red]$\\nope$ <b>\x1b[2J"
+    row = {**FIRST_RELEASE["rows"][0], "name": name, "series": name, "tokens": 4}
+    (tmp_path / "run.json").write_text(json.dumps({**FIRST_RELEASE, "rows": [row]}))
+    assert bench("--load", tmp_path / "run.json", "--plot", tmp_path / "run.svg") == 0
+    shown = name.replace("\x1b", "\\x1b")
+    assert shown in capsys.readouterr().out
+    assert shown in texts_in(tmp_path / "run.svg")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "holds no results"),
+        ("[1]", "holds no results"),
+        (json.dumps({**FIRST_RELEASE, "version": 2}), "its version is 2"),
+        (json.dumps({"version": 1}), "it lacks 'ceilings'"),
+        (json.dumps(FIRST_RELEASE).replace("4.0", '"fast"'), "'fast' is not a measurement"),
+        (json.dumps(FIRST_RELEASE).replace("4.0", "0"), "0 is not a measurement"),
+        (json.dumps(FIRST_RELEASE), "there is nothing to plot"),
+    ],
+)
+def test_a_bad_file_leaves_the_plot_alone(text, message, tmp_path, capsys):
+    (tmp_path / "run.json").write_text(text)
+    (tmp_path / "run.svg").write_text("earlier")
+    assert bench("--load", tmp_path / "run.json", "--plot", tmp_path / "run.svg") == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert (tmp_path / "run.svg").read_text() == "earlier"
