@@ -208,14 +208,26 @@ def test_offsets_that_fall_or_overshoot(name, best):
 
 def test_each_tier_uses_its_own_kernels(gpu):
     opforge.paged_attention(**sample(OP, gpu, CASES[OP][-1]))
-    assert (
-        opforge.last_kernels()[-1]
-        == {
-            "simt": "attention_simt",
-            "sm80": "attention_prefill_sm80",
-            "sm90": "attention_prefill_sm90",
-        }[opforge._runtime.current_settings().tier]
-    )
+    tier = opforge._runtime.current_settings().tier
+    wanted = "attention_simt" if tier == "simt" else f"attention_prefill_{tier}"
+    assert wanted in opforge.last_kernels()
+
+
+@pytest.mark.parametrize("num_seqs", [1, 5, 40, 192, 193])
+def test_lengths_that_change_while_the_kernel_starts(num_seqs, gpu):
+    """They are the end of a long copy, so the kernel first sees the earlier ones."""
+    arguments = sample(OP, gpu, Case(num_seqs, 8, 2, 64, 500))
+    wanted = opforge.paged_attention(**arguments)
+    later = torch.zeros(1 << 24, dtype=torch.int32, device=gpu)
+    later[-num_seqs:] = arguments["seq_lens"]
+    earlier = later.clone()
+    earlier[-1] = 77
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        opforge.copy(later, out=earlier)
+        out = opforge.paged_attention(**{**arguments, "seq_lens": earlier[-num_seqs:]})
+    graph.replay()
+    assert torch.equal(out, wanted)
 
 
 @pytest.mark.gpu

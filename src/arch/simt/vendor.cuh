@@ -87,11 +87,15 @@ OPFORGE_DEVICE void start_successor() {
 
 /// With dependent launch a kernel starts while its predecessor on the stream still runs. Every
 /// kernel calls this before it touches global memory. It then lets its own successor start, which
-/// therefore finds all but this kernel finished.
+/// therefore finds all but this kernel finished. Only the kernels of one operator may rely on that.
 OPFORGE_DEVICE void await_predecessor() {
   await_predecessor_only();
   start_successor();
 }
+
+/// For a kernel that reads, before its wait, what it knows to be finished: the L1 may still hold
+/// those lines as earlier kernels saw them.
+OPFORGE_DEVICE void forget_cached_lines() { __threadfence(); }
 
 /// Starts bringing a line into the L2. Unlike a load, this is safe before await_predecessor().
 OPFORGE_DEVICE void prefetch_line([[maybe_unused]] const void* address) {

@@ -36,6 +36,11 @@ struct Sequence {
   int kv_base, kv_start, kv_len;  ///< kv_base is the row of key 0 among packed keys.
 
   OPFORGE_INLINE int position(int query) const { return kv_len - q_len + query; }
+
+  OPFORGE_INLINE bool operator==(const Sequence& other) const {
+    return index == other.index && q_begin == other.q_begin && q_len == other.q_len &&
+           kv_base == other.kv_base && kv_start == other.kv_start && kv_len == other.kv_len;
+  }
 };
 
 struct KeyRange {
@@ -183,11 +188,12 @@ OPFORGE_INLINE int padded_head_dim(const AttentionParams& p) {
   return p.head_dim <= 64 ? 64 : p.head_dim <= 128 ? 128 : 256;
 }
 
-/// Rows that `first_worker` began and the `more` workers after it went on with.
-struct Continued {
+/// One worker's share of merging rows that were cut into `parts`, of the workers from
+/// `first_worker`.
+struct Merging {
   RowBlock block;
-  int first_worker;
-  int more;  ///< 0 for no such rows.
+  int first_worker, parts;
+  int rank, sharers;  ///< No sharers for no such rows.
 };
 
 /// For the short sequences. Each worker can leave two partial results: [0] for rows that an earlier
@@ -195,9 +201,10 @@ struct Continued {
 struct SplitParams : AttentionParams {
   int num_workers;
   int max_rows;          ///< Of any block.
-  Continued* continued;  ///< [num_workers]: what each went on with.
+  Merging* mergings;     ///< [num_workers]
   Mass* masses;          ///< [num_workers, 2, max_rows]
   float* sums;           ///< [num_workers, 2, max_rows, head_dim]
+  bool follows_prefill;  ///< Which has other rows, and so need not finish first.
 };
 
 struct TileQueue {

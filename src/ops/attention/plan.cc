@@ -23,7 +23,8 @@ bool suits_tensor_cores(const AttentionParams& p, const DeviceInfo& device) {
          p.dtype != DType::float32 && p.aligned && p.num_seqs > 0;
 }
 
-SplitParams plan_split(const AttentionParams& p, const DeviceInfo& device, Arena& arena) {
+SplitParams plan_split(const AttentionParams& p, bool may_prefill, const DeviceInfo& device,
+                       Arena& arena) {
   const auto num_workers =
       static_cast<int>(device.num_units * (device.shared_bytes / kSplitSharedBytes));
   const int max_rows = p.cu_seqlens_q.present ? kSplitRows : std::min<int>(p.group, kSplitRows);
@@ -31,16 +32,17 @@ SplitParams plan_split(const AttentionParams& p, const DeviceInfo& device, Arena
   return {p,
           num_workers,
           max_rows,
-          arena.take<Continued>(num_workers),
+          arena.take<Merging>(num_workers),
           arena.take<Mass>(rows),
-          arena.take<float>(rows * p.head_dim)};
+          arena.take<float>(rows * p.head_dim),
+          may_prefill};
 }
 
 PrefillParams plan_prefill(const AttentionParams& p, int tile_rows, const DeviceInfo& device,
                            Arena& arena) {
   const int max_tiles = p.num_tokens * p.group / tile_rows + std::min(p.num_seqs, p.num_tokens / 2);
   // Few heads at once keep their keys in the L2, but the last ones must have work for all.
-  const int heads_at_once = std::min(ceil_div(4 * device.num_units, max_tiles + 1), p.num_kv_heads);
+  const int heads_at_once = std::min(ceil_div(2 * device.num_units, max_tiles + 1), p.num_kv_heads);
   return {p,
           tile_rows,
           max_tiles,
@@ -60,14 +62,15 @@ void run_attention(const Call& call, const AttentionParams& p) {
   const bool may_prefill = !is_short(p, longest);
   const PrefillKernel& kernel = select_kernel(kPrefillKernels, PrefillParams{}, device);
   call.run([&](Arena& arena) {
-    const SplitParams split = plan_split(p, device, arena);
+    const SplitParams split = plan_split(p, may_prefill, device, arena);
     const PrefillParams prefill =
         may_prefill ? plan_prefill(p, kernel.tile_rows, device, arena) : PrefillParams{};
     return [=, &kernel](const Launch& launch) {
+      if (may_prefill) {
+        launch_kernel(kListKernel, prefill, launch);
+        launch_kernel(kernel, prefill, launch);
+      }
       launch_kernel(kSplitKernel, split, launch);
-      if (!may_prefill) return;
-      launch_kernel(kListKernel, prefill, launch);
-      launch_kernel(kernel, prefill, launch);
     };
   });
 }

@@ -161,7 +161,7 @@ __global__ __launch_bounds__(32 *
     if (step + 1 < steps.count) fetch(step + 1);
     attention.attend(stages[step % 2], (steps.first + step) * kKeys);
   }
-  attention.softmax.write(attention.sums);
+  attention.softmax.write(attention.sums, attention.softmax.finish());
 }
 
 }  // namespace

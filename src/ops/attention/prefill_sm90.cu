@@ -30,15 +30,18 @@ template <int kDim_>
 struct Tiling {
   static constexpr int kDim = kDim_;
   static constexpr int kKeys = kDim > 128 ? 80 : 128;
-  static constexpr int kStages = kDim > 128 ? 2 : 3;
+  static constexpr int kQueryStages = kDim > 128 ? 1 : 2;
+  static constexpr int kKeyStages = kDim > 64 ? 2 : 3;
+  static constexpr int kValueStages = kDim > 128 ? 2 : 3;
   using Keys = HeadTile<kKeys, kDim>;
 
   struct Shared {
-    HeadTile<kSm90PrefillRows, kDim> q;
-    Keys keys[kStages], values[kStages];
-    Pipeline<1> q_pipeline;
-    Pipeline<kStages> key_pipeline, value_pipeline;
-    RowBlock block;  ///< Travels with q. Without rows, it ends the consumers.
+    HeadTile<kSm90PrefillRows, kDim> q[kQueryStages];
+    Keys keys[kKeyStages], values[kValueStages];
+    Pipeline<kQueryStages> q_pipeline;
+    Pipeline<kKeyStages> key_pipeline;
+    Pipeline<kValueStages> value_pipeline;
+    RowBlock blocks[kQueryStages];  ///< Travel with q. One without rows ends the consumers.
     int tickets[2];
   };
   static_assert(sizeof(Shared) <= 227 * 1024);
@@ -47,6 +50,8 @@ struct Tiling {
 template <class T, class Tile>
 class Producer {
   static constexpr int kKeys = Tile::kKeys, kShare = kKeys / 4;
+  /// With one stage, they would hold up the first keys.
+  static constexpr bool kQueriesLead = Tile::kQueryStages > 1;
 
  public:
   OPFORGE_DEVICE Producer(const HopperParams& p, typename Tile::Shared& shared)
@@ -56,26 +61,26 @@ class Producer {
     const int count = p_.queue->count;
     for (int index = blockIdx.x, turn = 0;; turn ^= 1) {
       const RowBlock block = p_.work(count, index);
-      if (block.rows == 0) {
-        load_queries(block);
-        break;
-      }
+      if (kQueriesLead || block.rows == 0) load_queries(block);
+      if (block.rows == 0) break;
+      int ticket = 0;
       const KeyRange live = p_.live_keys(block.seq);
       const KeySteps steps = steps_over<kKeys>(p_.seen_by_any(block));
-      for (int step = 0; step < steps.count; ++step, at_.advance()) {
+      for (int step = 0; step < steps.count; ++step) {
+        if (threadIdx.x == 0 && step == steps.count - 1) ticket = atomicAdd(&p_.queue->taken, 1);
         // TMA takes whole boxes, so it must not meet rows that may be stale.
         const int first_key = (steps.first + step) * kKeys;
         const bool by_tma = p_.box_rows > 0 && live.has_all(first_key, kKeys);
         const int row = by_tma ? (lane() * 4 + warp()) * p_.box_rows : warp() * kShare + lane();
         const KeyPlace place =
             row < kKeys ? p_.place(block.seq, live, first_key + row) : KeyPlace{-1, 0};
-        load(shared_.key_pipeline, shared_.keys[at_.stage], p_.keys, p_.key_map, by_tma, row, place,
+        load(shared_.key_pipeline, shared_.keys, key_at_, p_.keys, p_.key_map, by_tma, row, place,
              block.kv_head);
-        if (step == 0) load_queries(block);
-        load(shared_.value_pipeline, shared_.values[at_.stage], p_.values, p_.value_map, by_tma,
+        if (!kQueriesLead && step == 0) load_queries(block);
+        load(shared_.value_pipeline, shared_.values, value_at_, p_.values, p_.value_map, by_tma,
              row, place, block.kv_head);
       }
-      if (threadIdx.x == 0) shared_.tickets[turn] = gridDim.x + atomicAdd(&p_.queue->taken, 1);
+      if (threadIdx.x == 0) shared_.tickets[turn] = gridDim.x + ticket;
       sync_warpgroup(0);
       index = shared_.tickets[turn];
     }
@@ -91,21 +96,25 @@ class Producer {
     const T* source = row < block.rows ? p_.template row_of<T>(p_.q, block, row) : nullptr;
     shared_.q_pipeline.await_empty(q_at_);
     if (threadIdx.x == 0) {
-      shared_.block = block;
+      shared_.blocks[q_at_.stage] = block;
       shared_.q_pipeline.expect(q_at_, 0);
     }
-    load_rows<32>(shared_.q, warp() * 32, source, p_.head_dim, false);
+    load_rows<32>(shared_.q[q_at_.stage], warp() * 32, source, p_.head_dim, false);
     shared_.q_pipeline.arrive_after_copies(q_at_);
     q_at_.advance();
   }
 
   /// Every thread arrives once, whichever way the tile comes. This one has looked up `row`.
-  OPFORGE_DEVICE void load(Pipeline<Tile::kStages>& pipeline, typename Tile::Keys& tile,
-                           const Cache& cache, const CUtensorMap& map, bool by_tma, int row,
-                           KeyPlace place, int head) {
-    pipeline.await_empty(at_);
+  template <int kStages>
+  OPFORGE_DEVICE void load(Pipeline<kStages>& pipeline, typename Tile::Keys* tiles,
+                           Cursor<kStages>& next, const Cache& cache, const CUtensorMap& map,
+                           bool by_tma, int row, KeyPlace place, int head) {
+    const Cursor<kStages> at = next;
+    next.advance();
+    auto& tile = tiles[at.stage];
+    pipeline.await_empty(at);
     if (by_tma) {
-      uint64_t* barrier = pipeline.expect(at_, row < kKeys ? p_.box_rows * Tile::kDim * 2 : 0);
+      uint64_t* barrier = pipeline.expect(at, row < kKeys ? p_.box_rows * Tile::kDim * 2 : 0);
       if (row < kKeys) {
 #pragma unroll
         for (int slab = 0; slab < Tile::Keys::kSlabs; ++slab) {
@@ -121,16 +130,17 @@ class Producer {
       await_all_copies();
       widen_rows<T, kShare>(tile, warp() * kShare);
       cutlass::arch::fence_view_async_shared();
-      pipeline.expect(at_, 0);
+      pipeline.expect(at, 0);
     } else {
-      pipeline.arrive_after_copies(at_);
+      pipeline.arrive_after_copies(at);
     }
   }
 
   const HopperParams& p_;
   typename Tile::Shared& shared_;
-  Cursor<Tile::kStages> at_;
-  Cursor<1> q_at_;
+  Cursor<Tile::kQueryStages> q_at_;
+  Cursor<Tile::kKeyStages> key_at_;
+  Cursor<Tile::kValueStages> value_at_;
 };
 
 template <class T, class Tile>
@@ -143,43 +153,53 @@ class Consumer {
 
   OPFORGE_DEVICE void run() {
     if (index_ == 1) pass_turn();
-    for (Cursor<1> q_at;; q_at.advance()) {
-      shared_.q_pipeline.await_full(q_at);
-      const RowBlock block = shared_.block;
-      if (shuffle(block.rows, 0) == 0) return;
-      attend(block);
+    float s[kKeys / 2];
+    bool has_rows = start_block(s);
+    cute::warpgroup_wait<0>();
+    pin(s);
+    while (has_rows) {
+      has_rows = attend(s);
+      cute::warpgroup_wait<0>();
+      pin(s);
     }
   }
 
  private:
-  OPFORGE_DEVICE void attend(const RowBlock& block) {
+  /// Starts the next block's first product, which means nothing if there is no such block.
+  OPFORGE_DEVICE bool start_block(float (&s)[kKeys / 2]) {
+    shared_.q_pipeline.await_full(q_at_);
+    const bool has_rows = shuffle(shared_.blocks[q_at_.stage].rows, 0) > 0;
+    if (has_rows) shared_.key_pipeline.await_full(key_at_);
+    start_keys(s);
+    return has_rows;
+  }
+
+  /// Goes on from the first product in `s`, and ends with start_block().
+  OPFORGE_DEVICE bool attend(float (&s)[kKeys / 2]) {
+    const RowBlock block = shared_.blocks[q_at_.stage];
     const KeySteps steps = steps_over<kKeys>(p_.seen_by_any(block));
     const int count = shuffle(steps.count, 0);
     RunningSoftmax<T> softmax(p_, block, index_ * 64 + threadIdx.x % kWarpgroup / 32 * 16);
-    float s[kKeys / 2];
     float sums[kDim / 2] = {};
     uint4 weights[kKeys / 16];
     const auto weigh = [&](int step) {
       pin(s);
       shared_.key_pipeline.release(key_at_.stage, 1);
       key_at_.advance();
-      if (step == count - 1) shared_.q_pipeline.release(0, 1);
+      if (step == count - 1) shared_.q_pipeline.release(q_at_.stage, 1);
       softmax.weigh(s, (steps.first + step) * kKeys);
     };
     const auto round_weights = [&] {
 #pragma unroll
       for (int n = 0; n < kKeys / 16; ++n) weights[n] = as_operand<T>(s, n);
     };
-    const auto finish_values = [&] {
-      cute::warpgroup_wait<0>();
+    const auto finish_values = [&](auto later_products) {
+      cute::warpgroup_wait<later_products>();
       pin(sums);
       shared_.value_pipeline.release(value_at_.stage, 1);
       value_at_.advance();
     };
 
-    shared_.key_pipeline.await_full(key_at_);
-    start_keys(s);
-    cute::warpgroup_wait<0>();
     weigh(0);
     round_weights();
 #pragma unroll 1
@@ -191,18 +211,24 @@ class Consumer {
       pass_turn();
       cute::warpgroup_wait<1>();
       weigh(step);
-      finish_values();
+      finish_values(Constant<0>{});
       round_weights();
       softmax.rescale(sums);
     }
     start_values(sums, weights);
-    finish_values();
-    softmax.write(sums);
+    q_at_.advance();
+    // If the next queries are there already, their product runs beside the writing.
+    constexpr bool kEarly = Tile::kQueryStages > 1;
+    const bool has_more = kEarly && start_block(s);
+    const auto ends = softmax.finish();
+    finish_values(Constant<int{kEarly}>{});
+    softmax.write(sums, ends);
+    return kEarly ? has_more : start_block(s);
   }
 
   /// Starts s = q * keys^T.
   OPFORGE_DEVICE void start_keys(float (&s)[kKeys / 2]) {
-    const uint64_t q = descriptor(shared_.q.slabs[0], index_ * 64);
+    const uint64_t q = descriptor(shared_.q[q_at_.stage].slabs[0], index_ * 64);
     const uint64_t keys = descriptor(shared_.keys[key_at_.stage].slabs[0]);
     cute::warpgroup_arrive();
 #pragma unroll
@@ -237,7 +263,9 @@ class Consumer {
   const HopperParams& p_;
   typename Tile::Shared& shared_;
   int index_;
-  Cursor<Tile::kStages> key_at_, value_at_;
+  Cursor<Tile::kQueryStages> q_at_;
+  Cursor<Tile::kKeyStages> key_at_;
+  Cursor<Tile::kValueStages> value_at_;
 };
 
 template <class T, class Tile>

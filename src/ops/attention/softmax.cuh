@@ -65,16 +65,34 @@ class RunningSoftmax {
     return {masses_[h].max, simt::warp_reduce(masses_[h].sum, simt::Plus{}, 4)};
   }
 
-  /// Normalises the sums of values, and writes them and the LSE.
-  template <int N>
-  OPFORGE_DEVICE void write(const float (&sums)[N]) const {
-    const int t = threadIdx.x % 4;
+  /// Where each of the thread's rows goes, and what its sums are to be multiplied by.
+  struct Ends {
+    T* rows[2];
+    float factors[2];
+  };
+
+  /// After the last weights. Writes the LSE.
+  OPFORGE_DEVICE Ends finish() const {
+    Ends ends;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const int r = row_ + 8 * h;
       const int token = p_.token_of(block_, r), head = p_.head_of(block_, r);
-      const float factor = p_.template finish<T>(token, head, mass(h), r < block_.rows && t == 0);
-      T* out = p_.out.template at<T>(token, head);
+      ends.factors[h] =
+          p_.template finish<T>(token, head, mass(h), r < block_.rows && threadIdx.x % 4 == 0);
+      ends.rows[h] = p_.out.template at<T>(token, head);
+    }
+    return ends;
+  }
+
+  /// Normalises the sums of values, and writes them.
+  template <int N>
+  OPFORGE_DEVICE void write(const float (&sums)[N], const Ends& ends) const {
+    const int t = threadIdx.x % 4;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const float factor = ends.factors[h];
+      T* out = ends.rows[h];
 #pragma unroll
       for (int j = 0; j < N / 4; j += 4) {
         simt::Pack<uint32_t, 4> pairs;
@@ -85,8 +103,8 @@ class RunningSoftmax {
         }
         transpose_in_quad(pairs);
         const int column = 8 * (j + t);
-        if (r < block_.rows && column < p_.head_dim) {
-          simt::store(reinterpret_cast<uint32_t*>(out + column), pairs);
+        if (row_ + 8 * h < block_.rows && column < p_.head_dim) {
+          __stwb(reinterpret_cast<uint4*>(out + column), {pairs[0], pairs[1], pairs[2], pairs[3]});
         }
       }
     }

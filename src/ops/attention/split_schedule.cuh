@@ -1,14 +1,34 @@
 // How the split kernel's workers find their work. The keys of all short sequences, for every row
 // block, are laid end to end and cut into equal shares, so the balance follows the lengths on the
-// device. The unit is one step of one warp.
+// device.
+//
+// The unit is one step of one warp. A share can then span row blocks, and each start on one is
+// slow. So where row blocks are few, each is cut into units of at most `grain` steps, and a share
+// is one unit.
 #pragma once
 
 #include "ops/attention/tiles.cuh"
 
 namespace opforge::sm80 {
 
-inline constexpr int kStartCost = 3;   ///< Of starting on a row block.
-inline constexpr int kLeastShare = 4;  ///< Below this, more workers only add merging.
+inline constexpr int kStartCost = 3;  ///< Of starting on a row block, in steps.
+
+/// For a `total` of steps. Rounding up adds less than one unit to each row block, so `workers`
+/// leaves out one for each. Small units add to the merging, which is fastest with at most half the
+/// workers.
+OPFORGE_DEVICE int grain_for(int64_t total, int workers) {
+  return total <= 2 * workers ? 4 : greatest<int>(quotient(total + workers - 1, workers), 6);
+}
+
+/// From a copy in shared memory, if there is one.
+struct Sequences {
+  const AttentionParams& p;
+  const Sequence* copy;
+
+  OPFORGE_DEVICE Sequence operator[](int index) const {
+    return copy ? copy[index] : p.sequence(index);
+  }
+};
 
 /// A short sequence's work: `blocks` row blocks of `length` units each.
 template <int kKeys>
@@ -18,17 +38,22 @@ struct Load {
   KeySteps steps;
   int blocks, length;
 
-  OPFORGE_DEVICE Load(const AttentionParams& p, int index)
-      : seq(p.sequence(index)),
+  OPFORGE_DEVICE Load(const AttentionParams& p, const Sequence& sequence, int grain)
+      : seq(sequence),
         live(p.live_keys(seq)),
         steps(steps_over<kKeys>(live)),
         blocks(is_short(p, seq) ? p.num_kv_heads * blocks_per_head(p) : 0),
-        length(kStartCost + steps.count) {}
+        length(grain > 0 ? ceil_div(steps.count, grain) : kStartCost + steps.count) {}
 
   OPFORGE_DEVICE int blocks_per_head(const AttentionParams& p) const {
     return ceil_div(seq.q_len * p.group, kSplitRows);
   }
   OPFORGE_DEVICE int64_t units() const { return int64_t{blocks} * length; }
+
+  OPFORGE_DEVICE int step_at(int unit, int grain) const {
+    return steps.first + (grain > 0 ? least(unit * ceil_div(steps.count, length), steps.count)
+                                    : greatest(unit - kStartCost, 0));
+  }
 
   OPFORGE_DEVICE RowBlock block(const AttentionParams& p, int index) const {
     const int head = blocks == p.num_kv_heads ? index : index / blocks_per_head(p);
@@ -42,6 +67,7 @@ struct Place {
   // What is left of the share, in units from the start of block.seq.
   int64_t begin, end;
   int64_t share;
+  int grain;  ///< 0 for units of one step.
 
   /// The part of the share that is in hand, which is units [from, to) of the `length` of `block`.
   RowBlock block;
@@ -50,13 +76,72 @@ struct Place {
   int first_step, end_step;
   bool idle;  ///< The worker has no share.
 
-  /// Takes the part at `at`, counted from the start of `load`'s sequence like `limit`.
+  /// By one warp, each lane adding up a run of the sequences.
   template <int kKeys>
-  OPFORGE_DEVICE void take(const AttentionParams& p, Load<kKeys> load, int64_t at, int64_t limit) {
+  OPFORGE_DEVICE void start(const SplitParams& p, Sequences sequences) {
+    const int lane = threadIdx.x, run = ceil_div(p.num_seqs, 32);
+    int64_t own, through, total;
+    int coarse = 0;
+#pragma unroll 1
+    for (;;) {
+      int blocks = 0;
+      own = 0;
+#pragma unroll 1
+      for (int i = lane * run; i < least((lane + 1) * run, p.num_seqs); ++i) {
+        const Load<kKeys> load(p, sequences[i], coarse);
+        own += load.units();
+        blocks = least(blocks + load.blocks, p.num_workers);
+      }
+      through = own;
+      for (int distance = 1; distance < least(p.num_seqs, 32); distance *= 2) {
+        const int64_t earlier = simt::shuffle_up(through, distance);
+        if (lane >= distance) through += earlier;
+      }
+      total = simt::shuffle(through, least(p.num_seqs, 32) - 1);
+      blocks = simt::warp_sum(blocks);
+      if (coarse > 0 || blocks == 0 || 2 * blocks > p.num_workers) break;
+      coarse = grain_for(total - kStartCost * blocks, p.num_workers - blocks);
+    }
+    const int64_t size =
+        coarse > 0
+            ? 1
+            : greatest<int64_t>(quotient(total + p.num_workers - 1, p.num_workers), kStartCost + 1);
+    const int64_t at = blockIdx.x * size, skipped = through - own;
+    if (at >= total && lane == 0) idle = true;
+    if (at >= skipped && at < through) {
+      share = size, grain = coarse;
+      take<kKeys>(p, sequences, lane * run, at - skipped, least(at + size, total) - skipped);
+    }
+  }
+
+  /// By one thread.
+  template <int kKeys>
+  OPFORGE_DEVICE void advance(const SplitParams& p) {
+    take<kKeys>(p, {p, nullptr}, block.seq.index, begin, end);
+  }
+
+  /// Of the worker's first part. Whoever begins a row block may have another to merge.
+  OPFORGE_DEVICE Merging merging() const {
+    const int worker = blockIdx.x;
+    if (idle || (grain > 0 ? length == 1 : from == 0)) return {};
+    if (grain > 0) return {block, worker - from, length, from, length};
+    const auto workers_for = [&](int units) {
+      return static_cast<int>(quotient(units + share - 1, share));
+    };
+    const int earlier = workers_for(from), later = workers_for(length - to);
+    return {block, worker - earlier, earlier + later + 1, earlier - 1, earlier + later};
+  }
+
+ private:
+  /// Takes the part at `at`, counted from the start of sequence `index` like `limit`.
+  template <int kKeys>
+  OPFORGE_DEVICE void take(const AttentionParams& p, Sequences sequences, int index, int64_t at,
+                           int64_t limit) {
+    Load<kKeys> load(p, sequences[index], grain);
     while (at >= load.units()) {
       at -= load.units();
       limit -= load.units();
-      load = Load<kKeys>(p, load.seq.index + 1);
+      load = Load<kKeys>(p, sequences[++index], grain);
     }
     const auto which = static_cast<int>(quotient(at, load.length));
     const int64_t start = int64_t{which} * load.length;
@@ -66,49 +151,8 @@ struct Place {
     block = load.block(p, which);
     from = first, to = last, length = load.length;
     live = load.live;
-    first_step = load.steps.first + greatest(first - kStartCost, 0);
-    end_step = load.steps.first + last - kStartCost;
+    first_step = load.step_at(first, grain), end_step = load.step_at(last, grain);
     idle = false;
-  }
-
-  /// By one warp, each lane adding up a run of the sequences.
-  template <int kKeys>
-  OPFORGE_DEVICE void start(const SplitParams& p) {
-    const int lane = threadIdx.x;
-    const int run = ceil_div(p.num_seqs, 32);
-    const Load<kKeys> first(p, least(lane * run, p.num_seqs - 1));
-    int64_t own = lane * run < p.num_seqs ? first.units() : 0;
-#pragma unroll 1
-    for (int i = lane * run + 1; i < least((lane + 1) * run, p.num_seqs); ++i)
-      own += Load<kKeys>(p, i).units();
-    int64_t through = own;
-    for (int distance = 1; distance < least(p.num_seqs, 32); distance *= 2) {
-      const int64_t earlier = __shfl_up_sync(simt::kAllLanes, through, distance);
-      if (lane >= distance) through += earlier;
-    }
-    const int64_t total = simt::shuffle(through, least(p.num_seqs, 32) - 1);
-    const int64_t size =
-        greatest<int64_t>(quotient(total + p.num_workers - 1, p.num_workers), kLeastShare);
-    const int64_t at = blockIdx.x * size, skipped = through - own;
-    if (at >= total && lane == 0) idle = true;
-    if (at >= skipped && at < through) {
-      share = size;
-      take(p, first, at - skipped, least(at + size, total) - skipped);
-    }
-  }
-
-  /// By one thread.
-  template <int kKeys>
-  OPFORGE_DEVICE void advance(const SplitParams& p) {
-    take(p, Load<kKeys>(p, block.seq.index), begin, end);
-  }
-
-  OPFORGE_DEVICE Continued continued() const {
-    const auto workers_for = [&](int units) {
-      return static_cast<int>(quotient(units + share - 1, share));
-    };
-    const int earlier = workers_for(from);
-    return {block, static_cast<int>(blockIdx.x) - earlier, earlier + workers_for(length - to)};
   }
 };
 

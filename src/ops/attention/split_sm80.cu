@@ -11,7 +11,7 @@ using namespace sm80;
 
 // A warp's instructions are mostly waits, so the kernel has as many warps as shared memory can
 // feed, each with few registers and one step in flight.
-constexpr int kWarps = 6;
+constexpr int kWarps = 6, kThreads = 32 * kWarps;
 constexpr int kWarpRows = 8;  ///< Blocks with more rows have two teams of warps, on the same keys.
 
 template <int kDim>
@@ -34,7 +34,10 @@ OPFORGE_DEVICE bool is_paired(const RowBlock& block) { return block.rows > kWarp
 
 template <int kDim>
 struct Shared {
-  Memory<kDim> warps[kWarps];
+  union {
+    Sequence sequences[kThreads];
+    Memory<kDim> warps[kWarps];
+  };
   Place place;
 };
 
@@ -67,14 +70,26 @@ struct Partial {
     }
     return total;
   }
+};
 
-  template <class T>
-  OPFORGE_DEVICE void write(const AttentionParams& p, const RowBlock& block, int row, int column) {
-    const int token = p.token_of(block, row), head = p.head_of(block, row);
-    const float factor = p.finish<T>(token, head, mass, column == 0);
+/// Where four channels of a row go.
+template <class T>
+struct Target {
+  int token, head;
+  T* out;
+  bool has_lse;
+
+  OPFORGE_DEVICE Target(const AttentionParams& p, const RowBlock& block, int row, int column)
+      : token(p.token_of(block, row)),
+        head(p.head_of(block, row)),
+        out(p.out.at<T>(token, head) + column),
+        has_lse(column == 0) {}
+
+  OPFORGE_DEVICE void write(const AttentionParams& p, Partial total) const {
+    const float factor = p.finish<T>(token, head, total.mass, has_lse);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) sums[i] *= factor;
-    store_floats(p.out.at<T>(token, head) + column, sums);
+    for (int i = 0; i < 4; ++i) total.sums[i] *= factor;
+    store_floats(out, total.sums);
   }
 };
 
@@ -181,7 +196,7 @@ template <class T, int kDim>
 OPFORGE_DEVICE void hand_over(const SplitParams& p, const RowBlock& block, bool began, bool ended) {
   const auto* memories = dynamic_shared<Shared<kDim>>()->warps;
 #pragma unroll 3
-  for (int i = threadIdx.x * 4; i < block.rows * kDim; i += kWarps * 32 * 4) {
+  for (int i = threadIdx.x * 4; i < block.rows * kDim; i += kThreads * 4) {
     const int row = i / kDim, column = i % kDim;
     if (column >= p.head_dim) continue;
     Partial parts[kWarps];
@@ -195,7 +210,7 @@ OPFORGE_DEVICE void hand_over(const SplitParams& p, const RowBlock& block, bool 
     }
     Partial total = Partial::sum_of(parts);
     if (began && ended) {
-      total.write<T>(p, block, row, column);
+      Target<T>(p, block, row, column).write(p, total);
     } else {
       const int to = partial_row(p, blockIdx.x, began, row);
       store(p.sums + to * p.head_dim + column, total.sums);
@@ -204,26 +219,72 @@ OPFORGE_DEVICE void hand_over(const SplitParams& p, const RowBlock& block, bool 
   }
 }
 
+/// Starts bringing the queries and the first two steps into the L2. More would delay the loads.
+template <class T, int kDim>
+OPFORGE_DEVICE void prefetch_first_steps(const SplitParams& p, const Place& place) {
+  constexpr int kKeys = kKeysPerStep<kDim>;
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, step = place.first_step + warp;
+  if (place.idle || step >= place.end_step) return;
+  if (warp == 0 && lane % 4 * 64 < p.head_dim)
+    prefetch_line(p.row_of<T>(p.q, place.block, lane / 4) + lane % 4 * 64);
+  const KeyPlace key = p.place(place.block.seq, place.live, step * kKeys + lane % kKeys);
+  if (key.block < 0 || warp >= 2) return;
+#pragma unroll
+  for (int i = lane / kKeys; i < 2; i += 32 / kKeys) {
+    const void* row = (i ? p.values : p.keys).at(key, place.block.kv_head);
+    for (int at = 0; at < p.head_dim * (p.is_fp8 ? 1 : 2); at += 128)
+      prefetch_line(static_cast<const char*>(row) + at);
+  }
+}
+
+/// Finds the worker's place. That takes longer than a small batch can hide, so it goes ahead while
+/// the preceding kernel runs, on the lengths as they are, and again if they then change.
+template <class T, int kDim>
+OPFORGE_DEVICE void find_place(const SplitParams& p, Shared<kDim>& shared) {
+  const bool fits = p.num_seqs <= kThreads;
+  bool is_guess = fits && !p.follows_prefill;
+  if (p.follows_prefill) {
+    forget_cached_lines();
+  } else if (!is_guess) {
+    await_predecessor_only();
+  }
+  const int index = least<int>(threadIdx.x, p.num_seqs - 1);
+#pragma unroll 1
+  for (;; is_guess = false) {
+    shared.sequences[threadIdx.x] = p.sequence(index);
+    __syncthreads();
+    if (threadIdx.x < 32)
+      shared.place.template start<kKeysPerStep<kDim>>(p, {p, fits ? shared.sequences : nullptr});
+    __syncthreads();
+    if (!is_guess) return;
+    prefetch_first_steps<T, kDim>(p, shared.place);
+    await_predecessor_only();
+    if (__syncthreads_and(p.sequence(index) == shared.sequences[threadIdx.x])) return;
+  }
+}
+
 /// Two of these blocks and one of merge_kernel fill the registers of a multiprocessor.
 template <class T, int kDim>
 __global__ __maxnreg__(152) void split_kernel(const __grid_constant__ SplitParams p) {
   Place& place = dynamic_shared<Shared<kDim>>()->place;
-  await_predecessor();
-  if (threadIdx.x < 32) place.start<kKeysPerStep<kDim>>(p);
-  __syncthreads();
-  // The last warp is the one most often without a step.
-  if (threadIdx.x == blockDim.x - 1) {
-    p.continued[blockIdx.x] = !place.idle && place.from > 0 ? place.continued() : Continued{};
+  find_place<T>(p, *dynamic_shared<Shared<kDim>>());
+  // The last warp is the one most often without a step. merge_kernel reads this before its wait.
+  if (threadIdx.x == kThreads - 1) {
+    p.mergings[blockIdx.x] = place.merging();
+    __threadfence();
+    start_successor();
   }
+  __syncwarp();
   while (!place.idle) {
     attend<T, kDim>(p, place.block, place.live, place.first_step, place.end_step);
     __syncthreads();
     hand_over<T, kDim>(p, place.block, place.from == 0, place.to == place.length);
-    if (place.begin == place.end) return;
+    if (place.begin == place.end) break;
     __syncthreads();
     if (threadIdx.x == 0) place.advance<kKeysPerStep<kDim>>(p);
     __syncthreads();
   }
+  if (blockIdx.x == 0) await_predecessor_only();  // So as not to finish before a prefill.
 }
 
 constexpr int kMergeThreads = 128;
@@ -243,37 +304,45 @@ OPFORGE_DEVICE void clear_padding(const SplitParams& p) {
   }
 }
 
-/// The workers that went on with some rows also share their merging, a block for each. Consecutive
+/// The workers that had parts of some rows also share their merging, a block for each. Consecutive
 /// threads take consecutive packs of channels; the fewer packs a block has, the more threads share
 /// each one's partial results.
 template <class T>
 __global__ __maxnreg__(56) void merge_kernel(const __grid_constant__ SplitParams p) {
   constexpr int kMergeWarps = kMergeThreads / 32;
   auto* exchange = dynamic_shared<Partial>();
-  await_predecessor();
-  const Continued work = p.continued[blockIdx.x];
+  start_successor();
+  forget_cached_lines();
+  const Merging work = p.mergings[blockIdx.x];
   if (p.cu_seqlens_q.present) clear_padding<T>(p);
-  if (work.more == 0) return;
+  if (blockIdx.x == 0 && work.sharers == 0) await_predecessor_only();  // At least one block must.
+  if (work.sharers == 0) return;
 
   const int packs_per_row = p.head_dim / 4;
-  const int share = round_up(ceil_div(work.block.rows * packs_per_row, work.more), 4);
-  const int begin = (blockIdx.x - work.first_worker - 1) * share;
+  const int share = round_up(ceil_div(work.block.rows * packs_per_row, work.sharers), 4);
+  const int begin = work.rank * share;
   const int end = least(begin + share, work.block.rows * packs_per_row);
   const int bits = 32 - __clz(least(share, +kMergeThreads) - 1);
   const int packs = 1 << bits;
   for (int first = begin; first < end; first += packs) {
     const int pack = first + (threadIdx.x & (packs - 1));
     const int row = pack / packs_per_row, column = pack % packs_per_row * 4;
+    const Target<T> target(p, work.block, row, column);
+    await_predecessor_only();
     Partial own[1];
-    for (int next = threadIdx.x >> bits; next <= work.more && pack < end;) {
+    for (int next = threadIdx.x >> bits; next < work.parts && pack < end;) {
       Partial parts[1 + kInFlight] = {own[0]};
 #pragma unroll
       for (int i = 1; i <= kInFlight; ++i, next += kMergeThreads >> bits) {
         const int from = partial_row(p, work.first_worker + next, next == 0, row);
-        if (next <= work.more)
+        if (next < work.parts)
           parts[i] = {p.masses[from], load<4>(p.sums + from * p.head_dim + column)};
       }
       own[0] = Partial::sum_of(parts);
+    }
+    if (packs == kMergeThreads) {
+      if (pack < end) target.write(p, own[0]);
+      continue;
     }
     exchange[threadIdx.x] = Partial::sum_of(own, packs);
     __syncthreads();
@@ -284,9 +353,8 @@ __global__ __maxnreg__(56) void merge_kernel(const __grid_constant__ SplitParams
         const int thread = threadIdx.x + i * greatest(packs, 32);
         if (thread < kMergeThreads) parts[i] = exchange[thread];
       }
-      Partial::sum_of(parts).write<T>(p, work.block, row, column);
+      target.write(p, Partial::sum_of(parts));
     }
-    __syncthreads();
   }
 }
 
@@ -295,7 +363,7 @@ __global__ __maxnreg__(56) void merge_kernel(const __grid_constant__ SplitParams
 void attention_split_sm80(const SplitParams& p, const Launch& launch) {
   dispatch_heads(p, [&](auto type, auto dim) {
     using T = type_of<decltype(type)>;
-    launch_grid(split_kernel<T, dim>, {p.num_workers, 32 * kWarps, sizeof(Shared<dim>)}, launch, p);
+    launch_grid(split_kernel<T, dim>, {p.num_workers, kThreads, sizeof(Shared<dim>)}, launch, p);
     launch_grid(merge_kernel<T>, {p.num_workers, kMergeThreads, sizeof(Partial) * kMergeThreads},
                 launch, p);
   });
