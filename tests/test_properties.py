@@ -1,5 +1,6 @@
 """Seeded random sizes, drawn from near the tile and vector boundaries."""
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -105,3 +106,18 @@ def test_block_copy_over_any_pools(device, data, blocks, dtype):
     assert_right(
         "block_copy", {"key_caches": pools, "value_caches": None, "block_mapping": mapping}
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", [None, "fp8", "fp8a", "int4", "int4/32", "int4/64"])
+@given(
+    m=st.sampled_from([9, 17, 33, 50, 65, 129, 200, 257, 515, 1025, 2100]),
+    n=st.sampled_from([200, 1032, 2200, 4104]),
+    k=st.sampled_from([96, 320, 1056, 8224]),
+    experts=st.sampled_from([0, 0, 2, 9]),
+    half=st.sampled_from([torch.float16, torch.bfloat16]),
+)
+def test_products_of_every_tiling(kind, m, n, k, experts, half):
+    op = "group_gemm" if experts else "linear"
+    case = Case(m, experts, n, k, True, kind=kind) if experts else Case(m, n, k, True, kind)
+    assert_right(op, sample(op, torch.device("cuda"), case, half))

@@ -35,6 +35,7 @@ def test_the_cases_reach_every_product_kernel_of_a_tier(gpu):
             seen.update(opforge.last_kernels())
         assert wanted[tier] <= seen, op
         assert all(name.rpartition("_")[2] <= tier for name in seen)
+    assert ("gemm_widening_sm90" in seen) == (tier == "sm90")
     assert ("moe_direct_sm80" in seen) == (tier != "simt")
 
 

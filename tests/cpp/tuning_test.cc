@@ -5,6 +5,7 @@
 
 #include <random>
 
+#include "ops/gemm/hopper_tuning.h"
 #include "ops/gemm/plan.h"
 
 namespace opforge {
@@ -36,8 +37,31 @@ TEST(Tuning, TheSm80KernelFitsConsumerCards) { EXPECT_LE(kSm80SharedBytes, kL4.s
 
 TEST(Tuning, HopperTilesFollowTheLoadOfAGroup) {
   EXPECT_EQ(choose_hopper_tile(product(8192, 1024, 2048, 256), kH100).tokens, 64);
-  EXPECT_EQ(choose_hopper_tile(product(65536, 1024, 2048, 256), kH100).tokens, 160);
+  EXPECT_GE(choose_hopper_tile(product(65536, 1024, 2048, 256), kH100).tokens, 160);
   EXPECT_EQ(choose_hopper_tile(product(8192, 8192, 8192), kH100).tokens, 256);
+}
+
+TEST(Tuning, FewHopperTilesAreNarrowOrSplit) {
+  EXPECT_EQ(choose_hopper_tile(product(128, 2048, 4096), kH100).weight_rows, 64);
+  EXPECT_GT(choose_hopper_tile(product(128, 512, 32768), kH100).split, 1);
+}
+
+TEST(Tuning, EveryHopperTileIsOneThatItsKernelTakes) {
+  std::mt19937 random(3);
+  const auto size = [&](int bits) {
+    return 1 + static_cast<int>(random() % (2U << random() % bits));
+  };
+  for (int trial = 0; trial < 20000; ++trial) {
+    GemmParams p = product(size(16), size(15), int64_t{32} * size(9), trial % 2 ? size(9) : 1);
+    p.weight.format = static_cast<Format>(trial % 3);
+    p.weight.column_shift = p.weight.format == Format::int4 ? 5 + trial % 4 : 7;
+    const HopperTile tile = choose_hopper_tile(p, kH100);
+    ASSERT_TRUE(tile.rows > 0 && tile.rows <= tile.tokens && tile.rows % 16 == 0);
+    ASSERT_TRUE(tile.split >= 1 && tile.split <= kMostSplit);
+    ASSERT_TRUE(tile.split == 1 || (tile.cluster == 1 && tile.weight_rows <= 128));
+    ASSERT_LE(stage_depth(p.weight.format, tile.weight_rows, tile.tokens) / 2,
+              1 << p.weight.column_shift);
+  }
 }
 
 TEST(Tuning, TensorCoresNeedAligned16BitRows) {

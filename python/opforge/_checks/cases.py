@@ -93,6 +93,10 @@ CASES: dict[str, list[Case]] = {
         Case(600, 1030, 352, kind="int4"),
         Case(60, 4099, 136, with_bias=True),
         Case(700, 2304, 200, with_bias=True),
+        Case(12, 2200, 520),
+        Case(150, 1000, 8200, with_bias=True),
+        Case(70, 1000, 4128, kind="int4"),
+        Case(300, 600, 4112, kind="fp8r"),
         Case(2050, 2040, 72),
     ],
     "norm_linear": [
@@ -139,6 +143,7 @@ CASES: dict[str, list[Case]] = {
         Case(1, 4, 2, 160, 96, shared_width=48, kind="int4"),
         Case(9, 4, 2, 160, 96, shared_width=48, kind="int4", shared_kind="fp8"),
         Case(900, 8, 2, 400, 336, shared_width=128, kind="fp8a", shared_kind="fp8"),
+        Case(300, 40, 2, 544, 288, kind="int4"),
         Case(200, 32, 4, 264, 520, expert_offset=3, activation="gelu"),
         Case(1100, 16, 4, 200, 392, shared_width=136, activation="gelu_tanh"),
         Case(600, 3, 2, 72, 2056),

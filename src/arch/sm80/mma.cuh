@@ -37,13 +37,15 @@ OPFORGE_DEVICE uint4 as_operand(const float (&sums)[N], int n = 0) {
 }
 
 /// Rows of 64 16-bit values, permuted as TMA's 128-byte swizzle does, so that the same chunk of
-/// eight rows spans all banks.
-template <int kRows>
+/// eight rows spans all banks. Rows of 2 or 4 chunks have the swizzles of 32 and 64 bytes.
+template <int kRows, int kChunks = 8>
 struct alignas(1024) SwizzledTile {
-  static constexpr int kDepth = 64;
-  uint4 chunks[kRows][8];
+  static constexpr int kDepth = 8 * kChunks;
+  uint4 chunks[kRows][kChunks];
 
-  OPFORGE_DEVICE uint4* at(int row, int chunk) { return &chunks[row][chunk ^ (row % 8)]; }
+  OPFORGE_DEVICE uint4* at(int row, int chunk) {
+    return &chunks[row][chunk ^ (row % 8 / (8 / kChunks))];
+  }
 };
 
 /// For kernels without static shared memory.

@@ -11,6 +11,8 @@
 namespace opforge::sm90 {
 
 inline constexpr auto kNoCacheHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+/// Such lines leave the L2 so soon that even a block running beside this one may miss them.
+inline constexpr auto kReadOnce = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST);
 
 /// A thread's place in the ring.
 template <int kStages>

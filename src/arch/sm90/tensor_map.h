@@ -13,8 +13,8 @@ struct TensorMapDim {
   int box;
 };
 
-/// Describes 16-bit elements to TMA, innermost dimension first. Boxes land in shared memory with
-/// the 128-byte swizzle, and with zeros for what lies outside the tensor.
+/// Describes 16-bit elements to TMA, innermost dimension first. Boxes are 16, 32 or 64 wide, and
+/// land as a SwizzledTile, with zeros for what lies outside the tensor.
 CUtensorMap make_tensor_map(const void* data, std::initializer_list<TensorMapDim> dims);
 
 }  // namespace opforge::sm90

@@ -86,6 +86,13 @@ OPFORGE_DEVICE void wgmma_from_registers(float (&sums)[kSize], uint4 a, uint64_t
                                                      std::make_integer_sequence<int, kSize>{});
 }
 
+/// As wgmma(), with `a` in registers.
+template <class T, int kN, int kSize>
+OPFORGE_DEVICE void wgmma(float (&sums)[kSize], uint4 a, uint64_t b, bool accumulate) {
+  issue<RegisterMmaAtom<T, kN, false>>(sums, a, b, accumulate,
+                                       std::make_integer_sequence<int, kN / 2>{});
+}
+
 /// Keeps the compiler from moving uses of the first `count` sums across this point.
 template <int kSize>
 OPFORGE_DEVICE void pin(float (&sums)[kSize], int count = kSize) {
@@ -93,6 +100,12 @@ OPFORGE_DEVICE void pin(float (&sums)[kSize], int count = kSize) {
   for (int i = 0; i < kSize; ++i) {
     if (i < count) cute::warpgroup_fence_operand(sums[i]);
   }
+}
+
+template <int kSize>
+OPFORGE_DEVICE void pin(uint4 (&operands)[kSize]) {
+#pragma unroll
+  for (uint4& a : operands) asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w));
 }
 
 }  // namespace opforge::sm90

@@ -11,55 +11,67 @@ using namespace sm80;
 
 struct StreamParams : GemmParams {
   int prefetch_bytes;  ///< Of each weight row.
+  int repeats;         ///< Runs of 16 weight rows that a block takes in turn.
 };
 
 /// For tiles of 8 * kEights rows.
-template <class T, Format kFormat, int kEights, bool kWhole>
+template <class T, Format kFormat, int kEights, bool kWhole, bool kRepeats>
 __global__ __maxnreg__(kEights == 1
                            ? kStreamRegisters<kFormat>
                            : 255) void stream_kernel(const __grid_constant__ StreamParams p) {
-  const BlockPlace place = place_block(p, kSlabRows);
+  const BlockPlace place = place_block(p, kSlabRows * (kRepeats ? p.repeats : 1));
   // Only a grouped product needs the preceding kernel's results to find its operands.
   if (p.grouped()) await_predecessor();
-  const RowTile tile = p.tile(place.tile);
+  RowTile tile = p.tile(place.tile);
   if (tile.rows == 0) return;
-
-  const int column = place.column + stream_row();
-  const WeightRow low = paired_weights<T, kFormat>(p, tile.group, column, 8, false);
-  const WeightRow high = paired_weights<T, kFormat>(p, tile.group, column, 8, true);
-  prefetch_rows(low, high, p.prefetch_bytes);
   const T* tokens[kEights];
 #pragma unroll
   for (int i = 0; i < kEights; ++i) tokens[i] = input_row<T>(p, tile, 8 * i + stream_row());
-  if (!p.grouped()) await_predecessor();
 
-  float4 sums[kEights] = {};
 #pragma unroll 1
-  for (int k = threadIdx.x / 32 * kSlabDepth; k < p.k; k += blockDim.x / 32 * kSlabDepth) {
-    Slab<T, kFormat, kWhole>(p.weight, low, high, k, p.k).multiply(sums, tokens);
+  for (int column = place.column + stream_row(), left = p.repeats;;) {
+    const WeightRow low = paired_weights<T, kFormat>(p, tile.group, column, 8, false);
+    const WeightRow high = paired_weights<T, kFormat>(p, tile.group, column, 8, true);
+    if (!kRepeats && !p.grouped()) {
+      prefetch_rows(low, high, p.prefetch_bytes);
+      await_predecessor();
+    }
+    float4 sums[kEights] = {};
+#pragma unroll 1
+    for (int k = threadIdx.x / 32 * kSlabDepth; k < p.k; k += blockDim.x / 32 * kSlabDepth) {
+      Slab<T, kFormat, kWhole>(p.weight, low, high, k, p.k).multiply(sums, tokens);
+    }
+    // Or the compiler keeps what it works out from the tile in registers, which the slab needs.
+    if (kRepeats) asm volatile("" : "+r"(tile.group), "+r"(tile.begin), "+r"(tile.rows));
+    sum_over_warps(sums, [&](int i, float4 total) {
+      const int r = 8 * i + threadIdx.x % 4 * 2;
+      T* even = output_row<T>(p, tile, r);
+      T* odd = output_row<T>(p, tile, r + 1);
+      write_pair(p, even, column, 8, total.x, total.z);
+      write_pair(p, odd, column, 8, total.y, total.w);
+    });
+    if (!kRepeats || --left == 0) return;
+    column += columns_of(p, kSlabRows);
+    __syncthreads();
   }
-  sum_over_warps(sums, [&](int i, float4 total) {
-    const int r = 8 * i + threadIdx.x % 4 * 2;
-    T* even = output_row<T>(p, tile, r);
-    T* odd = output_row<T>(p, tile, r + 1);
-    write_pair(p, even, column, 8, total.x, total.z);
-    write_pair(p, odd, column, 8, total.y, total.w);
-  });
 }
 
 }  // namespace
 
 void gemm_stream_sm80(const GemmParams& p, const Launch& launch) {
-  const StreamParams params{p, bytes_to_prefetch(p, launch.device)};
+  const StreamParams params{p, bytes_to_prefetch(p, launch.device),
+                            stream_repeats(p, launch.device)};
   dispatch_16_bit(p.dtype, [&](auto type) {
     dispatch_value<1, 2, 4>(p.tile_rows / 8, [&](auto eights) {
       using T = type_of<decltype(type)>;
       dispatch_format(p.weight.format, [&](auto format) {
         constexpr int kEights = decltype(eights)::value;
-        launch_grid(p.k % kSlabDepth == 0 ? stream_kernel<T, format, kEights, true>
-                                          : stream_kernel<T, format, kEights, false>,
-                    stream_grid(launch.device, format, count_blocks(p, kSlabRows), p.k, kEights),
-                    launch, params);
+        auto kernel = p.k % kSlabDepth == 0 ? stream_kernel<T, format, kEights, true, false>
+                                            : stream_kernel<T, format, kEights, false, false>;
+        if (params.repeats > 1) kernel = stream_kernel<T, format, 1, true, true>;
+        const int64_t blocks = count_blocks(p, kSlabRows * params.repeats);
+        launch_grid(kernel, stream_grid(launch.device, format, blocks, p.k, kEights), launch,
+                    params);
       });
     });
   });

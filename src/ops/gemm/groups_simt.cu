@@ -1,8 +1,6 @@
 // The bookkeeping around a grouped product.
-#include <cub/block/block_scan.cuh>
-
 #include "arch/simt/pack.cuh"
-#include "ops/gemm/params.h"
+#include "ops/gemm/list_tiles.cuh"
 
 namespace opforge {
 namespace {
@@ -11,36 +9,10 @@ using namespace simt;
 
 constexpr int kThreads = 256;
 
-/// One block. Counts are clamped so that no tile reaches past the last row.
 __global__ __launch_bounds__(kThreads) void list_tiles_kernel(
     const OPFORGE_GRID_CONSTANT GemmParams p) {
-  using RowScan = cub::BlockScan<int64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-  using TileScan = cub::BlockScan<int32_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-  __shared__ RowScan::TempStorage row_scratch;
-  __shared__ TileScan::TempStorage tile_scratch;
-  const int64_t limit = p.num_rows;
   await_predecessor();
-
-  TileTotals totals{0, 0};
-  for (int32_t group = threadIdx.x; group < round_up(p.num_groups, kThreads); group += kThreads) {
-    const int64_t wanted =
-        group < p.num_groups ? least(greatest<int64_t>(p.counts(group), 0), limit) : 0;
-    int64_t rows_before, rows;
-    RowScan(row_scratch).ExclusiveSum(wanted, rows_before, rows);
-    const auto begin = static_cast<int32_t>(least(totals.rows + rows_before, limit));
-    const auto count = static_cast<int32_t>(least(wanted, limit - begin));
-
-    const int32_t own_tiles = ceil_div(count, p.tile_rows);
-    int32_t tiles_before, tiles;
-    TileScan(tile_scratch).ExclusiveSum(own_tiles, tiles_before, tiles);
-    for (int32_t i = 0; i < own_tiles; ++i) {
-      p.tiles[totals.tiles + tiles_before + i] = split_group(group, begin, count, p.tile_rows, i);
-    }
-    totals = {totals.tiles + tiles, static_cast<int32_t>(least(totals.rows + rows, limit))};
-    __syncthreads();
-  }
-  for (int32_t i = totals.tiles + threadIdx.x; i < p.max_tiles; i += kThreads) p.tiles[i] = {};
-  if (threadIdx.x == 0) *p.totals = totals;
+  list_tiles<kThreads>(p, p.num_groups, p.num_rows, [&](int group) { return p.counts(group); });
 }
 
 struct ClearReached {

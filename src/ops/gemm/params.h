@@ -16,14 +16,16 @@ struct TileTotals {
   int32_t tiles, rows;
 };
 
-/// The tiling of the sm90 kernel.
-struct HopperTile {
-  int weight_rows, tokens;
-  int cluster;  ///< Blocks that share one token tile.
+/// How the rows of all groups are cut into tiles.
+struct Tiles {
+  int32_t tile_rows = 0;
+  int32_t max_tiles = 0;
+  RowTile* tiles = nullptr;  ///< With counts: max_tiles entries, the unused ones empty.
+  TileTotals* totals = nullptr;
 };
 
 /// out[row] = x[row] * weight[group of row]^T.
-struct GemmParams {
+struct GemmParams : Tiles {
   DType dtype{};
   int32_t num_groups = 1;
   int32_t num_rows = 0;  ///< Of each group; with `counts`, of all groups together.
@@ -47,11 +49,7 @@ struct GemmParams {
   /// Row r lands in out[scatter[r]], or nowhere if there is no such row.
   Indices scatter;
 
-  // GemmPlan fills in the rest.
-  int32_t tile_rows = 0;
-  int32_t max_tiles = 0;
-  RowTile* tiles = nullptr;  ///< With `counts`: max_tiles entries, the unused ones empty.
-  TileTotals* totals = nullptr;
+  // GemmPlan fills in the rest, and the tiles.
   float* packed = nullptr;  ///< The CPU's copy of some rows of x.
   int64_t packed_floats = 0;
   const float* x_scales = nullptr;  ///< [x_rows, ceil(k / 128)], once x is e4m3.
@@ -119,7 +117,6 @@ struct QuantizeParams {
   }
 };
 
-inline constexpr int kFp8TileRows = 160;
 inline constexpr int kCpuTileRows = 256;
 inline constexpr int kSimtTileRows = 64;
 inline constexpr int kSimtStreamRows = 4;
@@ -135,6 +132,7 @@ void gemm_stream_sm80(const GemmParams&, const Launch&);
 void norm_linear_sm80(const NormLinearParams&, const Launch&);
 void gemm_sm80(const GemmParams&, const Launch&);
 void gemm_fp8_sm90(const GemmParams&, const Launch&);
+void gemm_widening_sm90(const GemmParams&, const Launch&);
 void gemm_sm90(const GemmParams&, const Launch&);
 
 }  // namespace opforge

@@ -1,7 +1,9 @@
 #include "ops/gemm/plan.h"
 
 #include <algorithm>
+#include <utility>
 
+#include "ops/gemm/hopper_tuning.h"
 #include "ops/gemm/tuning.h"
 
 namespace opforge {
@@ -16,6 +18,10 @@ int always(const GemmParams& /*p*/, const DeviceInfo& /*device*/) {
   return kRows;
 }
 
+int hopper_tile_rows(const GemmParams& p, const DeviceInfo& device) {
+  return choose_hopper_tile(p, device).rows;
+}
+
 bool accepts_stream_sm80(const GemmParams& p, const DeviceInfo& device) {
   return suits_tensor_cores(p) && !p.transposed && prefers_streaming(p, device);
 }
@@ -26,11 +32,8 @@ bool suits_tma(const GemmParams& p) {
                            (p.weight.row_stride > 0 || (p.weight_rows() == 1 && !p.transposed));
   const int64_t longest = std::max(
       {p.x.row_stride, p.x.group_stride, p.weight.row_stride * p.n, p.weight.group_stride});
-  // Gathering counts 16-byte chunks of x in 32 bits.
-  const bool is_near =
-      !p.gather || p.x_rows * std::max<int64_t>(p.x.row_stride, p.k) < (int64_t{1} << 35);
-  return suits_tensor_cores(p) && has_strides && is_near && longest < (int64_t{1} << 39) &&
-         (!p.gated || p.n % 8 == 0);
+  return suits_tensor_cores(p) && has_strides && (!p.gather || can_gather(p)) &&
+         longest < (int64_t{1} << 39) && (!p.gated || p.n % 8 == 0);
 }
 
 bool accepts_sm90(const GemmParams& p, const DeviceInfo& /*device*/) {
@@ -39,6 +42,10 @@ bool accepts_sm90(const GemmParams& p, const DeviceInfo& /*device*/) {
 
 bool accepts_fp8_sm90(const GemmParams& p, const DeviceInfo& /*device*/) {
   return p.weight.quantizes_activations && suits_tma(p);
+}
+
+bool accepts_widening_sm90(const GemmParams& p, const DeviceInfo& /*device*/) {
+  return p.weight.format != Format::plain && suits_tma(p);
 }
 
 bool accepts_sm80(const GemmParams& p, const DeviceInfo& device) {
@@ -52,9 +59,9 @@ bool accepts_stream_simt(const GemmParams& p, const DeviceInfo& /*device*/) {
 constexpr GemmKernel kKernels[] = {
     {{OPFORGE_SM80(gemm_stream_sm80), accepts_stream_sm80},
      [](const GemmParams& p, const DeviceInfo&) { return stream_tile_rows(p); }},
-    {{OPFORGE_SM90(gemm_sm90), accepts_sm90},
-     [](const GemmParams& p, const DeviceInfo& d) { return choose_hopper_tile(p, d).tokens; }},
-    {{OPFORGE_SM90(gemm_fp8_sm90), accepts_fp8_sm90}, always<kFp8TileRows>},
+    {{OPFORGE_SM90(gemm_sm90), accepts_sm90}, hopper_tile_rows},
+    {{OPFORGE_SM90(gemm_fp8_sm90), accepts_fp8_sm90}, hopper_tile_rows},
+    {{OPFORGE_SM90(gemm_widening_sm90), accepts_widening_sm90}, hopper_tile_rows},
     {{OPFORGE_SM80(gemm_sm80), accepts_sm80}, always<kSm80TileRows>},
     {{OPFORGE_SIMT(gemm_stream_simt), accepts_stream_simt}, always<kSimtStreamRows>},
     {{OPFORGE_SIMT(gemm_simt)}, always<kSimtTileRows>},
@@ -126,6 +133,10 @@ GemmPlan::GemmPlan(const GemmParams& params, const DeviceInfo& device, Arena& ar
     p.packed_floats = floats_to_pack(p);
     p.packed = arena.take<float>(p.packed_floats);
   }
+}
+
+Tiles GemmPlan::hand_over_listing() {
+  return std::exchange(lists_tiles_, false) ? Tiles(params_) : Tiles();
 }
 
 void GemmPlan::run(const Launch& launch) const {

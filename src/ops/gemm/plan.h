@@ -27,6 +27,9 @@ class GemmPlan {
   GemmPlan(const GemmParams& params, const DeviceInfo& device, Arena& arena,
            const GemmPlan* earlier = nullptr);
 
+  /// The tiles that are still to be listed, which the caller then does before run().
+  Tiles hand_over_listing();
+
   void run(const Launch& launch) const;
   const GemmParams& params() const { return params_; }
 

@@ -8,6 +8,12 @@ namespace opforge {
 /// The rows that an average group with any rows has.
 int typical_rows(const GemmParams& p);
 
+/// The rows that few groups exceed, if rows fall to groups at random.
+int busy_rows(const GemmParams& p);
+
+/// The most groups that can have rows.
+int64_t active_groups(const GemmParams& p);
+
 /// 16-bit operands whose rows can be read 16 bytes at a time.
 bool suits_tensor_cores(const GemmParams& p);
 
@@ -18,13 +24,12 @@ bool prefers_streaming(const GemmParams& p, const DeviceInfo& device);
 /// The rows that one block of the sm80 streaming kernel takes: 8, 16 or 32.
 int stream_tile_rows(const GemmParams& p);
 
+/// The runs of 16 weight rows that one streaming block takes, so as to look up its tile only once.
+/// More than one is for groups, with tiles of 8 rows and a k that 256 divides.
+int stream_repeats(const GemmParams& p, const DeviceInfo& device);
+
 /// How much of each streamed weight row to fetch into the L2 while the preceding kernel finishes. A
 /// few megabytes hide the first latency; more arrive more slowly than plain loads would.
 int bytes_to_prefetch(const GemmParams& p, const DeviceInfo& device);
-
-HopperTile choose_hopper_tile(const GemmParams& p, const DeviceInfo& device);
-
-/// The row tiles that pass over all weights together, which keeps both in the L2.
-int band_height(const GemmParams& p, HopperTile tile, const DeviceInfo& device);
 
 }  // namespace opforge

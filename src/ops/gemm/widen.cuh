@@ -37,12 +37,7 @@ class Widener {
     return {pair(words, 0), pair(words, 1), pair(words, 2), pair(words, 3)};
   }
 
- private:
-  static constexpr uint32_t kSigns = 0x80008000u;
-  static constexpr uint32_t kOnes = kHalf ? 0x3c003c00u : 0x3f803f80u;
-  /// The power of two whose last place is worth 1.
-  static constexpr uint32_t kUnits = kHalf ? 0x64006400u : 0x43004300u;
-
+  /// Weights 2j and 2j + 1 of the eight.
   OPFORGE_DEVICE uint32_t pair(const uint32_t* words, int j) const {
     uint32_t values;
     if constexpr (kFormat == Format::int4) {
@@ -59,6 +54,12 @@ class Widener {
     }
     return fma_pair<T>(values, factor_, kSigns);
   }
+
+ private:
+  static constexpr uint32_t kSigns = 0x80008000u;
+  static constexpr uint32_t kOnes = kHalf ? 0x3c003c00u : 0x3f803f80u;
+  /// The power of two whose last place is worth 1.
+  static constexpr uint32_t kUnits = kHalf ? 0x64006400u : 0x43004300u;
 
   uint32_t factor_, minus_zero_;
 };

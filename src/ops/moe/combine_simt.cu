@@ -24,16 +24,21 @@ struct CombinePack {
     const int64_t stride = p.y.offsets.strides[0];
     const T* y = static_cast<const T*>(p.y.data) + token * top_k * stride + column;
     for (int first = 0; first < top_k; first += kInFlight) {
-      Pack<T, N> packs[kInFlight] = {};
+      Pack<T, N> packs[kInFlight];
+      float weights[kInFlight];
+      int experts[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i)
+        packs[i] = load<N>(y + least(first + i, top_k - 1) * stride);
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i)
+        weights[i] = p.weights.of_slot<T>(token, least(first + i, top_k - 1));
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i)
+        experts[i] = p.routing.expert(token, least(first + i, top_k - 1));
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        if (first + i < top_k) packs[i] = load<N>(y + (first + i) * stride);
-      }
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (first + i < top_k && p.routing.expert(token, first + i) >= 0) {
-          add(packs[i], p.weights.of_slot<T>(token, first + i));
-        }
+        if (first + i < top_k && experts[i] >= 0) add(packs[i], weights[i]);
       }
     }
     if (p.shared_y.data)

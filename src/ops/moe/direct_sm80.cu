@@ -98,7 +98,7 @@ __global__ __maxnreg__(Kinds::kRegisters) void down_kernel(const __grid_constant
   const int token = blockIdx.x % p.num_tokens;
   const int first_column = blockIdx.x / p.num_tokens * kSlabRows;
   const int lane = threadIdx.x % 32;
-  __threadfence();  // In place of the wait, this drops what the L1 holds from earlier kernels.
+  forget_cached_lines();
   // Lane c holds the expert and the weight of choice c.
   const int lane_expert = lane < top_k ? p.routing.expert(token, lane) : 0;
   const float lane_weight =

@@ -74,6 +74,8 @@ class SortedPipeline {
     products_.reserve(4);
     const GemmPlan& first = products_.emplace_back(up, device, arena);
     products_.emplace_back(down, device, arena, &first);
+    for (int i = 0; i < 2 && device.tier != Tier::cpu; ++i)
+      sort_.lists[i] = products_[i].hand_over_listing();
 
     if (const auto& shared = layer.options.shared) {
       const Tensor inner = arena.take_tensor(dtype, {layer.num_tokens(), layer.shared_width()});

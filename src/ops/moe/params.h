@@ -5,7 +5,7 @@
 #include "core/kernel.h"
 #include "core/views.h"
 #include "opforge/moe.h"
-#include "ops/gemm/weights.h"
+#include "ops/gemm/params.h"
 
 namespace opforge {
 
@@ -51,9 +51,11 @@ struct SortParams {
   int32_t* counts;
 
   /// A GPU gives each block one chunk of the slots.
-  static constexpr int kChunkStep = 1024;
+  static constexpr int kChunkStep = 1024, kShortChunk = 256;
   int32_t num_chunks, chunk_slots;
-  int32_t* histograms;  ///< [num_chunks, num_experts + 1]
+  int32_t* histograms;  ///< [num_chunks, num_experts + 1], or null for few slots.
+  /// For up to two products by expert, one more block lists the tiles.
+  Tiles lists[2] = {};
 };
 
 /// The weight of each slot, and that of each token's shared expert.

@@ -1,9 +1,11 @@
 // A stable counting sort of slots by expert. Each block counts one chunk, and then places it behind
-// what the earlier chunks put in each bucket. A single chunk takes a single launch.
+// what the earlier chunks put in each bucket. Few slots take a single launch, in which every
+// block counts them all.
 #include <cub/block/block_scan.cuh>
 
 #include "arch/simt/launch.cuh"
 #include "core/dispatch.h"
+#include "ops/gemm/list_tiles.cuh"
 #include "ops/moe/params.h"
 
 namespace opforge {
@@ -11,11 +13,12 @@ namespace {
 
 using namespace simt;
 
-constexpr size_t kSharedBytes = 47 * 1024;  // The scan has the rest.
+constexpr size_t kSharedBytes = 46 * 1024;  // The scans have the rest.
 constexpr int kMostThreads = SortParams::kChunkStep;
 
-OPFORGE_DEVICE int chunk_end(const SortParams& p) {
-  return least<int>((blockIdx.x + 1) * p.chunk_slots, p.num_slots);
+/// Of this block's chunk, or with `next` of the following one.
+OPFORGE_DEVICE int chunk_begin(const SortParams& p, bool next = false) {
+  return least<int>((blockIdx.x + next) * p.chunk_slots, p.num_slots);
 }
 
 OPFORGE_DEVICE void clear(int* counters, int count) {
@@ -23,11 +26,10 @@ OPFORGE_DEVICE void clear(int* counters, int count) {
   __syncthreads();
 }
 
-OPFORGE_DEVICE void count_chunk(const SortParams& p, int* histogram) {
-  for (int slot = blockIdx.x * p.chunk_slots + threadIdx.x; slot < chunk_end(p);
-       slot += blockDim.x) {
+OPFORGE_DEVICE void count_slots(const SortParams& p, int begin, int end, int* histogram) {
+#pragma unroll 4
+  for (int slot = begin + threadIdx.x; slot < end; slot += blockDim.x)
     atomicAdd(&histogram[p.routing.bucket(slot)], 1);
-  }
 }
 
 /// The lanes whose `value`, at most `limit`, equals this one's, among those that are `active`.
@@ -46,7 +48,7 @@ __global__ __launch_bounds__(kMostThreads) void count_kernel(
   const int buckets = p.routing.num_experts + 1;
   clear(counters, buckets);
   await_predecessor();
-  count_chunk(p, counters);
+  count_slots(p, chunk_begin(p), chunk_begin(p, true), counters);
   __syncthreads();
   for (int i = threadIdx.x; i < buckets; i += blockDim.x) {
     p.histograms[blockIdx.x * buckets + i] = counters[i];
@@ -71,8 +73,9 @@ __global__ __launch_bounds__(kThreads) void place_kernel(const OPFORGE_GRID_CONS
   clear(counters, place_bytes(buckets, kThreads) / sizeof(int));
   await_predecessor();
 
-  if (p.num_chunks == 1) {
-    count_chunk(p, totals);
+  if (!p.histograms) {
+    count_slots(p, 0, p.num_slots, totals);
+    if (blockIdx.x < p.num_chunks) count_slots(p, 0, chunk_begin(p), cursors);
   } else {
     // Several threads share a bucket's column of the histograms.
     const int sharers = greatest(kThreads / buckets, 1);
@@ -91,6 +94,15 @@ __global__ __launch_bounds__(kThreads) void place_kernel(const OPFORGE_GRID_CONS
   }
   __syncthreads();
 
+  if (blockIdx.x == p.num_chunks) {
+#pragma unroll 1
+    for (const Tiles& list : p.lists) {
+      if (list.tiles)
+        list_tiles<kThreads>(list, dropped, p.num_slots, [&](int group) { return totals[group]; });
+    }
+    return;
+  }
+
   for (int first = 0, carried = 0; first < buckets; first += kThreads) {
     const int bucket = first + threadIdx.x;
     const int total = bucket < buckets ? totals[bucket] : 0;
@@ -104,8 +116,8 @@ __global__ __launch_bounds__(kThreads) void place_kernel(const OPFORGE_GRID_CONS
 
   const int lane = threadIdx.x % kWarpSize;
   const int warp = threadIdx.x / kWarpSize;
-  const int end = chunk_end(p);
-  for (int first = blockIdx.x * p.chunk_slots; first < end; first += kThreads) {
+  const int end = chunk_begin(p, true);
+  for (int first = chunk_begin(p); first < end; first += kThreads) {
     const int slot = first + threadIdx.x;
     const int bucket = slot < end ? p.routing.bucket(slot) : 0;
     const LaneMask alike = lanes_alike(bucket, dropped, slot < end);
@@ -132,16 +144,19 @@ __global__ __launch_bounds__(kThreads) void place_kernel(const OPFORGE_GRID_CONS
 
 void sort_slots_simt(const SortParams& p, const Launch& launch) {
   const int buckets = p.routing.num_experts + 1;
-  if (p.num_chunks > 1) {
+  if (p.histograms) {
     launch_grid(count_kernel, {p.num_chunks, kMostThreads, sizeof(int) * buckets}, launch, p);
   }
   // Very many experts leave shared memory for few warps.
   static_assert(place_bytes(kMaxExperts + 1, 64) <= kSharedBytes);
-  dispatch_value<kMostThreads, 64>(
-      place_bytes(buckets, kMostThreads) <= kSharedBytes ? kMostThreads : 64, [&](auto threads) {
-        launch_grid(place_kernel<threads>,
-                    {p.num_chunks, dim3(threads), place_bytes(buckets, threads)}, launch, p);
-      });
+  int wanted = least(p.chunk_slots, kMostThreads);
+  if (place_bytes(buckets, wanted) > kSharedBytes) wanted = 64;
+  dispatch_value<kMostThreads, SortParams::kShortChunk, 64>(wanted, [&](auto threads) {
+    launch_grid(place_kernel<threads>,
+                {p.num_chunks + (p.lists[0].tiles != nullptr), dim3(threads),
+                 place_bytes(buckets, threads)},
+                launch, p);
+  });
 }
 
 }  // namespace opforge

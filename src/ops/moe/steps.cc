@@ -19,9 +19,11 @@ SortParams plan_sort(const Routing& routing, void* src_to_dst, const Tensor& dst
   p.src_to_dst = static_cast<int32_t*>(src_to_dst);
   p.dst_to_src = static_cast<int32_t*>(dst_to_src.data);
   p.counts = static_cast<int32_t*>(counts.data);
-  p.chunk_slots = round_up(greatest(ceil_div(p.num_slots, kMostChunks), 1), SortParams::kChunkStep);
-  p.num_chunks = device.tier == Tier::cpu ? 1 : greatest(ceil_div(p.num_slots, p.chunk_slots), 1);
-  if (p.num_chunks > 1) {
+  const bool are_few = p.num_slots <= 8 * SortParams::kShortChunk;
+  p.chunk_slots = are_few ? SortParams::kShortChunk
+                          : round_up(ceil_div(p.num_slots, kMostChunks), SortParams::kChunkStep);
+  p.num_chunks = greatest(ceil_div(p.num_slots, p.chunk_slots), 1);
+  if (!are_few && device.tier != Tier::cpu) {
     p.histograms = arena.take<int32_t>(int64_t{p.num_chunks} * (routing.num_experts + 1));
   }
   return p;

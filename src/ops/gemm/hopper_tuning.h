@@ -1,0 +1,41 @@
+// Tuning rules of the sm90 product: plain functions of a problem and a device.
+#pragma once
+
+#include "ops/gemm/params.h"
+
+namespace opforge {
+
+inline constexpr int kFp8TileRows = 160;
+inline constexpr int kMostSplit = 8;
+
+struct HopperTile {
+  int weight_rows, tokens;  ///< What the kernel has room for.
+  int cluster = 1;          ///< Blocks that share one token tile.
+  int rows = tokens;        ///< The tokens of a whole tile.
+  int split = 1;            ///< Blocks that share one whole tile, each taking a part of k.
+};
+
+/// The values of k in one stage, for 16-bit tokens. Every stage costs time, so they are as deep as
+/// leaves room for four.
+constexpr int stage_depth(Format format, int weight_rows, int tokens) {
+  const int packing = format == Format::plain ? 1 : format == Format::fp8 ? 2 : 4;
+  const int rows = weight_rows / packing + tokens;
+  return rows <= 96 ? 256 : rows <= 192 ? 128 : 64;
+}
+
+HopperTile choose_hopper_tile(const GemmParams& p, const DeviceInfo& device);
+
+/// Gathering counts the 16-byte chunks of x in 32 bits.
+bool can_gather(const GemmParams& p);
+
+/// Whether tokens come row by row. TMA would load a whole tile for a group's few rows.
+bool gathers_tokens(const GemmParams& p, HopperTile tile);
+
+/// The most rows of a tile whose weights no other tile is likely to read. They then need not push
+/// the results out of the L2.
+int lone_tile_rows(const GemmParams& p, HopperTile tile);
+
+/// The row tiles that pass over all weights together, which keeps both in the L2.
+int band_height(const GemmParams& p, HopperTile tile, const DeviceInfo& device);
+
+}  // namespace opforge
