@@ -6,8 +6,11 @@
 
 #if defined(__CUDACC__)
 #define OPFORGE_INLINE __host__ __device__ __forceinline__
+// Before a template whose arguments decide whether it is host or device code.
+#define OPFORGE_EITHER_SIDE _Pragma("nv_exec_check_disable")
 #else
 #define OPFORGE_INLINE inline __attribute__((always_inline))
+#define OPFORGE_EITHER_SIDE
 #endif
 
 namespace opforge {

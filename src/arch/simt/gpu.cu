@@ -29,13 +29,18 @@ struct Description {
 Description query(int index) {
   cudaDeviceProp properties;
   check(cudaGetDeviceProperties(&properties, index), "describing the device");
+  if (properties.warpSize != simt::kWarpSize) {
+    throw DeviceError("this build is for warps of " + std::to_string(simt::kWarpSize) +
+                      " lanes, but the device has " + std::to_string(properties.warpSize));
+  }
   DeviceInfo info;
   info.tier = Tier::simt;
   info.num_units = properties.multiProcessorCount;
   info.warp_size = properties.warpSize;
-  info.shared_bytes = static_cast<int64_t>(properties.sharedMemPerBlockOptin);
+  info.shared_bytes = static_cast<int64_t>(
+      greatest(properties.sharedMemPerBlockOptin, properties.sharedMemPerBlock));
   info.l2_bytes = properties.l2CacheSize;
-  if (OPFORGE_NVIDIA) {
+  if (simt::kIsNvidia) {
     // What counts is the code that this device loads: a new card running older code must not
     // launch dependently, since that code has no instruction to wait with.
     const Guard guard({DeviceType::cuda, index});

@@ -18,17 +18,6 @@ void launch_grid(void (*kernel)(Params), const Grid& grid, const Launch& launch,
   if (grid.blocks > std::numeric_limits<int32_t>::max()) {
     throw DeviceError("the problem needs more than 2^31 thread blocks");
   }
-  if (grid.shared_bytes > 48 * 1024) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               static_cast<int>(grid.shared_bytes)),
-          "reserving shared memory");
-  }
-#if OPFORGE_NVIDIA
-  if (grid.cluster > 8) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
-          "allowing a large cluster");
-  }
-#endif
   check(start_kernel(kernel, grid, static_cast<cudaStream_t>(launch.stream),
                      launch.device.dependent_launch, params),
         "launching a kernel");

@@ -6,34 +6,63 @@
 
 #include "core/number.h"
 
+// A vendor's compiler may define its macro for device code alone, so the build names the vendor
+// too.
+#if defined(__ILUVATAR__) || defined(OPFORGE_COREX)
+#define OPFORGE_NVIDIA 0
+#define OPFORGE_WARP_SIZE 64
+#define OPFORGE_EVERY_LANE 0xffffffffu
+#elif defined(__MACA_ARCH__) || defined(OPFORGE_MACA)
+#define OPFORGE_NVIDIA 0
+#define OPFORGE_WARP_SIZE 64
+#define OPFORGE_EVERY_LANE 0xffffffffffffffffull
+#else
 #if defined(__NVCC__)
 #define OPFORGE_NVIDIA 1
-#define OPFORGE_GRID_CONSTANT __grid_constant__
 #else
 #define OPFORGE_NVIDIA 0
+#endif
+#define OPFORGE_WARP_SIZE 32
+#define OPFORGE_EVERY_LANE 0xffffffffu
+#endif
+
+#if OPFORGE_NVIDIA
+#define OPFORGE_GRID_CONSTANT __grid_constant__
+#else
 #define OPFORGE_GRID_CONSTANT
 #endif
 
-// The compute capability that device code is being compiled for, if NVIDIA's.
+// The compute capability that device code is being compiled for, if NVIDIA's. Others' numbers
+// say nothing about their instructions.
 #if OPFORGE_NVIDIA && defined(__CUDA_ARCH__)
 #define OPFORGE_SM __CUDA_ARCH__
 #else
 #define OPFORGE_SM 0
 #endif
 
-#ifndef OPFORGE_WARP_SIZE
-#define OPFORGE_WARP_SIZE 32
-#endif
-
 #define OPFORGE_DEVICE __device__ __forceinline__
 
 namespace opforge::simt {
 
+inline constexpr bool kIsNvidia = OPFORGE_NVIDIA;
 inline constexpr int kWarpSize = OPFORGE_WARP_SIZE;
 
 /// One bit per lane.
 using LaneMask = std::conditional_t<kWarpSize == 64, uint64_t, uint32_t>;
-inline constexpr LaneMask kAllLanes = ~LaneMask{0};
+
+/// The mask that shuffles take, which need not have a bit per lane.
+inline constexpr auto kAllLanes = OPFORGE_EVERY_LANE;
+
+/// The shared memory that the launch asked for, aligned to 16 bytes.
+template <class T>
+OPFORGE_DEVICE T* dynamic_shared() {
+#if defined(OPFORGE_SIMT_ON_HOST)
+  return static_cast<T*>(host_simt::dynamic_shared);
+#else
+  extern __shared__ uint4 dynamic_words[];
+  return reinterpret_cast<T*>(dynamic_words);
+#endif
+}
 
 template <class T>
 OPFORGE_DEVICE T shuffle_xor(T value, int distance) {
@@ -50,7 +79,15 @@ OPFORGE_DEVICE T shuffle_up(T value, int distance) {
   return __shfl_up_sync(kAllLanes, value, distance);
 }
 
-OPFORGE_DEVICE LaneMask ballot(bool vote) { return __ballot_sync(kAllLanes, vote); }
+OPFORGE_DEVICE LaneMask ballot(bool vote) {
+  if (sizeof(kAllLanes) == sizeof(LaneMask)) return __ballot_sync(kAllLanes, vote);
+  // Where masks are narrower than a warp, the built-in's result may be too.
+  const int lane = (threadIdx.y * blockDim.x + threadIdx.x) % kWarpSize;
+  uint32_t half = uint32_t{vote} << lane % 32;
+  for (int d = 16; d > 0; d /= 2) half |= shuffle_xor(half, d);
+  return static_cast<LaneMask>(uint64_t{shuffle(half, kWarpSize - 1)} << 32 | shuffle(half, 0));
+}
+
 OPFORGE_DEVICE int count_lanes(LaneMask lanes) { return __popcll(lanes); }
 OPFORGE_DEVICE int first_lane(LaneMask lanes) { return __ffsll(lanes) - 1; }
 
@@ -176,6 +213,15 @@ cudaError_t start_kernel(void (*kernel)(Params), const Grid& grid, cudaStream_t 
                          [[maybe_unused]] bool dependent, const Params& params) {
   const dim3 blocks(static_cast<unsigned>(grid.blocks));
 #if OPFORGE_NVIDIA
+  const auto allow = [&](bool needed, cudaFuncAttribute attribute, size_t value) {
+    return needed ? cudaFuncSetAttribute(kernel, attribute, static_cast<int>(value)) : cudaSuccess;
+  };
+  for (const cudaError_t status :
+       {allow(grid.shared_bytes > 48 * 1024, cudaFuncAttributeMaxDynamicSharedMemorySize,
+              grid.shared_bytes),
+        allow(grid.cluster > 8, cudaFuncAttributeNonPortableClusterSizeAllowed, 1)}) {
+    if (status != cudaSuccess) return status;
+  }
   cudaLaunchAttribute attributes[2] = {};
   cudaLaunchConfig_t config{blocks, grid.threads, grid.shared_bytes, stream, attributes, 0};
   if (dependent) {
@@ -187,6 +233,9 @@ cudaError_t start_kernel(void (*kernel)(Params), const Grid& grid, cudaStream_t 
     attributes[config.numAttrs++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
   }
   return cudaLaunchKernelEx(&config, kernel, params);
+#elif defined(OPFORGE_SIMT_ON_HOST)
+  (void)stream;
+  return host_simt::launch([&] { kernel(params); }, blocks, grid.threads, grid.shared_bytes);
 #else
   kernel<<<blocks, grid.threads, grid.shared_bytes, stream>>>(params);
   return cudaGetLastError();

@@ -43,14 +43,15 @@ struct alignas(1024) SwizzledTile {
   static constexpr int kDepth = 8 * kChunks;
   uint4 chunks[kRows][kChunks];
 
-  OPFORGE_DEVICE uint4* at(int row, int chunk) {
-    return &chunks[row][chunk ^ (row % 8 / (8 / kChunks))];
+  static OPFORGE_INLINE constexpr int place(int row, int chunk) {
+    return chunk ^ (row % 8 / (8 / kChunks));
   }
+  OPFORGE_DEVICE uint4* at(int row, int chunk) { return &chunks[row][place(row, chunk)]; }
 };
 
-/// For kernels without static shared memory.
+/// dynamic_shared() at a multiple of 1,024 bytes, for kernels without static shared memory.
 template <class T>
-OPFORGE_DEVICE T* dynamic_shared() {
+OPFORGE_DEVICE T* aligned_shared() {
   extern __shared__ __align__(1024) uint8_t memory[];
   return reinterpret_cast<T*>(memory);
 }

@@ -54,13 +54,15 @@ OPFORGE_DEVICE void wgmma(float (&sums)[kSize], uint64_t a, uint64_t b, bool acc
                                       std::make_integer_sequence<int, kN / 2>{});
 }
 
+template <int kN>
+using Fp8MmaAtom =
+    decltype(cute::SM90::GMMA::ss_op_selector<cute::float_e4m3_t, cute::float_e4m3_t, float,
+                                              cute::Shape<cute::_64, cute::Int<kN>, cute::_32>>());
+
 /// As wgmma(), for a[64, 32] and b[kN, 32] in e4m3. Its sums keep only about 14 bits.
 template <int kN, int kSize>
 OPFORGE_DEVICE void wgmma_fp8(float (&sums)[kSize], uint64_t a, uint64_t b, bool accumulate) {
-  using Atom = decltype(cute::SM90::GMMA::ss_op_selector<
-                        cute::float_e4m3_t, cute::float_e4m3_t, float,
-                        cute::Shape<cute::_64, cute::Int<kN>, cute::_32>>());
-  issue<Atom>(sums, a, b, accumulate, std::make_integer_sequence<int, kN / 2>{});
+  issue<Fp8MmaAtom<kN>>(sums, a, b, accumulate, std::make_integer_sequence<int, kN / 2>{});
 }
 
 template <class T, int kN, bool kTransposedB>

@@ -151,9 +151,7 @@ struct AttentionParams {
   }
 
   /// The logit for a scaled product `s` at `distance` from the query, in natural units.
-#if defined(__CUDACC__)
-#pragma nv_exec_check_disable
-#endif
+  OPFORGE_EITHER_SIDE
   template <class Math, class Float>
   OPFORGE_INLINE Float bend(Float s, Float slope, Float distance) const {
     if (softcap > 0)
@@ -215,8 +213,21 @@ struct TileQueue {
 struct PrefillParams : AttentionParams {
   int tile_rows, max_tiles;
   int heads_at_once;  ///< That go through the list together.
+  // Null for one sequence whose row blocks all run at once.
   RowBlock* tiles;
   TileQueue* queue;
+
+  OPFORGE_INLINE int num_tiles() const {
+    if (queue) return queue->count;
+    const Sequence only = sequence(0);
+    return is_short(*this, only) ? 0 : ceil_div(only.q_len * group, tile_rows);
+  }
+
+  OPFORGE_INLINE RowBlock tile(int index) const {
+    if (tiles) return tiles[index];
+    const Sequence only = sequence(0);
+    return {only, 0, index * tile_rows, least(tile_rows, only.q_len * group - index * tile_rows)};
+  }
 
   /// Without rows past the end.
   OPFORGE_INLINE RowBlock work(int count, int index) const {
@@ -224,7 +235,7 @@ struct PrefillParams : AttentionParams {
     const int first_head = index / (count * heads_at_once) * heads_at_once;
     const int heads = least(heads_at_once, num_kv_heads - first_head);
     index -= first_head * count;
-    RowBlock block = tiles[index / heads];
+    RowBlock block = tile(index / heads);
     block.kv_head = first_head + index % heads;
     return block;
   }

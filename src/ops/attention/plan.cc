@@ -43,6 +43,8 @@ PrefillParams plan_prefill(const AttentionParams& p, int tile_rows, const Device
   const int max_tiles = p.num_tokens * p.group / tile_rows + std::min(p.num_seqs, p.num_tokens / 2);
   // Few heads at once keep their keys in the L2, but the last ones must have work for all.
   const int heads_at_once = std::min(ceil_div(2 * device.num_units, max_tiles + 1), p.num_kv_heads);
+  if (p.num_seqs == 1 && int64_t{max_tiles} * p.num_kv_heads <= device.num_units)
+    return {p, tile_rows, max_tiles, heads_at_once, nullptr, nullptr};
   return {p,
           tile_rows,
           max_tiles,
@@ -66,10 +68,8 @@ void run_attention(const Call& call, const AttentionParams& p) {
     const PrefillParams prefill =
         may_prefill ? plan_prefill(p, kernel.tile_rows, device, arena) : PrefillParams{};
     return [=, &kernel](const Launch& launch) {
-      if (may_prefill) {
-        launch_kernel(kListKernel, prefill, launch);
-        launch_kernel(kernel, prefill, launch);
-      }
+      if (prefill.tiles) launch_kernel(kListKernel, prefill, launch);
+      if (may_prefill) launch_kernel(kernel, prefill, launch);
       launch_kernel(kSplitKernel, split, launch);
     };
   });

@@ -133,10 +133,10 @@ __global__ __launch_bounds__(32 *
                              kWarps) void prefill_kernel(const __grid_constant__ PrefillParams p) {
   constexpr int kKeys = kKeysPerStep<kDim>;
   constexpr int kShare = kKeys / kWarps;
-  Stage<kDim>* stages = dynamic_shared<Stage<kDim>>();
+  Stage<kDim>* stages = aligned_shared<Stage<kDim>>();
   const int warp = threadIdx.x / 32;
   await_predecessor();
-  const RowBlock block = p.work(p.queue->count, blockIdx.x);
+  const RowBlock block = p.work(p.num_tiles(), blockIdx.x);
   if (block.rows == 0) return;
 
   const KeyRange seen = p.seen_by_any(block);

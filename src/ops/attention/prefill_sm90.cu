@@ -41,7 +41,8 @@ struct Tiling {
     Pipeline<kQueryStages> q_pipeline;
     Pipeline<kKeyStages> key_pipeline;
     Pipeline<kValueStages> value_pipeline;
-    RowBlock blocks[kQueryStages];  ///< Travel with q. One without rows ends the consumers.
+    /// By lap: they come with q, but stay in use after it. One without rows ends the consumers.
+    RowBlock blocks[2][kQueryStages];
     int tickets[2];
   };
   static_assert(sizeof(Shared) <= 227 * 1024);
@@ -58,16 +59,17 @@ class Producer {
       : p_(p), shared_(shared) {}
 
   OPFORGE_DEVICE void run() {
-    const int count = p_.queue->count;
+    const int count = p_.num_tiles();
     for (int index = blockIdx.x, turn = 0;; turn ^= 1) {
       const RowBlock block = p_.work(count, index);
       if (kQueriesLead || block.rows == 0) load_queries(block);
       if (block.rows == 0) break;
-      int ticket = 0;
+      int ticket = 0;  // Without a queue, that is past the end.
       const KeyRange live = p_.live_keys(block.seq);
       const KeySteps steps = steps_over<kKeys>(p_.seen_by_any(block));
       for (int step = 0; step < steps.count; ++step) {
-        if (threadIdx.x == 0 && step == steps.count - 1) ticket = atomicAdd(&p_.queue->taken, 1);
+        if (threadIdx.x == 0 && step == steps.count - 1 && p_.queue)
+          ticket = atomicAdd(&p_.queue->taken, 1);
         // TMA takes whole boxes, so it must not meet rows that may be stale.
         const int first_key = (steps.first + step) * kKeys;
         const bool by_tma = p_.box_rows > 0 && live.has_all(first_key, kKeys);
@@ -96,7 +98,7 @@ class Producer {
     const T* source = row < block.rows ? p_.template row_of<T>(p_.q, block, row) : nullptr;
     shared_.q_pipeline.await_empty(q_at_);
     if (threadIdx.x == 0) {
-      shared_.blocks[q_at_.stage] = block;
+      shared_.blocks[q_at_.lap][q_at_.stage] = block;
       shared_.q_pipeline.expect(q_at_, 0);
     }
     load_rows<32>(shared_.q[q_at_.stage], warp() * 32, source, p_.head_dim, false);
@@ -168,7 +170,7 @@ class Consumer {
   /// Starts the next block's first product, which means nothing if there is no such block.
   OPFORGE_DEVICE bool start_block(float (&s)[kKeys / 2]) {
     shared_.q_pipeline.await_full(q_at_);
-    const bool has_rows = shuffle(shared_.blocks[q_at_.stage].rows, 0) > 0;
+    const bool has_rows = shuffle(shared_.blocks[q_at_.lap][q_at_.stage].rows, 0) > 0;
     if (has_rows) shared_.key_pipeline.await_full(key_at_);
     start_keys(s);
     return has_rows;
@@ -176,7 +178,7 @@ class Consumer {
 
   /// Goes on from the first product in `s`, and ends with start_block().
   OPFORGE_DEVICE bool attend(float (&s)[kKeys / 2]) {
-    const RowBlock block = shared_.blocks[q_at_.stage];
+    const RowBlock& block = shared_.blocks[q_at_.lap][q_at_.stage];
     const KeySteps steps = steps_over<kKeys>(p_.seen_by_any(block));
     const int count = shuffle(steps.count, 0);
     RunningSoftmax<T> softmax(p_, block, index_ * 64 + threadIdx.x % kWarpgroup / 32 * 16);
@@ -271,7 +273,7 @@ class Consumer {
 template <class T, class Tile>
 __global__ __launch_bounds__(kThreads,
                              1) void prefill_kernel(const __grid_constant__ HopperParams p) {
-  auto& shared = *dynamic_shared<typename Tile::Shared>();
+  auto& shared = *aligned_shared<typename Tile::Shared>();
   const int warpgroup = shuffle(threadIdx.x / kWarpgroup, 0);
   if (threadIdx.x == 0) {
     shared.q_pipeline.init(kWarpgroup + 1, kConsumers * 4);

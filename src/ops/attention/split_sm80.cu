@@ -107,7 +107,7 @@ OPFORGE_DEVICE void attend(const SplitParams& p, const RowBlock& block, const Ke
   const bool paired = is_paired(block);
   const int first_row = paired ? warp % 2 * kWarpRows : 0;
   const int stride = paired ? kWarps / 2 : kWarps;
-  auto& memory = dynamic_shared<Shared<kDim>>()->warps[warp];
+  auto& memory = aligned_shared<Shared<kDim>>()->warps[warp];
   auto& [keys, values] = memory.step;
 
   int step = begin + (paired ? warp / 2 : warp);
@@ -194,7 +194,7 @@ OPFORGE_DEVICE void attend(const SplitParams& p, const RowBlock& block, const Ke
 /// Adds up the warps' results, into the output if they cover all keys, or else into the workspace.
 template <class T, int kDim>
 OPFORGE_DEVICE void hand_over(const SplitParams& p, const RowBlock& block, bool began, bool ended) {
-  const auto* memories = dynamic_shared<Shared<kDim>>()->warps;
+  const auto* memories = aligned_shared<Shared<kDim>>()->warps;
 #pragma unroll 3
   for (int i = threadIdx.x * 4; i < block.rows * kDim; i += kThreads * 4) {
     const int row = i / kDim, column = i % kDim;
@@ -266,8 +266,8 @@ OPFORGE_DEVICE void find_place(const SplitParams& p, Shared<kDim>& shared) {
 /// Two of these blocks and one of merge_kernel fill the registers of a multiprocessor.
 template <class T, int kDim>
 __global__ __maxnreg__(152) void split_kernel(const __grid_constant__ SplitParams p) {
-  Place& place = dynamic_shared<Shared<kDim>>()->place;
-  find_place<T>(p, *dynamic_shared<Shared<kDim>>());
+  Place& place = aligned_shared<Shared<kDim>>()->place;
+  find_place<T>(p, *aligned_shared<Shared<kDim>>());
   // The last warp is the one most often without a step. merge_kernel reads this before its wait.
   if (threadIdx.x == kThreads - 1) {
     p.mergings[blockIdx.x] = place.merging();
@@ -310,7 +310,7 @@ OPFORGE_DEVICE void clear_padding(const SplitParams& p) {
 template <class T>
 __global__ __maxnreg__(56) void merge_kernel(const __grid_constant__ SplitParams p) {
   constexpr int kMergeWarps = kMergeThreads / 32;
-  auto* exchange = dynamic_shared<Partial>();
+  auto* exchange = aligned_shared<Partial>();
   start_successor();
   forget_cached_lines();
   const Merging work = p.mergings[blockIdx.x];

@@ -7,17 +7,13 @@
 namespace opforge {
 
 /// numerator * sigmoid(z)
-#if defined(__CUDACC__)
-#pragma nv_exec_check_disable
-#endif
+OPFORGE_EITHER_SIDE
 template <class Math, class Float>
 OPFORGE_INLINE Float sigmoid(Float z, Float numerator = Float{} + 1.0f) {
   return Math::divide(numerator, 1.0f + Math::exp(-z));
 }
 
-#if defined(__CUDACC__)
-#pragma nv_exec_check_disable
-#endif
+OPFORGE_EITHER_SIDE
 template <Activation kKind, class Math, class Float>
 OPFORGE_INLINE Float activate(Float x) {
   if constexpr (kKind == Activation::gelu) {

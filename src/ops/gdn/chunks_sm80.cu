@@ -34,11 +34,11 @@ struct WarpMma {
   static OPFORGE_DEVICE void store_transposed(uint4* row, uint4 matrices) {
     const auto words = bit_cast<Pack<uint32_t, 4>>(transpose_matrices(matrices));
     const int lane = threadIdx.x % 32;
-    const auto offset = static_cast<int>(row - dynamic_shared<uint4>());
+    const auto offset = static_cast<int>(row - aligned_shared<uint4>());
     __syncwarp();
 #pragma unroll
     for (int m = 0; m < 4; ++m)
-      dynamic_shared<uint32_t>()[4 * shuffle(offset, 8 * m + lane / 4) + lane % 4] = words[m];
+      aligned_shared<uint32_t>()[4 * shuffle(offset, 8 * m + lane / 4) + lane % 4] = words[m];
   }
 };
 
@@ -49,7 +49,7 @@ __global__ __launch_bounds__(32 * kChunkWarps) void chunks_kernel(
   const ChunkTask task(p, kChunk);
   const int count = task.num_chunks();
   if (count == 0) return;
-  Stage* stages = dynamic_shared<Stage>();
+  Stage* stages = aligned_shared<Stage>();
   const ChunkMover<T, 1> mover(p, task);
   for (int index = 0; index < kStages; ++index) {
     if (index < count) mover.load(stages[index], index, true);

@@ -55,7 +55,7 @@ struct WarpgroupMma {
 template <class T, int kTiles>
 __global__ __launch_bounds__((1 + kTiles) * kWarpgroup,
                              1) void chunks_kernel(const __grid_constant__ ChunkParams p) {
-  auto& [stages, pipeline] = *dynamic_shared<Shared<kTiles>>();
+  auto& [stages, pipeline] = *aligned_shared<Shared<kTiles>>();
   const int warpgroup = shuffle(threadIdx.x / kWarpgroup, 0);
   if (threadIdx.x == 0) pipeline.init(kWarpgroup, kTiles * kWarpgroup);
   __syncthreads();

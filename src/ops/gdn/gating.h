@@ -6,9 +6,7 @@
 namespace opforge {
 
 /// -exp(a_log) * softplus(x)
-#if defined(__CUDACC__)
-#pragma nv_exec_check_disable
-#endif
+OPFORGE_EITHER_SIDE
 template <class Math, class Float>
 OPFORGE_INLINE Float log_decay(Float a_log, Float x) {
   // log(1 + e) = 2 atanh(z), whose series is short since z is at most a third.

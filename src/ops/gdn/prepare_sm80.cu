@@ -287,7 +287,7 @@ template <class T>
 __global__ __launch_bounds__(32 * kChunkWarps,
                              5) void prepare_kernel(const __grid_constant__ ChunkParams p) {
   await_predecessor();
-  Preparer<T>(p, *dynamic_shared<Shared>()).run();
+  Preparer<T>(p, *aligned_shared<Shared>()).run();
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 // The product on Hopper: persistent, with one producer and one or two consumer warpgroups.
 //
 // Weights are the MMA's 64-row operand and tokens its other one, whose size each tile picks at run
-// time. A group is therefore padded to 16 or 32 rows, not to a whole tile. Where tiles are too few
+// time. A group is therefore padded to 16 rows, not to a whole tile. Where tiles are too few
 // for the card, a cluster splits each one along k.
 #pragma once
 
@@ -26,7 +26,7 @@ OPFORGE_DEVICE void consume(const HopperParams& p, typename Tile::Shared& shared
 template <class T, class Tile>
 __global__ __launch_bounds__(Tile::kThreads,
                              1) void gemm_kernel(const __grid_constant__ HopperParams p) {
-  auto& shared = *sm80::dynamic_shared<typename Tile::Shared>();
+  auto& shared = *sm80::aligned_shared<typename Tile::Shared>();
   const int warpgroup = simt::shuffle(threadIdx.x / kWarpgroup, 0);
   const bool all_produce = Tile::kFp8 || p.gathers;
 

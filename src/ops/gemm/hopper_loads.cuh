@@ -56,7 +56,6 @@ struct Tiling {
   static constexpr int kSlabs = kDepth / kSlabDepth, kWeightSlabs = kWidens ? 1 : kSlabs;
   /// MMAs side by side per consumer.
   static constexpr int kBlocks = kWeightRows / kConsumers / 64;
-  static constexpr int kTokenStep = kTokens > 160 ? 32 : 16;
   static constexpr int kRound = 32 / kBlocks;  ///< Tokens that the epilogue turns at once.
   static constexpr bool kSplits = kBlocks == 1 && !kTransposed;
 
@@ -123,7 +122,11 @@ class Schedule {
     const int height = least(p_.band, row_tiles_ - first);
     const int within = index_ - first * across;
     const int rank = blockIdx.x % p_.cluster;
-    return {p_.tile(first + within % height), (within / height * p_.cluster + rank) * columns};
+    RowTile tile = p_.tile(first + within % height);
+    // TMA is slow on rows that do not exist, so the last tile repeats some of its neighbour's.
+    if (!p_.grouped() && tile.begin > 0)
+      tile = {tile.group, least(tile.begin, p_.num_rows - p_.tile_rows), p_.tile_rows};
+    return {tile, (within / height * p_.cluster + rank) * columns};
   }
 
   const HopperParams& p_;
@@ -184,16 +187,22 @@ OPFORGE_DEVICE void produce(const HopperParams& p, typename Tile::Shared& shared
   }
 }
 
-/// The whole warpgroup gathers tokens, eight threads to a row, or their scales, or both. Rows past
+/// The thread that gathers each (row, chunk of 16 bytes).
+using GatherThreads =
+    cute::Layout<cute::Shape<cute::_16, cute::_8>, cute::Stride<cute::_8, cute::_1>>;
+
+/// The whole warpgroup gathers tokens, or their scales, or both. Rows past
 /// the tile's end keep what they held, which only reaches sums that are never stored. One warp per
 /// scheduler issues slowly, so each copy has its address ready but for one addition.
 template <class Tile>
 OPFORGE_DEVICE void produce_gathering(const HopperParams& p, typename Tile::Shared& shared) {
-  constexpr int kRowsAtOnce = kWarpgroup / 8, kCopies = Tile::kTokens / kRowsAtOnce;
+  constexpr int kRowsAtOnce = cute::size<0>(GatherThreads{}),
+                kChunks = cute::size<1>(GatherThreads{});
+  constexpr int kCopies = Tile::kTokens / kRowsAtOnce;
   const bool gathers = !Tile::kFp8 || p.gathers;
   const Span span(p);
-  const int chunk = threadIdx.x % 8;
-  const int first_row = threadIdx.x / 8;
+  const int chunk = threadIdx.x % kChunks;
+  const int first_row = threadIdx.x / kChunks;
   Cursor<Tile::kStages> at;
   Work work;
   for (Schedule<Tile> schedule(p); schedule.next(work);) {

@@ -19,8 +19,8 @@ class Multiplier {
   /// Runs the main loop with the narrowest MMA that covers `rows`.
   template <int kN = kTokens>
   OPFORGE_DEVICE void multiply(Sums& sums, const Work& work, int rows) {
-    if constexpr (kN > Tile::kTokenStep) {
-      if (rows <= kN - Tile::kTokenStep) return multiply<kN - Tile::kTokenStep>(sums, work, rows);
+    if constexpr (kN > 16) {
+      if (rows <= kN - 16) return multiply<kN - 16>(sums, work, rows);
     }
     if constexpr (Tile::kWidens) {
       multiply_widening<kN>(sums[0], work);

@@ -8,6 +8,8 @@
 
 namespace opforge::sm90 {
 
+using TurningStore = cute::SM90_U16x4_STSM_T;
+
 /// GemmParams::destination() in two steps, since checking an index would wait for its load.
 struct Destination {
   int32_t low = -1, high = 0;
@@ -103,9 +105,8 @@ class Writer {
         for (int i = 0; i < kBlocks * kHalves; ++i) {
           const int b = i / kHalves, half = i % kHalves;
           uint4& to = buffer[slot(token + lane % 16, (b * 4 + warp) * kHalves + half)];
-          cute::SM90_U16x4_STSM_T::copy(results(b, half, first + token),
-                                        results(b, half, first + token + 8),
-                                        reinterpret_cast<cute::uint128_t&>(to));
+          TurningStore::copy(results(b, half, first + token), results(b, half, first + token + 8),
+                             reinterpret_cast<cute::uint128_t&>(to));
         }
       }
       sync_warpgroup(index_);

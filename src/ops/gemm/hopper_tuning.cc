@@ -113,19 +113,16 @@ HopperTile choose_hopper_tile(const GemmParams& p, const DeviceInfo& device) {
   HopperTile best{};
   double least_cost = std::numeric_limits<double>::infinity();
   const auto consider = [&](HopperTile tile) {
-    for (const int split : {1, widest_split(p, tile, device)}) {
-      tile.split = split;
-      if (const double own = cost(p, tile, device); own < least_cost) best = tile, least_cost = own;
-    }
+    if (const double own = cost(p, tile, device); own < least_cost) best = tile, least_cost = own;
   };
   for_each_shape(p, [&](HopperTile tile) {
-    if (p.grouped()) return consider(tile);
-    // Equal tiles, and one more of them in case that fills the last wave.
-    const int rows = typical_rows(p), fewest = ceil_div(rows, tile.tokens);
-    for (const int count : {fewest, fewest + 1}) {
-      tile.rows = round_up(ceil_div(rows, count), tile.tokens > 160 ? 32 : 16);
+    // Without groups, any height may be the one that fills the last wave.
+    if (!p.grouped()) tile.rows = std::min(tile.tokens, round_up(typical_rows(p), 16));
+    do {
       consider(tile);
-    }
+      HopperTile parted = tile;
+      if ((parted.split = widest_split(p, tile, device)) > 1) consider(parted);
+    } while (!p.grouped() && (tile.rows -= 16) > tile.tokens / 2);
   });
   return best;
 }
@@ -139,7 +136,10 @@ bool gathers_tokens(const GemmParams& p, HopperTile tile) {
 }
 
 int lone_tile_rows(const GemmParams& p, HopperTile tile) {
-  return p.grouped() && busy_rows(p) <= tile.rows ? tile.rows * 7 / 8 : 0;
+  // The L2 fetches 256 bytes at once, and would drop what a shallower stage leaves to the next.
+  const int depth = stage_depth(p.weight.format, tile.weight_rows, tile.tokens);
+  const bool is_deep = p.weight.bytes_of(depth) >= 256;
+  return is_deep && p.grouped() && busy_rows(p) <= tile.rows ? tile.rows * 7 / 8 : 0;
 }
 
 int band_height(const GemmParams& p, HopperTile tile, const DeviceInfo& device) {

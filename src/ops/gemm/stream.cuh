@@ -127,7 +127,7 @@ inline simt::Grid stream_grid(const DeviceInfo& device, Format format, int64_t b
 /// Adds up all warps' `sums` in a fixed order, and calls done(i, total) in one warp for each.
 template <int kCount, class F>
 OPFORGE_DEVICE void sum_over_warps(const float4 (&sums)[kCount], F done) {
-  extern __shared__ float4 exchange[];
+  float4* exchange = simt::dynamic_shared<float4>();
 #pragma unroll
   for (int i = 0; i < kCount; ++i) exchange[i * blockDim.x + threadIdx.x] = sums[i];
   __syncthreads();

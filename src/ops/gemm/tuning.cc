@@ -52,9 +52,10 @@ bool prefers_streaming(const GemmParams& p, const DeviceInfo& device) {
   if (device.tier != Tier::sm90)
     return busy_rows(p) <= 8 || streaming_cycles(p, device) < sm80_cycles(p, device);
   if (streaming_blocks(p) <= device.num_units) return true;
-  // Rows that end inside a warp's 256 values waste its loads, which tells over many experts.
-  const bool is_wasteful = p.grouped() && p.weight.format == Format::plain && p.k % 256 != 0;
-  return busy_rows(p) <= 8 && !is_wasteful;
+  if (!p.grouped() || p.weight.format != Format::plain) return busy_rows(p) <= 8;
+  // Tiles are then about as fast, lose nothing on rows that end inside a warp's 256 values, and do
+  // not read the weights again for a group with several times the typical rows.
+  return busy_rows(p) <= 6 && p.k % 256 == 0;
 }
 
 int stream_tile_rows(const GemmParams& p) {

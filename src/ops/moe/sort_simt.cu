@@ -44,7 +44,7 @@ OPFORGE_DEVICE LaneMask lanes_alike(int value, int limit, bool active) {
 
 __global__ __launch_bounds__(kMostThreads) void count_kernel(
     const OPFORGE_GRID_CONSTANT SortParams p) {
-  extern __shared__ int counters[];
+  int* counters = dynamic_shared<int>();
   const int buckets = p.routing.num_experts + 1;
   clear(counters, buckets);
   await_predecessor();
@@ -64,7 +64,7 @@ template <int kThreads>
 __global__ __launch_bounds__(kThreads) void place_kernel(const OPFORGE_GRID_CONSTANT SortParams p) {
   using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ typename Scan::TempStorage scratch;
-  extern __shared__ int counters[];
+  int* counters = dynamic_shared<int>();
   const int dropped = p.routing.num_experts;
   const int buckets = dropped + 1;
   int* totals = counters;

@@ -35,8 +35,7 @@ OPFORGE_DEVICE void drop_losing_groups(const TopkParams& p, uint32_t* keys, uint
 /// A warp per token. Each lane owns every kWarpSize-th expert, and every kWarpSize-th choice.
 template <class T>
 __global__ void topk_kernel(const OPFORGE_GRID_CONSTANT TopkParams p) {
-  extern __shared__ uint32_t memory[];
-  uint32_t* keys = memory + threadIdx.y * (p.num_experts + p.num_groups);
+  uint32_t* keys = dynamic_shared<uint32_t>() + threadIdx.y * (p.num_experts + p.num_groups);
   const int lane = threadIdx.x;
   // A warp past the last token repeats it, to take part in the barriers.
   const int64_t wanted = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;

@@ -82,9 +82,7 @@ class Rule {
   /// `row` supplies, for its tokens from a given rank upwards,
   ///   kth(k, floor): a floor that leaves the best k of them, mass(floor): the sum of their
   ///   weights, and draw(floor): the rank of the one with the highest score.
-#if defined(__CUDACC__)
-#pragma nv_exec_check_disable
-#endif
+  OPFORGE_EITHER_SIDE
   template <class Row>
   OPFORGE_INLINE int choose(Row& row, Rank best) const {
     Rank floor = floor_of(-FLT_MAX);
