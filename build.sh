@@ -21,6 +21,8 @@ Variables:
   CMAKE_GENERATOR            (Ninja)
   CMAKE_CUDA_ARCHITECTURES   (80-real;90a-real;80-virtual)
   OPFORGE_CUDA               AUTO, ON or OFF; AUTO builds CUDA if there is a GPU
+  OPFORGE_VENDOR             nvidia, corex or maca; the last two build the cpu and simt tiers
+  COREX_ROOT, MACA_PATH      their toolkits (/usr/local/corex, /opt/maca)
   OPFORGE_CUTE               AUTO, ON or OFF; OFF leaves out the sm90 tier
   CUTLASS_ROOT               a CUTLASS tree to use instead of the nvidia-cutlass wheel
   OPFORGE_WERROR             ON makes compiler warnings errors
@@ -42,11 +44,29 @@ venv=${VIRTUAL_ENV:-$root/.venv}
 python=$venv/bin/python
 cuda=${OPFORGE_CUDA:-AUTO}
 cute=${OPFORGE_CUTE:-AUTO}
+vendor=${OPFORGE_VENDOR:-nvidia}
+
+find_vendor_compiler() {
+  local variable=COREX_ROOT toolkit=${COREX_ROOT:-/usr/local/corex} compilers=(bin/clang++) compiler
+  if [[ $vendor == maca ]]; then
+    variable=MACA_PATH toolkit=${MACA_PATH:-/opt/maca}
+    compilers=(tools/cu-bridge/bin/cucc mxgpu_llvm/bin/mxcc)
+  fi
+  for compiler in "${compilers[@]}"; do [[ ! -x $toolkit/$compiler ]] || return 0; done
+  fail "OPFORGE_VENDOR is $vendor, but '$toolkit' has no ${compilers[0]}:" \
+    "set $variable to the folder of the toolkit"
+}
 
 choose_tiers() {
   [[ $cuda =~ ^(AUTO|ON|OFF)$ ]] || fail "OPFORGE_CUDA must be AUTO, ON or OFF, got '$cuda'"
   [[ $cute =~ ^(AUTO|ON|OFF)$ ]] || fail "OPFORGE_CUTE must be AUTO, ON or OFF, got '$cute'"
-  if [[ $cuda == AUTO ]] && ! nvidia-smi -L >/dev/null 2>&1; then
+  [[ $vendor =~ ^(nvidia|corex|maca)$ ]] ||
+    fail "OPFORGE_VENDOR must be nvidia, corex or maca, got '$vendor'"
+  if [[ $vendor != nvidia ]]; then
+    cute=OFF
+    # Before anything is downloaded.
+    [[ $cuda == OFF ]] || find_vendor_compiler
+  elif [[ $cuda == AUTO ]] && ! nvidia-smi -L >/dev/null 2>&1; then
     say "no GPU found, so the CUDA build is skipped (OPFORGE_CUDA=ON builds it anyway)"
     cuda=OFF
   fi
@@ -80,22 +100,28 @@ configure() {
   esac
   cmake -S "$root" -B "$build_dir" -G "${CMAKE_GENERATOR:-Ninja}" "${options[@]}" \
     -DPython_EXECUTABLE="$python" -DOPFORGE_CUDA="$cuda" -DOPFORGE_CUTE="$cute" \
+    -DOPFORGE_VENDOR="$vendor" \
     -DCUTLASS_ROOT="$cutlass_root" -DOPFORGE_WERROR="${OPFORGE_WERROR:-OFF}" \
     -DCMAKE_CUDA_ARCHITECTURES="${CMAKE_CUDA_ARCHITECTURES:-}"
 }
 
+compile() {
+  cmake --build "$build_dir" --config Release "$@" \
+    --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(getconf _NPROCESSORS_ONLN)}"
+}
+
 build() {
   configure
-  cmake --build "$build_dir" --config Release \
-    --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(getconf _NPROCESSORS_ONLN)}"
+  compile
   cmake --install "$build_dir" --config Release --component python --prefix "$root/python/opforge"
   pip_install --no-build-isolation --config-settings wheel.cmake=false --editable .
 }
 
 run_tests() {
   pip_install --group test
+  compile --target host_simt
   ctest --test-dir "$build_dir" --build-config Release --output-on-failure
-  (cd "$root" && "$python" -m pytest "$@")
+  (cd "$root" && BUILD_DIR=$build_dir "$python" -m pytest "$@")
 }
 
 run_bench() { "$python" -m opforge bench "$@"; }

@@ -6,27 +6,30 @@ file(GLOB simt_sources CONFIGURE_DEPENDS arch/simt/*.cu ops/*/*_simt.cu)
 file(GLOB sm80_sources CONFIGURE_DEPENDS ops/*/*_sm80.cu)
 file(GLOB sm90_sources CONFIGURE_DEPENDS arch/sm90/*.cu ops/*/*_sm90.cu)
 
-add_library(opforge_internal INTERFACE)
-target_include_directories(opforge_internal INTERFACE . ../include)
-target_compile_definitions(opforge_internal INTERFACE
-  OPFORGE_HAS_X86=${OPFORGE_HAS_X86} OPFORGE_HAS_SIMT=${OPFORGE_HAS_SIMT}
-  OPFORGE_HAS_SM80=${OPFORGE_HAS_SM80} OPFORGE_HAS_SM90=${OPFORGE_HAS_SM90}
-  OPFORGE_VERSION="${PROJECT_VERSION}"
+add_library(opforge_flags INTERFACE)
+target_include_directories(opforge_flags INTERFACE . ../include)
+target_compile_definitions(opforge_flags INTERFACE
+  OPFORGE_HAS_X86=${OPFORGE_HAS_X86} OPFORGE_VERSION="${PROJECT_VERSION}"
   OPFORGE_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
-  OPFORGE_CUDA_VERSION="${CMAKE_CUDA_COMPILER_VERSION}"
+  OPFORGE_CUDA_VERSION="${OPFORGE_CUDA_VERSION}"
   OPFORGE_CUDA_ARCHITECTURES="${OPFORGE_CUDA_ARCHITECTURES}")
-target_compile_options(opforge_internal INTERFACE
+target_compile_options(opforge_flags INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-unknown-pragmas;-fno-math-errno;-ffp-contract=fast>"
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>"
   "$<$<AND:$<BOOL:${OPFORGE_WERROR}>,$<COMPILE_LANGUAGE:CXX>>:-Werror>"
   "$<$<AND:$<BOOL:${OPFORGE_WERROR}>,$<COMPILE_LANGUAGE:CUDA>>:-Werror=all-warnings>")
 if(OpenMP_CXX_FOUND)
-  target_link_libraries(opforge_internal INTERFACE OpenMP::OpenMP_CXX)
+  target_link_libraries(opforge_flags INTERFACE OpenMP::OpenMP_CXX)
 endif()
+
+add_library(opforge_internal INTERFACE)
+target_link_libraries(opforge_internal INTERFACE opforge_flags)
+target_compile_definitions(opforge_internal INTERFACE OPFORGE_HAS_SIMT=${OPFORGE_HAS_SIMT}
+  OPFORGE_HAS_SM80=${OPFORGE_HAS_SM80} OPFORGE_HAS_SM90=${OPFORGE_HAS_SM90})
 
 add_library(opforge SHARED)
 add_library(opforge::opforge ALIAS opforge)
-target_include_directories(opforge PUBLIC ../include)
+target_include_directories(opforge PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
 target_compile_features(opforge PUBLIC cxx_std_17)
 # Keeps the static CUDA runtime to itself.
 target_link_options(opforge PRIVATE "$<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL,-z,defs>")
@@ -48,7 +51,9 @@ endfunction()
 # Order matters: of an inline function that several parts compile, the linker keeps the first copy,
 # which must be the one that asks least of the processor.
 add_part(host ${host_sources})
-if(OPFORGE_HAS_SIMT)
+if(OPFORGE_VENDOR_COMPILER AND OPFORGE_HAS_SIMT)
+  opforge_add_vendor_sources(opforge ${simt_sources})
+elseif(OPFORGE_HAS_SIMT)
   add_part(simt ${simt_sources})
 else()
   add_part(no_gpu core/no_gpu.cc)
@@ -70,5 +75,3 @@ if(OPFORGE_HAS_X86)
   add_isa(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16 -mfma -mf16c
           "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
 endif()
-
-install(TARGETS opforge LIBRARY DESTINATION lib COMPONENT python)

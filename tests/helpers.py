@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +15,9 @@ from opforge._checks.cases import CASES, CHANGED, IN_PLACE, Case, expect, run, t
 from opforge._checks.compare import bits, compare
 from opforge._checks.samples import Samples
 from opforge._ops.weights import map_tensors
+
+ROOT = Path(__file__).parents[1]
+BUILD = ROOT / os.environ.get("BUILD_DIR", "build")
 
 every_op = pytest.mark.parametrize("op", CASES)
 

@@ -7,7 +7,7 @@ import opforge
 from helpers import every_op, sample
 from opforge._checks.cases import CASES, expect, run, verify
 from opforge._checks.compare import Expected, Mismatch, compare
-from opforge._native import OPERATORS
+from opforge._native.c_api import OPERATORS
 
 
 @every_op

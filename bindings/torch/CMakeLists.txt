@@ -1,16 +1,17 @@
 opforge_find_python_package(torch_root torch)
 if(NOT EXISTS "${torch_root}/include/torch/csrc/stable/version.h")
-  message(FATAL_ERROR "The binding needs PyTorch 2.10 or later under '${Python_EXECUTABLE}'; "
-                      "set OPFORGE_TORCH=OFF to build the C++ library alone")
+  message(STATUS "opforge: '${Python_EXECUTABLE}' has no PyTorch 2.10 or later, "
+                 "so Python will call through ctypes")
+  return()
 endif()
 
-add_library(opforge_torch MODULE adapter.cc operators.cc runtime.cc)
+add_library(opforge_torch MODULE adapter.cc operators.cc)
 # The stable ABI of 2.10: one binary loads under that release and every later one.
 target_compile_definitions(opforge_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 target_compile_options(opforge_torch PRIVATE -Wall -Wextra "$<$<BOOL:${OPFORGE_WERROR}>:-Werror>")
+target_include_directories(opforge_torch PRIVATE ..)
 target_include_directories(opforge_torch SYSTEM PRIVATE "${torch_root}/include")
 target_link_directories(opforge_torch PRIVATE "${torch_root}/lib")
 target_link_libraries(opforge_torch PRIVATE opforge torch_cpu ${CMAKE_DL_LIBS})
 # `import torch` has loaded libtorch_cpu by the time this is.
 set_target_properties(opforge_torch PROPERTIES INSTALL_RPATH "$ORIGIN")
-install(TARGETS opforge_torch LIBRARY DESTINATION lib COMPONENT python)

@@ -10,10 +10,6 @@ namespace {
 using torch::headeronly::ScalarType;
 using Library = torch::stable::detail::StableLibrary;
 
-std::string name_in(std::string_view schema) {
-  return std::string(schema.substr(0, schema.find('(')));
-}
-
 std::optional<DType> dtype_of(const TorchTensor& tensor) {
   static const std::pair<int32_t, DType> known[] = {
       {aoti_torch_dtype_bfloat16(), DType::bfloat16},
@@ -69,15 +65,6 @@ TorchTensor allocate(size_t bytes, Device device) {
 
 }  // namespace
 
-void Site::refuse(const std::string& complaint) const {
-  std::string_view rest = schema;
-  for (size_t i = 0; i < index; ++i) rest.remove_prefix(rest.find(',') + 1);
-  rest = rest.substr(0, std::min(rest.find(','), rest.rfind(") ->")));
-  rest = rest.substr(0, rest.find('='));
-  throw InvalidArgument(name_in(schema) + ": " + std::string(rest.substr(rest.rfind(' ') + 1)) +
-                        " must " + complaint);
-}
-
 Tensor Frame::view(const TorchTensor& tensor, Site site) {
   const std::optional<DType> dtype = dtype_of(tensor);
   if (!dtype) {
@@ -109,30 +96,12 @@ Context Frame::context() {
           }};
 }
 
-Activation Parameter<Activation>::convert(const Boxed& name, Frame& /*frame*/, Site site) {
-  if (name == "silu") return Activation::silu;
-  if (name == "gelu") return Activation::gelu;
-  if (name == "gelu_tanh") return Activation::gelu_tanh;
-  site.refuse("be 'silu', 'gelu' or 'gelu_tanh', got '" + name + "'");
-}
-
-Scoring Parameter<Scoring>::convert(const Boxed& name, Frame& /*frame*/, Site site) {
-  if (name == "softmax") return Scoring::softmax;
-  if (name == "sigmoid") return Scoring::sigmoid;
-  site.refuse("be 'softmax' or 'sigmoid', got '" + name + "'");
-}
-
-std::vector<std::string>& operator_names() {
-  static std::vector<std::string> names;
-  return names;
-}
-
 void define(const char* schema, void (*call)(StableIValue*, uint64_t, uint64_t)) {
   static Library schemas(Library::Kind::FRAGMENT, "opforge", "", __FILE__, __LINE__);
   static Library cpu(Library::Kind::IMPL, "opforge", "CPU", __FILE__, __LINE__);
   static Library cuda(Library::Kind::IMPL, "opforge", "CUDA", __FILE__, __LINE__);
   schemas.def(schema);
-  const std::string& name = operator_names().emplace_back(name_in(schema));
+  const std::string name = Site{schema, 0}.op();
   cpu.impl(name.c_str(), call);
   cuda.impl(name.c_str(), call);
 }

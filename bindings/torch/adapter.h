@@ -10,18 +10,11 @@
 #include <vector>
 
 #include "opforge/opforge.h"
+#include "site.h"
 
 namespace opforge::pytorch {
 
 using TorchTensor = torch::stable::Tensor;
-
-/// An argument's place in its schema, which error messages take their names from.
-struct Site {
-  const char* schema;
-  size_t index;
-
-  [[noreturn]] void refuse(const std::string& complaint) const;
-};
 
 /// The state of one call: its device is that of its first tensor.
 class Frame {
@@ -38,9 +31,14 @@ class Frame {
 /// How PyTorch passes a parameter of type T (`Boxed`), and how that becomes a T.
 template <class T>
 struct Parameter {
-  using Boxed = std::conditional_t<std::is_same_v<T, float>, double, T>;
-  static T convert(const Boxed& value, Frame& /*frame*/, Site /*site*/) {
-    return static_cast<T>(value);
+  using Boxed = std::conditional_t<std::is_enum_v<T>, std::string,
+                                   std::conditional_t<std::is_same_v<T, float>, double, T>>;
+  static T convert(const Boxed& value, Frame& /*frame*/, [[maybe_unused]] Site site) {
+    if constexpr (std::is_enum_v<T>) {
+      return parse<T>(value, site);
+    } else {
+      return static_cast<T>(value);
+    }
   }
 };
 
@@ -68,18 +66,6 @@ struct Parameter<std::vector<Tensor>> {
     for (const TorchTensor& value : values) views.push_back(frame.view(value, site));
     return views;
   }
-};
-
-template <>
-struct Parameter<Activation> {
-  using Boxed = std::string;
-  static Activation convert(const Boxed& name, Frame& frame, Site site);
-};
-
-template <>
-struct Parameter<Scoring> {
-  using Boxed = std::string;
-  static Scoring convert(const Boxed& name, Frame& frame, Site site);
 };
 
 template <auto kFunction>
@@ -111,9 +97,6 @@ struct Operator<kFunction> {
 
 /// Registers a kernel for CPU and CUDA tensors.
 void define(const char* schema, void (*call)(StableIValue*, uint64_t, uint64_t));
-
-/// The names of all that were defined.
-std::vector<std::string>& operator_names();
 
 /// `schema` lists the parameters of kFunction that follow the context.
 template <auto kFunction>

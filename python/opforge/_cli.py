@@ -10,7 +10,7 @@ import torch
 from rich.table import Table
 
 import opforge
-from opforge import _runtime
+from opforge import _native, _runtime
 from opforge._bench import command as benchmarks
 from opforge._checks.cases import CASES, verify
 from opforge._checks.compare import Mismatch
@@ -28,6 +28,7 @@ def _info(_: argparse.Namespace) -> int:
     )
     lines = {
         "opforge": f"{build.version}, under PyTorch {torch.__version__}",
+        "binding": _native.BINDING,
         "build": f"{build.compiler}, {cuda}",
         "tiers": ", ".join(build.tiers),
         "settings": ", ".join(f"{k}={v}" for k, v in _runtime.current_settings()._asdict().items()),
@@ -102,7 +103,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader has gone, and the last flush must not find that out again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (ValueError, OSError, ImportError, torch.OutOfMemoryError) as error:
+    except (ValueError, OSError, ImportError, torch.cuda.OutOfMemoryError) as error:
         print(f"opforge: {harmless(' '.join(str(error).splitlines()))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -1,16 +1,18 @@
 """The build, the devices, and the settings that steer kernel selection."""
 
+import ctypes
+import itertools
 import os
 import platform
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
-from opforge._native import runtime
+from opforge._native import c_api
 
 Tier = Literal["cpu", "simt", "sm80", "sm90"]
 Isa = Literal["baseline", "avx2", "avx512", "avx512_bf16"]
@@ -44,24 +46,39 @@ class Settings(NamedTuple):
     dependent_launch: bool
 
 
+def _ask(function: str, answer: ctypes.Structure, *arguments: object) -> list[Any]:
+    """The fields of the struct that a function of the C API fills."""
+    c_api.check(getattr(c_api.library, function)(*arguments, ctypes.byref(answer)))
+    values = (getattr(answer, field[0]) for field in answer._fields_)
+    return [value.decode() if isinstance(value, bytes) else value for value in values]
+
+
 def build_info() -> BuildInfo:
-    return BuildInfo(*runtime.build())
+    version, compiler, cuda, architectures, tiers = _ask(
+        "opforge_describe_build", c_api.BuildInfo()
+    )
+    return BuildInfo(version, compiler, cuda, architectures, tiers.split())
 
 
 def current_settings() -> Settings:
-    return Settings(*runtime.get_settings())
+    return Settings(*_ask("opforge_get_settings", c_api.Settings()))
+
+
+def _apply(settings: Settings) -> None:
+    fields = c_api.Settings(c_api.text(settings.tier), c_api.text(settings.isa), *settings[2:])
+    c_api.check(c_api.library.opforge_set_settings(ctypes.byref(fields)))
 
 
 def devices() -> list[torch.device]:
     """The CPU, then each GPU that both this build and PyTorch can use."""
-    count = runtime.gpu_count() if torch.cuda.is_available() else 0
+    count = c_api.library.opforge_num_gpus() if torch.cuda.is_available() else 0
     return [torch.device("cpu")] + [torch.device("cuda", index) for index in range(count)]
 
 
 def describe(device: torch.device) -> DeviceInfo:
-    if device.type == "cpu":
-        return DeviceInfo(*runtime.device(-1))._replace(name=_processor_name())
-    return DeviceInfo(*runtime.device(device.index or 0))
+    where = c_api.Device(c_api.CPU if device.type == "cpu" else c_api.CUDA, device.index or 0)
+    info = DeviceInfo(*_ask("opforge_describe", c_api.DeviceInfo(), where))
+    return info._replace(name=_processor_name()) if device.type == "cpu" else info
 
 
 def _processor_name() -> str:
@@ -100,19 +117,23 @@ def override(
         dependent_launch: Let consecutive kernels overlap. Default: `OPFORGE_DEPENDENT_LAUNCH`.
     """
     before = current_settings()
-    wanted = (tier, isa, debug, dependent_launch)
-    runtime.set_settings(
-        *(old if new is None else new for old, new in zip(before, wanted, strict=True))
-    )
+    wanted: dict[str, Any] = {
+        "tier": tier,
+        "isa": isa,
+        "debug": debug,
+        "dependent_launch": dependent_launch,
+    }
+    _apply(before._replace(**{name: new for name, new in wanted.items() if new is not None}))
     try:
         yield
     finally:
-        runtime.set_settings(*before)
+        _apply(before)
 
 
 def last_kernels() -> list[str]:
     """The kernels of the calling thread's latest operator. Each name ends in its tier."""
-    return list(runtime.kernels())
+    names = (c_api.library.opforge_last_kernel(ctypes.c_size_t(i)) for i in itertools.count())
+    return [name.decode() for name in itertools.takewhile(bool, names)]
 
 
 def choose_device(name: str) -> torch.device:

@@ -5,14 +5,12 @@
 
 #include <random>
 
+#include "cards.h"
 #include "ops/gemm/hopper_tuning.h"
 #include "ops/gemm/plan.h"
 
 namespace opforge {
 namespace {
-
-constexpr DeviceInfo kH100{"H100", Tier::sm90, {}, 132, 32, 227 << 10, 50 << 20, true};
-constexpr DeviceInfo kL4{"L4", Tier::sm80, {}, 58, 32, 99 << 10, 48 << 20, false};
 
 GemmParams product(int64_t rows, int64_t n, int64_t k, int64_t groups = 1) {
   const auto tensor = [](const std::vector<int64_t>& sizes) {
@@ -34,6 +32,23 @@ TEST(Tuning, StreamsFewRowsAndTilesMany) {
 }
 
 TEST(Tuning, TheSm80KernelFitsConsumerCards) { EXPECT_LE(kSm80SharedBytes, kL4.shared_bytes); }
+
+TEST(Tuning, CardsWithWideWarpsGetPortableProducts) {
+  if (!OPFORGE_HAS_SIMT) GTEST_SKIP() << "this build has no GPU kernels to choose from";
+  for (const DeviceInfo& device : {kBiV100, kC500}) {
+    const auto tile_rows = [&](const GemmParams& p) {
+      Arena arena({DeviceType::cuda, 0});
+      EXPECT_FALSE(takes_transposed_weights(p, device));
+      EXPECT_EQ(bytes_to_prefetch(p, device), 0);
+      return GemmPlan(p, device, arena).params().tile_rows;
+    };
+    // Both have the shared memory that the sm80 kernels ask for, but not their instructions.
+    EXPECT_EQ(tile_rows(product(1, 256, 2048)), kSimtStreamRows);
+    EXPECT_EQ(tile_rows(product(128, 1024, 2048, 256)), kSimtStreamRows);
+    EXPECT_EQ(tile_rows(product(4096, 4096, 4096)), kSimtTileRows);
+    EXPECT_EQ(tile_rows(product(65536, 1024, 2048, 256)), kSimtTileRows);
+  }
+}
 
 TEST(Tuning, HopperTilesFollowTheLoadOfAGroup) {
   EXPECT_EQ(choose_hopper_tile(product(8192, 1024, 2048, 256), kH100).tokens, 64);

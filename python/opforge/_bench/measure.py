@@ -101,6 +101,6 @@ def measure(row: Row, device: torch.device, dtype: torch.dtype, with_compile: bo
         _check_and_time(result, row, Samples(device, dtype), with_compile)
     except Mismatch as error:
         result.wrong = str(error)
-    except torch.OutOfMemoryError:
+    except torch.cuda.OutOfMemoryError:
         result.skipped = "too large for this device"
     return result

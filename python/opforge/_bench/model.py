@@ -173,7 +173,7 @@ def measure_model(
         with device:
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
         for work in progress(works, lambda w: f"{w.name} in transformers"):
-            with suppress(torch.OutOfMemoryError):
+            with suppress(torch.cuda.OutOfMemoryError):
                 theirs[work] = work.tokens / _time_theirs(model, _prompts(config, work), work.phase)
             _release(device)
     return [

@@ -1,0 +1,21 @@
+# Each operator that c_api.h declares passes its arguments to the flat form of the same name.
+set(header "${PROJECT_SOURCE_DIR}/include/opforge/c_api.h")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${header}")
+file(READ "${header}" text)
+string(REGEX MATCHALL "\nOPFORGE_OPERATOR opforge_[a-z0-9_]+\\([^)]*\\)" declarations "${text}")
+
+set(definitions "#include \"c/adapter.h\"\n#include \"flat.h\"\n")
+foreach(declaration IN LISTS declarations)
+  string(REGEX MATCH "opforge_([a-z0-9_]+)\\((.*)" _ "${declaration}")
+  set(name "${CMAKE_MATCH_1}")
+  string(REGEX MATCHALL "[a-z0-9_]+[,)]" arguments "${CMAKE_MATCH_2}")
+  list(JOIN arguments " " arguments)
+  string(APPEND definitions "${declaration} {\n  return opforge::c::call(opforge::flat::${name}, "
+                            "\"${name}(${arguments}\", ${arguments};\n}\n")
+endforeach()
+file(CONFIGURE OUTPUT operators.cc CONTENT "${definitions}")
+
+add_library(opforge_c OBJECT adapter.cc runtime.cc "${CMAKE_CURRENT_BINARY_DIR}/operators.cc")
+target_include_directories(opforge_c PRIVATE ..)
+target_link_libraries(opforge_c PRIVATE opforge_flags)
+target_sources(opforge PRIVATE $<TARGET_OBJECTS:opforge_c>)

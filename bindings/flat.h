@@ -1,0 +1,143 @@
+// The operators as both bindings offer them: flat::name takes tensors and scalars, and no struct.
+#pragma once
+
+#include <string>
+
+#include "opforge/opforge.h"
+
+namespace opforge::flat {
+
+// An operator that this file does not name is flat as it is.
+using namespace opforge;
+
+inline void moe_topk(const Context& ctx, const Tensor& topk_weights, const Tensor& topk_ids,
+                     const Tensor& logits, int64_t top_k, Scoring scoring, bool renormalize,
+                     const OptionalTensor& bias, int64_t num_groups,
+                     std::optional<int64_t> top_groups, float scale) {
+  opforge::moe_topk(ctx, topk_weights, topk_ids, logits, top_k,
+                    {scoring, renormalize, bias, num_groups, top_groups, scale});
+}
+
+/// For kProduct, whose weights lie between `Before` and `After`. What makes them quantised comes
+/// last.
+template <auto kProduct, class Before, class After>
+struct Product;
+
+template <auto kProduct, class... Before, class... After>
+struct Product<kProduct, void(Before...), void(After...)> {
+  static void call(const Context& ctx, const Before&... before, const Tensor& weight,
+                   const After&... after, const OptionalTensor& scale, bool quantize_activations) {
+    kProduct(ctx, before..., {weight, scale, quantize_activations}, after...);
+  }
+};
+
+inline constexpr auto linear =
+    Product<opforge::linear, void(Tensor, Tensor), void(OptionalTensor)>::call;
+inline constexpr auto norm_linear =
+    Product<opforge::norm_linear, void(Tensor, Tensor, Tensor, Tensor, OptionalTensor, Tensor),
+            void(OptionalTensor, float, float)>::call;
+inline constexpr auto group_gemm =
+    Product<opforge::group_gemm, void(Tensor, Tensor), void(Tensor, OptionalTensor)>::call;
+
+/// `Routing` are the parameters of kLayer between the weights and the options.
+template <auto kLayer, bool kHasLogits, class... Routing>
+struct Moe {
+  static void call(const Context& ctx, const Tensor& out, const Tensor& x, const Tensor& w13,
+                   const Tensor& w2, const Routing&... routing, Activation activation,
+                   int64_t expert_offset, const OptionalTensor& shared_w13,
+                   const OptionalTensor& shared_w2, const OptionalTensor& shared_token_weights,
+                   const OptionalTensor& w13_scale, const OptionalTensor& w2_scale,
+                   const OptionalTensor& shared_w13_scale, const OptionalTensor& shared_w2_scale,
+                   int64_t quantize_activations) {
+    const auto weight = [&](const Tensor& data, const OptionalTensor& scale, int bit) {
+      return Weight(data, scale, (quantize_activations >> bit & 1) != 0);
+    };
+    MoeOptions options{activation, expert_offset, {}};
+    if (shared_w13 && shared_w2) {
+      options.shared = {weight(*shared_w13, shared_w13_scale, 2),
+                        weight(*shared_w2, shared_w2_scale, 3), shared_token_weights, kHasLogits};
+    } else if (shared_w13 || shared_w2 || shared_token_weights) {
+      throw InvalidArgument(std::string(kHasLogits ? "routed_moe" : "fused_moe") +
+                            ": a shared expert must have both w13 and w2, got a part of one");
+    }
+    kLayer(ctx, out, x, weight(w13, w13_scale, 0), weight(w2, w2_scale, 1), routing..., options);
+  }
+};
+
+inline constexpr auto fused_moe = Moe<opforge::fused_moe, false, Tensor, Tensor>::call;
+inline constexpr auto routed_moe = Moe<opforge::routed_moe, true, Tensor, int64_t, bool>::call;
+
+inline void gated_deltanet(const Context& ctx, const Tensor& out, const Tensor& qkv,
+                           const Tensor& z, const Tensor& a, const Tensor& b,
+                           const Tensor& conv_weight, const Tensor& a_log, const Tensor& dt_bias,
+                           const Tensor& norm_weight, float eps, const Tensor& conv_state,
+                           const Tensor& state, const OptionalTensor& cu_seqlens,
+                           const OptionalTensor& slots, const OptionalTensor& has_state) {
+  opforge::gated_deltanet(ctx, out, qkv, z, a, b, {conv_weight, a_log, dt_bias, norm_weight, eps},
+                          conv_state, state, {cu_seqlens, slots, has_state});
+}
+
+inline void qk_norm_rope_cache(const Context& ctx, const Tensor& out, const Tensor& query,
+                               const Tensor& key, const Tensor& value, const Tensor& positions,
+                               const Tensor& cos_sin_cache, const Tensor& key_cache,
+                               const Tensor& value_cache, const Tensor& slot_mapping,
+                               const OptionalTensor& q_weight, const OptionalTensor& k_weight,
+                               float eps, float weight_offset, bool is_neox,
+                               const OptionalTensor& position_axes, const OptionalTensor& k_scale,
+                               const OptionalTensor& v_scale) {
+  opforge::qk_norm_rope_cache(
+      ctx, out, query, key, value, positions, cos_sin_cache, key_cache, value_cache, slot_mapping,
+      {q_weight, k_weight, eps, weight_offset, is_neox, position_axes, k_scale, v_scale});
+}
+
+inline void causal_conv1d(const Context& ctx, const Tensor& out, const Tensor& x,
+                          const Tensor& weight, const Tensor& state,
+                          const OptionalTensor& cu_seqlens, const OptionalTensor& slots,
+                          const OptionalTensor& has_state, const OptionalTensor& bias,
+                          std::optional<Activation> activation) {
+  opforge::causal_conv1d(ctx, out, x, weight, state, {cu_seqlens, slots, has_state}, bias,
+                         activation);
+}
+
+inline void gated_delta_rule(const Context& ctx, const Tensor& out, const Tensor& q,
+                             const Tensor& k, const Tensor& v, const Tensor& g, const Tensor& beta,
+                             const Tensor& state, const OptionalTensor& cu_seqlens,
+                             const OptionalTensor& slots, const OptionalTensor& has_state,
+                             std::optional<float> scale, bool normalize_qk) {
+  opforge::gated_delta_rule(ctx, out, q, k, v, g, beta, state, {cu_seqlens, slots, has_state},
+                            scale, normalize_qk);
+}
+
+/// An option's tensor, where given, stands in for its scalar.
+inline void sample(const Context& ctx, const Tensor& out, const Tensor& logits, const Tensor& seeds,
+                   const OptionalTensor& steps, float temperature,
+                   const OptionalTensor& temperatures, int64_t top_k, const OptionalTensor& top_ks,
+                   float top_p, const OptionalTensor& top_ps, float min_p,
+                   const OptionalTensor& min_ps) {
+  const auto either = [](auto all, const OptionalTensor& each) {
+    return each ? PerRow<decltype(all)>(*each) : PerRow<decltype(all)>(all);
+  };
+  opforge::sample(ctx, out, logits, seeds, steps,
+                  {either(temperature, temperatures), either(top_k, top_ks), either(top_p, top_ps),
+                   either(min_p, min_ps)});
+}
+
+/// `Lengths` are the parameters of kAttention between the values and the options.
+template <auto kAttention, class... Lengths>
+struct Attention {
+  static void call(const Context& ctx, const Tensor& out, const OptionalTensor& lse,
+                   const Tensor& q, const Tensor& k, const Tensor& v, const Lengths&... lengths,
+                   std::optional<float> scale, bool causal, std::optional<int64_t> window,
+                   const OptionalTensor& kv_starts, std::optional<float> softcap,
+                   const OptionalTensor& alibi_slopes, const OptionalTensor& sinks,
+                   const OptionalTensor& k_scale, const OptionalTensor& v_scale) {
+    kAttention(ctx, out, lse, q, k, v, lengths...,
+               {scale, causal, window, kv_starts, softcap, alibi_slopes, sinks, k_scale, v_scale});
+  }
+};
+
+inline constexpr auto paged_attention =
+    Attention<opforge::paged_attention, Tensor, Tensor, OptionalTensor>::call;
+inline constexpr auto varlen_attention = Attention<opforge::varlen_attention, Tensor, Tensor>::call;
+
+}  // namespace opforge::flat

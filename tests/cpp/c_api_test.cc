@@ -1,0 +1,93 @@
+// What only C callers see. The Python tests run every operator through this API.
+#include "opforge/c_api.h"
+
+#include <gtest/gtest.h>
+
+#include <string>
+#include <thread>
+#include <vector>
+
+namespace {
+
+class CLinear : public testing::Test {
+ protected:
+  opforge_status run(const opforge_context& ctx) const {
+    return opforge_linear(&ctx, &out_view, &x_view, &weight_view, nullptr, nullptr, false);
+  }
+  size_t needed() const {
+    size_t bytes = 0;
+    EXPECT_EQ(run({{}, nullptr, nullptr, 0, &bytes}), OPFORGE_OK);
+    return bytes;
+  }
+  std::string refusal(const opforge_context& ctx = {}) const {
+    EXPECT_EQ(run(ctx), OPFORGE_INVALID_ARGUMENT);
+    EXPECT_EQ(out, untouched);
+    return opforge_last_error();
+  }
+
+  std::vector<float> x{1, 2, 3, 4, 5, 6}, weight{1, 0, -1, 2, 2, 2}, out{9, 9, 9, 9};
+  const std::vector<float> untouched = out;
+  const int64_t wide[2] = {2, 3}, square[2] = {2, 2};
+  opforge_tensor x_view{x.data(), OPFORGE_FLOAT32, 2, wide, nullptr, {}};
+  opforge_tensor weight_view{weight.data(), OPFORGE_FLOAT32, 2, wide, nullptr, {}};
+  opforge_tensor out_view{out.data(), OPFORGE_FLOAT32, 2, square, nullptr, {}};
+};
+
+TEST_F(CLinear, RunsInTheWorkspaceThatItAsksFor) {
+  std::vector<char> workspace(needed());
+  EXPECT_EQ(refusal({{}, nullptr, workspace.data(), 1, nullptr}),
+            "linear: workspace must hold " + std::to_string(needed()) + " bytes, got 1");
+  EXPECT_EQ(run({{}, nullptr, workspace.data(), workspace.size(), nullptr}), OPFORGE_OK);
+  EXPECT_EQ(out, (std::vector<float>{-2, 12, -2, 30}));
+  EXPECT_STREQ(opforge_last_kernel(0), "gemm_cpu");
+  EXPECT_EQ(opforge_last_kernel(1), nullptr);
+}
+
+TEST_F(CLinear, AQueryNeedsNoDataAndOnlyRaisesTheSize) {
+  const size_t with_data = needed();
+  x_view.data = weight_view.data = out_view.data = nullptr;
+  EXPECT_EQ(needed(), with_data);
+  size_t bytes = with_data + 1;
+  EXPECT_EQ(run({{}, nullptr, nullptr, 0, &bytes}), OPFORGE_OK);
+  EXPECT_EQ(bytes, with_data + 1);
+}
+
+TEST_F(CLinear, NamesTheArgumentAtFault) {
+  weight_view.device.type = 5;
+  EXPECT_EQ(refusal(), "linear: weight must name a CPU or a CUDA device, got type 5 and index 0");
+  weight_view.sizes = nullptr;
+  EXPECT_EQ(refusal(), "linear: weight must have sizes, got NULL");
+  x_view.rank = 9;
+  EXPECT_EQ(refusal(), "linear: x must have at most 8 dimensions, got 9");
+  out_view.dtype = -1;
+  EXPECT_EQ(refusal(), "linear: out must have an opforge_dtype, got -1");
+}
+
+TEST_F(CLinear, RefusesNullWhereItIsNotOptional) {
+  const opforge_context ctx{};
+  const auto message = [](opforge_status status) {
+    return status == OPFORGE_INVALID_ARGUMENT ? opforge_last_error() : "";
+  };
+  EXPECT_STREQ(message(opforge_copy(nullptr, &x_view, &x_view)), "copy: ctx must not be NULL");
+  EXPECT_STREQ(message(opforge_copy(&ctx, &x_view, nullptr)), "copy: x must not be NULL");
+  EXPECT_STREQ(message(opforge_act_and_mul(&ctx, &out_view, &x_view, nullptr)),
+               "act_and_mul: activation must not be NULL");
+  EXPECT_STREQ(message(opforge_block_copy(&ctx, {nullptr, 1}, {}, &x_view)),
+               "block_copy: key_caches must not be NULL");
+  EXPECT_STREQ(message(opforge_describe({}, nullptr)), "describe: info must not be NULL");
+}
+
+TEST_F(CLinear, AGpuThatIsNotThereIsADeviceError) {
+  EXPECT_EQ(run({{OPFORGE_CUDA, 4000}, nullptr, nullptr, 0, nullptr}), OPFORGE_DEVICE_ERROR);
+}
+
+TEST_F(CLinear, EachThreadHasItsOwnLastError) {
+  const std::string own = refusal();
+  std::thread([] {
+    EXPECT_STREQ(opforge_last_error(), "");
+    EXPECT_EQ(opforge_set_settings(nullptr), OPFORGE_INVALID_ARGUMENT);
+  }).join();
+  EXPECT_EQ(opforge_last_error(), own);
+}
+
+}  // namespace
