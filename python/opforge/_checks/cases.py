@@ -159,6 +159,7 @@ CASES: dict[str, list[Case]] = {
         *_ATTENTION,
         Case(3, 8, 2, 128, 700),
         Case(5, 40, 2, 256, 300, ragged=True, block_size=5, window=100, return_lse=True),
+        Case(37, 6, 2, 128, 150, ragged=True, extras=True),
         Case(1, 2, 2, 64, 500, q_len=300, block_size=24),
         Case(2, 4, 2, 128, 600, q_len=200, block_size=256, e4m3=True),
         Case(2, 8, 2, 128, 600, q_len=150),

@@ -203,6 +203,7 @@ struct SplitParams : AttentionParams {
   Mass* masses;          ///< [num_workers, 2, max_rows]
   float* sums;           ///< [num_workers, 2, max_rows, head_dim]
   bool follows_prefill;  ///< Which has other rows, and so need not finish first.
+  bool cuts_keys;        ///< Otherwise a worker takes one whole row block, and nothing is merged.
 };
 
 struct TileQueue {

@@ -25,8 +25,13 @@ bool suits_tensor_cores(const AttentionParams& p, const DeviceInfo& device) {
 
 SplitParams plan_split(const AttentionParams& p, bool may_prefill, const DeviceInfo& device,
                        Arena& arena) {
-  const auto num_workers =
-      static_cast<int>(device.num_units * (device.shared_bytes / kSplitSharedBytes));
+  // Merging takes as long as a worker does for this many keys.
+  constexpr int kFewKeys = 192;
+  const int64_t most_workers = device.num_units * (device.shared_bytes / kSplitSharedBytes);
+  const int64_t blocks = int64_t{p.num_seqs} * p.num_kv_heads * ceil_div(+p.group, kSplitRows);
+  const bool cuts_keys = p.cu_seqlens_q.present || blocks > most_workers ||
+                         std::min(p.max_kv_len, p.window) > kFewKeys;
+  const auto num_workers = static_cast<int>(cuts_keys ? most_workers : blocks);
   const int max_rows = p.cu_seqlens_q.present ? kSplitRows : std::min<int>(p.group, kSplitRows);
   const size_t rows = size_t{2} * num_workers * max_rows;
   return {p,
@@ -35,7 +40,8 @@ SplitParams plan_split(const AttentionParams& p, bool may_prefill, const DeviceI
           arena.take<Merging>(num_workers),
           arena.take<Mass>(rows),
           arena.take<float>(rows * p.head_dim),
-          may_prefill};
+          may_prefill,
+          cuts_keys};
 }
 
 PrefillParams plan_prefill(const AttentionParams& p, int tile_rows, const DeviceInfo& device,

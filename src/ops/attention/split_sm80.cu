@@ -364,6 +364,7 @@ void attention_split_sm80(const SplitParams& p, const Launch& launch) {
   dispatch_heads(p, [&](auto type, auto dim) {
     using T = type_of<decltype(type)>;
     launch_grid(split_kernel<T, dim>, {p.num_workers, kThreads, sizeof(Shared<dim>)}, launch, p);
+    if (!p.cuts_keys) return;
     launch_grid(merge_kernel<T>, {p.num_workers, kMergeThreads, sizeof(Partial) * kMergeThreads},
                 launch, p);
   });

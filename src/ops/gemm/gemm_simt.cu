@@ -19,7 +19,7 @@ __global__ __launch_bounds__(kThreads) void tiled_kernel(const OPFORGE_GRID_CONS
   constexpr int kLinesAtOnce = kThreads / kDepth;
   __shared__ const T* rows[kSimtTileRows];
   __shared__ WeightRow weights[kWeightRows];
-  __shared__ alignas(16) float staged[kDepth][kLines + 4];
+  alignas(16) __shared__ float staged[kDepth][kLines + 4];
 
   const BlockPlace place = place_block(p, kWeightRows);
   await_predecessor();
