@@ -9,7 +9,7 @@ ruff check .
 ruff format --check .
 mypy
 shellcheck build.sh .ci/run scripts/*.sh
-git ls-files -z '*.h' '*.cc' '*.cuh' '*.cu' | xargs -0 clang-format --dry-run --Werror
+git ls-files -z '*.h' '*.c' '*.cc' '*.cuh' '*.cu' | xargs -0 clang-format --dry-run --Werror
 
 # Each host file once, CPU kernels in their AVX2 form, and without the flags that only GCC knows.
 database=$(mktemp -d)

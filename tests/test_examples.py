@@ -2,13 +2,11 @@
 
 import re
 import runpy
-from pathlib import Path
 
 import pytest
 
 import real_layers
-
-ROOT = Path(__file__).parents[1]
+from helpers import ROOT
 
 
 def printed_by(name, capsys):
