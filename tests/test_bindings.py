@@ -35,12 +35,8 @@ def test_both_bindings_define_one_schema(op):
 @pytest.mark.slow
 def test_the_operator_tests_through_ctypes():
     files = [f"tests/test_{name}.py" for name in ("reference", "contracts", "layouts", "execution")]
-    chosen = (
-        "-m",
-        "not gpu and not slow and not huge",
-        "-k",
-        "not (avx or more_rows or opcheck or threads or caches_by)",
-    )
+    quick = "not (avx or more_rows or opcheck or threads or caches_by)"
+    chosen = ("-m", "not gpu and not slow and not huge", "-k", quick)
     result = python("-m", "pytest", "-q", *files, *chosen, binding="ctypes")
     assert result.returncode == 0, result.stdout
 

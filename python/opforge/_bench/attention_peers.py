@@ -8,13 +8,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 Call = Callable[[], Tensor]
 
 
-def _sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, lengths: Tensor) -> Call:
+def _sdpa(backend: str, q: Tensor, k: Tensor, v: Tensor, lengths: Tensor) -> Call:
     """For packed sequences of one length, with one query each or a query per key."""
+    from torch.nn.attention import SDPBackend, sdpa_kernel  # Old releases lack this peer.
+
     if len(lengths.unique()) > 1:
         raise RuntimeError("it takes no ragged batch")
     q, k, v = (x.unflatten(0, (len(lengths), -1)).transpose(1, 2) for x in (q, k, v))
@@ -22,21 +23,19 @@ def _sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, lengths: Tensor)
     k, v = k.contiguous(), v.contiguous()
 
     def call() -> Tensor:
-        with sdpa_kernel(backend):
+        with sdpa_kernel(getattr(SDPBackend, backend)):
             out = F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, enable_gqa=True)
         return out.transpose(1, 2).flatten(0, 1)
 
     return call
 
 
-def _varlen(
-    backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, cu_seqlens_k: Tensor, **_: Any
-) -> Call:
+def _varlen(backend: str, q: Tensor, k: Tensor, v: Tensor, cu_seqlens_k: Tensor, **_: Any) -> Call:
     return _sdpa(backend, q, k, v, cu_seqlens_k.diff())
 
 
 def _paged(
-    backend: SDPBackend,
+    backend: str,
     q: Tensor,
     key_cache: Tensor,
     value_cache: Tensor,
@@ -80,10 +79,10 @@ def _flashinfer(
 def attention_peers(op: str, device: torch.device) -> dict[str, Callable[..., Call]]:
     prepare = _paged if op == "paged_attention" else _varlen
     if device.type == "cpu":
-        return {"SDPA": partial(prepare, SDPBackend.FLASH_ATTENTION)}
+        return {"SDPA": partial(prepare, "FLASH_ATTENTION")}
     peers: dict[str, Callable[..., Call]] = {
-        "cuDNN": partial(prepare, SDPBackend.CUDNN_ATTENTION),
-        "FlashAttention": partial(prepare, SDPBackend.FLASH_ATTENTION),
+        "cuDNN": partial(prepare, "CUDNN_ATTENTION"),
+        "FlashAttention": partial(prepare, "FLASH_ATTENTION"),
     }
     if op == "paged_attention" and find_spec("flashinfer"):
         peers["FlashInfer"] = _flashinfer

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opforge._checks.compare import F32, Expected, Results, rounding_error, sum_slack
+from opforge._checks.compare import F32, Expected, Results, bits, rounding_error, sum_slack
 
 # The most logits that are held at once.
 _LOGITS = 2**25
@@ -124,7 +124,8 @@ def paged_attention(
         blocks = block_table[index, : math.ceil(length / key_cache.shape[1])].long()
         exists = (blocks >= 0) & (blocks < len(key_cache))
         return tuple(
-            cache[blocks * exists]
+            bits(cache)[blocks * exists]  # PyTorch 2.1 cannot index e4m3.
+            .view(cache.dtype)
             .double()
             .where(exists[:, None, None, None], 0)
             .flatten(0, 1)[:length]

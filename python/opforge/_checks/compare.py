@@ -67,7 +67,7 @@ def compare(actual: Tensor, expected: Expected) -> float:
     share = share.masked_fill(got.isnan() & value.double().isnan(), 0)
     worst = float(share.max())
     if worst > 1:
-        index = tuple(int(i) for i in torch.unravel_index(share.argmax(), share.shape))
+        index = tuple((share == worst).nonzero()[0].tolist())
         raise Mismatch(
             f"{int((share > 1).sum())} of {share.numel()} elements are wrong; at {list(index)} "
             f"got {float(got[index])}, expected {float(value[index])}"
