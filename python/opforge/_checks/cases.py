@@ -97,6 +97,8 @@ CASES: dict[str, list[Case]] = {
         Case(150, 1000, 8200, with_bias=True),
         Case(70, 1000, 4128, kind="int4"),
         Case(300, 600, 4112, kind="fp8r"),
+        Case(170, 900, 6800, kind="fp8a"),
+        Case(330, 5000, 2320, kind="fp8a"),
         Case(2050, 2040, 72),
     ],
     "norm_linear": [
@@ -143,6 +145,7 @@ CASES: dict[str, list[Case]] = {
         Case(1, 4, 2, 160, 96, shared_width=48, kind="int4"),
         Case(9, 4, 2, 160, 96, shared_width=48, kind="int4", shared_kind="fp8"),
         Case(900, 8, 2, 400, 336, shared_width=128, kind="fp8a", shared_kind="fp8"),
+        Case(500, 4, 2, 656, 192, shared_width=144, kind="fp8a", shared_kind="fp8r"),
         Case(300, 40, 2, 544, 288, kind="int4"),
         Case(200, 32, 4, 264, 520, expert_offset=3, activation="gelu"),
         Case(1100, 16, 4, 200, 392, shared_width=136, activation="gelu_tanh"),

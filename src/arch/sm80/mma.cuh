@@ -109,22 +109,15 @@ OPFORGE_DEVICE void copy_async(void* to, const void* from, bool valid) {
 #undef OPFORGE_COPY
 }
 
-/// If `wanted`, copy_async() of from[index], a float or 16 bytes, in three instructions.
-template <class Element>
-OPFORGE_DEVICE void copy_async_if(bool wanted, uint32_t to, const Element* from, uint32_t index,
+/// If `wanted`, copy_async() of from[index] in three instructions.
+OPFORGE_DEVICE void copy_async_if(bool wanted, uint32_t to, const uint4* from, uint32_t index,
                                   bool valid) {
-#define OPFORGE_COPY(how)                                                                      \
-  asm volatile(                                                                                \
-      "{.reg .pred p, q; .reg .u64 a; setp.ne.u32 p, %0, 0; setp.eq.u32 q, %4, 0;"             \
-      "mad.wide.u32 a, %3, %5, %2; @p cp.async." how " [%1], [a], %5, q;}" ::"r"(int{wanted}), \
-      "r"(to), "l"(from), "r"(index), "r"(int{valid}), "n"(sizeof(Element))                    \
-      : "memory")
-  if constexpr (sizeof(Element) == 16) {
-    OPFORGE_COPY("cg.shared.global.L2::128B");
-  } else {
-    OPFORGE_COPY("ca.shared.global");
-  }
-#undef OPFORGE_COPY
+  asm volatile(
+      "{.reg .pred p, q; .reg .u64 a; setp.ne.u32 p, %0, 0; setp.eq.u32 q, %4, 0;"
+      "mad.wide.u32 a, %3, 16, %2; @p cp.async.cg.shared.global.L2::128B [%1], [a], 16, q;}" ::"r"(
+          int{wanted}),
+      "r"(to), "l"(from), "r"(index), "r"(int{valid})
+      : "memory");
 }
 
 /// The two e4m3 values in the low half of `bytes`, as two T. That is exact.

@@ -53,6 +53,9 @@ class Pipeline {
     return &full_[at.stage];
   }
 
+  /// After this thread's ordinary stores to the stage.
+  OPFORGE_DEVICE void arrive(Cursor<kStages> at) { Barrier::arrive(&full_[at.stage]); }
+
   /// Arrives once this thread's cp.async copies have landed.
   OPFORGE_DEVICE void arrive_after_copies(Cursor<kStages> at) {
     cutlass::arch::cpasync_barrier_arrive_noinc(&full_[at.stage]);
@@ -78,6 +81,16 @@ class Pipeline {
 /// A barrier among the threads of one warpgroup.
 OPFORGE_DEVICE void sync_warpgroup(int warpgroup) {
   asm volatile("bar.sync %0, 128;" ::"r"(warpgroup + 1) : "memory");
+}
+
+/// Two consumer warpgroups take turns at the tensor cores, so that each one's other work hides
+/// behind the other's products. The second begins by passing its turn.
+OPFORGE_DEVICE void await_turn(int consumer) {
+  asm volatile("bar.sync %0, 256;" ::"r"(4 + consumer) : "memory");
+}
+
+OPFORGE_DEVICE void pass_turn(int consumer) {
+  asm volatile("bar.arrive %0, 256;" ::"r"(5 - consumer) : "memory");
 }
 
 template <int kRegisters>

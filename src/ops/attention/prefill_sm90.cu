@@ -154,7 +154,7 @@ class Consumer {
       : p_(p), shared_(shared), index_(index) {}
 
   OPFORGE_DEVICE void run() {
-    if (index_ == 1) pass_turn();
+    if (index_ == 1) pass_turn(index_);
     float s[kKeys / 2];
     bool has_rows = start_block(s);
     cute::warpgroup_wait<0>();
@@ -207,10 +207,10 @@ class Consumer {
 #pragma unroll 1
     for (int step = 1; step < count; ++step) {
       shared_.key_pipeline.await_full(key_at_);
-      await_turn();
+      await_turn(index_);
       start_keys(s);
       start_values(sums, weights);
-      pass_turn();
+      pass_turn(index_);
       cute::warpgroup_wait<1>();
       weigh(step);
       finish_values(Constant<0>{});
@@ -252,14 +252,6 @@ class Consumer {
     for (int n = 0; n < kKeys / 16; ++n)
       wgmma_from_registers<T, true>(sums, weights[n], values + n * kNext16Rows);
     cute::warpgroup_commit_batch();
-  }
-
-  // Barriers 0 and 1 are the block's and the producer's.
-  OPFORGE_DEVICE void await_turn() const {
-    asm volatile("bar.sync %0, 256;" ::"r"(2 + index_) : "memory");
-  }
-  OPFORGE_DEVICE void pass_turn() const {
-    asm volatile("bar.arrive %0, 256;" ::"r"(3 - index_) : "memory");
   }
 
   const HopperParams& p_;

@@ -6,8 +6,10 @@ namespace opforge {
 using namespace sm90;
 
 void gemm_fp8_sm90(const GemmParams& p, const Launch& launch) {
-  start_product<Tiling<128, kFp8TileRows, Operands::fp8>>(p, choose_hopper_tile(p, launch.device),
-                                                          launch);
+  const HopperTile tile = choose_hopper_tile(p, launch.device);
+  if (folds_scales(p))
+    return start_product<Tiling<128, kFoldedFp8TileRows, Operands::folded_fp8>>(p, tile, launch);
+  start_product<Tiling<128, kFp8TileRows, Operands::fp8>>(p, tile, launch);
 }
 
 void gemm_widening_sm90(const GemmParams& p, const Launch& launch) {

@@ -5,6 +5,7 @@
 // for the card, a cluster splits each one along k.
 #pragma once
 
+#include "ops/gemm/hopper_loads.cuh"
 #include "ops/gemm/hopper_products.cuh"
 #include "ops/gemm/hopper_stores.cuh"
 
@@ -14,11 +15,17 @@ template <class T, class Tile>
 OPFORGE_DEVICE void consume(const HopperParams& p, typename Tile::Shared& shared, int index) {
   Multiplier<T, Tile> multiplier(p, shared, index);
   typename Tile::Sums sums = {};
-  Work work;
-  for (Schedule<Tile> schedule(p); schedule.next(work);) {
-    work.column += columns_of(p, index * Tile::kBlocks * 64);
+  const int offset = columns_of(p, index * Tile::kBlocks * 64);
+  Schedule<Tile> schedule(p);
+  const auto prepare = [&] {
+    multiplier.prepare(schedule.ahead().tile.group, schedule.ahead().column + offset);
+  };
+  prepare();
+  for (Work work; schedule.next(work);) {
+    work.column += offset;
     Writer<T, Tile> writer(p, shared, index, work.tile);
-    multiplier.multiply(sums, work, simt::shuffle(work.tile.rows, 0));
+    multiplier.multiply(sums, simt::shuffle(work.tile.rows, 0));
+    prepare();
     writer.write(sums, work);
   }
 }
@@ -34,7 +41,7 @@ __global__ __launch_bounds__(Tile::kThreads,
     cute::prefetch_tma_descriptor(&p.weight_map);
     if (!p.gathers) cute::prefetch_tma_descriptor(&p.x_map);
     shared.pipeline.init(
-        all_produce ? 1 + kWarpgroup : 1,
+        1 + p.gathers * kWarpgroup + Tile::kFp8 * kScalingThreads,
         Tile::kConsumers * (Tile::kFormat == Format::plain ? 4 * p.cluster : kWarpgroup));
   }
   p.cluster > 1 ? cute::cluster_sync() : __syncthreads();
@@ -62,7 +69,8 @@ HopperParams describe_to_tma(const GemmParams& p, HopperTile tile, const DeviceI
   // The strides of quantised values count bytes.
   const int x_unit = Tile::kFp8 ? 2 : 1, weight_unit = Tile::kFormat == Format::plain ? 1 : 2;
   params.length = p.k / x_unit;
-  params.part_length = round_up(ceil_div(params.length, tile.split), Tile::kDepth);
+  params.part_length =
+      round_up(ceil_div(params.length, tile.split), Tile::kDepth * (Tile::kFp8 ? 4 : 1));
   params.split = ceil_div(params.length, params.part_length);
   params.cluster = tile.cluster;
   params.lone_rows = lone_tile_rows(p, tile);
@@ -83,10 +91,10 @@ HopperParams describe_to_tma(const GemmParams& p, HopperTile tile, const DeviceI
     params.weight_map =
         make_tensor_map(p.weight.data, {{p.n, 1, 64}, {p.k, row, kSlabDepth}, experts});
   } else if (p.gated) {
-    // Eight gate rows alternate with their eight up rows.
-    const TensorMapDim eights{p.n / 8, 8 * row, tile.weight_rows / 16};
-    params.weight_map =
-        make_tensor_map(p.weight.data, {depth, {8, row, 8}, {2, p.n * row, 2}, eights, experts});
+    constexpr int kRun = Tile::kGateRun;
+    const TensorMapDim runs{p.n / kRun, kRun * row, tile.weight_rows / (2 * kRun)};
+    params.weight_map = make_tensor_map(
+        p.weight.data, {depth, {kRun, row, kRun}, {2, p.n * row, 2}, runs, experts});
   } else {
     params.weight_map =
         make_tensor_map(p.weight.data, {depth, {p.n, row, tile.weight_rows}, experts});

@@ -1,7 +1,7 @@
 // The Hopper product's main loops, one for each kind of operands.
 #pragma once
 
-#include "ops/gemm/hopper_loads.cuh"
+#include "ops/gemm/hopper_tiles.cuh"
 #include "ops/gemm/widen.cuh"
 
 namespace opforge::sm90 {
@@ -14,28 +14,60 @@ class Multiplier {
 
  public:
   OPFORGE_DEVICE Multiplier(const HopperParams& p, typename Tile::Shared& shared, int index)
-      : p_(p), shared_(shared), index_(index), span_(p) {}
+      : p_(p), shared_(shared), index_(index), span_(p) {
+    if (Tile::kFp8 && index == 1) pass_turn(index);
+  }
+
+  /// Starts loading the next tile's first scales, which an epilogue can then hide.
+  OPFORGE_DEVICE void prepare([[maybe_unused]] int group, [[maybe_unused]] int column) {
+    if constexpr (Tile::kFormat != Format::plain && !Tile::kFolds) {
+      const int apart = Tile::kFp8 && p_.gated ? Tile::kGateRun : 8;
+      column += columns_of(p_, thread() / 32 * 16) + (thread() / 4 & (apart - 1));
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        rows_[h] = Tile::kFp8
+                       ? p_.weight_row<T, Tile::kFormat>(group, column + h * apart, has_up_rows())
+                       : simt::paired_weights<T, Tile::kFormat>(p_, group, column, apart, h);
+        load_scales(h, span_.begin);
+      }
+    }
+  }
 
   /// Runs the main loop with the narrowest MMA that covers `rows`.
   template <int kN = kTokens>
-  OPFORGE_DEVICE void multiply(Sums& sums, const Work& work, int rows) {
+  OPFORGE_DEVICE void multiply(Sums& sums, int rows) {
     if constexpr (kN > 16) {
-      if (rows <= kN - 16) return multiply<kN - 16>(sums, work, rows);
+      if (rows <= kN - 16) return multiply<kN - 16>(sums, rows);
     }
     if constexpr (Tile::kWidens) {
-      multiply_widening<kN>(sums[0], work);
+      multiply_widening<kN>(sums[0]);
     } else if constexpr (Tile::kFp8) {
-      multiply_fp8<kN>(sums[0], work);
+      multiply_fp8<kN>(sums[0]);
+      if (p_.gated) pair_gates_with_ups<kN>(sums[0]);
     } else {
       multiply_16_bit<kN>(sums);
     }
   }
 
  private:
-  /// The weights behind this thread's row `half` of the sums.
-  OPFORGE_DEVICE WeightRow own_row(const Work& work, int half) const {
-    const int column = work.column + columns_of(p_, thread() / 32 * 16) + thread() % 32 / 4;
-    return simt::paired_weights<T, Tile::kFormat>(p_, work.tile.group, column, 8, half == 1);
+  /// In a stage, for each row.
+  static constexpr int kScales = Tile::kFormat == Format::int4 ? 2 : 1;
+
+  /// With e4m3 on both sides, a thread's two rows are both gate rows or both up rows.
+  OPFORGE_DEVICE bool has_up_rows() const { return p_.gated && thread() % 32 >= 16; }
+
+  /// Of this thread's row h, for the stage at `k`.
+  OPFORGE_DEVICE void load_scales(int h, int k) {
+    __builtin_assume(__isGlobal(rows_[h].scales));
+#pragma unroll
+    for (int i = 0; i < kScales; ++i) {
+      const int at = least(k + i * (kDepth / kScales), p_.length - 1) * (Tile::kFp8 ? 2 : 1);
+      scales_[i][h] = p_.weight.template load_scale<Tile::kFormat>(rows_[h], at);
+    }
+  }
+
+  OPFORGE_DEVICE Scale scale(int h, int i = 0) const {
+    return p_.weight.template decode_scale<Tile::kFormat>(scales_[i % kScales][h]);
   }
 
   template <int kN>
@@ -70,23 +102,10 @@ class Multiplier {
     shared_.pipeline.release(in_use, p_.cluster);
   }
 
-  /// Each block's product is scaled and added in float32, while the other consumer multiplies.
+  /// Each block's product is scaled and added in float32, while the other consumer multiplies. That
+  /// sets the pace, and takes one instruction for each sum if the weights' scales are folded in.
   template <int kN>
-  OPFORGE_DEVICE void multiply_fp8(float (&sums)[kTokens / 2], const Work& work) {
-    const char* row_scales[2];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      row_scales[i] =
-          own_row(work, i).scales + span_.begin / kDepth * (p_.weight.has_wide_scales ? 4 : 2);
-    }
-    const auto next_scale = [&](int i) {
-      asm volatile("" : "+l"(row_scales[i]));  // Or the compiler works it out anew each time.
-      __builtin_assume(__isGlobal(row_scales[i]));
-      const uint32_t bits = p_.weight.load_scale<Format::fp8>({nullptr, row_scales[i]}, 0);
-      row_scales[i] += p_.weight.has_wide_scales ? 4 : 2;
-      return bits;
-    };
-    uint32_t ahead[2] = {next_scale(0), next_scale(1)};
+  OPFORGE_DEVICE void multiply_fp8(float (&sums)[kTokens / 2]) {
 #pragma unroll
     for (int i = 0; i < kN / 2; ++i) sums[i] = 0;
 #pragma unroll 1
@@ -100,7 +119,9 @@ class Multiplier {
       simt::Pack<float, 4> by_token[kN / 16];
 #pragma unroll
       for (int j = 0; j < kN / 16; ++j)
-        by_token[j] = simt::load<4>(&shared_.token_scales[at_.stage][16 * j + thread() % 4 * 4]);
+        by_token[j] =
+            simt::load<4>(&shared_.scales[at_.stage][has_up_rows()][16 * j + thread() % 4 * 4]);
+      await_turn(index_);
       cute::warpgroup_arrive();
 #pragma unroll
       for (int step = 0; step < kDepth / 16; ++step) {
@@ -108,45 +129,42 @@ class Multiplier {
                       step > 0);
       }
       cute::warpgroup_commit_batch();
-      const float by_row[2] = {p_.weight.decode_scale<Format::fp8>(ahead[0]).factor,
-                               p_.weight.decode_scale<Format::fp8>(ahead[1]).factor};
-      if (k + kDepth < span_.end) ahead[0] = next_scale(0), ahead[1] = next_scale(1);
+      pass_turn(index_);
+      const float by_row[2] = {Tile::kFolds ? 1 : scale(0).factor,
+                               Tile::kFolds ? 1 : scale(1).factor};
+      if (!Tile::kFolds) load_scales(0, k + kDepth), load_scales(1, k + kDepth);
       cute::warpgroup_wait<0>();
       pin(part);
       shared_.pipeline.release_own(at_.stage);
 #pragma unroll
-      for (int i = 0; i < kN / 2; ++i) {
-        sums[i] += part[i] * by_token[i / 8][i / 4 % 2 * 2 + i % 2] * by_row[i / 2 % 2];
-      }
+      for (int i = 0; i < kN / 2; ++i)
+        sums[i] += part[i] * by_row[i / 2 % 2] * by_token[i / 8][i / 4 % 2 * 2 + i % 2];
+    }
+  }
+
+  /// The epilogue wants both in one thread.
+  template <int kN>
+  OPFORGE_DEVICE void pair_gates_with_ups(float (&sums)[kTokens / 2]) const {
+    const bool is_up = has_up_rows();
+#pragma unroll
+    for (int i = 0; i < kN / 2; i += i % 2 ? 3 : 1) {
+      const float got = simt::shuffle_xor(is_up ? sums[i] : sums[i + 2], 16);
+      sums[i] = is_up ? got : sums[i];
+      sums[i + 2] = is_up ? sums[i + 2] : got;
     }
   }
 
   /// Weights pass through registers, and are widened while earlier ones are multiplied.
   template <int kN>
-  OPFORGE_DEVICE void multiply_widening(float (&sums)[kTokens / 2], const Work& work) {
+  OPFORGE_DEVICE void multiply_widening(float (&sums)[kTokens / 2]) {
     using Widener = sm80::Widener<T, Tile::kFormat>;
-    constexpr int kScales = Tile::kFormat == Format::int4 ? 2 : 1;  // In a stage, for each row.
-    const WeightRow rows[2] = {own_row(work, 0), own_row(work, 1)};
-    uint32_t ahead[kScales][2];
-    const auto load_scales = [&](int k) {
-#pragma unroll
-      for (int i = 0; i < 2 * kScales; ++i) {
-        const int at = least(k + i / 2 * (kDepth / kScales), p_.length - 1);
-        __builtin_assume(__isGlobal(rows[i % 2].scales));
-        ahead[i / 2][i % 2] = p_.weight.template load_scale<Tile::kFormat>(rows[i % 2], at);
-      }
-    };
-    const auto widener = [&](int span, int half) {
-      return Widener(p_.weight.template decode_scale<Tile::kFormat>(ahead[span % kScales][half]));
-    };
-    load_scales(span_.begin);
     pin(sums, kN / 2);
 #pragma unroll 1
     for (int k = span_.begin; k < span_.end; k += kDepth, at_.advance()) {
       auto& stage = shared_.stages[at_.stage];
-      const Widener wideners[2][2] = {{widener(0, 0), widener(0, 1)},
-                                      {widener(1, 0), widener(1, 1)}};
-      load_scales(k + kDepth);
+      const Widener wideners[2][2] = {{Widener(scale(0, 0)), Widener(scale(1, 0))},
+                                      {Widener(scale(0, 1)), Widener(scale(1, 1))}};
+      load_scales(0, k + kDepth), load_scales(1, k + kDepth);
       shared_.pipeline.await_full(at_);
 #pragma unroll
       for (int slab = 0; slab < Tile::kSlabs; ++slab) {
@@ -194,6 +212,8 @@ class Multiplier {
   int index_;
   Span span_;
   Cursor<Tile::kStages> at_;
+  WeightRow rows_[2];            ///< Behind this thread's two rows of the sums.
+  uint32_t scales_[kScales][2];  ///< Of the coming stage, not yet decoded.
 };
 
 }  // namespace opforge::sm90

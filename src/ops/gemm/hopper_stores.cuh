@@ -4,7 +4,7 @@
 
 #include <cute/arch/copy_sm90.hpp>
 
-#include "ops/gemm/hopper_loads.cuh"
+#include "ops/gemm/hopper_tiles.cuh"
 
 namespace opforge::sm90 {
 
@@ -100,7 +100,7 @@ class Writer {
       if (first >= work.tile.rows) break;
       uint4* buffer = shared_.turning[index_][first / kRound % 2];
 #pragma unroll
-      for (int token = 0; token < least(kRound, kTokens); token += 16) {
+      for (int token = 0; token < least(kRound, kTokens - first); token += 16) {
 #pragma unroll
         for (int i = 0; i < kBlocks * kHalves; ++i) {
           const int b = i / kHalves, half = i % kHalves;

@@ -87,7 +87,8 @@ int widest_split(const GemmParams& p, HopperTile tile, const DeviceInfo& device)
 /// Smallest first, which have more stages and so should win a tie.
 template <class F>
 void for_each_shape(const GemmParams& p, F f) {
-  if (p.weight.quantizes_activations) return f({128, kFp8TileRows});
+  if (p.weight.quantizes_activations)
+    return f({128, folds_scales(p) ? kFoldedFp8TileRows : kFp8TileRows});
   if (p.weight.format != Format::plain) {
     for (const int tokens : {32, 128, 256}) {
       // A stage has two int4 scales for each row.
@@ -125,6 +126,10 @@ HopperTile choose_hopper_tile(const GemmParams& p, const DeviceInfo& device) {
     } while (!p.grouped() && (tile.rows -= 16) > tile.tokens / 2);
   });
   return best;
+}
+
+bool folds_scales(const GemmParams& p) {
+  return p.weight.row_shift > 0 && (!p.gated || p.n % 64 == 0);
 }
 
 bool can_gather(const GemmParams& p) {

@@ -5,7 +5,7 @@
 
 namespace opforge {
 
-inline constexpr int kFp8TileRows = 160;
+inline constexpr int kFoldedFp8TileRows = 160, kFp8TileRows = 144;
 inline constexpr int kMostSplit = 8;
 
 struct HopperTile {
@@ -24,6 +24,9 @@ constexpr int stage_depth(Format format, int weight_rows, int tokens) {
 }
 
 HopperTile choose_hopper_tile(const GemmParams& p, const DeviceInfo& device);
+
+/// For e4m3 on both sides: whether a tile's gate rows share one scale, and so do its other rows.
+bool folds_scales(const GemmParams& p);
 
 /// Gathering counts the 16-byte chunks of x in 32 bits.
 bool can_gather(const GemmParams& p);

@@ -52,7 +52,8 @@ struct GemmParams : Tiles {
   // GemmPlan fills in the rest, and the tiles.
   float* packed = nullptr;  ///< The CPU's copy of some rows of x.
   int64_t packed_floats = 0;
-  const float* x_scales = nullptr;  ///< [x_rows, ceil(k / 128)], once x is e4m3.
+  const float* x_scales =
+      nullptr;  ///< Once x is e4m3: one per 128 values, each row padded to four.
 
   OPFORGE_INLINE bool grouped() const { return counts.present; }
   OPFORGE_INLINE int32_t weight_rows() const { return gated ? 2 * n : n; }

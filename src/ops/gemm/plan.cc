@@ -124,7 +124,8 @@ GemmPlan::GemmPlan(const GemmParams& params, const DeviceInfo& device, Arena& ar
   if (kernel.accepts == accepts_fp8_sm90) {
     const Tensor x{p.x.data, p.dtype, {}, 2, {p.x_rows, p.k}, {p.x.row_stride, 1}};
     const Tensor rounded = arena.take_tensor(DType::float8_e4m3, shape_of(x));
-    const Tensor scales = arena.take_tensor(DType::float32, {p.x_rows, ceil_div(p.k, kFp8Block)});
+    const Tensor scales =
+        arena.take_tensor(DType::float32, {p.x_rows, round_up(ceil_div(p.k, kFp8Block), 4)});
     quantize_ = {p.dtype, p.x_rows, p.k, Rows(rounded), Rows(scales), Rows(x)};
     p.x = Matrices(rounded);
     p.x_scales = static_cast<const float*>(scales.data);
