@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
 # Installs the committed code as users do, in clean environments outside the checkout, and runs it.
-#   cpu  a wheel without CUDA, under the newest PyTorch
-#   all  a wheel as pip builds it here, under the newest PyTorch, 2.10 and 2.1; the sdist; and git
+#   cpu    a wheel without CUDA, under the newest PyTorch
+#   wheel  a wheel as pip builds it here, under the newest PyTorch, 2.10 and 2.1
+#   sdist  the sdist, without CUDA
+#   git    a git URL, without CUDA
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
-mode=${1:-}
-if [[ $mode != cpu && $mode != all ]]; then
-  echo "usage: scripts/packages.sh cpu|all" >&2
+if [[ ! "$* " =~ ^((cpu|wheel|sdist|git) )+$ ]]; then
+  echo "usage: scripts/packages.sh cpu|wheel|sdist|git..." >&2
   exit 2
 fi
 
@@ -38,35 +39,39 @@ print(f"import opforge adds {time.perf_counter() - start:.3f} s")'
   fi
 }
 
-start_afresh "a wheel, from the sdist"
-if [[ $mode == cpu ]]; then
-  install build scikit-build-core cmake ninja torch
-  OPFORGE_CUDA=OFF PATH=$work/env/bin:$PATH \
-    python -m build --no-isolation --skip-dependency-check --outdir dist checkout >build.log
-else
-  install build
-  time env/bin/python -m build --outdir dist checkout >build.log
-fi
-wheel="$(echo dist/*.whl)[transformers]"
-du -h dist/*
-install "$wheel"
-du -h env/lib/*/site-packages/opforge/lib/*.so
-use stable
-[[ $mode == all ]] || exit 0
-
-start_afresh "that wheel under PyTorch 2.10"
-install "$wheel" 'torch==2.10.*'
-use stable
-
-start_afresh "that wheel under PyTorch 2.1"
-install "$wheel" 'torch==2.1.*' 'numpy<2'
-use ctypes
-
-export OPFORGE_CUDA=OFF
-start_afresh "the sdist"
-install "$(echo dist/*.tar.gz)[transformers]"
-use stable
-
-start_afresh "git"
-install "opforge[transformers] @ git+file://$work/checkout"
-use stable
+for step in "$@"; do
+  start_afresh "$step"
+  rm -rf dist
+  case $step in
+    cpu)
+      install build scikit-build-core cmake ninja torch
+      OPFORGE_CUDA=OFF PATH=$work/env/bin:$PATH \
+        python -m build --no-isolation --skip-dependency-check --outdir dist checkout >build.log
+      install "$(echo dist/*.whl)[transformers]"
+      use stable
+      ;;
+    wheel)
+      install build
+      env/bin/python -m build --outdir dist checkout >build.log
+      wheel="$(echo dist/*.whl)[transformers]"
+      install "$wheel"
+      use stable
+      start_afresh "that wheel under PyTorch 2.10"
+      install "$wheel" 'torch==2.10.*'
+      use stable
+      start_afresh "that wheel under PyTorch 2.1"
+      install "$wheel" 'torch==2.1.*' 'numpy<2'
+      use ctypes
+      ;;
+    sdist)
+      install build
+      env/bin/python -m build --sdist --outdir dist checkout >build.log
+      OPFORGE_CUDA=OFF install "$(echo dist/*.tar.gz)[transformers]"
+      use stable
+      ;;
+    git)
+      OPFORGE_CUDA=OFF install "git+file://$work/checkout" transformers
+      use stable
+      ;;
+  esac
+done

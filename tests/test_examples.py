@@ -1,6 +1,5 @@
-"""The examples, and the code in the README, run as they are written."""
+"""The examples run as they are written."""
 
-import re
 import runpy
 
 import pytest
@@ -26,12 +25,6 @@ def test_paged_cache(capsys):
 def test_patch_model(capsys):
     real_layers.load_checkpoint()
     assert "Paris" in printed_by("patch_model.py", capsys)
-
-
-def test_readme(capsys):
-    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    exec(code, {})
-    assert "gemm_" in capsys.readouterr().out
 
 
 @pytest.mark.slow

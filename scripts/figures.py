@@ -1,0 +1,112 @@
+"""Rewrites the tables and plots of the manual from the saved runs in docs/results.
+
+In a page, `<!-- KIND ARGUMENT... -->` names one of the functions below, and the paragraph after it
+is that function's text.
+"""
+
+import re
+import shlex
+from collections.abc import Callable, Iterable, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from opforge._bench.plot import draw
+from opforge._bench.report import cells, figure
+from opforge._bench.results import Results
+from opforge._bench.sweep import cliffs
+
+DOCS = Path(__file__).resolve().parent.parent / "docs"
+PAGE = DOCS / "performance.md"
+
+_PLOTS: dict[Path, Results] = {}
+
+
+def _load(name: str) -> Results:
+    return Results.load(DOCS / "results" / f"{name}.json")
+
+
+def _table(headings: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
+    rule = "|---|" + "--:|" * (len(headings) - 1)
+    padded = ([*map(str, line), *[""] * (len(headings) - len(line))] for line in (headings, *lines))
+    first, *rest = (f"| {' | '.join(line)} |" for line in padded)
+    return "\n".join([first, rule, *rest])
+
+
+def setting(name: str) -> str:
+    run = _load(name)
+    packages = "".join(f", {name} {version}" for name, version in run.setting["packages"].items())
+    memory, products = map(figure, run.ceilings)
+    return f"{run.title}{packages}. The ceilings were {memory} GB/s and {products} TFLOP/s."
+
+
+def rows(name: str) -> str:
+    run = _load(name)
+    lines = ([str(cell) for cell in cells(row, run.ceilings)] for row in run.rows)
+    return _table(
+        ("Row", "µs", "Rate", "Ceiling", "Fastest peer, µs", "Speed-up"),
+        ([re.sub(r" (_\w+)$", r" `\1`", cell) for cell in line] for line in lines),
+    )
+
+
+def side_by_side(*names: str) -> str:
+    runs = [_load(name) for name in names]
+    headings, lines = ["Row"], [[row.name] for row in runs[0].rows]
+    for run in runs:
+        headings += [f"{run.setting['dtype']}, µs", "Speed-up"]
+        for line, row in zip(lines, run.rows, strict=True):
+            shown = cells(row, run.ceilings)
+            line += [str(shown[1]), str(shown[-1])]
+    return _table(headings, lines)
+
+
+def rates(name: str, quantised: str = "") -> str:
+    run = _load(name)
+    others = {rate[0]: figure(rate[1]) for rate in _load(quantised).rates} if quantised else {}
+    return _table(
+        ("Row", "opforge", "transformers", *(["opforge in FP8"] if others else [])),
+        (
+            [row, figure(ours), figure(theirs) if theirs else ""]
+            + ([others[row]] if row in others else [])
+            for row, ours, theirs in run.rates
+        ),
+    )
+
+
+def step(name: str) -> str:
+    run = _load(name)
+    lines = [
+        (s.name, s.calls, s.kernels, s.time_us, run.ceilings.floor_us(s.bytes, 0)) for s in run.step
+    ]
+    whole = ("All", *(sum(column) for column in list(zip(*lines, strict=True))[1:]))
+    return _table(
+        ("Operator", "Calls", "Kernels", "µs", "Floor, µs"),
+        ((*line[:3], *map(figure, line[3:])) for line in (*lines, whole)),
+    )
+
+
+def plot(name: str, file: str, description: str, *patterns: str) -> str:
+    run = _load(name)
+    run.rows = [row for row in run.rows if any(fnmatchcase(row.name, p) for p in patterns)]
+    _PLOTS[DOCS / "plots" / file] = run
+    return f"![{description}](plots/{file})"
+
+
+def cliff_list(name: str) -> str:
+    return "\n".join(f"- {cliff}" for cliff in cliffs(_load(name).rows)) or "There are none."
+
+
+_KINDS: list[Callable[..., str]] = [setting, rows, side_by_side, rates, step, plot, cliff_list]
+
+
+def refreshed(page: str) -> str:
+    def fill(match: re.Match[str]) -> str:
+        kind, *arguments = shlex.split(match[1])
+        return f"<!-- {match[1]} -->\n{({f.__name__: f for f in _KINDS})[kind](*arguments)}\n"
+
+    return re.sub(r"^<!-- (.+) -->\n(?:.+\n)*", fill, page, flags=re.MULTILINE)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(refreshed(PAGE.read_text()))
+    for path, results in _PLOTS.items():
+        path.write_bytes(draw(results, "svg"))
