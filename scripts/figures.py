@@ -80,7 +80,7 @@ def step(name: str) -> str:
     whole = ("All", *(sum(column) for column in list(zip(*lines, strict=True))[1:]))
     return _table(
         ("Operator", "Calls", "Kernels", "µs", "Floor, µs"),
-        ((*line[:3], *map(figure, line[3:])) for line in (*lines, whole)),
+        ((*line[:3], *(figure(float(us)) for us in line[3:])) for line in (*lines, whole)),
     )
 
 

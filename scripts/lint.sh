@@ -16,9 +16,10 @@ database=$(mktemp -d)
 trap 'rm -rf "$database"' EXIT
 python - "${BUILD_DIR:-build}/compile_commands.json" >"$database/compile_commands.json" <<'END'
 import json, re, sys
-entries = sorted(json.load(open(sys.argv[1])), key=lambda entry: "ISA=avx2" in entry["command"])
+entries = [e for e in json.load(open(sys.argv[1])) if "host_simt_host" not in e["command"]]
+entries.sort(key=lambda entry: "ISA=avx2" in entry["command"])
 for entry in entries:
-    entry["command"] = re.sub(r" -fsched\S+", "", entry["command"])
+    entry["command"] = re.sub(r" -(fsched|Wno-maybe|Wno-class)\S+", "", entry["command"])
 print(json.dumps(list({e["file"]: e for e in entries if e["file"].endswith(".cc")}.values())))
 END
 git ls-files -z '*.cc' | xargs -0 -n 1 -P "$(getconf _NPROCESSORS_ONLN)" \

@@ -2,6 +2,7 @@
 
 import io
 import math
+from typing import Any
 
 from matplotlib import rc_context
 from matplotlib.axes import Axes
@@ -15,7 +16,7 @@ from opforge._terminal import harmless
 _COLUMNS = 3
 _PEER_COLOURS = ("#e08a00", "#8a56b0", "#2e9e6b")
 # Text stays text, dollar signs included, and the same figures give the same file.
-_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "opforge", "text.parse_math": False}
+_STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "opforge", "text.parse_math": False}
 
 
 def _panel(axes: Axes, points: list[Measurement], results: Results) -> None:
