@@ -13,7 +13,7 @@ from pathlib import Path
 from opforge._bench.plot import draw
 from opforge._bench.report import cells, figure
 from opforge._bench.results import Results
-from opforge._bench.sweep import cliffs
+from opforge._bench.sweep import by_series, cliffs
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 PAGE = DOCS / "performance.md"
@@ -63,10 +63,9 @@ def rates(name: str, quantised: str = "") -> str:
     run = _load(name)
     others = {rate[0]: figure(rate[1]) for rate in _load(quantised).rates} if quantised else {}
     return _table(
-        ("Row", "opforge", "transformers", *(["opforge in FP8"] if others else [])),
+        ("Row", "opforge", "opforge in FP8" if quantised else "transformers"),
         (
-            [row, figure(ours), figure(theirs) if theirs else ""]
-            + ([others[row]] if row in others else [])
+            [row, figure(ours), figure(theirs) if theirs else others.get(row, "")]
             for row, ours, theirs in run.rates
         ),
     )
@@ -91,11 +90,19 @@ def plot(name: str, file: str, description: str, *patterns: str) -> str:
     return f"![{description}](plots/{file})"
 
 
-def cliff_list(name: str) -> str:
-    return "\n".join(f"- {cliff}" for cliff in cliffs(_load(name).rows)) or "There are none."
+def cliff_table(name: str) -> str:
+    lines = []
+    for series, points in by_series(_load(name).rows).items():
+        found = [cliff.split(" takes ") for cliff in cliffs(points)]
+        if found:
+            tokens = {point.name: point.tokens for point in points}
+            places = ", ".join(dict.fromkeys(str(tokens[row]) for row, _ in found))
+            row, worst = max(found, key=lambda cliff: float(cliff[1].split()[0]))
+            lines.append((series, places, f"{worst}, at {tokens[row]}"))
+    return _table(("Series", "N", "Worst"), lines) if lines else "There are none."
 
 
-_KINDS: list[Callable[..., str]] = [setting, rows, side_by_side, rates, step, plot, cliff_list]
+_KINDS: list[Callable[..., str]] = [setting, rows, side_by_side, rates, step, plot, cliff_table]
 
 
 def refreshed(page: str) -> str:

@@ -36,6 +36,7 @@ def _panel(axes: Axes, points: list[Measurement], results: Results) -> None:
     axes.set(xlabel="N", ylabel="µs", title=harmless(points[0].series or ""))
     axes.set_ylim(bottom=min(ours) / 2.5)
     axes.minorticks_off()
+    axes.tick_params(labelsize="small")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter("{x:,g}")
     axes.spines[["top", "right"]].set_visible(False)
