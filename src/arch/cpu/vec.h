@@ -27,6 +27,8 @@ inline constexpr int kRegisters = 32;
 inline constexpr int kRegisters = 16;
 #endif
 
+inline constexpr int kLineBytes = 64;
+
 template <class T>
 struct Lanes {
   typedef T type __attribute__((vector_size(kLanes * sizeof(T))));  // NOLINT(modernize-use-using)
@@ -34,11 +36,18 @@ struct Lanes {
 
 using Vec = Lanes<float>::type;
 using Bits = Lanes<uint32_t>::type;
+using Shorts = Lanes<uint16_t>::type;
 
 /// A lane count that is known to be kLanes. A partial vector has an int instead.
 using Full = std::integral_constant<int, kLanes>;
 
 OPFORGE_INLINE Vec broadcast(float value) { return value - Vec{}; }
+
+OPFORGE_INLINE Bits lane_numbers() {
+  Bits lanes;
+  for (int i = 0; i < kLanes; ++i) lanes[i] = i;
+  return lanes;
+}
 
 template <class V>
 OPFORGE_INLINE V load_raw(const void* from) {
@@ -50,6 +59,17 @@ OPFORGE_INLINE V load_raw(const void* from) {
 template <class V>
 OPFORGE_INLINE void store_raw(void* to, V value) {
   memcpy(to, &value, sizeof(V));
+}
+
+/// Each byte fills 16 bits, its sign extended.
+OPFORGE_INLINE Shorts load_signed_bytes(const void* from) {
+#if defined(__AVX512F__)
+  return Shorts(_mm256_cvtepi8_epi16(load_raw<__m128i>(from)));
+#elif defined(__AVX2__)
+  return Shorts(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load_raw<int64_t>(from))));
+#else
+  return __builtin_convertvector(load_raw<Lanes<int8_t>::type>(from), Shorts);
+#endif
 }
 
 template <class T>
@@ -67,7 +87,7 @@ OPFORGE_INLINE Vec load(const T* from, Full = {}, float /*fill*/ = 0) {
     const auto bits = load_raw<__m128i>(from);
     return kHalf ? Vec(_mm256_cvtph_ps(bits)) : Vec(Bits(_mm256_cvtepu16_epi32(bits)) << 16);
 #else
-    return widen_bits<T, Vec>(__builtin_convertvector(load_raw<Lanes<uint16_t>::type>(from), Bits));
+    return widen_bits<T, Vec>(__builtin_convertvector(load_raw<Shorts>(from), Bits));
 #endif
   }
 }
@@ -159,6 +179,22 @@ OPFORGE_INLINE void publish_stores() {
 #endif
 }
 
+/// As memcpy.
+inline void move_bytes(void* to, const void* from, int64_t count, Stores stores) {
+  auto* out = static_cast<char*>(to);
+  const auto* in = static_cast<const char*>(from);
+  int64_t done = 0;
+  if (stores == Stores::bypassing && reinterpret_cast<uintptr_t>(to) % kLineBytes == 0) {
+    for (; done + kLineBytes <= count; done += kLineBytes) {
+      prefetch_ahead(in + done);
+      for (int64_t i = done; i < done + kLineBytes; i += sizeof(Vec)) {
+        store_bypassing(reinterpret_cast<float*>(out + i), load_raw<Vec>(in + i));
+      }
+    }
+  }
+  memcpy(out + done, in + done, count - done);
+}
+
 /// Calls f(i, count) for each vector of [begin, end). Only the last count can be other than Full.
 template <class F>
 OPFORGE_INLINE void sweep(int64_t begin, int64_t end, F f) {
@@ -172,7 +208,7 @@ template <class T, class F>
 OPFORGE_INLINE void transform(T* out, int64_t begin, int64_t end, F f,
                               Stores stores = Stores::cached) {
   const bool bypasses =
-      stores == Stores::bypassing && reinterpret_cast<uintptr_t>(out + begin) % 64 == 0;
+      stores == Stores::bypassing && reinterpret_cast<uintptr_t>(out + begin) % kLineBytes == 0;
   for (; begin + 4 * kLanes <= end; begin += 4 * kLanes) {
     Vec values[4];
 #pragma GCC unroll 4
@@ -215,6 +251,17 @@ OPFORGE_INLINE Vec shuffle(Vec a, Vec b, Pick pick, std::integer_sequence<int, k
 template <class Pick>
 OPFORGE_INLINE Vec shuffle(Vec a, Vec b, Pick pick) {
   return shuffle(a, b, pick, std::make_integer_sequence<int, kLanes>{});
+}
+
+/// Lane i of the result is lane indices[i] % kLanes of the table.
+OPFORGE_INLINE Vec look_up(Vec table, Bits indices) {
+#if defined(__AVX512F__)
+  return _mm512_permutexvar_ps(__m512i(indices), table);
+#else
+  Vec found;
+  for (int i = 0; i < kLanes; ++i) found[i] = table[indices[i] % kLanes];
+  return found;
+#endif
 }
 
 /// Half 0 or 1 of a0 b0 a1 b1 ...

@@ -6,14 +6,15 @@ namespace opforge::OPFORGE_ISA {
 namespace {
 
 template <class From, class To>
-void copy_run(To* out, int64_t out_step, const From* x, int64_t x_step, int64_t count) {
+void copy_run(To* out, int64_t out_step, const From* x, int64_t x_step, int64_t count,
+              Stores stores = Stores::cached) {
   const bool dense = out_step == 1 && x_step == 1;
   if constexpr (std::is_same_v<From, To>) {
-    if (dense) return void(memcpy(out, x, count * sizeof(To)));
+    if (dense) return move_bytes(out, x, count * sizeof(To), stores);
     for (int64_t i = 0; i < count; ++i) out[i * out_step] = x[i * x_step];
   } else {
-    if (dense)
-      return sweep(0, count, [=](int64_t i, auto n) { store(out + i, load(x + i, n), n); });
+    const auto value = [x](int64_t i, auto n) { return load_streaming(x + i, n); };
+    if (dense) return transform(out, 0, count, value, stores);
     for (int64_t i = 0; i < count; ++i) out[i * out_step] = from_float<To>(to_float(x[i * x_step]));
   }
 }
@@ -74,21 +75,23 @@ void copy_cpu(const CopyParams& p, const Launch& launch) {
     using From = type_of<decltype(from)>;
     using To = type_of<decltype(to)>;
     if (p.transposes) return copy_transposing<From, To>(p, launch);
+    const Stores stores = stores_for(launch, p.num_rows * p.width * (sizeof(From) + sizeof(To)));
     parallel_spans(launch, p.num_rows, p.width, [&](int64_t row, int64_t begin, int64_t end) {
       copy_run(p.out.row<To>(row) + begin * p.out_step, p.out_step,
-               p.x.row<From>(row) + begin * p.x_step, p.x_step, end - begin);
+               p.x.row<From>(row) + begin * p.x_step, p.x_step, end - begin, stores);
     });
   });
 }
 
 void gather_cpu(const GatherParams& p, const Launch& launch) {
+  const Stores stores = stores_for(launch, 2 * p.num_rows * p.width * p.element_bytes);
   dispatch_size(p.element_bytes, [&](auto type) {
     using T = type_of<decltype(type)>;
     parallel_spans(launch, p.num_rows, p.width, [&](int64_t row, int64_t begin, int64_t end) {
       const int64_t index = p.indices.at(p.index_offsets(row));
       T* out = p.out.row<T>(row) + begin;
       if (in_range(index, p.num_sources * p.divisor)) {
-        memcpy(out, p.x.row<T>(quotient(index, p.divisor)) + begin, (end - begin) * sizeof(T));
+        copy_run(out, 1, p.x.row<T>(quotient(index, p.divisor)) + begin, 1, end - begin, stores);
       } else {
         memset(out, 0, (end - begin) * sizeof(T));
       }

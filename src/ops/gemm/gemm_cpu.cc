@@ -1,6 +1,8 @@
 // The CPU's product. Rows of x are packed once, transposed into *panels* of kLanes rows, so that a
 // vector spans rows and the weights are broadcast from the layout that they come in. Tiles of a few
 // rows take dot products instead, which stream the weights.
+#include <array>
+
 #include "arch/cpu/math.h"
 #include "arch/cpu/parallel.h"
 #include "arch/cpu/words.h"
@@ -70,19 +72,27 @@ class Product {
     return reinterpret_cast<Vec*>(p_.packed) + panel * panel_size();
   }
 
-  /// Vector `v` of a row of weights, all of which lies inside the row.
-  OPFORGE_INLINE Vec whole(WeightRow row, int v) const {
+  /// The vectors in a *run* of a row of weights, which shares a scale and is at most a cache line.
+  int run_length() const {
+    if (kFormat == Format::plain) return 1;
+    if (kFormat == Format::fp8) return kLineBytes / kLanes;
+    return least(2 * kLineBytes, 1 << p_.weight.column_shift) / kLanes;
+  }
+
+  /// A function that reads those vectors of the run at `first` that lie wholly inside the row.
+  OPFORGE_INLINE auto reader(WeightRow row, int first) const {
     if constexpr (kFormat == Format::plain) {
-      return W::whole(row.as<T>() + int64_t{v} * W::kValues);
+      return [row](int v) { return W::whole(row.as<T>() + int64_t{v} * W::kValues); };
     } else {
-      return widen_vector<kFormat>(p_.weight, row, v * kLanes);
+      const Widener<kFormat> widen(p_.weight, row, first * kLanes);
+      return [widen](int v) { return widen(v * kLanes); };
     }
   }
 
-  /// The same, with zeros past the row's end. No vector crosses the end of an int4 row.
+  /// Vector `v` of a row of weights, with zeros past its end. None crosses the end of an int4 row.
   OPFORGE_INLINE Vec read(WeightRow row, int v) const {
     if (kFormat == Format::plain) return W::read(row.as<T>(), v, p_.k);
-    if (kFormat == Format::int4 || (v + 1) * kLanes <= p_.k) return whole(row, v);
+    if (kFormat == Format::int4 || (v + 1) * kLanes <= p_.k) return reader(row, v)(v);
     return Words<Fp8, false>::read(row.as<Fp8>(), v, p_.k) *
            p_.weight.scale_at<kFormat>(row, v * kLanes).factor;
   }
@@ -158,20 +168,28 @@ class Product {
     const auto step = [&](int v, auto vector_of_row) __attribute__((always_inline)) {
 #pragma GCC unroll 4
       for (int j = 0; j < kDotStripe; ++j) {
-        const WeightRow row = weights[j * kDotSpacing];
-        __builtin_prefetch(address(row, v) + kPrefetchBytes);
-        const Vec w = vector_of_row(row);
+        const Vec w = vector_of_row(j);
 #pragma GCC unroll 4
         for (int r = 0; r < kRows; ++r) {
           partial[j][r] = W::multiply_add(partial[j][r], w, x[int64_t{v} * rows + r]);
         }
       }
     };
-    int v = 0;
-    for (const int inside = p_.k / W::kValues; v < inside; ++v) {
-      step(v, [&](WeightRow row) { return whole(row, v); });
+    const auto start_run = [&](int j, int first) __attribute__((always_inline)) {
+      __builtin_prefetch(address(weights[j * kDotSpacing], first) + kPrefetchBytes);
+      return reader(weights[j * kDotSpacing], first);
+    };
+    const int inside = p_.k / W::kValues;
+    for (int first = 0, length = run_length(); first < inside; first += length) {
+      const std::array<decltype(start_run(0, 0)), kDotStripe> readers = {
+          start_run(0, first), start_run(1, first), start_run(2, first), start_run(3, first)};
+      for (int v = first; v < first + least(length, inside - first); ++v) {
+        step(v, [&](int j) { return readers[j](v); });
+      }
     }
-    if (v < vectors_) step(v, [&](WeightRow row) { return read(row, v); });
+    if (inside < vectors_) {
+      step(inside, [&](int j) { return read(weights[j * kDotSpacing], inside); });
+    }
 #pragma GCC unroll 4
     for (int j = 0; j < kDotStripe; ++j) {
 #pragma GCC unroll 4
