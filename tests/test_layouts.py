@@ -26,6 +26,14 @@ from opforge._checks.compare import compare
 from opforge._checks.samples import Samples
 
 PRODUCTS = ("linear", "batched_gemm", "group_gemm", "fused_moe")
+STREAMING = (
+    "gather_rows",
+    "relu",
+    "silu_and_mul",
+    "softmax",
+    "residual_rms_norm",
+    "merge_attention_states",
+)
 
 
 def varied_cases(op, device):
@@ -202,12 +210,17 @@ def test_tensors_of_more_than_2_to_the_32_elements():
 
 @pytest.mark.parametrize("width", [4096, 4099])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(
-    "op", ["relu", "silu_and_mul", "softmax", "residual_rms_norm", "merge_attention_states"]
-)
+@pytest.mark.parametrize("op", STREAMING)
 def test_outputs_large_enough_to_pass_the_caches_by(op, dtype, width):
-    width *= 2 if op == "silu_and_mul" else 1
-    arguments = Case(300 * torch.get_num_threads(), width).arguments(
-        op, Samples(torch.device("cpu"), dtype)
-    )
-    assert_right(op, arguments)
+    rows = 300 * torch.get_num_threads()
+    sizes = {"silu_and_mul": (rows, 2 * width), "gather_rows": (rows, 50, width)}
+    case = Case(*sizes.get(op, (rows, width)))
+    assert_right(op, case.arguments(op, Samples(torch.device("cpu"), dtype)))
+
+
+@pytest.mark.parametrize("width", [4096, 4099])
+@pytest.mark.parametrize("to", [torch.float32, torch.bfloat16], ids=str)
+def test_copies_and_casts_large_enough_to_pass_the_caches_by(to, width):
+    x = Samples(torch.device("cpu"), torch.float16).normal(300 * torch.get_num_threads(), width)
+    assert torch.equal(opforge.copy(x), x)
+    assert torch.equal(opforge.copy(x, out=torch.empty_like(x, dtype=to)), x.to(to))
