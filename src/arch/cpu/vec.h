@@ -36,6 +36,7 @@ struct Lanes {
 
 using Vec = Lanes<float>::type;
 using Bits = Lanes<uint32_t>::type;
+using Ints = Lanes<int32_t>::type;
 using Shorts = Lanes<uint16_t>::type;
 
 /// A lane count that is known to be kLanes. A partial vector has an int instead.
@@ -153,6 +154,11 @@ OPFORGE_INLINE Vec load_streaming(const T* from, Count count) {
 /// Stores that pass the caches by do not read the lines that they overwrite.
 enum class Stores : uint8_t { cached, bypassing };
 
+/// Only stores that start at a line can.
+OPFORGE_INLINE bool can_bypass(const void* to, Stores stores) {
+  return stores == Stores::bypassing && reinterpret_cast<uintptr_t>(to) % kLineBytes == 0;
+}
+
 /// `to` is aligned to its vector. The thread must call publish_stores() before others read it.
 template <class T>
 OPFORGE_INLINE void store_bypassing(T* to, Vec value) {
@@ -184,7 +190,7 @@ inline void move_bytes(void* to, const void* from, int64_t count, Stores stores)
   auto* out = static_cast<char*>(to);
   const auto* in = static_cast<const char*>(from);
   int64_t done = 0;
-  if (stores == Stores::bypassing && reinterpret_cast<uintptr_t>(to) % kLineBytes == 0) {
+  if (can_bypass(to, stores)) {
     for (; done + kLineBytes <= count; done += kLineBytes) {
       prefetch_ahead(in + done);
       for (int64_t i = done; i < done + kLineBytes; i += sizeof(Vec)) {
@@ -207,8 +213,7 @@ OPFORGE_INLINE void sweep(int64_t begin, int64_t end, F f) {
 template <class T, class F>
 OPFORGE_INLINE void transform(T* out, int64_t begin, int64_t end, F f,
                               Stores stores = Stores::cached) {
-  const bool bypasses =
-      stores == Stores::bypassing && reinterpret_cast<uintptr_t>(out + begin) % kLineBytes == 0;
+  const bool bypasses = can_bypass(out + begin, stores);
   for (; begin + 4 * kLanes <= end; begin += 4 * kLanes) {
     Vec values[4];
 #pragma GCC unroll 4
@@ -253,16 +258,14 @@ OPFORGE_INLINE Vec shuffle(Vec a, Vec b, Pick pick) {
   return shuffle(a, b, pick, std::make_integer_sequence<int, kLanes>{});
 }
 
-/// Lane i of the result is lane indices[i] % kLanes of the table.
-OPFORGE_INLINE Vec look_up(Vec table, Bits indices) {
 #if defined(__AVX512F__)
+/// Lane i of the result is lane indices[i] % 16 of the table. Needs 16 lanes.
+OPFORGE_INLINE Vec look_up(Vec table, Bits indices) {
   return _mm512_permutexvar_ps(__m512i(indices), table);
-#else
-  Vec found;
-  for (int i = 0; i < kLanes; ++i) found[i] = table[indices[i] % kLanes];
-  return found;
-#endif
 }
+#else
+Vec look_up(Vec table, Bits indices);
+#endif
 
 /// Half 0 or 1 of a0 b0 a1 b1 ...
 template <int kHalf>

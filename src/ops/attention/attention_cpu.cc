@@ -38,7 +38,7 @@ struct Staged {
     for (int key = 0; key < kKeys; ++key) {
       const auto* from = static_cast<const Stored*>(cache.at(places[key], head));
       const auto* ahead = static_cast<const char*>(cache.at(places[key + kKeys], head));
-      for (size_t byte = 0; ahead && byte < head_dim * sizeof(Stored); byte += 64) {
+      for (size_t byte = 0; ahead && byte < head_dim * sizeof(Stored); byte += kLineBytes) {
         __builtin_prefetch(ahead + byte, 0, 2);
       }
       Vec* to = row(key);
@@ -70,8 +70,7 @@ void attend_few(const AttentionParams& p, const RowBlock& block) {
   Vec q[kFewRows][kVectors] = {};
   Vec sums[kFewRows][kVectors] = {};
   Mass masses[kFewRows];
-  Vec lanes;
-  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = static_cast<float>(lane);
+  const Vec lanes = __builtin_convertvector(bit_cast<Ints>(lane_numbers()), Vec);
   for (int r = 0; r < block.rows; ++r) {
     const T* row = p.row_of<T>(p.q, block, r);
     sweep(0, p.head_dim, [&](int64_t d, auto n) { q[r][d / kLanes] = load(row + d, n); });
@@ -138,7 +137,6 @@ template <class T, bool kPairs>
 class Band {
   using W = Words<T, kPairs>;
   using Panels = Vec[kPanels];
-  using Ints = Lanes<int32_t>::type;
 
  public:
   void start(const AttentionParams& p, const RowBlock& block) {

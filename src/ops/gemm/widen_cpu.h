@@ -56,7 +56,7 @@ class Widener<Format::int4> {
  private:
   /// Exact, since a factor has four bits to spare.
   OPFORGE_INLINE Vec decode(Bits codes) const {
-    return __builtin_convertvector(bit_cast<Lanes<int32_t>::type>(codes), Vec) * factor_ + offset_;
+    return __builtin_convertvector(bit_cast<Ints>(codes), Vec) * factor_ + offset_;
   }
 
   const char* data_;

@@ -60,7 +60,7 @@ class Row {
     float bar = Math::exp(lead);
     visit(floor, [&](Vec logits, Bits tokens) {
       // exp(noise) is below 1 / uniform, which rules out nearly all without a logarithm.
-      const auto high_bits = bit_cast<Lanes<int32_t>::type>(rule_.hash(tokens) >> 8);
+      const auto high_bits = bit_cast<Ints>(rule_.hash(tokens) >> 8);
       const Vec margins =
           weights(logits) * (1.001f * 0x1p24f) - __builtin_convertvector(high_bits, Vec) * bar;
       if (fold(margins, larger) <= 0) return;
@@ -91,8 +91,7 @@ class Row {
   void visit(Rank floor, F f) const {
     const float lowest = logit_of(floor);
     const auto last_tied = static_cast<uint32_t>(token_of(floor));
-    Bits lanes;
-    for (int i = 0; i < kLanes; ++i) lanes[i] = i;
+    const Bits lanes = lane_numbers();
     for (int first = 0; first < vocabulary_; first += kSegment) {
       if (peaks_[first / kSegment] < lowest) continue;
       sweep(first, least(first + kSegment, vocabulary_), [&](int64_t i, auto n) {
