@@ -85,7 +85,7 @@ class Recurrence {
     const float g = p_.g.at<T>(t * p_.g.row_stride + head_);
     token.decay = g < -87 ? 0 : Math::exp(g);  // A subnormal would be slow.
     token.beta = p_.beta.at<T>(t * p_.beta.row_stride + head_);
-    for (int i = 0; i < columns_; i += 64 / sizeof(T))
+    for (int i = 0; i < columns_; i += kLineBytes / sizeof(T))
       __builtin_prefetch(p_.v.at<T>(t, head_) + first_column_ + i);
   }
 
