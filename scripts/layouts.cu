@@ -52,7 +52,7 @@ constexpr struct {
 } kDrawings[] = {
     {"mma", "SVG: weights by tokens and queries by keys, all in shared memory",
      draw_mma<MmaAtom<BFloat16, Tile::kTokens, false>>},
-    {"mma-fp8", "SVG: the same in e4m3", draw_mma<Fp8MmaAtom<Tile::kTokens>>},
+    {"mma-fp8", "SVG: tokens by weights in e4m3", draw_mma<Fp8MmaAtom<Tile::kTokens>>},
     {"mma-registers", "SVG: widened weights, attention's weights or a GDN state, from registers",
      draw_mma<RegisterMmaAtom<BFloat16, Tile::kTokens, false>>},
     {"tile", "LaTeX: where TMA puts each 16 bytes of a tile", [] { cute::print_latex(kChunks); }},

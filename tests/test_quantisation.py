@@ -17,7 +17,7 @@ from helpers import assert_refused, assert_right, assert_same_bits, cloned, samp
 from opforge import Fp8Weight, Int4Weight
 from opforge._checks import reference
 from opforge._checks.cases import Case
-from opforge._checks.compare import Expected, compare
+from opforge._checks.compare import Expected, compare, sum_slack
 from perplexity import perplexity
 from quantised_models import WIDE, quantised_checkpoint, random_fp8, random_int4
 from tiny_models import (
@@ -101,9 +101,29 @@ def test_any_linear(every_kernel, m, n, k, kind, dtype):
     assert_right("linear", sample("linear", every_kernel, Case(m, n, k, kind=kind), dtype))
 
 
+def hopper_sums(a, b):
+    """a @ b.T for e4m3 values, as Hopper's tensor cores add it up: 32 products and the sum so far
+    are cut to 13 bits below the largest of their exponents, and their total to 13 below its own."""
+
+    def exponent(values, least):
+        return (values.frexp().exponent - 1).clamp(min=least).masked_fill(values == 0, -200)
+
+    def cut(values, leading):
+        unit = ((leading.long() - 13 + 1023) << 52).view(torch.float64)  # An exact power of two.
+        return (values / unit).trunc() * unit
+
+    sums = a.new_zeros(len(a), len(b), dtype=torch.float64)
+    for u, v in zip(a.double().split(32, 1), b.double().split(32, 1), strict=True):
+        leading = (exponent(u, -6)[:, None] + exponent(v, -6)).amax(-1)
+        leading = leading.maximum(exponent(sums, -126))
+        sums = cut(u[:, None] * v, leading[..., None]).sum(-1) + cut(sums, leading)
+        sums = cut(sums, exponent(sums, -126))
+    return sums
+
+
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
 def test_quantised_activations_against_their_own_reference(gpu, half):
-    arguments = sample("linear", gpu, Case(1500, 1032, 400, kind="fp8r"), half)
+    arguments = sample("linear", gpu, Case(1500, 1032, 400, kind="fp8a"), half)
     x, weight = arguments["x"], arguments["weight"]
     x *= torch.logspace(-2, 2, len(x), device=gpu)[:, None].to(half)
     out = opforge.linear(x, weight)
@@ -113,15 +133,23 @@ def test_quantised_activations_against_their_own_reference(gpu, half):
     compare(opforge.linear(x, plain), reference.linear(x, plain)[0])
     assert "quantize_simt" not in opforge.last_kernels()
     if is_hopper:
-        rounded, dense = reference.through_fp8(x), weight.dequantize(torch.float64)
-        compare(
-            out, Expected(rounded @ dense.T, reference.FP8_SUMS * (rounded.abs() @ dense.abs().T))
-        )
+        data, scale = opforge.quantize_fp8(x)
+        compare(data, reference.quantize_fp8(x)[0])
+        by_row = weight.scale.double().repeat_interleave(128, 0)[: len(weight.data)]
+        blocks = zip(data.split(128, 1), weight.data.split(128, 1), scale.T, by_row.T, strict=True)
+        terms = torch.stack([hopper_sums(a, b) * s[:, None] * t for a, b, s, t in blocks])
+        compare(out, Expected(terms.sum(0), sum_slack(terms.abs().sum(0), len(terms))))
 
 
-def test_fused_moe_with_quantised_activations_equals_its_steps(best):
-    a = sample("fused_moe", best, Case(1200, 8, 2, 384, 256, kind="fp8a"))
-    _, order, counts = opforge.moe_compute_index(a["topk_ids"], 8)
+@pytest.mark.parametrize(
+    ("tokens", "experts", "hidden", "width"), [(1200, 8, 384, 256), (1500, 64, 272, 448)]
+)
+def test_fused_moe_with_quantised_activations_equals_its_steps(
+    best, tokens, experts, hidden, width
+):
+    """The larger one's first product rounds its own results on Hopper."""
+    a = sample("fused_moe", best, Case(tokens, experts, 2, hidden, width, kind="fp8a"))
+    _, order, counts = opforge.moe_compute_index(a["topk_ids"], experts)
     inner = opforge.silu_and_mul(
         opforge.group_gemm(opforge.moe_expand(a["x"], order, 2), a["w13"], counts)
     )

@@ -61,6 +61,29 @@ TEST(Tuning, FewHopperTilesAreNarrowOrSplit) {
   EXPECT_GT(choose_hopper_tile(product(128, 512, 32768), kH100).split, 1);
 }
 
+TEST(Tuning, OneWaveOfDenseTilesFillsTheCard) {
+  for (const int rows : {64, 128, 256, 257, 384}) {
+    const HopperTile tile = choose_hopper_tile(product(rows, 12288, 2048), kH100);
+    const int tiles = ceil_div(rows, tile.rows) * ceil_div(12288, tile.width);
+    EXPECT_GE(tiles, round_up(tiles, kH100.num_units) * 0.95) << rows;
+  }
+}
+
+TEST(Tuning, TokensAreRoundedForBlockScalesAndManyRows) {
+  const auto rounds = [](GemmParams p, int row_shift) {
+    p.weight.format = Format::fp8;
+    p.weight.quantizes_activations = true;
+    p.weight.row_shift = row_shift;
+    return prefers_fp8_tokens(p, kH100);
+  };
+  EXPECT_TRUE(rounds(product(4096, 4096, 4096), 7));
+  EXPECT_FALSE(rounds(product(4096, 4096, 4096), 0));
+  EXPECT_FALSE(rounds(product(16, 12288, 2048), 7));
+  GemmParams gated = product(4096, 336, 4096, 8);
+  gated.gated = true;
+  EXPECT_FALSE(rounds(gated, 7));
+}
+
 TEST(Tuning, EveryHopperTileIsOneThatItsKernelTakes) {
   std::mt19937 random(3);
   const auto size = [&](int bits) {
@@ -68,10 +91,15 @@ TEST(Tuning, EveryHopperTileIsOneThatItsKernelTakes) {
   };
   for (int trial = 0; trial < 20000; ++trial) {
     GemmParams p = product(size(16), size(15), int64_t{32} * size(9), trial % 2 ? size(9) : 1);
+    p.gated = trial % 5 == 0;
     p.weight.format = static_cast<Format>(trial % 3);
     p.weight.column_shift = p.weight.format == Format::int4 ? 5 + trial % 4 : 7;
     const HopperTile tile = choose_hopper_tile(p, kH100);
-    ASSERT_TRUE(tile.rows > 0 && tile.rows <= tile.tokens && tile.rows % 16 == 0);
+    ASSERT_TRUE(tile.rows > 0 && tile.rows <= tile.tokens && tile.rows % (8 * tile.cluster) == 0);
+    ASSERT_TRUE(tile.width > 0 && tile.width <= tile.weight_rows &&
+                tile.width % (p.gated ? 16 : 8) == 0);
+    ASSERT_TRUE(tile.width == tile.weight_rows || (tile.split == 1 && !p.grouped()));
+    ASSERT_TRUE(tile.rows % 16 == 0 || p.weight.format == Format::plain);
     ASSERT_TRUE(tile.split >= 1 && tile.split <= kMostSplit);
     ASSERT_TRUE(tile.split == 1 || (tile.cluster == 1 && tile.weight_rows <= 128));
     ASSERT_LE(stage_depth(p.weight.format, tile.weight_rows, tile.tokens) / 2,
@@ -94,7 +122,7 @@ TEST(Tiles, CoverEachGroupExactlyOnce) {
       const int count = static_cast<int>(1 + random() % 5000);
       int next = 7;
       for (int i = 0; i < ceil_div(count, tile_rows); ++i) {
-        const RowTile tile = split_group(0, 7, count, tile_rows, i);
+        const RowTile tile = split_group({tile_rows, trial % 2 ? 16 : 64}, 0, 7, count, i);
         ASSERT_EQ(tile.begin, next);
         ASSERT_TRUE(tile.rows > 0 && tile.rows <= tile_rows) << count << " by " << tile_rows;
         next += tile.rows;

@@ -20,8 +20,9 @@ struct Cursor {
   int stage = 0;
   uint32_t lap = 0;
 
-  OPFORGE_DEVICE void advance() {
-    if (++stage == kStages) {
+  /// The ring may be cut short.
+  OPFORGE_DEVICE void advance(int stages = kStages) {
+    if (++stage == stages) {
       stage = 0;
       lap ^= 1;
     }
@@ -61,15 +62,33 @@ class Pipeline {
     cutlass::arch::cpasync_barrier_arrive_noinc(&full_[at.stage]);
   }
 
-  /// By a whole warp: one arrival in each block of the cluster.
-  OPFORGE_DEVICE void release(int stage, int cluster) {
-    const int lane = threadIdx.x % 32;
-    if (cluster > 1) {
-      Barrier::arrive(&empty_[stage], lane, lane < cluster);
-    } else if (lane == 0) {
-      Barrier::arrive(&empty_[stage]);
-    }
+  /// By a whole warp: one arrival.
+  OPFORGE_DEVICE void release(int stage) {
+    if (threadIdx.x % 32 == 0) Barrier::arrive(&empty_[stage]);
   }
+
+  /// By a whole warp: one arrival in each of the first `blocks` of the cluster, or for 1 in this
+  /// block. Made ahead, since a warp that feeds the tensor cores has no time for branches.
+  class Releaser {
+   public:
+    OPFORGE_DEVICE Releaser(Pipeline& pipeline, int blocks)
+        : arrives_(threadIdx.x % 32 < blocks),
+          first_(cute::set_block_rank(
+              cute::cast_smem_ptr_to_uint(pipeline.empty_),
+              blocks > 1 ? threadIdx.x % blocks : cute::block_rank_in_cluster())) {}
+
+    OPFORGE_DEVICE void operator()(int stage, bool wanted = true) const {
+      asm volatile(
+          "{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::
+              "r"(first_ + 8 * stage),
+          "r"(int{arrives_ && wanted})
+          : "memory");
+    }
+
+   private:
+    bool arrives_;
+    uint32_t first_;
+  };
 
   /// One arrival, for a thread that has made ordinary accesses to the stage.
   OPFORGE_DEVICE void release_own(int stage) { Barrier::arrive(&empty_[stage]); }

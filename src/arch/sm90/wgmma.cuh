@@ -31,6 +31,11 @@ OPFORGE_DEVICE uint64_t descriptor(const SwizzledTile<kRows>& tile, int row = 0)
 inline constexpr uint64_t kNext16Columns = 2;
 inline constexpr uint64_t kNext16Rows = 128;
 
+/// Adding in 32 bits takes fewer instructions.
+OPFORGE_DEVICE uint64_t moved(uint64_t descriptor, uint32_t distance) {
+  return descriptor >> 32 << 32 | (static_cast<uint32_t>(descriptor) + distance);
+}
+
 template <class T>
 using CuteType = std::conditional_t<std::is_same_v<T, Half>, cute::half_t, cute::bfloat16_t>;
 

@@ -186,9 +186,9 @@ class Consumer {
     uint4 weights[kKeys / 16];
     const auto weigh = [&](int step) {
       pin(s);
-      shared_.key_pipeline.release(key_at_.stage, 1);
+      shared_.key_pipeline.release(key_at_.stage);
       key_at_.advance();
-      if (step == count - 1) shared_.q_pipeline.release(q_at_.stage, 1);
+      if (step == count - 1) shared_.q_pipeline.release(q_at_.stage);
       softmax.weigh(s, (steps.first + step) * kKeys);
     };
     const auto round_weights = [&] {
@@ -198,7 +198,7 @@ class Consumer {
     const auto finish_values = [&](auto later_products) {
       cute::warpgroup_wait<later_products>();
       pin(sums);
-      shared_.value_pipeline.release(value_at_.stage, 1);
+      shared_.value_pipeline.release(value_at_.stage);
       value_at_.advance();
     };
 

@@ -8,10 +8,16 @@
 
 namespace opforge::simt {
 
-OPFORGE_DEVICE float gate_product(Activation kind, float gate, float up) {
-  if (kind == Activation::silu) return activate<Activation::silu, Math>(gate) * up;
-  if (kind == Activation::gelu) return activate<Activation::gelu, Math>(gate) * up;
-  return activate<Activation::gelu_tanh, Math>(gate) * up;
+/// Calls f(Constant<kind>).
+template <class F>
+OPFORGE_DEVICE auto with_activation(Activation kind, F f) {
+  if (kind == Activation::silu) return f(Constant<Activation::silu>{});
+  if (kind == Activation::gelu) return f(Constant<Activation::gelu>{});
+  return f(Constant<Activation::gelu_tanh>{});
+}
+
+OPFORGE_DEVICE float gate_product(Activation activation, float gate, float up) {
+  return with_activation(activation, [&](auto kind) { return activate<kind, Math>(gate) * up; });
 }
 
 template <class T>

@@ -9,7 +9,7 @@ void list_tiles_cpu(const GemmParams& p, const Launch& /*launch*/) {
   for (int32_t group = 0; group < p.num_groups; ++group) {
     const auto count = static_cast<int32_t>(p.counts(group));
     for (int32_t i = 0; i < ceil_div(count, p.tile_rows); ++i) {
-      p.tiles[totals.tiles++] = split_group(group, totals.rows, count, p.tile_rows, i);
+      p.tiles[totals.tiles++] = split_group(p, group, totals.rows, count, i);
     }
     totals.rows += count;
   }

@@ -29,6 +29,20 @@ struct Destination {
   }
 };
 
+/// Eight values at once if `whole`, or else those that remain.
+template <class T>
+OPFORGE_DEVICE void store_chunk(T* to, uint4 chunk, bool whole, int remaining) {
+  if (whole) {
+    *reinterpret_cast<uint4*>(to) = chunk;
+    return;
+  }
+#pragma unroll 1
+  for (int i = 0; i < least(remaining, 8); ++i) {
+    const uint32_t pair = i < 4 ? (i < 2 ? chunk.x : chunk.y) : (i < 6 ? chunk.z : chunk.w);
+    to[i].bits = static_cast<uint16_t>(pair >> i % 2 * 16);
+  }
+}
+
 /// Writes one consumer's share of one tile.
 template <class T, class Tile>
 class Writer {
@@ -56,12 +70,8 @@ class Writer {
       add_up_and_store(sums[0], work);
     } else if (Tile::kTransposed || !p_.gated) {
       turn_and_store<false, Activation::silu>(sums, work);
-    } else if (p_.activation == Activation::silu) {
-      turn_and_store<true, Activation::silu>(sums, work);
-    } else if (p_.activation == Activation::gelu) {
-      turn_and_store<true, Activation::gelu>(sums, work);
     } else {
-      turn_and_store<true, Activation::gelu_tanh>(sums, work);
+      with_activation(p_.activation, [&](auto kind) { turn_and_store<true, kind>(sums, work); });
     }
   }
 
@@ -92,6 +102,7 @@ class Writer {
       return simt::narrow_pair<T>(s[2 * half] + bias[b][half], s[2 * half + 1] + bias[b][half]);
     };
     const int column = work.column + thread() % kChunks * 8;
+    const bool is_own = (index_ * kChunks + thread() % kChunks) * 8 < p_.columns;
     const bool whole = p_.out.vector >= 8 && column + 8 <= p_.n;
     T* out = p_.out.row<T>(work.tile.group, 0) + column;
 
@@ -120,21 +131,9 @@ class Writer {
       }
 #pragma unroll
       for (int i = 0; i < kHalves; ++i) {
-        if (rows[i] >= 0)
+        if (rows[i] >= 0 && is_own)
           store_chunk(out + rows[i] * p_.out.row_stride, chunks[i], whole, p_.n - column);
       }
-    }
-  }
-
-  static OPFORGE_DEVICE void store_chunk(T* to, uint4 chunk, bool whole, int remaining) {
-    if (whole) {
-      *reinterpret_cast<uint4*>(to) = chunk;
-      return;
-    }
-#pragma unroll 1
-    for (int i = 0; i < least(remaining, 8); ++i) {
-      const uint32_t pair = i < 4 ? (i < 2 ? chunk.x : chunk.y) : (i < 6 ? chunk.z : chunk.w);
-      to[i].bits = static_cast<uint16_t>(pair >> i % 2 * 16);
     }
   }
 

@@ -13,18 +13,31 @@
 namespace opforge::sm90 {
 
 using simt::columns_of;
+using simt::with_activation;
 
 inline constexpr int kSlabDepth = SwizzledTile<8>::kDepth;
+/// Gate rows alternate with their up rows in runs of so many, so that a thread's sums have both.
+inline constexpr int kGateRun = 8;
 
 /// Within its warpgroup.
 OPFORGE_DEVICE int thread() { return threadIdx.x % kWarpgroup; }
 
+/// Within the block, in a way that tells the compiler that all lanes agree.
+OPFORGE_DEVICE int warp_index() { return simt::shuffle(threadIdx.x / 32, 0); }
+
 struct HopperParams : GemmParams {
   CUtensorMap weight_map, x_map;
-  int cluster, split, band;
-  int length;           ///< Of a row of x, in 16-bit units.
-  int part_length;      ///< What one block of a split takes of it.
-  int lone_rows;        ///< A tile with no more rows is taken to be its group's only one.
+  int cluster, split;
+  int share;          ///< The tokens that each block of a cluster loads.
+  int columns;        ///< Of the output, in one tile.
+  int across;         ///< The runs of columns, one to a cluster.
+  int band;           ///< The row tiles that pass over them together.
+  Divisor band_size;  ///< The product of the two.
+  int length;         ///< Of a row of x, in 16-bit units.
+  int part_length;    ///< What one block of a split takes of it.
+  int lone_rows;      ///< A tile with no more rows is taken to be its group's only one.
+  int stages;
+  int stage_stride;     ///< In bytes.
   int stage_bytes;      ///< That come by TMA.
   bool gathers;         ///< Tokens come row by row, and not by TMA.
   uint32_t row_chunks;  ///< The stride of x, in units of 16 bytes.
@@ -35,7 +48,6 @@ enum class Operands {
   plain,
   transposed,  ///< Each 64 lines of the weights' tile are 64 values of k, for 64 weight rows.
   fp8,         ///< Tokens too.
-  folded_fp8,  ///< The same, where folds_scales() holds.
   widened_fp8,
   widened_int4,
 };
@@ -44,8 +56,7 @@ template <int kWeightRows_, int kTokens_, Operands kOperands = Operands::plain>
 struct Tiling {
   static constexpr int kWeightRows = kWeightRows_, kTokens = kTokens_;
   static constexpr bool kTransposed = kOperands == Operands::transposed;
-  static constexpr bool kFolds = kOperands == Operands::folded_fp8;
-  static constexpr bool kFp8 = kOperands == Operands::fp8 || kFolds;
+  static constexpr bool kFp8 = kOperands == Operands::fp8;
   static constexpr bool kWidens = kOperands >= Operands::widened_fp8;
   static constexpr Format kFormat = kOperands == Operands::widened_int4 ? Format::int4
                                     : kFp8 || kWidens                   ? Format::fp8
@@ -53,15 +64,15 @@ struct Tiling {
   /// How many times shorter than a token's row a weight row is.
   static constexpr int kPacking = !kWidens ? 1 : kFormat == Format::fp8 ? 2 : 4;
   static constexpr int kDepth = kFp8 ? kSlabDepth : stage_depth(kFormat, kWeightRows, kTokens);
-  static constexpr int kConsumers = kWeightRows > 64 ? 2 : 1;
+  static constexpr int kConsumers = kWeightRows == 256 ? 2 : kWeightRows / 64;
   static constexpr int kThreads = (1 + kConsumers) * kWarpgroup;
   static constexpr int kSlabs = kDepth / kSlabDepth, kWeightSlabs = kWidens ? 1 : kSlabs;
+  /// Warps that start TMA loads. One alone cannot keep up with the smallest stages.
+  static constexpr int kLoaders = kConsumers == 1 && kSlabs == 1 ? 2 : 1;
   /// MMAs side by side per consumer.
   static constexpr int kBlocks = kWeightRows / kConsumers / 64;
   static constexpr int kRound = 32 / kBlocks;  ///< Tokens that the epilogue turns at once.
-  /// Gate rows alternate with their up rows in runs of so many. A thread's two rows are 8 apart.
-  static constexpr int kGateRun = kFp8 ? 4 : 8;
-  static constexpr bool kSplits = kBlocks == 1 && !kTransposed;
+  static constexpr bool kSplits = kWeightRows <= 128 && !kTransposed && !kFp8;
 
   using Sums = float[kBlocks][kTokens / 2];
 
@@ -69,22 +80,28 @@ struct Tiling {
     SwizzledTile<kWeightRows, kDepth / kPacking / kWeightSlabs / 8> weights[kWeightSlabs];
     SwizzledTile<kTokens> tokens[kSlabs];
   };
-  static constexpr int kStages = (kFp8 ? 200 : 208) * 1024 / sizeof(Stage);
+  static constexpr int kRingBytes = (kFp8 || kConsumers > 2 ? 192 : 208) * 1024;
+  /// Whether a stage ends with the last token of a whole tile, so that more stages fit.
+  static constexpr bool kTrims = kSlabs == 1 && kFormat == Format::plain;
+  static constexpr int kStages = kTrims ? 12 : kRingBytes / sizeof(Stage);  ///< At the most.
 
   struct Shared {
+    OPFORGE_DEVICE Stage& stage(const HopperParams& p, int index) {
+      return *reinterpret_cast<Stage*>(ring + index * (kTrims ? p.stage_stride : sizeof(Stage)));
+    }
+
     union {
-      Stage stages[kStages];
+      alignas(1024) uint8_t ring[kRingBytes];
       float4 partial_sums[kSplits ? kTokens / 8 + kMostSplit - 1 : 1]
                          [kConsumers * kWarpgroup];  ///< At the end of a split.
     };
-    uint4 turning[kConsumers][2][kRound * kBlocks * 8];
+    alignas(1024) uint4 turning[kConsumers][2][kRound * kBlocks * 8];
     int32_t destinations[kConsumers][round_up(kTokens, kRound)];
-    /// Of each token: [1] for up rows, and [0] for others. In each sixteen, the four tokens of a
-    /// lane's sums lie together.
-    alignas(16) float scales[kStages][2][kFp8 ? kTokens : 4];
+    /// A ring of its own, which moves on at a tile's first stage and at every fourth after it.
+    simt::Pack<float, 4> token_scales[kStages][kFp8 ? kTokens : 1];
     Pipeline<kStages> pipeline;
   };
-  static_assert(kStages >= 4 && sizeof(Shared) <= 227 * 1024);
+  static_assert(kRingBytes >= 4 * sizeof(Stage) && sizeof(Shared) <= 227 * 1024);
 };
 
 /// The part of every row that this block multiplies.
@@ -102,44 +119,41 @@ struct Work {
 };
 
 /// Deals tiles to the clusters in turn, reading each one ahead.
-template <class Tile>
 class Schedule {
  public:
   OPFORGE_DEVICE explicit Schedule(const HopperParams& p)
       : p_(p),
         row_tiles_(p.num_tiles()),
-        index_(blockIdx.x / (p.cluster * p.split)),
+        index_(cute::cluster_id_in_grid().x),
+        work_(find()),
         ahead_(find()) {}
 
-  OPFORGE_DEVICE bool next(Work& work) {
-    work = ahead_;
-    index_ += gridDim.x / (p_.cluster * p_.split);
-    ahead_ = find();
-    return work.tile.rows > 0;
-  }
-
-  /// What next() will give. Past the end it has no rows, and is of the first group.
+  OPFORGE_DEVICE bool has_work() const { return simt::shuffle(work_.tile.rows, 0) > 0; }
+  OPFORGE_DEVICE const Work& work() const { return work_; }
+  /// The next work. Past the end it has no rows, and is of the first group.
   OPFORGE_DEVICE const Work& ahead() const { return ahead_; }
+  OPFORGE_DEVICE void advance() { work_ = ahead_, ahead_ = find(); }
 
  private:
-  OPFORGE_DEVICE Work find() const {
-    const int columns = columns_of(p_, Tile::kWeightRows);
-    const int across = ceil_div(p_.n, columns * p_.cluster);
-    if (index_ >= row_tiles_ * across) return {};
-    const int first = index_ / (p_.band * across) * p_.band;
-    const int height = least(p_.band, row_tiles_ - first);
-    const int within = index_ - first * across;
-    const int rank = blockIdx.x % p_.cluster;
-    RowTile tile = p_.tile(first + within % height);
+  OPFORGE_DEVICE Work find() {
+    const int index = index_;
+    index_ += cute::cluster_grid_dims().x;
+    if (index >= row_tiles_ * p_.across) return {};
+    const int first = p_.band_size.divide(index) * p_.band;
+    const unsigned height = least(p_.band, row_tiles_ - first), within = index - first * p_.across;
+    const int down = first + within % height, rank = blockIdx.x & (p_.cluster - 1);
+    const int column = (within / height * p_.cluster + rank) * p_.columns;
+    // threadIdx.y is zero. Without it the tile would go to uniform registers at once, and stall.
+    if (p_.tiles) return {p_.tiles[down + threadIdx.y], column};
     // TMA is slow on rows that do not exist, so the last tile repeats some of its neighbour's.
-    if (!p_.grouped() && tile.begin > 0)
-      tile = {tile.group, least(tile.begin, p_.num_rows - p_.tile_rows), p_.tile_rows};
-    return {tile, (within / height * p_.cluster + rank) * columns};
+    const RowTile tile = p_.tile(down);
+    if (tile.begin == 0) return {tile, column};
+    return {{tile.group, least(tile.begin, p_.num_rows - p_.tile_rows), p_.tile_rows}, column};
   }
 
   const HopperParams& p_;
   int row_tiles_, index_;
-  Work ahead_;
+  Work work_, ahead_;
 };
 
 }  // namespace opforge::sm90

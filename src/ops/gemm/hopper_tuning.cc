@@ -1,5 +1,5 @@
-// The tile with the least predicted time wins. The constants are cycles, fitted to an H100's times
-// for dense products and expert layers from 16 to 2,048 rows a group.
+// The tile with the least predicted time wins. The constants are cycles, fitted to an H100's times:
+// for dense products of 9 to 8,193 rows, and for expert layers of 16 to 2,048 rows a group.
 #include "ops/gemm/hopper_tuning.h"
 
 #include <algorithm>
@@ -12,9 +12,10 @@ namespace opforge {
 namespace {
 
 constexpr double kMemoryBytesPerCycle = 13.25;  ///< For each multiprocessor.
-/// To bring in a row of 64 values. Neighbours that want the same rows share their way from the L2.
-constexpr double kSharedRowCycles = 1.8, kOwnRowCycles = 2.7;
-constexpr double kStageCycles = 110, kTileCycles = 1100, kSplitCycles = 6000;
+constexpr double kRowCycles = 2.7;              ///< To bring in 64 values that no neighbour wants.
+constexpr double kStageCycles = 110, kTileCycles = 1100;
+
+double fourth_power(double x) { return x * x * x * x; }
 
 /// The row tiles of an average group.
 double tiles_down(const GemmParams& p, HopperTile tile) {
@@ -28,36 +29,43 @@ double tiles_down(const GemmParams& p, HopperTile tile) {
 }
 
 int64_t tiles_across(const GemmParams& p, HopperTile tile) {
-  return active_groups(p) * ceil_div(p.weight_rows(), tile.weight_rows);
+  return active_groups(p) * ceil_div(p.weight_rows(), tile.width);
+}
+
+double waves_of(const GemmParams& p, HopperTile tile, const DeviceInfo& device) {
+  return static_cast<double>(tiles_across(p, tile)) * tiles_down(p, tile) / device.num_units;
+}
+
+/// For the tensor cores to multiply `rows` tokens by 64 values of k.
+double multiply_cycles(HopperTile tile, double rows) {
+  return tile.weight_rows * rows / (tile.weight_rows > 128 ? 31 : 32);
 }
 
 /// Of one block for one tile of `rows` tokens.
 double tile_cycles(const GemmParams& p, HopperTile tile, double rows) {
   const bool is_fp8 = p.weight.quantizes_activations;
   const int depth = is_fp8 ? 128 : stage_depth(p.weight.format, tile.weight_rows, tile.tokens);
-  const double slabs = depth / 64.0;
-  const double multiply = tile.weight_rows * rows / (tile.weight_rows > 128 ? 31 : 32);
+  const double slabs = depth / 64.0, multiply = multiply_cycles(tile, rows);
   double stage = 0;
   if (is_fp8) {
-    stage = 400 + 1.8 * multiply;
+    stage = 650 + 0.75 * multiply_cycles(tile, kFp8TileRows);
   } else if (p.weight.format != Format::plain) {
     stage = 450 + slabs * (330 + 0.65 * multiply);
   } else {
     const double tokens =
         gathers_tokens(p, tile) ? rows : tile.rows * (tile.cluster > 1 ? 0.75 : 1);
-    const double load =
-        (tile.weight_rows + tokens) * (p.grouped() ? kOwnRowCycles : kSharedRowCycles);
-    stage = std::max(slabs * multiply, kStageCycles + slabs * load);
+    stage =
+        std::max(slabs * multiply, kStageCycles + slabs * (tile.weight_rows + tokens) * kRowCycles);
   }
   const double epilogue = (tile.weight_rows > 128 ? 4.5 : 3.5) * multiply;
-  const double exchange = tile.split > 1 ? kSplitCycles + 7 * multiply : 0;
+  const double exchange = tile.split > 1 ? 6000 + 7 * multiply : 0;
   return ceil_div(p.k, depth * tile.split) * stage + epilogue + kTileCycles + exchange;
 }
 
 /// Rises with the predicted time: the fourth powers of the blocks' and the memory's, added.
 double cost(const GemmParams& p, HopperTile tile, const DeviceInfo& device) {
   const double down = tiles_down(p, tile);
-  const double waves = static_cast<double>(tiles_across(p, tile)) * down / device.num_units;
+  const double waves = waves_of(p, tile, device);
   const double blocks = p.grouped()
                             ? (waves + 0.75) * tile_cycles(p, tile, typical_rows(p) / down + 8)
                             : std::ceil(waves) * tile_cycles(p, tile, tile.rows);
@@ -67,28 +75,72 @@ double cost(const GemmParams& p, HopperTile tile, const DeviceInfo& device) {
   const double waste = 0.025 * tile.weight_rows / depth + 0.16 * std::min(down - 1, 0.75);
   const double bytes = static_cast<double>(active_groups(p) * p.weight_rows()) *
                        (p.weight.bytes_of(p.k) + 2.0 * typical_rows(p));
-  const double memory = bytes * (1 + waste) / (kMemoryBytesPerCycle * device.num_units);
-  return blocks * blocks * blocks * blocks + memory * memory * memory * memory;
+  return fourth_power(blocks) +
+         fourth_power(bytes * (1 + waste) / (kMemoryBytesPerCycle * device.num_units));
+}
+
+/// Whether neighbouring blocks share a tile's tokens, and not its weights. They take what they
+/// share from the L2 together, so that should be the larger operand.
+bool neighbours_share_tokens(const GemmParams& p, HopperTile tile) {
+  const int across = ceil_div(p.weight_rows(), tile.width);
+  return across <= 16 && ceil_div(p.num_rows, tile.rows) > across;
+}
+
+/// As cost(), for plain weights without groups. The L2 then sets the pace of small tiles, by the
+/// rows that all blocks take from it together.
+double dense_cost(const GemmParams& p, HopperTile tile, const DeviceInfo& device) {
+  const double needed = waves_of(p, tile, device) * tile.split;
+  const double waves = std::ceil(needed), use = needed / waves;
+  const int depth = stage_depth(Format::plain, tile.weight_rows, tile.tokens);
+  const int loaded = tile.width + tile.rows;
+  const int awaited = neighbours_share_tokens(p, tile) ? tile.rows
+                      : p.num_rows > tile.rows         ? tile.width
+                                                       : 0;
+  // Few and large stages leave less in flight.
+  const bool is_coarse = depth > 64 && tile.weight_rows + tile.tokens > 128;
+  const double load =
+      (0.76 * loaded + (1.5 * loaded + 0.59 * awaited) * use) * (is_coarse ? 1.155 : 1);
+  const double multiply = multiply_cycles(tile, std::max(tile.rows, 16));
+  const double slab =
+      std::sqrt(std::sqrt(fourth_power(multiply) + fourth_power(load) + fourth_power(168)));
+  const double slabs = ceil_div(p.k, depth * tile.split) * (depth / 64.0);
+  const double exchange = tile.split > 1 ? 3350 + 15 * multiply : 0;
+
+  const double rows = p.num_rows, weight_rows = p.weight_rows();
+  const double bytes = 2.0 * p.num_groups * ((rows + weight_rows) * p.k + rows * p.n);
+  return fourth_power(waves * (slabs * slab + 5.2 * multiply) + exchange) +
+         fourth_power(bytes * (1.22 - 0.22 * use) / (12.6 * device.num_units));
 }
 
 /// The largest that lets all tiles run at once. A cluster lies within a group of about 16
-/// multiprocessors, so larger ones leave some of those out.
+/// multiprocessors, so those of more than two blocks leave some out.
 int widest_split(const GemmParams& p, HopperTile tile, const DeviceInfo& device) {
-  if (tile.weight_rows > 128 || tile.cluster > 1 || p.transposed) return 1;
+  if (tile.weight_rows > 128 || tile.cluster > 1 || p.transposed || p.weight.quantizes_activations)
+    return 1;
   const int64_t tiles = tiles_across(p, tile) * ceil_div(busy_rows(p), tile.rows);
   const auto fits = [&](int split) {
-    return tiles * split <= device.num_units - (split - 2) * (device.num_units / 16);
+    const int left_out = split == 2 ? 0 : std::max(split - 2, 2) * (device.num_units / 16);
+    return tiles * split <= device.num_units - left_out;
   };
   int split = 1;
   while (split < kMostSplit && fits(split + 1)) ++split;
   return split;
 }
 
+/// The fewest weight rows that need no more waves. Where the weights are read only once or twice,
+/// that spreads their loads over all multiprocessors.
+int narrowest_width(const GemmParams& p, HopperTile tile, const DeviceInfo& device) {
+  const int down = ceil_div(typical_rows(p), tile.rows);
+  if (down > 2 || tile.weight_rows > 128 || tile.cluster > 1 || p.transposed) return tile.width;
+  const int64_t slots = round_up(down * tiles_across(p, tile), int64_t{device.num_units});
+  const auto width = static_cast<int>(ceil_div(p.weight_rows(), slots / down / p.num_groups));
+  return std::max(round_up(width, p.gated ? 16 : 8), std::max(tile.weight_rows - 48, 32));
+}
+
 /// Smallest first, which have more stages and so should win a tie.
 template <class F>
 void for_each_shape(const GemmParams& p, F f) {
-  if (p.weight.quantizes_activations)
-    return f({128, folds_scales(p) ? kFoldedFp8TileRows : kFp8TileRows});
+  if (p.weight.quantizes_activations) return f({128, kFp8TileRows}), f({256, kFp8TileRows});
   if (p.weight.format != Format::plain) {
     for (const int tokens : {32, 128, 256}) {
       // A stage has two int4 scales for each row.
@@ -102,10 +154,28 @@ void for_each_shape(const GemmParams& p, F f) {
     // Some groups can have many times the typical rows.
     if (!p.grouped()) f({64, 16}), f({64, 32});
     for (const HopperTile tile : {HopperTile{64, 64}, {64, 128}, {128, 64}, {128, 128}}) f(tile);
+    if (!p.grouped()) f({64, 144});
   }
   const bool pairs_up = !p.gather && ceil_div(p.weight_rows(), 128) % 2 == 0;
-  f({128, 256, pairs_up && (p.grouped() || p.transposed || p.k > 4096) ? 2 : 1});
-  if (!p.transposed) f({256, 160});
+  const bool is_long = p.k > 4096 && typical_rows(p) >= 2048;
+  f({128, 256, pairs_up && (p.grouped() || p.transposed || is_long) ? 2 : 1});
+  if (p.transposed) return;
+  if (!p.grouped()) f({192, 192});
+  f({256, 160});
+}
+
+/// Without groups, a lower tile may fill the last wave better, or one wave more. Of the heights
+/// that give the same number of tiles, only the lowest is of use.
+template <class F>
+void for_each_height(const GemmParams& p, HopperTile tile, const DeviceInfo& device, F f) {
+  if (p.grouped()) return f(tile);
+  const int step = p.weight.format == Format::plain ? 8 * tile.cluster : 16;
+  const int rows = typical_rows(p);
+  const double most_waves = std::ceil(waves_of(p, tile, device)) + 1;
+  do {
+    tile.rows = round_up(ceil_div(rows, ceil_div(rows, tile.rows)), step);
+    f(tile);
+  } while ((tile.rows -= step) > tile.tokens * 4 / 9 && waves_of(p, tile, device) <= most_waves);
 }
 
 }  // namespace
@@ -113,23 +183,35 @@ void for_each_shape(const GemmParams& p, F f) {
 HopperTile choose_hopper_tile(const GemmParams& p, const DeviceInfo& device) {
   HopperTile best{};
   double least_cost = std::numeric_limits<double>::infinity();
+  const bool is_dense = !p.grouped() && p.weight.format == Format::plain;
   const auto consider = [&](HopperTile tile) {
-    if (const double own = cost(p, tile, device); own < least_cost) best = tile, least_cost = own;
+    const double own = is_dense ? dense_cost(p, tile, device) : cost(p, tile, device);
+    if (own < least_cost) best = tile, least_cost = own;
   };
-  for_each_shape(p, [&](HopperTile tile) {
-    // Without groups, any height may be the one that fills the last wave.
-    if (!p.grouped()) tile.rows = std::min(tile.tokens, round_up(typical_rows(p), 16));
-    do {
+  for_each_shape(p, [&](HopperTile shape) {
+    for_each_height(p, shape, device, [&](HopperTile tile) {
       consider(tile);
-      HopperTile parted = tile;
-      if ((parted.split = widest_split(p, tile, device)) > 1) consider(parted);
-    } while (!p.grouped() && (tile.rows -= 16) > tile.tokens / 2);
+      HopperTile narrow = tile;
+      if (is_dense && (narrow.width = narrowest_width(p, tile, device)) < tile.width)
+        consider(narrow);
+      // The widest, and the powers of two below it, which divide most k.
+      for (tile.split = widest_split(p, tile, device); tile.split > 1;
+           tile.split = static_cast<int>(next_power_of_two(tile.split)) / 2)
+        consider(tile);
+    });
   });
   return best;
 }
 
-bool folds_scales(const GemmParams& p) {
-  return p.weight.row_shift > 0 && (!p.gated || p.n % 64 == 0);
+bool prefers_fp8_tokens(const GemmParams& p, const DeviceInfo& device) {
+  // The kernel takes one scale for 64 gate rows, and one for their up rows.
+  const bool has_block_scales = p.weight.row_shift > 0 && (!p.gated || p.n % 64 == 0);
+  if (!p.weight.quantizes_activations || !has_block_scales) return false;
+  GemmParams widened = p;
+  widened.weight.quantizes_activations = false;
+  // Few rows are not worth the launch that rounds them, and these tiles cannot be split.
+  return p.grouped() ||
+         (p.num_rows > kFp8TileRows / 2 && choose_hopper_tile(widened, device).split == 1);
 }
 
 bool can_gather(const GemmParams& p) {
@@ -149,9 +231,13 @@ int lone_tile_rows(const GemmParams& p, HopperTile tile) {
 
 int band_height(const GemmParams& p, HopperTile tile, const DeviceInfo& device) {
   const int down = ceil_div(busy_rows(p), tile.rows);
-  const int64_t across = ceil_div(p.weight_rows(), tile.weight_rows);
+  const int64_t across = ceil_div(p.weight_rows(), tile.width);
   // The order within a group does not matter if all its tiles run at once.
-  return down * across <= device.num_units / 2 ? 1 : std::min(down, 8);
+  if (p.grouped()) return down * across <= device.num_units / 2 ? 1 : std::min(down, 8);
+  if (neighbours_share_tokens(p, tile)) return 1;
+  const bool is_small_square =
+      down > 4 && 2 * down >= across && down * across <= device.num_units && tile.width > 64;
+  return is_small_square ? 2 : std::min(down, 8);
 }
 
 }  // namespace opforge

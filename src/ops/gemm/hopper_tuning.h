@@ -5,15 +5,8 @@
 
 namespace opforge {
 
-inline constexpr int kFoldedFp8TileRows = 160, kFp8TileRows = 144;
+inline constexpr int kFp8TileRows = 128;
 inline constexpr int kMostSplit = 8;
-
-struct HopperTile {
-  int weight_rows, tokens;  ///< What the kernel has room for.
-  int cluster = 1;          ///< Blocks that share one token tile.
-  int rows = tokens;        ///< The tokens of a whole tile.
-  int split = 1;            ///< Blocks that share one whole tile, each taking a part of k.
-};
 
 /// The values of k in one stage, for 16-bit tokens. Every stage costs time, so they are as deep as
 /// leaves room for four.
@@ -25,8 +18,9 @@ constexpr int stage_depth(Format format, int weight_rows, int tokens) {
 
 HopperTile choose_hopper_tile(const GemmParams& p, const DeviceInfo& device);
 
-/// For e4m3 on both sides: whether a tile's gate rows share one scale, and so do its other rows.
-bool folds_scales(const GemmParams& p);
+/// Whether rounding the tokens to e4m3, where that is allowed, is possible and faster than widening
+/// the weights.
+bool prefers_fp8_tokens(const GemmParams& p, const DeviceInfo& device);
 
 /// Gathering counts the 16-byte chunks of x in 32 bits.
 bool can_gather(const GemmParams& p);

@@ -28,7 +28,7 @@ OPFORGE_DEVICE void list_tiles(const Tiles& p, int num_groups, int64_t limit, F 
     int32_t tiles_before, tiles;
     TileScan(tile_scratch).ExclusiveSum(own_tiles, tiles_before, tiles);
     for (int32_t i = 0; i < own_tiles; ++i) {
-      p.tiles[totals.tiles + tiles_before + i] = split_group(group, begin, count, p.tile_rows, i);
+      p.tiles[totals.tiles + tiles_before + i] = split_group(p, group, begin, count, i);
     }
     totals = {totals.tiles + tiles, static_cast<int32_t>(least(totals.rows + rows, limit))};
     __syncthreads();

@@ -19,9 +19,19 @@ struct TileTotals {
 /// How the rows of all groups are cut into tiles.
 struct Tiles {
   int32_t tile_rows = 0;
+  int32_t tile_step = 16;  ///< What the kernel pads a tile's rows to a multiple of.
   int32_t max_tiles = 0;
   RowTile* tiles = nullptr;  ///< With counts: max_tiles entries, the unused ones empty.
   TileTotals* totals = nullptr;
+};
+
+/// How a Hopper kernel cuts up a product.
+struct HopperTile {
+  int weight_rows = 0, tokens = 0;  ///< What the kernel has room for.
+  int cluster = 1;                  ///< Blocks that share one token tile: 1 or 2.
+  int rows = tokens;                ///< The tokens of a whole tile.
+  int split = 1;                    ///< Blocks that share one whole tile, each taking a part of k.
+  int width = weight_rows;          ///< The weight rows of a whole tile.
 };
 
 /// out[row] = x[row] * weight[group of row]^T.
@@ -50,10 +60,12 @@ struct GemmParams : Tiles {
   Indices scatter;
 
   // GemmPlan fills in the rest, and the tiles.
+  HopperTile hopper;
   float* packed = nullptr;  ///< The CPU's copy of some rows of x.
   int64_t packed_floats = 0;
-  const float* x_scales =
-      nullptr;  ///< Once x is e4m3: one per 128 values, each row padded to four.
+  /// Once x is e4m3, and where out is to be: scales_per_row() for each row.
+  const float* x_scales = nullptr;
+  float* out_scales = nullptr;
 
   OPFORGE_INLINE bool grouped() const { return counts.present; }
   OPFORGE_INLINE int32_t weight_rows() const { return gated ? 2 * n : n; }
@@ -84,11 +96,14 @@ struct GemmParams : Tiles {
   }
 };
 
-/// Tile `index` of a group with `count` rows from `begin`. A group's tiles are about equal, in
-/// multiples of 16 rows where `tile_rows` is one.
-OPFORGE_INLINE RowTile split_group(int32_t group, int32_t begin, int32_t count, int32_t tile_rows,
+/// One for every 128 values, padded to a multiple of four.
+OPFORGE_INLINE int32_t scales_per_row(int32_t width) { return 4 * ceil_div(width, 4 * kFp8Block); }
+
+/// Tile `index` of a group with `count` rows from `begin`. A group's tiles are about equal.
+OPFORGE_INLINE RowTile split_group(const Tiles& t, int32_t group, int32_t begin, int32_t count,
                                    int32_t index) {
-  const int32_t size = least(round_up(ceil_div(count, ceil_div(count, tile_rows)), 16), tile_rows);
+  const int32_t even = ceil_div(count, ceil_div(count, t.tile_rows));
+  const int32_t size = least(round_up(even, t.tile_step), t.tile_rows);
   return {group, begin + index * size, least(size, count - index * size)};
 }
 

@@ -10,17 +10,15 @@ namespace opforge {
 namespace {
 
 struct GemmKernel : Kernel<GemmParams> {
-  int (*tile_rows)(const GemmParams&, const DeviceInfo&);
+  int (*tile_rows)(const GemmParams&);
 };
 
 template <int kRows>
-int always(const GemmParams& /*p*/, const DeviceInfo& /*device*/) {
+int always(const GemmParams& /*p*/) {
   return kRows;
 }
 
-int hopper_tile_rows(const GemmParams& p, const DeviceInfo& device) {
-  return choose_hopper_tile(p, device).rows;
-}
+int hopper_tile_rows(const GemmParams& p) { return p.hopper.rows; }
 
 bool accepts_stream_sm80(const GemmParams& p, const DeviceInfo& device) {
   return suits_tensor_cores(p) && !p.transposed && prefers_streaming(p, device);
@@ -57,8 +55,7 @@ bool accepts_stream_simt(const GemmParams& p, const DeviceInfo& /*device*/) {
 }
 
 constexpr GemmKernel kKernels[] = {
-    {{OPFORGE_SM80(gemm_stream_sm80), accepts_stream_sm80},
-     [](const GemmParams& p, const DeviceInfo&) { return stream_tile_rows(p); }},
+    {{OPFORGE_SM80(gemm_stream_sm80), accepts_stream_sm80}, stream_tile_rows},
     {{OPFORGE_SM90(gemm_sm90), accepts_sm90}, hopper_tile_rows},
     {{OPFORGE_SM90(gemm_fp8_sm90), accepts_fp8_sm90}, hopper_tile_rows},
     {{OPFORGE_SM90(gemm_widening_sm90), accepts_widening_sm90}, hopper_tile_rows},
@@ -108,24 +105,28 @@ GemmPlan::GemmPlan(const GemmParams& params, const DeviceInfo& device, Arena& ar
                    const GemmPlan* earlier)
     : params_(params) {
   GemmParams& p = params_;
+  p.weight.quantizes_activations &= prefers_fp8_tokens(p, device);
   const GemmKernel& kernel = select_kernel(kKernels, p, device);
   kernel_ = &kernel;
-  p.tile_rows = kernel.tile_rows(p, device);
+  if (kernel.tier == Tier::sm90) p.hopper = choose_hopper_tile(p, device);
+  p.tile_rows = kernel.tile_rows(p);
+  const bool is_fp8 = kernel.accepts == accepts_fp8_sm90;
+  if (is_fp8) p.tile_step = kFp8TileRows / 2;
   if (p.grouped()) {
     // Each group that has rows can add one tile that is not full.
     const int32_t partial = std::min(p.num_groups, p.num_rows);
     p.max_tiles = partial + (p.num_rows - partial) / p.tile_rows;
-    lists_tiles_ = !earlier || earlier->params_.tile_rows != p.tile_rows;
+    lists_tiles_ = !earlier || earlier->params_.tile_rows != p.tile_rows ||
+                   earlier->params_.tile_step != p.tile_step;
     p.tiles = lists_tiles_ ? arena.take<RowTile>(p.max_tiles) : earlier->params_.tiles;
     p.totals = lists_tiles_ ? arena.take<TileTotals>(1) : earlier->params_.totals;
   } else {
     p.max_tiles = p.num_groups * ceil_div(p.num_rows, p.tile_rows);
   }
-  if (kernel.accepts == accepts_fp8_sm90) {
+  if (is_fp8) {
     const Tensor x{p.x.data, p.dtype, {}, 2, {p.x_rows, p.k}, {p.x.row_stride, 1}};
     const Tensor rounded = arena.take_tensor(DType::float8_e4m3, shape_of(x));
-    const Tensor scales =
-        arena.take_tensor(DType::float32, {p.x_rows, round_up(ceil_div(p.k, kFp8Block), 4)});
+    const Tensor scales = arena.take_tensor(DType::float32, {p.x_rows, scales_per_row(p.k)});
     quantize_ = {p.dtype, p.x_rows, p.k, Rows(rounded), Rows(scales), Rows(x)};
     p.x = Matrices(rounded);
     p.x_scales = static_cast<const float*>(scales.data);
@@ -138,6 +139,14 @@ GemmPlan::GemmPlan(const GemmParams& params, const DeviceInfo& device, Arena& ar
 
 Tiles GemmPlan::hand_over_listing() {
   return std::exchange(lists_tiles_, false) ? Tiles(params_) : Tiles();
+}
+
+void GemmPlan::quantize_for(GemmPlan& next) {
+  const bool has_whole_blocks = params_.gated && params_.hopper.weight_rows == 2 * kFp8Block;
+  if (!next.quantize_ || kernel_->accepts != accepts_fp8_sm90 || !has_whole_blocks) return;
+  params_.out = next.params_.x;
+  params_.out_scales = static_cast<float*>(next.quantize_->scale.data);
+  next.quantize_.reset();
 }
 
 void GemmPlan::run(const Launch& launch) const {

@@ -30,6 +30,10 @@ class GemmPlan {
   /// The tiles that are still to be listed, which the caller then does before run().
   Tiles hand_over_listing();
 
+  /// If `next` reads this product's output and would first round it to e4m3, does that here instead
+  /// where the kernel can. The output itself is then never written.
+  void quantize_for(GemmPlan& next);
+
   void run(const Launch& launch) const;
   const GemmParams& params() const { return params_; }
 

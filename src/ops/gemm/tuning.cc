@@ -51,8 +51,11 @@ bool suits_tensor_cores(const GemmParams& p) {
 bool prefers_streaming(const GemmParams& p, const DeviceInfo& device) {
   if (device.tier != Tier::sm90)
     return busy_rows(p) <= 8 || streaming_cycles(p, device) < sm80_cycles(p, device);
-  if (streaming_blocks(p) <= device.num_units) return true;
-  if (!p.grouped() || p.weight.format != Format::plain) return busy_rows(p) <= 8;
+  const bool is_one_wave = streaming_blocks(p) <= device.num_units;
+  if (!p.grouped() && p.weight.format == Format::plain)
+    return p.num_rows <= 8 || (is_one_wave && p.num_rows <= 16 && p.k <= 4096);
+  if (is_one_wave) return true;
+  if (p.weight.format != Format::plain) return busy_rows(p) <= 8;
   // Tiles are then about as fast, lose nothing on rows that end inside a warp's 256 values, and do
   // not read the weights again for a group with several times the typical rows.
   return busy_rows(p) <= 6 && p.k % 256 == 0;

@@ -51,17 +51,53 @@ OPFORGE_DEVICE int route(const DirectParams& p, int token, int choice, bool publ
   return p.routing.local(id);
 }
 
-/// A block makes eight activations of one choice. Choices count fastest, so that tokens with the
-/// same expert read it at about the same time, and all but one find it in the L2.
+/// Starts bringing a matrix into the L2, the first blocks taking its rows in turn.
+OPFORGE_DEVICE void prefetch_matrix(const Weights& weights, int rows, int k) {
+  constexpr int kBlocks = 128;
+  if (blockIdx.x >= kBlocks || threadIdx.x >= 32) return;
+  const int64_t stride = weights.row_stride * (weights.format == Format::plain ? 2 : 1);
+  for (int row = threadIdx.x * kBlocks + blockIdx.x; row < rows; row += 32 * kBlocks)
+    prefetch_early(static_cast<const char*>(weights.data) + row * stride, weights.bytes_of(k));
+}
+
+/// A block's eight activations.
+struct UpWork {
+  int token, choice, first_column;
+
+  /// Choices count fastest, so that tokens with the same expert read it at about the same time, and
+  /// all but one find it in the L2. A lone token's shared expert goes first: it needs no routing.
+  OPFORGE_DEVICE explicit UpWork(const DirectParams& p) {
+    const int leading = leading_blocks(p);
+    const bool leads = blockIdx.x < leading;
+    const unsigned index = leads ? blockIdx.x : blockIdx.x - leading;
+    const unsigned choices = leads ? 1 : leading > 0 ? p.routing.top_k : choices_per_token(p);
+    choice = leads ? p.routing.top_k : index % choices;
+    token = index / choices % p.num_tokens;
+    first_column = index / choices / p.num_tokens * 8;
+  }
+
+  static OPFORGE_INLINE int leading_blocks(const DirectParams& p) {
+    return p.num_tokens == 1 ? p.shared.width / 8 : 0;
+  }
+
+  static int64_t count(const DirectParams& p) {
+    if (leading_blocks(p) > 0) return p.activations_per_token() / 8;
+    return int64_t{p.num_tokens} * choices_per_token(p) * greatest(p.routed.width, p.shared.width) /
+           8;
+  }
+};
+
 template <class T, class Kinds, bool kWhole>
 __global__ __maxnreg__(Kinds::kRegisters) void up_kernel(const __grid_constant__ DirectParams p) {
-  const int choices = choices_per_token(p);
-  const int choice = blockIdx.x % choices;
-  const int token = blockIdx.x / choices % p.num_tokens;
-  const int column = blockIdx.x / choices / p.num_tokens * 8 + stream_row();
+  const UpWork work(p);
+  const int token = work.token, choice = work.choice, column = work.first_column + stream_row();
   const bool is_shared = choice == p.routing.top_k;
   const Experts& experts = is_shared ? p.shared : p.routed;
   const T* const x[1] = {p.x.row<T>(token)};
+  if (p.prefetches_shared) {
+    prefetch_matrix(p.shared.w13, 2 * p.shared.width, p.hidden_size);
+    prefetch_matrix(p.shared.w2, p.hidden_size, p.shared.width);
+  }
   await_predecessor_only();
   int expert = 0;
   if (!is_shared) {
@@ -145,7 +181,6 @@ __global__ __maxnreg__(Kinds::kRegisters) void down_kernel(const __grid_constant
 
 void moe_direct_sm80(const DirectParams& p, const Launch& launch) {
   const int64_t tokens = p.num_tokens;
-  const int widest = greatest(p.routed.width, p.shared.width);
   const bool whole = (p.hidden_size | p.routed.width | p.shared.width) % kSlabDepth == 0;
   const Format format = p.routed.w13.format;
   const bool is_mixed =
@@ -156,8 +191,8 @@ void moe_direct_sm80(const DirectParams& p, const Launch& launch) {
       using T = type_of<decltype(type)>;
       using Kinds = decltype(formats);
       launch_grid(whole ? up_kernel<T, Kinds, true> : up_kernel<T, Kinds, false>,
-                  stream_grid(launch.device, is_mixed ? Format::plain : format,
-                              tokens * choices_per_token(p) * widest / 8, p.hidden_size),
+                  stream_grid(launch.device, is_mixed ? Format::plain : format, UpWork::count(p),
+                              p.hidden_size),
                   launch, p);
       launch_grid(
           whole ? down_kernel<T, Kinds, true> : down_kernel<T, Kinds, false>,

@@ -72,16 +72,19 @@ class SortedPipeline {
     down.counts = up.counts;
     down.scatter = Indices(order_);
     products_.reserve(4);
-    const GemmPlan& first = products_.emplace_back(up, device, arena);
-    products_.emplace_back(down, device, arena, &first);
+    const auto add_products = [&](const GemmParams& gated, const GemmParams& plain) {
+      GemmPlan& first = products_.emplace_back(gated, device, arena);
+      first.quantize_for(products_.emplace_back(plain, device, arena, &first));
+    };
+    add_products(up, down);
     for (int i = 0; i < 2 && device.tier != Tier::cpu; ++i)
       sort_.lists[i] = products_[i].hand_over_listing();
 
     if (const auto& shared = layer.options.shared) {
       const Tensor inner = arena.take_tensor(dtype, {layer.num_tokens(), layer.shared_width()});
       shared_y_ = arena.take_tensor(dtype, shape_of(layer.out));
-      products_.emplace_back(gated_product(inner, layer.x, shared->w13), device, arena);
-      products_.emplace_back(gemm_params(*shared_y_, inner, shared->w2), device, arena);
+      add_products(gated_product(inner, layer.x, shared->w13),
+                   gemm_params(*shared_y_, inner, shared->w2));
     }
   }
 
@@ -159,17 +162,19 @@ std::optional<DirectParams> plan_direct(const Layer& layer, int64_t all_experts,
   }
   bool aligned = least(vector_of(layer.x), vector_dividing(layer.hidden_size())) >= 8;
   const auto& shared = layer.options.shared;
-  const DirectParams p{layer.x.dtype,
-                       static_cast<int>(layer.num_tokens()),
-                       static_cast<int>(layer.hidden_size()),
-                       layer.options.activation,
-                       Rows(layer.out),
-                       Rows(layer.x),
-                       layer.routing(),
-                       layer.weights(),
-                       experts_of(layer.w13, layer.w2, aligned),
-                       shared ? experts_of(shared->w13, shared->w2, aligned) : Experts{},
-                       nullptr};
+  DirectParams p{layer.x.dtype,
+                 static_cast<int>(layer.num_tokens()),
+                 static_cast<int>(layer.hidden_size()),
+                 layer.options.activation,
+                 Rows(layer.out),
+                 Rows(layer.x),
+                 layer.routing(),
+                 layer.weights(),
+                 experts_of(layer.w13, layer.w2, aligned),
+                 shared ? experts_of(shared->w13, shared->w2, aligned) : Experts{},
+                 nullptr};
+  const int64_t shared_bytes = int64_t{3} * p.shared.width * p.shared.w13.bytes_of(p.hidden_size);
+  p.prefetches_shared = shared && device.dependent_launch && shared_bytes <= device.l2_bytes / 6;
   return aligned ? std::optional(p) : std::nullopt;
 }
 

@@ -106,6 +106,10 @@ struct DirectParams {
   TopkParams topk{};
   static constexpr int kMostLogits = 512;
 
+  /// Into the L2, while the preceding kernel runs. That is the router, which leaves the memory
+  /// idle.
+  bool prefetches_shared = false;
+
   OPFORGE_INLINE int64_t activations_per_token() const {
     return int64_t{routing.top_k} * routed.width + shared.width;
   }
