@@ -22,6 +22,7 @@ def batch(
     head_dim=64,
     block_size=16,
     dtype=torch.bfloat16,
+    room=1,
     **options,
 ):
     """Sequences of the given lengths, in a shuffled cache with room for the longest in each row."""
@@ -29,7 +30,7 @@ def batch(
         len(kv_lens),
         *heads,
         head_dim,
-        max(*kv_lens, 1),
+        max(*kv_lens, room),
         block_size=block_size,
         return_lse=True,
         **options,
@@ -62,10 +63,13 @@ def poison_what_no_query_sees(a):
 
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 @pytest.mark.parametrize("options", [{}, {"window": 290}, {"extras": True, "e4m3": True}], ids=str)
-def test_nan_in_every_unused_row_changes_no_bit(head_dim, options, device):
-    arguments = batch(
-        device, [1, 0, 300, 3, 45, 1], [777, 50, 300, 513, 1001, 0], head_dim=head_dim, **options
-    )
+@pytest.mark.parametrize(
+    "lengths",
+    [([1, 0, 300, 3, 45, 1], [777, 50, 300, 513, 1001, 0]), ([1, 0, 30, 1], [77, 50, 113, 0])],
+    ids=["long", "brief"],
+)
+def test_nan_in_every_unused_row_changes_no_bit(lengths, head_dim, options, device):
+    arguments = batch(device, *lengths, head_dim=head_dim, **options)
     clean = opforge.paged_attention(**arguments)
     poison_what_no_query_sees(arguments)
     assert_same_bits(opforge.paged_attention(**arguments), clean)
@@ -85,23 +89,31 @@ def test_lengths_around_every_tile_size(head_dim, device):
     edges = [n + d for n in (16, 32, 64, 80, 128, 160, 256) for d in (-1, 0, 1)]
     assert_right(OP, batch(device, edges, edges, heads=(2, 2), head_dim=head_dim))
     assert_right(OP, batch(device, [1] * len(edges), edges, head_dim=head_dim))
+    for length in (63, 64, 65, 127, 128):
+        assert_right(OP, batch(device, [length, 1], [length] * 2, head_dim=head_dim))
 
 
+# The room in the table decides between kernels.
+@pytest.mark.parametrize("room", [1, 300])
 @pytest.mark.parametrize("lengths", [[0, 40, 40], [40, 40, 0], [0, 0, 0]], ids=str)
-def test_empty_sequences(lengths, device):
-    assert_right(OP, with_out(OP, batch(device, lengths, lengths)))
-    arguments = batch(device, [1, 1, 40], lengths)
-    assert_right(OP, with_out(OP, arguments))
+def test_empty_sequences(lengths, room, device):
+    assert_right(OP, with_out(OP, batch(device, lengths, lengths, room=room)))
+    assert_right(OP, with_out(OP, batch(device, [1, 1, 40], lengths, room=room)))
 
 
-def test_a_query_that_sees_nothing(device):
-    out, lse = opforge.paged_attention(**batch(device, [1, 50], [0, 0]))
+@pytest.mark.parametrize("room", [1, 300])
+def test_a_query_that_sees_nothing(room, device):
+    out, lse = opforge.paged_attention(**batch(device, [1, 50], [0, 0], room=room))
     assert not out.any() and lse.isneginf().all()
 
 
 @pytest.mark.parametrize("heads", [(32, 8), (7, 1), (32, 2)], ids=str)
-def test_2050_sequences(heads, device):
+@pytest.mark.parametrize("room", [0, 16])
+def test_2050_sequences(heads, room, device):
     arguments = sample(OP, device, Case(2050, *heads, 64, 20, ragged=True))
+    arguments["block_table"] = torch.nn.functional.pad(
+        arguments["block_table"], (0, room), value=-1
+    )
     out = opforge.paged_attention(**arguments)
     for rows in (slice(0, 20), slice(1015, 1035), slice(2030, None)):
         part = {name: arguments[name][rows] for name in ("q", "block_table", "seq_lens")}
@@ -213,19 +225,48 @@ def test_each_tier_uses_its_own_kernels(gpu):
     assert wanted in opforge.last_kernels()
 
 
+@pytest.mark.parametrize(
+    ("case", "wanted"),
+    [
+        (Case(3, 8, 2, 128, 100), ["brief"]),
+        (Case(1, 8, 2, 128, 50, q_len=50), ["brief"]),
+        (Case(3, 8, 2, 128, 500), ["split"]),
+        (Case(1, 8, 2, 128, 500, q_len=50), ["prefill"]),
+        (Case(2, 8, 2, 128, 500, q_len=50), ["query", "prefill", "split"]),
+    ],
+    ids=str,
+)
+def test_small_batches_take_one_kernel(case, wanted, gpu):
+    opforge.paged_attention(**sample(OP, gpu, case))
+    if opforge._runtime.current_settings().tier == "simt":
+        wanted = ["simt"]
+    assert [name.split("_")[1] for name in opforge.last_kernels()] == wanted
+
+
+@pytest.mark.parametrize("length", [100, 500])
+@pytest.mark.parametrize(("begin", "end"), [(0, 0), (0, 1), (3, 5), (2, 60)])
+def test_a_lone_sequence_among_padding(begin, end, length, device):
+    arguments = sample(OP, device, Case(1, 8, 2, 128, length, q_len=70, return_lse=True))
+    arguments["cu_seqlens_q"] = torch.tensor([begin, end], device=device)
+    assert_right(OP, arguments)
+
+
+@pytest.mark.parametrize("name", ["seq_lens", "block_table"])
+@pytest.mark.parametrize("length", [40, 500])
 @pytest.mark.parametrize("num_seqs", [1, 5, 40, 192, 193])
-def test_lengths_that_change_while_the_kernel_starts(num_seqs, gpu):
+def test_indices_that_change_while_the_kernel_starts(num_seqs, length, name, gpu):
     """They are the end of a long copy, so the kernel first sees the earlier ones."""
-    arguments = sample(OP, gpu, Case(num_seqs, 8, 2, 64, 500))
-    wanted = opforge.paged_attention(**arguments)
+    arguments = sample(OP, gpu, Case(num_seqs, 8, 2, 64, length))
+    wanted, indices = opforge.paged_attention(**arguments), arguments[name]
     later = torch.zeros(1 << 24, dtype=torch.int32, device=gpu)
-    later[-num_seqs:] = arguments["seq_lens"]
+    later[-indices.numel() :] = indices.flatten()
     earlier = later.clone()
-    earlier[-1] = 77
+    changing = earlier[-indices.numel() :].view(indices.shape)
+    changing[-1] = 17 if name == "seq_lens" else indices[-1].roll(1)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         opforge.copy(later, out=earlier)
-        out = opforge.paged_attention(**{**arguments, "seq_lens": earlier[-num_seqs:]})
+        out = opforge.paged_attention(**{**arguments, name: changing})
     graph.replay()
     assert torch.equal(out, wanted)
 

@@ -113,6 +113,20 @@ struct Indices {
   OPFORGE_INLINE int64_t operator()(int64_t row, int64_t column = 0) const {
     return at(row * row_stride + column * column_stride);
   }
+
+  /// An index on its way from memory. A GPU waits at the first use, and widening is one.
+  struct Pending {
+    int64_t wide;
+    int32_t narrow;
+
+    OPFORGE_INLINE int64_t value() const { return wide + narrow; }
+  };
+
+  /// Zero if absent.
+  OPFORGE_INLINE Pending fetch(int64_t row) const {
+    return {present && is_wide ? static_cast<const int64_t*>(data)[row * row_stride] : 0,
+            present && !is_wide ? static_cast<const int32_t*>(data)[row * row_stride] : 0};
+  }
 };
 
 /// The number of rows: the product of all sizes but the last.

@@ -35,6 +35,9 @@ _ATTENTION = [
     Case(3, 3, 3, 80, 280, q_len=140, ragged=True, causal=False, window=77, extras=True),
     Case(3, 6, 2, 21, 70, q_len=30, ragged=True, causal=False, scale=-0.3),
     Case(4, 4, 2, 200, 200, q_len=40, ragged=True, e4m3=True, return_lse=True),
+    Case(3, 6, 2, 200, 300, q_len=20, ragged=True, window=99, softcap=2.0, e4m3=True),
+    Case(3, 5, 1, 96, 300, q_len=9, ragged=True, causal=False, window=50, extras=True),
+    Case(1, 8, 2, 256, 300, q_len=170, return_lse=True),
 ]
 
 # An operator's first case is small, starts with its number of rows or tokens, and has the optional
@@ -100,6 +103,10 @@ CASES: dict[str, list[Case]] = {
         Case(170, 900, 6800, kind="fp8a"),
         Case(330, 5000, 2320, kind="fp8a"),
         Case(2050, 2040, 72),
+        Case(257, 12280, 264, with_bias=True),
+        Case(100, 12000, 1032, with_bias=True),
+        Case(257, 2040, 4104),
+        Case(1000, 4090, 1168, kind="fp8a", with_bias=True),
     ],
     "norm_linear": [
         Case(6, 72, 256, with_bias=True),
@@ -146,6 +153,7 @@ CASES: dict[str, list[Case]] = {
         Case(9, 4, 2, 160, 96, shared_width=48, kind="int4", shared_kind="fp8"),
         Case(900, 8, 2, 400, 336, shared_width=128, kind="fp8a", shared_kind="fp8"),
         Case(500, 4, 2, 656, 192, shared_width=144, kind="fp8a", shared_kind="fp8r"),
+        Case(1500, 64, 2, 272, 448, kind="fp8a", activation="gelu"),
         Case(300, 40, 2, 544, 288, kind="int4"),
         Case(200, 32, 4, 264, 520, expert_offset=3, activation="gelu"),
         Case(1100, 16, 4, 200, 392, shared_width=136, activation="gelu_tanh"),
@@ -162,7 +170,9 @@ CASES: dict[str, list[Case]] = {
         *_ATTENTION,
         Case(3, 8, 2, 128, 700),
         Case(5, 40, 2, 256, 300, ragged=True, block_size=5, window=100, return_lse=True),
+        Case(5, 40, 2, 256, 300, ragged=True, block_size=5, window=200, return_lse=True),
         Case(37, 6, 2, 128, 150, ragged=True, extras=True),
+        Case(37, 6, 2, 128, 250, ragged=True, extras=True),
         Case(1, 2, 2, 64, 500, q_len=300, block_size=24),
         Case(2, 4, 2, 128, 600, q_len=200, block_size=256, e4m3=True),
         Case(2, 8, 2, 128, 600, q_len=150),

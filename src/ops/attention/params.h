@@ -83,18 +83,21 @@ struct AttentionParams {
     const auto clamped = [](int64_t value, int low, int high) {
       return static_cast<int>(least<int64_t>(greatest<int64_t>(value, low), high));
     };
-    Sequence s{index, index, 1, 0, 0, 0};
+    const Indices& keys = seq_lens.present ? seq_lens : cu_seqlens_k;
+    const Indices::Pending q_begin = cu_seqlens_q.fetch(index),
+                           q_end = cu_seqlens_q.fetch(index + 1), kv = keys.fetch(index),
+                           kv_end = cu_seqlens_k.fetch(index + 1),
+                           kv_start = kv_starts.fetch(index);
+    Sequence s{index, index, 1, 0, 0, clamped(kv.value(), 0, max_kv_len)};
     if (cu_seqlens_q.present) {
-      s.q_begin = clamped(cu_seqlens_q(index), 0, num_tokens);
-      s.q_len = clamped(cu_seqlens_q(index + 1), s.q_begin, num_tokens) - s.q_begin;
+      s.q_begin = clamped(q_begin.value(), 0, num_tokens);
+      s.q_len = clamped(q_end.value(), s.q_begin, num_tokens) - s.q_begin;
     }
-    if (seq_lens.present) {
-      s.kv_len = clamped(seq_lens(index), 0, max_kv_len);
-    } else {
-      s.kv_base = clamped(cu_seqlens_k(index), 0, max_kv_len);
-      s.kv_len = clamped(cu_seqlens_k(index + 1), s.kv_base, max_kv_len) - s.kv_base;
+    if (!seq_lens.present) {
+      s.kv_base = s.kv_len;
+      s.kv_len = clamped(kv_end.value(), s.kv_base, max_kv_len) - s.kv_base;
     }
-    if (kv_starts.present) s.kv_start = clamped(kv_starts(index), 0, s.kv_len);
+    s.kv_start = clamped(kv_start.value(), 0, s.kv_len);
     return s;
   }
 
@@ -173,6 +176,14 @@ struct AttentionParams {
   }
 };
 
+inline constexpr int kBriefRows = 16, kBriefKeys = 64;
+
+/// For a whole batch, with a block for every row block that it may have.
+struct BriefParams : AttentionParams {
+  int64_t num_row_blocks;
+  Divisor all_heads;  ///< Sequences times KV heads.
+};
+
 /// The most rows in one block of the split kernel.
 inline constexpr int kSplitRows = 16;
 
@@ -203,7 +214,6 @@ struct SplitParams : AttentionParams {
   Mass* masses;          ///< [num_workers, 2, max_rows]
   float* sums;           ///< [num_workers, 2, max_rows, head_dim]
   bool follows_prefill;  ///< Which has other rows, and so need not finish first.
-  bool cuts_keys;        ///< Otherwise a worker takes one whole row block, and nothing is merged.
 };
 
 struct TileQueue {
@@ -218,10 +228,11 @@ struct PrefillParams : AttentionParams {
   RowBlock* tiles;
   TileQueue* queue;
 
+  /// A lone sequence is prefilled even if it turns out short, which saves the other launches.
+  OPFORGE_INLINE bool takes_all() const { return num_seqs == 1; }
+
   OPFORGE_INLINE int num_tiles() const {
-    if (queue) return queue->count;
-    const Sequence only = sequence(0);
-    return is_short(*this, only) ? 0 : ceil_div(only.q_len * group, tile_rows);
+    return queue ? queue->count : ceil_div(sequence(0).q_len * group, tile_rows);
   }
 
   OPFORGE_INLINE RowBlock tile(int index) const {
@@ -270,6 +281,7 @@ struct MergeParams {
 
 OPFORGE_DECLARE_PORTABLE(attention, AttentionParams);
 OPFORGE_DECLARE_PORTABLE(merge_states, MergeParams);
+void attention_brief_sm80(const BriefParams&, const Launch&);
 void attention_split_sm80(const SplitParams&, const Launch&);
 void list_query_tiles_sm80(const PrefillParams&, const Launch&);
 void attention_prefill_sm80(const PrefillParams&, const Launch&);

@@ -1,11 +1,13 @@
 #include "ops/attention/plan.h"
 
 #include <algorithm>
+#include <optional>
 
 namespace opforge {
 namespace {
 
 constexpr Kernel<AttentionParams> kPortableKernels[] = {OPFORGE_PORTABLE(attention)};
+constexpr Kernel<BriefParams> kBriefKernel{OPFORGE_SM80(attention_brief_sm80)};
 constexpr Kernel<SplitParams> kSplitKernel{OPFORGE_SM80(attention_split_sm80)};
 constexpr Kernel<PrefillParams> kListKernel{OPFORGE_SM80(list_query_tiles_sm80)};
 
@@ -23,15 +25,25 @@ bool suits_tensor_cores(const AttentionParams& p, const DeviceInfo& device) {
          p.dtype != DType::float32 && p.aligned && p.num_seqs > 0;
 }
 
+/// For a batch whose table or window has few keys.
+std::optional<BriefParams> plan_brief(const AttentionParams& p, const DeviceInfo& device) {
+  const int queries = p.cu_seqlens_q.present ? p.num_tokens : 1;
+  const int all_heads = p.num_seqs * p.num_kv_heads;
+  const int64_t blocks = int64_t{all_heads} * ceil_div(queries * p.group, kBriefRows);
+  const int64_t span = int64_t{p.window} * (p.causal ? 1 : 2) + std::min(queries, kBriefRows) - 1;
+  const int64_t steps = ceil_div(std::min<int64_t>(p.max_kv_len, span), kBriefKeys);
+  // The others are faster for each key, and slower to start: more so with several sequences.
+  const bool pays = queries == 1 ? steps <= 3
+                                 : steps <= 2 && blocks * std::max<int64_t>(steps, 1) <=
+                                                     4 * device.num_units * std::min(p.num_seqs, 2);
+  if (!pays) return {};
+  return BriefParams{p, blocks, Divisor(all_heads)};
+}
+
 SplitParams plan_split(const AttentionParams& p, bool may_prefill, const DeviceInfo& device,
                        Arena& arena) {
-  // Merging takes as long as a worker does for this many keys.
-  constexpr int kFewKeys = 192;
-  const int64_t most_workers = device.num_units * (device.shared_bytes / kSplitSharedBytes);
-  const int64_t blocks = int64_t{p.num_seqs} * p.num_kv_heads * ceil_div(+p.group, kSplitRows);
-  const bool cuts_keys = p.cu_seqlens_q.present || blocks > most_workers ||
-                         std::min(p.max_kv_len, p.window) > kFewKeys;
-  const auto num_workers = static_cast<int>(cuts_keys ? most_workers : blocks);
+  const auto num_workers =
+      static_cast<int>(device.num_units * (device.shared_bytes / kSplitSharedBytes));
   const int max_rows = p.cu_seqlens_q.present ? kSplitRows : std::min<int>(p.group, kSplitRows);
   const size_t rows = size_t{2} * num_workers * max_rows;
   return {p,
@@ -40,13 +52,20 @@ SplitParams plan_split(const AttentionParams& p, bool may_prefill, const DeviceI
           arena.take<Merging>(num_workers),
           arena.take<Mass>(rows),
           arena.take<float>(rows * p.head_dim),
-          may_prefill,
-          cuts_keys};
+          may_prefill};
 }
 
 PrefillParams plan_prefill(const AttentionParams& p, int tile_rows, const DeviceInfo& device,
                            Arena& arena) {
-  const int max_tiles = p.num_tokens * p.group / tile_rows + std::min(p.num_seqs, p.num_tokens / 2);
+  const auto tiles_of = [&](int rows) {
+    const int all_rows = p.num_tokens * p.group;
+    return p.num_seqs == 1 ? ceil_div(all_rows, rows)
+                           : all_rows / rows + std::min(p.num_seqs, p.num_tokens / 2);
+  };
+  // Lower tiles are faster if they still all run at once.
+  if (int64_t{tiles_of(kSm80PrefillRows)} * p.num_kv_heads <= device.num_units)
+    tile_rows = kSm80PrefillRows;
+  const int max_tiles = tiles_of(tile_rows);
   // Few heads at once keep their keys in the L2, but the last ones must have work for all.
   const int heads_at_once = std::min(ceil_div(2 * device.num_units, max_tiles + 1), p.num_kv_heads);
   if (p.num_seqs == 1 && int64_t{max_tiles} * p.num_kv_heads <= device.num_units)
@@ -64,19 +83,23 @@ PrefillParams plan_prefill(const AttentionParams& p, int tile_rows, const Device
 void run_attention(const Call& call, const AttentionParams& p) {
   const DeviceInfo& device = call.device();
   if (!suits_tensor_cores(p, device)) return call.launch(kPortableKernels, p);
+  if (const std::optional<BriefParams> brief = plan_brief(p, device)) {
+    return call.launch([&](const Launch& launch) { launch_kernel(kBriefKernel, *brief, launch); });
+  }
 
   Sequence longest{};
   longest.q_len = p.cu_seqlens_q.present ? p.num_tokens : 1;
   const bool may_prefill = !is_short(p, longest);
   const PrefillKernel& kernel = select_kernel(kPrefillKernels, PrefillParams{}, device);
   call.run([&](Arena& arena) {
-    const SplitParams split = plan_split(p, may_prefill, device, arena);
     const PrefillParams prefill =
         may_prefill ? plan_prefill(p, kernel.tile_rows, device, arena) : PrefillParams{};
+    const bool may_split = !may_prefill || !prefill.takes_all();
+    const SplitParams split = may_split ? plan_split(p, may_prefill, device, arena) : SplitParams{};
     return [=, &kernel](const Launch& launch) {
       if (prefill.tiles) launch_kernel(kListKernel, prefill, launch);
       if (may_prefill) launch_kernel(kernel, prefill, launch);
-      launch_kernel(kSplitKernel, split, launch);
+      if (may_split) launch_kernel(kSplitKernel, split, launch);
     };
   });
 }

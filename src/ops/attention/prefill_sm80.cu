@@ -26,7 +26,7 @@ __global__ __launch_bounds__(kBuckets) void list_kernel(const __grid_constant__ 
   const auto for_each_tile = [&](auto f) {
     for (int index = threadIdx.x / team; index < p.num_seqs; index += kBuckets / team) {
       const Sequence seq = p.sequence(index);
-      const int rows = is_short(p, seq) ? 0 : seq.q_len * p.group;
+      const int rows = is_short(p, seq) && !p.takes_all() ? 0 : seq.q_len * p.group;
       for (int row = threadIdx.x % team * p.tile_rows; row < rows; row += team * p.tile_rows) {
         const RowBlock block{seq, 0, row, least(p.tile_rows, rows - row)};
         const KeyRange seen = p.seen_by_any(block);
@@ -136,6 +136,7 @@ __global__ __launch_bounds__(32 *
   Stage<kDim>* stages = aligned_shared<Stage<kDim>>();
   const int warp = threadIdx.x / 32;
   await_predecessor();
+  if (p.takes_all()) clear_padding<T, kWarps>(p);
   const RowBlock block = p.work(p.num_tiles(), blockIdx.x);
   if (block.rows == 0) return;
 

@@ -2,7 +2,7 @@
 //
 // A consumer's softmax of one step runs beside its own product with the previous step's values, and
 // the consumers take turns at the tensor cores, so that one's softmax also hides behind the other's
-// products.
+// products. Where row blocks are few they have 64 rows, and one consumer works alone.
 #include <numeric>
 
 #include "arch/sm90/pipeline.cuh"
@@ -18,8 +18,7 @@ using namespace simt;
 using namespace sm80;
 using namespace sm90;
 
-constexpr int kConsumers = 2;
-constexpr int kThreads = (1 + kConsumers) * kWarpgroup;
+constexpr int kThreads = 3 * kWarpgroup;
 
 struct HopperParams : PrefillParams {
   CUtensorMap key_map, value_map;
@@ -86,6 +85,7 @@ class Producer {
       sync_warpgroup(0);
       index = shared_.tickets[turn];
     }
+    if (p_.takes_all()) clear_padding<T, 4>(p_);
     await_all_copies();
   }
 
@@ -207,10 +207,10 @@ class Consumer {
 #pragma unroll 1
     for (int step = 1; step < count; ++step) {
       shared_.key_pipeline.await_full(key_at_);
-      await_turn(index_);
+      if (p_.tile_rows > 64) await_turn(index_);
       start_keys(s);
       start_values(sums, weights);
-      pass_turn(index_);
+      if (p_.tile_rows > 64) pass_turn(index_);
       cute::warpgroup_wait<1>();
       weigh(step);
       finish_values(Constant<0>{});
@@ -267,10 +267,11 @@ __global__ __launch_bounds__(kThreads,
                              1) void prefill_kernel(const __grid_constant__ HopperParams p) {
   auto& shared = *aligned_shared<typename Tile::Shared>();
   const int warpgroup = shuffle(threadIdx.x / kWarpgroup, 0);
+  const int consumers = p.tile_rows / 64;
   if (threadIdx.x == 0) {
-    shared.q_pipeline.init(kWarpgroup + 1, kConsumers * 4);
-    shared.key_pipeline.init(kWarpgroup, kConsumers * 4);
-    shared.value_pipeline.init(kWarpgroup, kConsumers * 4);
+    shared.q_pipeline.init(kWarpgroup + 1, consumers * 4);
+    shared.key_pipeline.init(kWarpgroup, consumers * 4);
+    shared.value_pipeline.init(kWarpgroup, consumers * 4);
   }
   __syncthreads();
   await_predecessor();
@@ -280,7 +281,7 @@ __global__ __launch_bounds__(kThreads,
     Producer<T, Tile>(p, shared).run();
   } else {
     grow_registers<224>();
-    Consumer<T, Tile>(p, shared, warpgroup - 1).run();
+    if (warpgroup <= consumers) Consumer<T, Tile>(p, shared, warpgroup - 1).run();
   }
 }
 

@@ -22,6 +22,12 @@ class RunningSoftmax {
   /// Turns the products with keys from `first_key` into weights.
   template <int N>
   OPFORGE_DEVICE void weigh(float (&s)[N], int first_key) {
+    exponentiate(s, score(s, first_key));
+  }
+
+  /// The first half of weigh(). Returns what `s` is still to be multiplied by to give logits.
+  template <int N>
+  OPFORGE_DEVICE float score(float (&s)[N], int first_key) const {
     const int key = first_key + threadIdx.x % 4 * 2;
     float scale = scale_ * kLog2E;
     if (p_.bends_logits() || !(scale > 0)) {
@@ -29,6 +35,12 @@ class RunningSoftmax {
       scale = kLog2E;
     }
     if (!unmasked_.has_all(first_key, 2 * N)) mask(s, key);
+    return scale;
+  }
+
+  /// The second half.
+  template <int N>
+  OPFORGE_DEVICE void exponentiate(float (&s)[N], float scale) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       float max = fmaxf(s[2 * h], s[2 * h + 1]);
@@ -66,31 +78,34 @@ class RunningSoftmax {
   }
 
   /// Where each of the thread's rows goes, and what its sums are to be multiplied by.
+  template <int kHalves>
   struct Ends {
-    T* rows[2];
-    float factors[2];
+    T* rows[kHalves];
+    float factors[kHalves];
   };
 
-  /// After the last weights. Writes the LSE.
-  OPFORGE_DEVICE Ends finish() const {
-    Ends ends;
+  /// After the last weights. One half is enough for a block of at most 8 rows.
+  template <int kHalves = 2>
+  OPFORGE_DEVICE Ends<kHalves> finish(bool stores_lse = true) const {
+    Ends<kHalves> ends;
 #pragma unroll
-    for (int h = 0; h < 2; ++h) {
+    for (int h = 0; h < kHalves; ++h) {
       const int r = row_ + 8 * h;
       const int token = p_.token_of(block_, r), head = p_.head_of(block_, r);
-      ends.factors[h] =
-          p_.template finish<T>(token, head, mass(h), r < block_.rows && threadIdx.x % 4 == 0);
+      ends.factors[h] = p_.template finish<T>(
+          token, head, mass(h), stores_lse && r < block_.rows && threadIdx.x % 4 == 0);
       ends.rows[h] = p_.out.template at<T>(token, head);
     }
     return ends;
   }
 
   /// Normalises the sums of values, and writes them.
-  template <int N>
-  OPFORGE_DEVICE void write(const float (&sums)[N], const Ends& ends) const {
+  template <int N, int kHalves>
+  OPFORGE_DEVICE void write(const float (&sums)[N], const Ends<kHalves>& ends,
+                            int first_channel = 0) const {
     const int t = threadIdx.x % 4;
 #pragma unroll
-    for (int h = 0; h < 2; ++h) {
+    for (int h = 0; h < kHalves; ++h) {
       const float factor = ends.factors[h];
       T* out = ends.rows[h];
 #pragma unroll
@@ -102,7 +117,7 @@ class RunningSoftmax {
           pairs[i] = simt::narrow_pair<T>(s[0] * factor, s[1] * factor);
         }
         transpose_in_quad(pairs);
-        const int column = 8 * (j + t);
+        const int column = first_channel + 8 * (j + t);
         if (row_ + 8 * h < block_.rows && column < p_.head_dim) {
           __stwb(reinterpret_cast<uint4*>(out + column), {pairs[0], pairs[1], pairs[2], pairs[3]});
         }

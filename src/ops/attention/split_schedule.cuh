@@ -81,7 +81,7 @@ struct Place {
   OPFORGE_DEVICE void start(const SplitParams& p, Sequences sequences) {
     const int lane = threadIdx.x, run = ceil_div(p.num_seqs, 32);
     int64_t own, through, total;
-    int coarse = p.cuts_keys ? 0 : kMaxLength;
+    int coarse = 0;
 #pragma unroll 1
     for (;;) {
       int blocks = 0;

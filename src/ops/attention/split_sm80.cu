@@ -290,20 +290,6 @@ __global__ __maxnreg__(152) void split_kernel(const __grid_constant__ SplitParam
 constexpr int kMergeThreads = 128;
 constexpr int kInFlight = 5;  ///< Partial results that a thread loads at once.
 
-/// Tokens before the first sequence and after the last are padding.
-template <class T>
-OPFORGE_DEVICE void clear_padding(const SplitParams& p) {
-  const int64_t begin = p.cu_seqlens_q(0), end = p.cu_seqlens_q(p.num_seqs);
-  for (int token = blockIdx.x; token < p.num_tokens; token += gridDim.x) {
-    if (token >= begin && token < end) continue;
-    for (int head = threadIdx.x / 32; head < p.num_kv_heads * p.group; head += kMergeThreads / 32) {
-      const int column = threadIdx.x % 32 * 8;
-      if (column < p.head_dim) store(p.out.at<T>(token, head) + column, Pack<T, 8>{});
-      if (column == 0 && p.lse.data) *p.lse.at<float>(token, head) = -kInfinity;
-    }
-  }
-}
-
 /// The workers that had parts of some rows also share their merging, a block for each. Consecutive
 /// threads take consecutive packs of channels; the fewer packs a block has, the more threads share
 /// each one's partial results.
@@ -314,7 +300,7 @@ __global__ __maxnreg__(56) void merge_kernel(const __grid_constant__ SplitParams
   start_successor();
   forget_cached_lines();
   const Merging work = p.mergings[blockIdx.x];
-  if (p.cu_seqlens_q.present) clear_padding<T>(p);
+  clear_padding<T, kMergeWarps>(p);
   if (blockIdx.x == 0 && work.sharers == 0) await_predecessor_only();  // At least one block must.
   if (work.sharers == 0) return;
 
@@ -364,7 +350,6 @@ void attention_split_sm80(const SplitParams& p, const Launch& launch) {
   dispatch_heads(p, [&](auto type, auto dim) {
     using T = type_of<decltype(type)>;
     launch_grid(split_kernel<T, dim>, {p.num_workers, kThreads, sizeof(Shared<dim>)}, launch, p);
-    if (!p.cuts_keys) return;
     launch_grid(merge_kernel<T>, {p.num_workers, kMergeThreads, sizeof(Partial) * kMergeThreads},
                 launch, p);
   });

@@ -35,6 +35,25 @@ OPFORGE_DEVICE void widen_rows(Tile& tile, int first_row) {
   });
 }
 
+/// Tokens before the first sequence and after the last are padding. By the first kWarps warps of
+/// every block.
+template <class T, int kWarps>
+OPFORGE_DEVICE void clear_padding(const AttentionParams& p) {
+  if (!p.cu_seqlens_q.present) return;
+  const int64_t begin = p.cu_seqlens_q(0), end = p.cu_seqlens_q(p.num_seqs);
+  if (begin <= 0 && end >= p.num_tokens) return;
+#pragma unroll 1
+  for (int token = blockIdx.x; token < p.num_tokens; token += gridDim.x) {
+    if (token >= begin && token < end) continue;
+#pragma unroll 1
+    for (int head = threadIdx.x / 32; head < p.num_kv_heads * p.group; head += kWarps) {
+      const int column = threadIdx.x % 32 * 8;
+      if (column < p.head_dim) simt::store(p.out.at<T>(token, head) + column, simt::Pack<T, 8>{});
+      if (column == 0 && p.lse.data) *p.lse.at<float>(token, head) = -kInfinity;
+    }
+  }
+}
+
 /// The steps of `kKeys` keys, counted from key 0, that cover a range. There is at least one.
 struct KeySteps {
   int first, count;
