@@ -54,9 +54,6 @@ class Pipeline {
     return &full_[at.stage];
   }
 
-  /// After this thread's ordinary stores to the stage.
-  OPFORGE_DEVICE void arrive(Cursor<kStages> at) { Barrier::arrive(&full_[at.stage]); }
-
   /// Arrives once this thread's cp.async copies have landed.
   OPFORGE_DEVICE void arrive_after_copies(Cursor<kStages> at) {
     cutlass::arch::cpasync_barrier_arrive_noinc(&full_[at.stage]);

@@ -13,7 +13,7 @@ namespace {
 
 constexpr double kMemoryBytesPerCycle = 13.25;  ///< For each multiprocessor.
 constexpr double kRowCycles = 2.7;              ///< To bring in 64 values that no neighbour wants.
-constexpr double kStageCycles = 110, kTileCycles = 1100;
+constexpr double kStageCycles = 110, kTileCycles = 1100, kSplitCycles = 6000;
 
 double fourth_power(double x) { return x * x * x * x; }
 
@@ -58,7 +58,7 @@ double tile_cycles(const GemmParams& p, HopperTile tile, double rows) {
         std::max(slabs * multiply, kStageCycles + slabs * (tile.weight_rows + tokens) * kRowCycles);
   }
   const double epilogue = (tile.weight_rows > 128 ? 4.5 : 3.5) * multiply;
-  const double exchange = tile.split > 1 ? 6000 + 7 * multiply : 0;
+  const double exchange = tile.split > 1 ? kSplitCycles + 7 * multiply : 0;
   return ceil_div(p.k, depth * tile.split) * stage + epilogue + kTileCycles + exchange;
 }
 
@@ -206,7 +206,8 @@ HopperTile choose_hopper_tile(const GemmParams& p, const DeviceInfo& device) {
 bool prefers_fp8_tokens(const GemmParams& p, const DeviceInfo& device) {
   // The kernel takes one scale for 64 gate rows, and one for their up rows.
   const bool has_block_scales = p.weight.row_shift > 0 && (!p.gated || p.n % 64 == 0);
-  if (!p.weight.quantizes_activations || !has_block_scales) return false;
+  if (device.tier != Tier::sm90 || !p.weight.quantizes_activations || !has_block_scales)
+    return false;
   GemmParams widened = p;
   widened.weight.quantizes_activations = false;
   // Few rows are not worth the launch that rounds them, and these tiles cannot be split.

@@ -105,7 +105,7 @@ GemmPlan::GemmPlan(const GemmParams& params, const DeviceInfo& device, Arena& ar
                    const GemmPlan* earlier)
     : params_(params) {
   GemmParams& p = params_;
-  p.weight.quantizes_activations &= prefers_fp8_tokens(p, device);
+  p.weight.quantizes_activations = prefers_fp8_tokens(p, device);
   const GemmKernel& kernel = select_kernel(kKernels, p, device);
   kernel_ = &kernel;
   if (kernel.tier == Tier::sm90) p.hopper = choose_hopper_tile(p, device);
