@@ -16,7 +16,7 @@ import real_layers
 from helpers import assert_refused, assert_right, assert_same_bits, cloned, sample
 from opforge import Fp8Weight, Int4Weight
 from opforge._checks import reference
-from opforge._checks.cases import Case
+from opforge._checks.cases import Case, run
 from opforge._checks.compare import Expected, compare, sum_slack
 from perplexity import perplexity
 from quantised_models import WIDE, quantised_checkpoint, random_fp8, random_int4
@@ -99,6 +99,29 @@ def test_every_e4m3_value(every_kernel, dtype, rows):
 )
 def test_any_linear(every_kernel, m, n, k, kind, dtype):
     assert_right("linear", sample("linear", every_kernel, Case(m, n, k, kind=kind), dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("op", "case"),
+    [
+        ("linear", Case(1, 4112, 4096, kind="int4", with_bias=True)),
+        ("linear", Case(7, 18000, 4352, kind="int4/256")),
+        ("linear", Case(13, 2064, 8448, kind="int4", with_bias=True)),
+        ("group_gemm", Case(300, 70, 1040, 256, scatter=True, spare=3, kind="int4")),
+        ("fused_moe", Case(30, 48, 4, 1280, 256, kind="int4", expert_offset=5)),
+        ("fused_moe", Case(90, 32, 4, 768, 768, kind="int4/256", skewed=True, activation="gelu")),
+        ("fused_moe", Case(40, 64, 2, 2304, 96, kind="int4", shared_width=64)),
+    ],
+    ids=str,
+)
+def test_many_int4_weights_and_few_tokens(gpu, op, case, dtype):
+    arguments = sample(op, gpu, case, dtype)
+    assert_right(op, arguments)
+    first = run(op, arguments)[0]
+    has_tensor_cores = opforge._runtime.current_settings().tier != "simt"
+    assert ("gemm_int4_sm80" in opforge.last_kernels()) == has_tensor_cores
+    assert torch.equal(run(op, arguments)[0], first)
 
 
 def hopper_sums(a, b):

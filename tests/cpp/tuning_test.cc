@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <random>
 
 #include "cards.h"
@@ -33,13 +34,37 @@ TEST(Tuning, StreamsFewRowsAndTilesMany) {
 
 TEST(Tuning, TheSm80KernelFitsConsumerCards) { EXPECT_LE(kSm80SharedBytes, kL4.shared_bytes); }
 
+TEST(Tuning, OnlyAFewMegabytesOfTheFirstWaveArePrefetched) {
+  for (const int n : {256, 2048, 12288, 248320}) {
+    const Prefetch plan = plan_prefetch(product(1, n, 2048), kH100);
+    EXPECT_EQ(plan.blocks, std::min(n / 16, 2 * kH100.num_units));
+    EXPECT_TRUE(plan.row_bytes > 0 && plan.row_bytes <= 4096 && plan.row_bytes % 16 == 0);
+    EXPECT_LE(plan.blocks * 16 * plan.row_bytes, 5 << 20);
+  }
+}
+
+TEST(Tuning, TheInt4RingTakesWholeSlabsOfLongGroups) {
+  const auto takes = [](GemmParams p, int column_shift) {
+    p.weight.format = Format::int4;
+    p.weight.column_shift = column_shift;
+    EXPECT_LE(int4_block(p, kH100).runs * int4_tile_rows(p) / 8, kMostInt4Sums);
+    return prefers_int4_ring(p, kH100);
+  };
+  EXPECT_TRUE(takes(product(128, 1024, 2048, 256), 7));
+  EXPECT_TRUE(takes(product(16, 28672, 4096), 12));
+  EXPECT_FALSE(takes(product(128, 1024, 2048, 256), 6));
+  EXPECT_FALSE(takes(product(128, 1032, 2048, 256), 7));
+  EXPECT_FALSE(takes(product(128, 1024, 2176, 256), 7));
+  EXPECT_FALSE(takes(product(8192, 1024, 2048, 256), 7));
+}
+
 TEST(Tuning, CardsWithWideWarpsGetPortableProducts) {
   if (!OPFORGE_HAS_SIMT) GTEST_SKIP() << "this build has no GPU kernels to choose from";
   for (const DeviceInfo& device : {kBiV100, kC500}) {
     const auto tile_rows = [&](const GemmParams& p) {
       Arena arena({DeviceType::cuda, 0});
       EXPECT_FALSE(takes_transposed_weights(p, device));
-      EXPECT_EQ(bytes_to_prefetch(p, device), 0);
+      EXPECT_EQ(plan_prefetch(p, device).blocks, 0);
       return GemmPlan(p, device, arena).params().tile_rows;
     };
     // Both have the shared memory that the sm80 kernels ask for, but not their instructions.

@@ -106,6 +106,7 @@ CASES: dict[str, list[Case]] = {
         Case(257, 12280, 264, with_bias=True),
         Case(100, 12000, 1032, with_bias=True),
         Case(257, 2040, 4104),
+        Case(90, 301, 8200, with_bias=True),
         Case(1000, 4090, 1168, kind="fp8a", with_bias=True),
     ],
     "norm_linear": [

@@ -89,22 +89,40 @@ OPFORGE_DEVICE uint4 transpose_matrices(uint4 m) {
   return {transpose(m.x), transpose(m.y), transpose(m.z), transpose(m.w)};
 }
 
-/// Starts copying 8 or 16 bytes to shared memory, or writing zeros there unless `valid`. A miss
+/// Data that is read once can leave the L2 first, which keeps code and small tensors there.
+enum class Reuse : bool { likely, none };
+
+OPFORGE_DEVICE uint64_t evict_first() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+/// Starts copying 4, 8 or 16 bytes to shared memory, or writing zeros there unless `valid`. A miss
 /// in the L2 fetches the 64, 128 or 256 bytes around them, which should all be wanted.
-template <int kBytes = 16, int kFetched = 128>
+template <int kBytes = 16, int kFetched = 128, Reuse kReuse = Reuse::likely>
 OPFORGE_DEVICE void copy_async(void* to, const void* from, bool valid) {
-#define OPFORGE_COPY(how)                                                                   \
-  asm volatile("cp.async." how " [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), \
-               "n"(kBytes), "r"(valid ? kBytes : 0)                                         \
-               : "memory")
+#define OPFORGE_COPY(how)                                                                    \
+  if constexpr (kReuse == Reuse::none) {                                                     \
+    asm volatile("cp.async." how ".L2::cache_hint [%0], [%1], %2, %3, %4;"                   \
+                 :                                                                           \
+                 : "r"(shared_address(to)), "l"(from), "n"(kBytes), "r"(valid ? kBytes : 0), \
+                   "l"(evict_first())                                                        \
+                 : "memory");                                                                \
+  } else {                                                                                   \
+    asm volatile("cp.async." how " [%0], [%1], %2, %3;"                                      \
+                 :                                                                           \
+                 : "r"(shared_address(to)), "l"(from), "n"(kBytes), "r"(valid ? kBytes : 0)  \
+                 : "memory");                                                                \
+  }
   if constexpr (kBytes == 16 && kFetched == 256) {
-    OPFORGE_COPY("cg.shared.global.L2::256B");
+    OPFORGE_COPY("cg.shared.global.L2::256B")
   } else if constexpr (kBytes == 16) {
-    OPFORGE_COPY("cg.shared.global.L2::128B");
+    OPFORGE_COPY("cg.shared.global.L2::128B")
   } else if constexpr (kFetched == 64) {
-    OPFORGE_COPY("ca.shared.global");
+    OPFORGE_COPY("ca.shared.global")
   } else {
-    OPFORGE_COPY("ca.shared.global.L2::128B");
+    OPFORGE_COPY("ca.shared.global.L2::128B")
   }
 #undef OPFORGE_COPY
 }

@@ -113,17 +113,7 @@ class Brief {
       }
       softmax.exponentiate(s, scale);
       softmax.rescale(sums);
-#pragma unroll
-      for (int n = 0; n < kKeys / 16; ++n) {
-        const uint4 weights = as_operand<T>(s, n);
-#pragma unroll
-        for (int d = 0; d < kChannels / 16; ++d) {
-          const int chunk = warp_ * (kChannels / 8) + 2 * d + lane_ / 16;
-          const uint4 v = load_transposed(shared_.values.at(16 * n + lane_ % 16, chunk));
-          mma<T>(&sums[8 * d], weights, v.x, v.y);
-          mma<T>(&sums[8 * d + 4], weights, v.z, v.w);
-        }
-      }
+      add_values<T>(sums, s, shared_.values, warp_ * (kChannels / 8));
       if (is_last) break;
       __syncthreads();
       load(shared_.values, p_.values.at(next, block_.kv_head));

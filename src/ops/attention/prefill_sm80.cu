@@ -107,16 +107,7 @@ struct WarpAttention {
     }
     softmax.weigh(s, first_key);
     softmax.rescale(sums);
-#pragma unroll
-    for (int n = 0; n < kKeys / 16; ++n) {
-      const uint4 weights = as_operand<T>(s, n);
-#pragma unroll
-      for (int d = 0; d < kDim / 16; ++d) {
-        const uint4 v = load_transposed(tile.values.at(16 * n + row, 2 * d + chunk));
-        mma<T>(&sums[8 * d], weights, v.x, v.y);
-        mma<T>(&sums[8 * d + 4], weights, v.z, v.w);
-      }
-    }
+    add_values<T>(sums, s, tile.values);
   }
 };
 

@@ -116,7 +116,8 @@ OPFORGE_DEVICE void attend(const SplitParams& p, const RowBlock& block, const Ke
   };
   const auto fetch = [&](auto& tile, const Cache& cache, KeyPlace place, int at) {
     __syncwarp();
-    if (at < end) load_rows<kKeys>(tile, 0, cache.at(place, block.kv_head), p.head_dim, p.is_fp8);
+    if (at < end)
+      load_rows<kKeys, Reuse::none>(tile, 0, cache.at(place, block.kv_head), p.head_dim, p.is_fp8);
     commit_copies();
   };
   const auto await = [&](auto& tile) {
@@ -219,7 +220,8 @@ OPFORGE_DEVICE void hand_over(const SplitParams& p, const RowBlock& block, bool 
   }
 }
 
-/// Starts bringing the queries and the first two steps into the L2. More would delay the loads.
+/// Starts bringing the queries and each warp's first step into the L2. Of a short part only two,
+/// since more would delay its loads.
 template <class T, int kDim>
 OPFORGE_DEVICE void prefetch_first_steps(const SplitParams& p, const Place& place) {
   constexpr int kKeys = kKeysPerStep<kDim>;
@@ -228,7 +230,8 @@ OPFORGE_DEVICE void prefetch_first_steps(const SplitParams& p, const Place& plac
   if (warp == 0 && lane % 4 * 64 < p.head_dim)
     prefetch_line(p.row_of<T>(p.q, place.block, lane / 4) + lane % 4 * 64);
   const KeyPlace key = p.place(place.block.seq, place.live, step * kKeys + lane % kKeys);
-  if (key.block < 0 || warp >= 2) return;
+  const bool is_long = place.end_step - place.first_step >= 2 * kWarps;
+  if (key.block < 0 || (warp >= 2 && !is_long)) return;
 #pragma unroll
   for (int i = lane / kKeys; i < 2; i += 32 / kKeys) {
     const void* row = (i ? p.values : p.keys).at(key, place.block.kv_head);

@@ -9,7 +9,7 @@ namespace opforge::sm80 {
 
 /// A warp starts filling kCount rows. Lane i gives the source of row i, or null for zeros. Rows of
 /// e4m3 fill half of each slot, and need widen_rows().
-template <int kCount, class Tile>
+template <int kCount, Reuse kReuse = Reuse::likely, class Tile>
 OPFORGE_DEVICE void load_rows(Tile& tile, int first_row, const void* source, int head_dim,
                               bool is_fp8) {
   const auto copy = [&](auto bytes) {
@@ -18,8 +18,8 @@ OPFORGE_DEVICE void load_rows(Tile& tile, int first_row, const void* source, int
       if (channel < 64)
         from =
             reinterpret_cast<const char*>(simt::shuffle(reinterpret_cast<uint64_t>(source), row));
-      copy_async<8 * bytes, least(Tile::kSlabs * 64 * bytes, 256)>(slot, from + channel * bytes,
-                                                                   from && channel < head_dim);
+      copy_async<8 * bytes, least(Tile::kSlabs * 64 * bytes, 256), kReuse>(
+          slot, from + channel * bytes, from && channel < head_dim);
     });
   };
   is_fp8 ? copy(Constant<1>{}) : copy(Constant<2>{});
@@ -33,6 +33,25 @@ OPFORGE_DEVICE void widen_rows(Tile& tile, int first_row) {
     *slot = {widen_fp8_pair<T>(bytes.x), widen_fp8_pair<T>(bytes.x >> 16),
              widen_fp8_pair<T>(bytes.y), widen_fp8_pair<T>(bytes.y >> 16)};
   });
+}
+
+/// Adds a warp's 16 rows of weights `s`, as an MMA left them, times the values' channels from
+/// 8 * first_chunk.
+template <class T, int kSums, int kKeys, int kDim>
+OPFORGE_DEVICE void add_values(float (&sums)[kSums], const float (&s)[kKeys / 2],
+                               HeadTile<kKeys, kDim>& values, int first_chunk = 0) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int n = 0; n < kKeys / 16; ++n) {
+    const uint4 weights = as_operand<T>(s, n);
+#pragma unroll
+    for (int d = 0; d < kSums / 8; ++d) {
+      const uint4 v =
+          load_transposed(values.at(16 * n + lane % 16, first_chunk + 2 * d + lane / 16));
+      mma<T>(&sums[8 * d], weights, v.x, v.y);
+      mma<T>(&sums[8 * d + 4], weights, v.z, v.w);
+    }
+  }
 }
 
 /// Tokens before the first sequence and after the last are padding. By the first kWarps warps of

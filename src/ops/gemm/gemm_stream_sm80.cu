@@ -10,8 +10,8 @@ using namespace simt;
 using namespace sm80;
 
 struct StreamParams : GemmParams {
-  int prefetch_bytes;  ///< Of each weight row.
-  int repeats;         ///< Runs of 16 weight rows that a block takes in turn.
+  Prefetch prefetch;
+  int repeats;  ///< Runs of 16 weight rows that a block takes in turn.
 };
 
 /// For tiles of 8 * kEights rows.
@@ -20,10 +20,8 @@ __global__ __maxnreg__(kEights == 1
                            ? kStreamRegisters<kFormat>
                            : 255) void stream_kernel(const __grid_constant__ StreamParams p) {
   const BlockPlace place = place_block(p, kSlabRows * (kRepeats ? p.repeats : 1));
-  // Only a grouped product needs the preceding kernel's results to find its operands.
-  if (p.grouped()) await_predecessor();
-  RowTile tile = p.tile(place.tile);
-  if (tile.rows == 0) return;
+  RowTile tile = find_tile(p, place.tile);
+  if (tile.rows == 0) return await_predecessor();
   const T* tokens[kEights];
 #pragma unroll
   for (int i = 0; i < kEights; ++i) tokens[i] = input_row<T>(p, tile, 8 * i + stream_row());
@@ -33,23 +31,20 @@ __global__ __maxnreg__(kEights == 1
     const WeightRow low = paired_weights<T, kFormat>(p, tile.group, column, 8, false);
     const WeightRow high = paired_weights<T, kFormat>(p, tile.group, column, 8, true);
     if (!kRepeats && !p.grouped()) {
-      prefetch_rows(low, high, p.prefetch_bytes);
+      prefetch_rows(low, high, p.prefetch);
       await_predecessor();
     }
     float4 sums[kEights] = {};
 #pragma unroll 1
     for (int k = threadIdx.x / 32 * kSlabDepth; k < p.k; k += blockDim.x / 32 * kSlabDepth) {
-      Slab<T, kFormat, kWhole>(p.weight, low, high, k, p.k).multiply(sums, tokens);
+      const Slab<T, kFormat, kWhole> slab(p.weight, low, high, k, p.k);
+      await_predecessor();  // With awaits_only_x, for the first time.
+      slab.multiply(sums, tokens);
     }
     // Or the compiler keeps what it works out from the tile in registers, which the slab needs.
     if (kRepeats) asm volatile("" : "+r"(tile.group), "+r"(tile.begin), "+r"(tile.rows));
-    sum_over_warps(sums, [&](int i, float4 total) {
-      const int r = 8 * i + threadIdx.x % 4 * 2;
-      T* even = output_row<T>(p, tile, r);
-      T* odd = output_row<T>(p, tile, r + 1);
-      write_pair(p, even, column, 8, total.x, total.z);
-      write_pair(p, odd, column, 8, total.y, total.w);
-    });
+    sum_over_warps(sums,
+                   [&](int i, float4 total) { write_sums<T>(p, tile, 8 * i, column, total); });
     if (!kRepeats || --left == 0) return;
     column += columns_of(p, kSlabRows);
     __syncthreads();
@@ -59,8 +54,7 @@ __global__ __maxnreg__(kEights == 1
 }  // namespace
 
 void gemm_stream_sm80(const GemmParams& p, const Launch& launch) {
-  const StreamParams params{p, bytes_to_prefetch(p, launch.device),
-                            stream_repeats(p, launch.device)};
+  const StreamParams params{p, plan_prefetch(p, launch.device), stream_repeats(p, launch.device)};
   dispatch_16_bit(p.dtype, [&](auto type) {
     dispatch_value<1, 2, 4>(p.tile_rows / 8, [&](auto eights) {
       using T = type_of<decltype(type)>;

@@ -27,8 +27,10 @@ OPFORGE_DEVICE void consume(const HopperParams& p, typename Tile::Shared& shared
     const RowTile tile = schedule.work().tile;
     Writer<T, Tile> writer(p, shared, index, tile);
     multiplier.multiply(sums, simt::shuffle(tile.rows, 0));
+    const Work own{tile, schedule.work().column + offset};
+    if (Tile::kSplits && p.split > 1) return writer.add_up_and_write(sums[0], own);
     prepare(schedule.ahead());
-    writer.write(sums, {tile, schedule.work().column + offset});
+    writer.write(sums, own);
   }
 }
 
@@ -82,6 +84,7 @@ HopperParams describe_to_tma(const GemmParams& p, const DeviceInfo& device) {
   params.length = p.k / x_unit;
   params.part_length = round_up(ceil_div(params.length, tile.split), Tile::kDepth);
   params.split = ceil_div(params.length, params.part_length);
+  params.split_share = ceil_div(tile.rows, 8 * params.split);
   params.cluster = tile.cluster;
   params.lone_rows = lone_tile_rows(p, tile);
   params.stage_stride = sizeof(typename Tile::Stage);
@@ -97,6 +100,7 @@ HopperParams describe_to_tma(const GemmParams& p, const DeviceInfo& device) {
   params.gathers = gathers_tokens(p, tile);
   params.row_chunks = static_cast<uint32_t>(p.x.row_stride / x_unit / 8);
   params.slots_per_row = Divisor(p.gather_divisor);
+  params.out_row_bytes = has_even_rows(p) ? 2 * std::max<int64_t>(p.out.row_stride, 8) : 0;
 
   const auto groups = [&](const Matrices& m, int unit) {
     return TensorMapDim{m.group_stride ? p.num_groups : 1, m.group_stride / unit, 1};

@@ -10,7 +10,8 @@ namespace opforge::sm90 {
 
 using TurningStore = cute::SM90_U16x4_STSM_T;
 
-/// GemmParams::destination() in two steps, since checking an index would wait for its load.
+/// GemmParams::destination() in two steps, since checking an index would wait for its load. It is
+/// held through a main loop, which has no register to spare for an Indices::Pending.
 struct Destination {
   int32_t low = -1, high = 0;
 
@@ -43,6 +44,16 @@ OPFORGE_DEVICE void store_chunk(T* to, uint4 chunk, bool whole, int remaining) {
   }
 }
 
+/// If `wanted`, stores a chunk `row` rows down. It takes no branch, which a warp would wait for.
+OPFORGE_DEVICE void store_if(bool wanted, void* top, uint32_t row, uint32_t row_bytes,
+                             uint4 chunk) {
+  asm volatile(
+      "{.reg .pred p; .reg .u64 a; setp.ne.u32 p, %0, 0; mad.wide.u32 a, %2, %3, %1;"
+      "@p st.global.v4.u32 [a], {%4, %5, %6, %7};}" ::"r"(int{wanted}),
+      "l"(top), "r"(row), "r"(row_bytes), "r"(chunk.x), "r"(chunk.y), "r"(chunk.z), "r"(chunk.w)
+      : "memory");
+}
+
 /// Writes one consumer's share of one tile.
 template <class T, class Tile>
 class Writer {
@@ -60,26 +71,80 @@ class Writer {
   }
 
   OPFORGE_DEVICE void write(const Sums& sums, const Work& work) {
+    share_destinations();
+    store(sums, work);
+  }
+
+  /// The blocks of a split each take some runs of eight tokens, and send each other their sums of
+  /// them. They have no further tile, and their producers have left.
+  OPFORGE_DEVICE void add_up_and_write(const float (&sums)[kTokens / 2], Work work) {
+    const int rank = cute::block_rank_in_cluster(), share = p_.split_share;
+    const auto slot = [&](int sender, int j) {
+      return &shared_.partial_sums[sender * share + j][index_ * kWarpgroup + thread()];
+    };
+    cute::cluster_arrive_relaxed();  // The stages are free.
+    share_destinations();
+    cute::cluster_wait();
+    int owner = 0, place = 0;
+#pragma unroll
+    for (int j = 0; j < kTokens / 8; ++j) {
+      if (8 * j >= work.tile.rows) break;
+      const float4 four{sums[4 * j], sums[4 * j + 1], sums[4 * j + 2], sums[4 * j + 3]};
+      if (owner == rank) {
+        *slot(rank, place) = four;
+      } else {
+        store_in_block(owner, slot(rank, place), four);
+      }
+      if (++place == share) place = 0, ++owner;
+    }
+    cute::cluster_sync();
+
+    constexpr int kMostShare = round_up(kTokens / 2, 16) / 8;
+    float totals[kBlocks][4 * kMostShare] = {};
+#pragma unroll 1
+    for (int sender = 0; sender < p_.split; ++sender) {
+#pragma unroll
+      for (int j = 0; j < kMostShare; ++j) {
+        const float4 part = j < share ? *slot(sender, j) : float4{};
+        float* total = &totals[0][4 * j];
+        total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
+      }
+    }
+    const int skipped = 8 * share * rank;
+    work.tile.rows = least(work.tile.rows - skipped, 8 * share);
+    store(totals, work, skipped);
+  }
+
+ private:
+  OPFORGE_DEVICE void share_destinations() {
     sync_warpgroup(index_);
 #pragma unroll
     for (int i = 0; i < ceil_div(kTokens, kWarpgroup); ++i) {
       const int r = i * kWarpgroup + thread();
       if (r < round_up(kTokens, kRound)) shared_.destinations[index_][r] = destinations_[i].row(p_);
     }
-    if (Tile::kSplits && p_.split > 1) {
-      add_up_and_store(sums[0], work);
-    } else if (Tile::kTransposed || !p_.gated) {
-      turn_and_store<false, Activation::silu>(sums, work);
+  }
+
+  /// Of the tile's tokens after the `skipped`.
+  template <int kSums>
+  OPFORGE_DEVICE void store(const float (&sums)[kBlocks][kSums], const Work& work,
+                            int skipped = 0) {
+    if (!Tile::kTransposed && p_.gated) {
+      with_activation(p_.activation,
+                      [&](auto kind) { turn_and_store<true, true, kind>(sums, work, skipped); });
+    } else if (p_.out_row_bytes > 0) {
+      turn_and_store<true>(sums, work, skipped);
     } else {
-      with_activation(p_.activation, [&](auto kind) { turn_and_store<true, kind>(sums, work); });
+      turn_and_store<false>(sums, work, skipped);
     }
   }
 
- private:
   /// In rounds of kRound tokens: transpose into a buffer, then store its rows 16 bytes a thread.
-  /// When gated, a thread's rows g and g + 8 are a gate and its up product.
-  template <bool kGated, Activation kKind>
-  OPFORGE_DEVICE void turn_and_store(const Sums& sums, const Work& work) {
+  /// When gated, a thread's rows g and g + 8 are a gate and its up product. kEven is
+  /// has_even_rows().
+  template <bool kEven, bool kGated = false, Activation kKind = Activation::silu, int kSums>
+  OPFORGE_DEVICE void turn_and_store(const float (&sums)[kBlocks][kSums], const Work& work,
+                                     int skipped) {
     constexpr int kHalves = kGated ? 1 : 2;
     constexpr int kChunks = kBlocks * 4 * kHalves;  // Of 8 columns, in a token's row.
     const auto slot = [](int token, int chunk) {
@@ -102,16 +167,15 @@ class Writer {
       return simt::narrow_pair<T>(s[2 * half] + bias[b][half], s[2 * half + 1] + bias[b][half]);
     };
     const int column = work.column + thread() % kChunks * 8;
-    const bool is_own = (index_ * kChunks + thread() % kChunks) * 8 < p_.columns;
-    const bool whole = p_.out.vector >= 8 && column + 8 <= p_.n;
+    const bool is_own = (index_ * kChunks + thread() % kChunks) * 8 < p_.columns && column < p_.n;
     T* out = p_.out.row<T>(work.tile.group, 0) + column;
 
 #pragma unroll
-    for (int first = 0; first < kTokens; first += kRound) {
+    for (int first = 0; first < 2 * kSums; first += kRound) {
       if (first >= work.tile.rows) break;
       uint4* buffer = shared_.turning[index_][first / kRound % 2];
 #pragma unroll
-      for (int token = 0; token < least(kRound, kTokens - first); token += 16) {
+      for (int token = 0; token < least(kRound, 2 * kSums - first); token += 16) {
 #pragma unroll
         for (int i = 0; i < kBlocks * kHalves; ++i) {
           const int b = i / kHalves, half = i % kHalves;
@@ -121,61 +185,26 @@ class Writer {
         }
       }
       sync_warpgroup(index_);
-      uint4 chunks[kHalves];
-      int32_t rows[kHalves];
 #pragma unroll
       for (int i = 0; i < kHalves; ++i) {
         const int token = (i * kWarpgroup + thread()) / kChunks;
-        chunks[i] = buffer[slot(token, thread() % kChunks)];
-        rows[i] = shared_.destinations[index_][first + token];
-      }
-#pragma unroll
-      for (int i = 0; i < kHalves; ++i) {
-        if (rows[i] >= 0 && is_own)
-          store_chunk(out + rows[i] * p_.out.row_stride, chunks[i], whole, p_.n - column);
+        const uint4 chunk = buffer[slot(token, thread() % kChunks)];
+        const bool wanted = is_own && first + token < work.tile.rows;
+        const int32_t row = wanted ? shared_.destinations[index_][skipped + first + token] : -1;
+        if constexpr (kEven) {
+          store_if(row >= 0, out, row, p_.out_row_bytes, chunk);
+        } else if (row >= 0) {
+          const bool whole = p_.out.vector >= 8 && column + 8 <= p_.n;
+          store_chunk(out + row * p_.out.row_stride, chunk, whole, p_.n - column);
+        }
       }
     }
   }
 
-  /// The blocks of a split take the runs of eight tokens in turn, and send each other their sums.
-  /// They have no further tile, and their producers have left.
-  OPFORGE_DEVICE void add_up_and_store(const float (&sums)[kTokens / 2], const Work& work) {
-    const int rank = cute::block_rank_in_cluster();
-    const auto slot = [&](int index) {
-      return &shared_.partial_sums[index][index_ * kWarpgroup + thread()];
-    };
-    cute::cluster_arrive_relaxed();  // The stages are free.
-    cute::cluster_wait();
-    int owner = 0, first = 0;
-#pragma unroll
-    for (int j = 0; j < kTokens / 8; ++j) {
-      if (8 * j >= work.tile.rows) break;
-      store_in_block(owner, slot(first + rank), &sums[4 * j]);
-      if (++owner == p_.split) owner = 0, first += p_.split;
-    }
-    cute::cluster_sync();
-
-    const int column = work.column + columns_of(p_, thread() / 32 * 16) + thread() % 32 / 4;
-    for (int j = rank; 8 * j < work.tile.rows; j += p_.split) {
-      float4 total = {};
-#pragma unroll
-      for (int i = 0; i < kMostSplit; ++i) {
-        const float4 part = i < p_.split ? *slot(j - rank + i) : float4{};
-        total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
-      }
-      const auto row = [&](int i) {
-        const int32_t to = shared_.destinations[index_][8 * j + thread() % 4 * 2 + i];
-        return to < 0 ? nullptr : p_.out.template row<T>(work.tile.group, to);
-      };
-      simt::write_pair(p_, row(0), column, 8, total.x, total.z);
-      simt::write_pair(p_, row(1), column, 8, total.y, total.w);
-    }
-  }
-
-  static OPFORGE_DEVICE void store_in_block(int rank, const float4* own, const float* values) {
+  static OPFORGE_DEVICE void store_in_block(int rank, const float4* own, float4 values) {
     asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(
                      cute::set_block_rank(sm80::shared_address(own), rank)),
-                 "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+                 "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w)
                  : "memory");
   }
 

@@ -35,6 +35,7 @@ struct HopperParams : GemmParams {
   Divisor band_size;  ///< The product of the two.
   int length;         ///< Of a row of x, in 16-bit units.
   int part_length;    ///< What one block of a split takes of it.
+  int split_share;    ///< The runs of eight tokens that it adds up.
   int lone_rows;      ///< A tile with no more rows is taken to be its group's only one.
   int stages;
   int stage_stride;     ///< In bytes.
@@ -42,6 +43,7 @@ struct HopperParams : GemmParams {
   bool gathers;         ///< Tokens come row by row, and not by TMA.
   uint32_t row_chunks;  ///< The stride of x, in units of 16 bytes.
   Divisor slots_per_row;
+  uint32_t out_row_bytes;  ///< 0 unless has_even_rows().
 };
 
 enum class Operands {

@@ -13,7 +13,7 @@ namespace {
 
 constexpr double kMemoryBytesPerCycle = 13.25;  ///< For each multiprocessor.
 constexpr double kRowCycles = 2.7;              ///< To bring in 64 values that no neighbour wants.
-constexpr double kStageCycles = 110, kTileCycles = 1100, kSplitCycles = 6000;
+constexpr double kStageCycles = 110, kTileCycles = 1100, kSplitCycles = 5000;
 
 double fourth_power(double x) { return x * x * x * x; }
 
@@ -104,7 +104,7 @@ double dense_cost(const GemmParams& p, HopperTile tile, const DeviceInfo& device
   const double slab =
       std::sqrt(std::sqrt(fourth_power(multiply) + fourth_power(load) + fourth_power(168)));
   const double slabs = ceil_div(p.k, depth * tile.split) * (depth / 64.0);
-  const double exchange = tile.split > 1 ? 3350 + 15 * multiply : 0;
+  const double exchange = tile.split > 1 ? 2300 + 15 * multiply : 0;
 
   const double rows = p.num_rows, weight_rows = p.weight_rows();
   const double bytes = 2.0 * p.num_groups * ((rows + weight_rows) * p.k + rows * p.n);
@@ -219,6 +219,10 @@ bool can_gather(const GemmParams& p) {
   return p.x_rows * std::max<int64_t>(p.x.row_stride, p.k) < (int64_t{1} << 35);
 }
 
+bool has_even_rows(const GemmParams& p) {
+  return p.out.vector >= 8 && p.n % 8 == 0 && in_range(p.out.row_stride, int64_t{1} << 31);
+}
+
 bool gathers_tokens(const GemmParams& p, HopperTile tile) {
   return p.gather || (p.grouped() && tile.cluster == 1 && typical_rows(p) <= 16 && can_gather(p));
 }
@@ -233,8 +237,8 @@ int lone_tile_rows(const GemmParams& p, HopperTile tile) {
 int band_height(const GemmParams& p, HopperTile tile, const DeviceInfo& device) {
   const int down = ceil_div(busy_rows(p), tile.rows);
   const int64_t across = ceil_div(p.weight_rows(), tile.width);
-  // The order within a group does not matter if all its tiles run at once.
-  if (p.grouped()) return down * across <= device.num_units / 2 ? 1 : std::min(down, 8);
+  // If all of a group's tiles run at once, it is enough that neighbours share their weights.
+  if (p.grouped()) return std::min(down, down * across <= device.num_units / 2 ? 2 : 8);
   if (neighbours_share_tokens(p, tile)) return 1;
   const bool is_small_square =
       down > 4 && 2 * down >= across && down * across <= device.num_units && tile.width > 64;

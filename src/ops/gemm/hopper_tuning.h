@@ -25,6 +25,9 @@ bool prefers_fp8_tokens(const GemmParams& p, const DeviceInfo& device);
 /// Gathering counts the 16-byte chunks of x in 32 bits.
 bool can_gather(const GemmParams& p);
 
+/// Whether the output's rows are whole, aligned runs of 16 bytes, with a stride that fits 32 bits.
+bool has_even_rows(const GemmParams& p);
+
 /// Whether tokens come row by row. TMA would load a whole tile for a group's few rows.
 bool gathers_tokens(const GemmParams& p, HopperTile tile);
 

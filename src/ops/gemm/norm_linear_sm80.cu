@@ -14,7 +14,7 @@ constexpr int kThreads = 32 * kMaxStreamWarps;
 static_assert(NormLinearParams::kWidest == kMaxStreamWarps * kSlabDepth);
 
 struct StreamParams : NormLinearParams {
-  int prefetch_bytes;  ///< Of each weight row.
+  Prefetch prefetch;
 };
 
 template <class T, Format kFormat, bool kWhole>
@@ -31,8 +31,8 @@ __global__ __launch_bounds__(kThreads, kFormat == Format::plain ? 1 : 2) void no
   const T* x = p.x.row<T>(0, 0) + channel;
   const T* residual_row = p.residual.data ? p.residual.row<T>(0) + channel : x;
   const T* norm_weight = static_cast<const T*>(p.norm_weight.data) + channel;
-  prefetch_rows(low, high, p.prefetch_bytes);
-  if (p.prefetch_bytes > 0 && lane % 8 == 0) prefetch_line(norm_weight);
+  prefetch_rows(low, high, p.prefetch);
+  if (blockIdx.x < p.prefetch.blocks && lane % 8 == 0) prefetch_line(norm_weight);
   await_predecessor();
 
   // The compiler sinks the slab's loads as far as it can. It cannot take them past a barrier, nor
@@ -79,7 +79,7 @@ __global__ __launch_bounds__(kThreads, kFormat == Format::plain ? 1 : 2) void no
 }  // namespace
 
 void norm_linear_sm80(const NormLinearParams& p, const Launch& launch) {
-  const StreamParams params{p, bytes_to_prefetch(p, launch.device)};
+  const StreamParams params{p, plan_prefetch(p, launch.device)};
   const auto threads = static_cast<unsigned>(32 * ceil_div(p.k, kSlabDepth));
   dispatch_16_bit(p.dtype, [&](auto type) {
     using T = type_of<decltype(type)>;

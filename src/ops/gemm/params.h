@@ -61,6 +61,8 @@ struct GemmParams : Tiles {
 
   // GemmPlan fills in the rest, and the tiles.
   HopperTile hopper;
+  /// The preceding kernel makes x, and all else was complete before it began.
+  bool awaits_only_x = false;
   float* packed = nullptr;  ///< The CPU's copy of some rows of x.
   int64_t packed_floats = 0;
   /// Once x is e4m3, and where out is to be: scales_per_row() for each row.
@@ -136,6 +138,9 @@ struct QuantizeParams {
 inline constexpr int kCpuTileRows = 256;
 inline constexpr int kSimtTileRows = 64;
 inline constexpr int kSimtStreamRows = 4;
+/// A block of the int4 kernel keeps a sum for each run of 16 weight rows and each 8 tokens.
+inline constexpr int kMostInt4Sums = 8, kMostInt4Warps = 8;
+inline constexpr int kInt4SharedBytes = 96 * 1024;
 inline constexpr int kSm80TileRows = 128;
 inline constexpr int kSm80SharedBytes = 64 * 1024;
 
@@ -145,6 +150,7 @@ OPFORGE_DECLARE_PORTABLE(gemm, GemmParams);
 OPFORGE_DECLARE_PORTABLE(quantize, QuantizeParams);
 void gemm_stream_simt(const GemmParams&, const Launch&);
 void gemm_stream_sm80(const GemmParams&, const Launch&);
+void gemm_int4_sm80(const GemmParams&, const Launch&);
 void norm_linear_sm80(const NormLinearParams&, const Launch&);
 void gemm_sm80(const GemmParams&, const Launch&);
 void gemm_fp8_sm90(const GemmParams&, const Launch&);

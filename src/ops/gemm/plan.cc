@@ -20,6 +20,10 @@ int always(const GemmParams& /*p*/) {
 
 int hopper_tile_rows(const GemmParams& p) { return p.hopper.rows; }
 
+bool accepts_int4_sm80(const GemmParams& p, const DeviceInfo& device) {
+  return suits_tensor_cores(p) && prefers_int4_ring(p, device);
+}
+
 bool accepts_stream_sm80(const GemmParams& p, const DeviceInfo& device) {
   return suits_tensor_cores(p) && !p.transposed && prefers_streaming(p, device);
 }
@@ -31,7 +35,7 @@ bool suits_tma(const GemmParams& p) {
   const int64_t longest = std::max(
       {p.x.row_stride, p.x.group_stride, p.weight.row_stride * p.n, p.weight.group_stride});
   return suits_tensor_cores(p) && has_strides && (!p.gather || can_gather(p)) &&
-         longest < (int64_t{1} << 39) && (!p.gated || p.n % 8 == 0);
+         longest < (int64_t{1} << 39) && (!p.gated || has_even_rows(p));
 }
 
 bool accepts_sm90(const GemmParams& p, const DeviceInfo& /*device*/) {
@@ -55,6 +59,7 @@ bool accepts_stream_simt(const GemmParams& p, const DeviceInfo& /*device*/) {
 }
 
 constexpr GemmKernel kKernels[] = {
+    {{OPFORGE_SM80(gemm_int4_sm80), accepts_int4_sm80}, int4_tile_rows},
     {{OPFORGE_SM80(gemm_stream_sm80), accepts_stream_sm80}, stream_tile_rows},
     {{OPFORGE_SM90(gemm_sm90), accepts_sm90}, hopper_tile_rows},
     {{OPFORGE_SM90(gemm_fp8_sm90), accepts_fp8_sm90}, hopper_tile_rows},
@@ -131,6 +136,7 @@ GemmPlan::GemmPlan(const GemmParams& params, const DeviceInfo& device, Arena& ar
     p.x = Matrices(rounded);
     p.x_scales = static_cast<const float*>(scales.data);
   }
+  p.awaits_only_x = earlier && p.grouped() && !p.gather && !lists_tiles_;
   if (device.tier == Tier::cpu) {
     p.packed_floats = floats_to_pack(p);
     p.packed = arena.take<float>(p.packed_floats);

@@ -23,7 +23,7 @@ bool takes_transposed_weights(const GemmParams& p, const DeviceInfo& device);
 
 class GemmPlan {
  public:
-  /// `earlier` has the same counts and runs first. Its tile list is used again if it fits.
+  /// `earlier` has the same counts and runs just before. Its tile list is used again if it fits.
   GemmPlan(const GemmParams& params, const DeviceInfo& device, Arena& arena,
            const GemmPlan* earlier = nullptr);
 

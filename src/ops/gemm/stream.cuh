@@ -5,6 +5,8 @@
 #pragma once
 
 #include "opforge/runtime.h"
+#include "ops/gemm/epilogue.cuh"
+#include "ops/gemm/tuning.h"
 #include "ops/gemm/widen.cuh"
 
 namespace opforge::sm80 {
@@ -16,10 +18,19 @@ inline constexpr int kMaxStreamWarps = 16;
 /// The row of either operand that this lane loads. It also loads weight row stream_row() + 8.
 OPFORGE_DEVICE int stream_row() { return threadIdx.x % 32 / 4; }
 
-/// Starts bringing the first `bytes` of a block's 16 rows into the L2, given this lane's two.
-OPFORGE_DEVICE void prefetch_rows(WeightRow low, WeightRow high, int bytes) {
-  if (bytes > 0 && threadIdx.x < 32 && threadIdx.x % 4 < 2)
-    prefetch_early(threadIdx.x % 2 ? high.data : low.data, bytes);
+/// Starts bringing the start of a block's 16 rows into the L2, given this lane's two.
+OPFORGE_DEVICE void prefetch_rows(WeightRow low, WeightRow high, Prefetch plan) {
+  if (blockIdx.x < plan.blocks && plan.row_bytes > 0 && threadIdx.x < 32 && threadIdx.x % 4 < 2)
+    prefetch_early(threadIdx.x % 2 ? high.data : low.data, plan.row_bytes);
+}
+
+/// Only a grouped product may need the preceding kernel's results to find its operands.
+OPFORGE_DEVICE RowTile find_tile(const GemmParams& p, int index) {
+  if (!p.grouped()) return p.tile(index);
+  if (!p.awaits_only_x) simt::await_predecessor();
+  // Not through the L1, which may hold the list as earlier kernels saw it.
+  const int4 words = __ldcg(reinterpret_cast<const int4*>(p.tiles + index));
+  return {words.x, words.y, words.z};
 }
 
 /// One warp's 16 weight rows by 256 values of k. Without kWhole, the rows may end inside it.
@@ -107,6 +118,12 @@ inline constexpr int kStreamRegisters = kFormat == Format::plain ? 128
                                         : kFormat == Format::fp8 ? 96
                                                                  : 80;
 
+/// Of the fewest warps that need no more turns over rows of `k` than the `most` would.
+inline unsigned threads_sharing(int64_t k, int64_t most) {
+  const int64_t slabs = ceil_div(k, kSlabDepth);
+  return static_cast<unsigned>(32 * ceil_div(slabs, ceil_div(slabs, most)));
+}
+
 /// For blocks whose rows are `k` long and that pass `count` sums to sum_over_warps(). The memory is
 /// fastest when whole rows are read at once, so many warps share them, equally. Two blocks of
 /// eight warps fit in a multiprocessor, and one covers the other's start and end.
@@ -120,18 +137,17 @@ inline simt::Grid stream_grid(const DeviceInfo& device, Format format, int64_t b
     most = least(most, greatest(ceil_div(slabs, 4),
                                 kResidentWarps * device.num_units / greatest<int64_t>(blocks, 1)));
   }
-  const auto threads = static_cast<unsigned>(32 * ceil_div(slabs, ceil_div(slabs, most)));
+  const unsigned threads = threads_sharing(k, most);
   return {blocks, dim3(threads), sizeof(float4) * threads * count};
 }
 
-/// Adds up all warps' `sums` in a fixed order, and calls done(i, total) in one warp for each.
-template <int kCount, class F>
-OPFORGE_DEVICE void sum_over_warps(const float4 (&sums)[kCount], F done) {
-  float4* exchange = simt::dynamic_shared<float4>();
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) exchange[i * blockDim.x + threadIdx.x] = sums[i];
+/// Every thread has left `count` sums, a block's worth apart, in the dynamic shared memory. Adds up
+/// the warps' in a fixed order, and calls done(i, total) in one warp for each.
+template <class F>
+OPFORGE_DEVICE void sum_over_warps(int count, F done) {
+  const float4* exchange = simt::dynamic_shared<float4>();
   __syncthreads();
-  for (int i = threadIdx.x / 32; i < kCount; i += blockDim.x / 32) {
+  for (int i = threadIdx.x / 32; i < count; i += blockDim.x / 32) {
     float4 total = {};
 #pragma unroll 4
     for (int thread = threadIdx.x % 32; thread < blockDim.x; thread += 32) {
@@ -140,6 +156,26 @@ OPFORGE_DEVICE void sum_over_warps(const float4 (&sums)[kCount], F done) {
     }
     done(i, total);
   }
+}
+
+/// The same, of sums in registers.
+template <int kCount, class F>
+OPFORGE_DEVICE void sum_over_warps(const float4 (&sums)[kCount], F done) {
+  float4* exchange = simt::dynamic_shared<float4>();
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) exchange[i * blockDim.x + threadIdx.x] = sums[i];
+  sum_over_warps(kCount, done);
+}
+
+/// Of one MMA, with the eight rows of `tile` from `first`. `column` is this lane's.
+template <class T>
+OPFORGE_DEVICE void write_sums(const GemmParams& p, RowTile tile, int first, int column,
+                               float4 sums) {
+  const int r = first + threadIdx.x % 4 * 2;
+  T* even = simt::output_row<T>(p, tile, r);
+  T* odd = simt::output_row<T>(p, tile, r + 1);
+  simt::write_pair(p, even, column, 8, sums.x, sums.z);
+  simt::write_pair(p, odd, column, 8, sums.y, sums.w);
 }
 
 }  // namespace opforge::sm80

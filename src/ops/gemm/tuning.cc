@@ -65,12 +65,34 @@ int stream_tile_rows(const GemmParams& p) {
   return static_cast<int>(std::clamp<int64_t>(next_power_of_two(busy_rows(p)), 8, 32));
 }
 
-int bytes_to_prefetch(const GemmParams& p, const DeviceInfo& device) {
-  const int64_t rows = int64_t{p.num_groups} * p.weight_rows();
-  const bool is_one_wave = rows <= int64_t{32} * device.num_units;
-  if (!device.dependent_launch || p.grouped() || !is_one_wave) return 0;
-  return static_cast<int>(
-      std::min<int64_t>(p.weight.bytes_of(p.k), device.l2_bytes / 12 / rows / 256 * 256));
+bool prefers_int4_ring(const GemmParams& p, const DeviceInfo& device) {
+  const bool fits = p.weight.format == Format::int4 && p.weight.column_shift >= 7 &&
+                    p.k % 256 == 0 && p.weight_rows() % 16 == 0 &&
+                    device.shared_bytes >= kInt4SharedBytes;
+  const int64_t slabs = active_groups(p) * (p.weight_rows() / 16) * (p.k / 256);
+  const bool is_short = p.grouped() ? typical_rows(p) <= 14 : p.num_rows <= 16 && p.k >= 4096;
+  return fits && is_short && slabs >= int64_t{28} * device.num_units;
+}
+
+int int4_tile_rows(const GemmParams& p) {
+  return typical_rows(p) <= (p.grouped() ? 6 : 8) ? 8 : 16;
+}
+
+Int4Block int4_block(const GemmParams& p, const DeviceInfo& device) {
+  const int64_t per_unit = ceil_div(active_groups(p) * (p.weight_rows() / 16), device.num_units);
+  const int most_runs = p.grouped() || int4_tile_rows(p) > 8 ? kMostInt4Sums / 2 : kMostInt4Sums;
+  const auto runs =
+      static_cast<int>(std::min<int64_t>(next_power_of_two(ceil_div(per_unit, 2)), most_runs));
+  // Where blocks abound, smaller ones cover each other's start and end.
+  return {runs, per_unit > int64_t{4} * runs && p.k <= 4096 ? kMostInt4Warps / 2 : kMostInt4Warps};
+}
+
+Prefetch plan_prefetch(const GemmParams& p, const DeviceInfo& device) {
+  if (!device.dependent_launch || p.grouped()) return {};
+  const int64_t blocks = std::clamp<int64_t>(streaming_blocks(p), 1, int64_t{2} * device.num_units);
+  const int64_t row_bytes = device.l2_bytes / 12 / (16 * blocks) / 256 * 256;
+  return {static_cast<int>(blocks),
+          static_cast<int>(std::min<int64_t>(row_bytes, p.weight.bytes_of(p.k)))};
 }
 
 int stream_repeats(const GemmParams& p, const DeviceInfo& device) {

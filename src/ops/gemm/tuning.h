@@ -28,8 +28,26 @@ int stream_tile_rows(const GemmParams& p);
 /// More than one is for groups, with tiles of 8 rows and a k that 256 divides.
 int stream_repeats(const GemmParams& p, const DeviceInfo& device);
 
-/// How much of each streamed weight row to fetch into the L2 while the preceding kernel finishes. A
-/// few megabytes hide the first latency; more arrive more slowly than plain loads would.
-int bytes_to_prefetch(const GemmParams& p, const DeviceInfo& device);
+/// Whether int4 weights suit the kernel that passes them through a ring, and are enough to pay for
+/// its slower start.
+bool prefers_int4_ring(const GemmParams& p, const DeviceInfo& device);
+
+/// The rows that one block of that kernel takes: 8 or 16.
+int int4_tile_rows(const GemmParams& p);
+
+/// The runs of 16 weight rows that such a block takes, and the most warps that share them.
+struct Int4Block {
+  int runs, warps;
+};
+
+Int4Block int4_block(const GemmParams& p, const DeviceInfo& device);
+
+/// What the first streaming blocks fetch into the L2 while the preceding kernel finishes. A few
+/// megabytes hide the first latency; more hold that kernel up.
+struct Prefetch {
+  int blocks, row_bytes;
+};
+
+Prefetch plan_prefetch(const GemmParams& p, const DeviceInfo& device);
 
 }  // namespace opforge

@@ -39,6 +39,11 @@ class Widener {
 
   /// Weights 2j and 2j + 1 of the eight.
   OPFORGE_DEVICE uint32_t pair(const uint32_t* words, int j) const {
+    return fma_pair<T>(unscaled_pair(words, j), factor_, kSigns);
+  }
+
+  /// The same before the factor. Of int4, those are whole numbers.
+  OPFORGE_DEVICE uint32_t unscaled_pair(const uint32_t* words, int j) const {
     uint32_t values;
     if constexpr (kFormat == Format::int4) {
       asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;"
@@ -52,7 +57,7 @@ class Widener {
           : "r"(words[j / 2]), "r"(j % 2 ? 0xb3a2 : 0x9180));
       values = kHalf ? values << 7 & 0xbf80bf80u : values << 4 & 0x87f087f0u;
     }
-    return fma_pair<T>(values, factor_, kSigns);
+    return values;
   }
 
  private:
