@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import opforge
 from helpers import assert_same_bits, cloned, every_op, mapped, poisoned, sample, with_rows
-from opforge._checks.cases import CASES, run, tensors_in
+from opforge._checks.cases import CASES, Case, run, tensors_in
 from opforge._checks.samples import Samples
 
 CUDA = torch.device("cuda")
@@ -65,6 +65,19 @@ def test_two_streams_on_two_threads(op):
     with ThreadPoolExecutor(2) as pool:
         for outputs, wanted in zip(pool.map(on_own_stream, calls), serial, strict=True):
             assert_same_bits(outputs, [wanted] * 4)
+
+
+@pytest.mark.gpu
+def test_two_threads_give_one_kernel_different_shared_memory():
+    calls = [sample("linear", CUDA, Case(1, n, 8448, kind="int4")) for n in (2064, 8224)]
+    serial = [run("linear", arguments) for arguments in calls]
+    assert opforge.last_kernels() == ["gemm_int4_sm80"]
+
+    def repeated(arguments):
+        return [run("linear", arguments) for _ in range(2000)][-1]
+
+    with ThreadPoolExecutor(2) as pool:
+        assert_same_bits(list(pool.map(repeated, calls)), serial)
 
 
 @pytest.mark.gpu

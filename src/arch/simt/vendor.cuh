@@ -206,6 +206,8 @@ struct Grid {
   dim3 threads;
   size_t shared_bytes = 0;
   int cluster = 1;
+  /// For a kernel whose need varies between launches: all host threads share its one limit.
+  size_t most_shared_bytes = shared_bytes;
 };
 
 template <class Params>
@@ -218,7 +220,7 @@ cudaError_t start_kernel(void (*kernel)(Params), const Grid& grid, cudaStream_t 
   };
   for (const cudaError_t status :
        {allow(grid.shared_bytes > 48 * 1024, cudaFuncAttributeMaxDynamicSharedMemorySize,
-              grid.shared_bytes),
+              grid.most_shared_bytes),
         allow(grid.cluster > 8, cudaFuncAttributeNonPortableClusterSizeAllowed, 1)}) {
     if (status != cudaSuccess) return status;
   }

@@ -158,8 +158,9 @@ void gemm_int4_sm80(const GemmParams& p, const Launch& launch) {
     dispatch_value<1, 2>(p.tile_rows / 8, [&](auto eights) {
       const size_t bytes =
           sizeof(float4) * block.runs * eights * threads + sizeof(Stage) * kStages * threads / 32;
-      launch_grid(int4_kernel<type_of<decltype(type)>, eights>,
-                  {count_blocks(p, kSlabRows * block.runs), dim3(threads), bytes}, launch,
+      Grid grid{count_blocks(p, kSlabRows * block.runs), dim3(threads), bytes};
+      grid.most_shared_bytes = kInt4SharedBytes;
+      launch_grid(int4_kernel<type_of<decltype(type)>, eights>, grid, launch,
                   Int4Params{p, block.runs});
     });
   });
