@@ -196,6 +196,20 @@ def test_2050_sequences_of_32_heads(device):
     assert_right(RULE, sample(RULE, device, Case(2050, 5, 2, 32, 8, 8, ragged=True)))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("heads", [(16, 32), (32, 32), (4, 20)], ids=str)
+@pytest.mark.parametrize("lengths", [[70], [5000], [1500, 30, 1500]], ids=str)
+def test_the_pass_never_overtakes_its_terms(gpu, lengths, heads, dtype):
+    """If it did, it would find those of the call before, which had other keys."""
+    first = batch(RULE, gpu, lengths, *heads, 128, 128, dtype=dtype)
+    calls = [first, {**first, "k": first["k"].flip(0)}]
+    with opforge.override(dependent_launch=False):
+        in_turn = [run(RULE, cloned(arguments)) for arguments in calls]
+    copies = [cloned(arguments) for arguments in 3 * calls]
+    with opforge.override(dependent_launch=True):
+        assert_same_bits([run(RULE, arguments) for arguments in copies], 3 * in_turn)
+
+
 def test_the_chunk_kernels_run_where_they_should(gpu):
     tier = _runtime.current_settings().tier
     chunked = [] if tier == "simt" else ["delta_prepare_sm80", f"delta_chunks_{tier}"]

@@ -18,6 +18,17 @@ OPFORGE_DEVICE Chunk chunk_of(const Run& run, int index) {
   return {run.begin + index * kChunk, least(run.length - index * kChunk, kChunk)};
 }
 
+/// Adds 1. Whoever sees that through acquired_count() sees all that this thread saw before.
+OPFORGE_DEVICE void count_released(int* count) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(count) : "memory");
+}
+
+OPFORGE_DEVICE int acquired_count(const int* count) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(count) : "memory");
+  return value;
+}
+
 /// Calls f(slot, address, exists) for this thread's share of a tile of channels from `first`.
 template <class T, class Tile, class F>
 OPFORGE_DEVICE void for_each_in_chunk(Tile& tile, const Heads& heads, Chunk chunk, int head,

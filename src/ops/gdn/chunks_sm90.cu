@@ -1,5 +1,8 @@
 // The pass over chunks on Hopper. One warpgroup moves chunks in and results out, and each of the
 // others holds 64 columns of the state.
+//
+// It does not wait for the preparing kernel to end, only for each chunk's terms. All of that
+// kernel's blocks have started by now, and they wait for nothing.
 #include "arch/sm90/pipeline.cuh"
 #include "arch/sm90/wgmma.cuh"
 #include "ops/gdn/chunk_pass.cuh"
@@ -52,6 +55,19 @@ struct WarpgroupMma {
   }
 };
 
+/// By a whole warp: waits for the terms of chunk `index`, and returns how many of the task's chunks
+/// are known to have theirs.
+OPFORGE_DEVICE int await_terms(const ChunkParams& p, const ChunkTask& task, int index) {
+  const int chunk = task.first_chunk + least<int>(index + threadIdx.x % 32, task.num_chunks() - 1);
+  const int* done = p.pairs_done + int64_t{chunk} * p.num_k_heads + p.group.divide(task.head);
+  uint32_t missing;
+  while ((missing = __ballot_sync(~0u, acquired_count(done) < p.pairs_per_key())) & 1) {
+    __nanosleep(64);
+  }
+  __syncwarp();
+  return index + __clz(__brev(missing));
+}
+
 template <class T, int kTiles>
 __global__ __launch_bounds__((1 + kTiles) * kWarpgroup,
                              1) void chunks_kernel(const __grid_constant__ ChunkParams p) {
@@ -59,17 +75,20 @@ __global__ __launch_bounds__((1 + kTiles) * kWarpgroup,
   const int warpgroup = shuffle(threadIdx.x / kWarpgroup, 0);
   if (threadIdx.x == 0) pipeline.init(kWarpgroup, kTiles * kWarpgroup);
   __syncthreads();
-  await_predecessor();
+  forget_cached_lines();
   const ChunkTask task(p, kTiles * kChunk);
   const int count = shuffle(task.num_chunks(), 0);
-  if (count == 0) return;
+  if (count == 0) return await_predecessor();
 
   Cursor<kStages> at;
   if (warpgroup == 0) {
     if (kTiles > 1) shrink_registers<56>();
     const ChunkMover<T, kTiles> mover(p, task);
+    int prepared = 0;
 #pragma unroll 1
     for (int index = 0; index < count + kStages; ++index, at.advance()) {
+      if (index == count) await_predecessor();
+      if (index == prepared && index < count) prepared = await_terms(p, task, index);
       if (index >= kStages) {
         pipeline.await_empty(at);
         mover.store(stages[at.stage], index - kStages);

@@ -21,26 +21,37 @@ bool suits_chunks(const DeltaParams& p, const DeviceInfo& device) {
          p.batch.num_tokens > kLongestRecurrent;
 }
 
-ChunkParams plan_chunks(const DeltaParams& p, Arena& arena) {
+/// The pass over one sequence has little to do in parallel, and is the slower kernel even if the
+/// terms are made on half of the card. So they leave it room, and it follows them chunk by chunk.
+int preparing_units(const DeltaParams& p, int max_runs, const DeviceInfo& device) {
+  const int passing = p.num_v_heads * ceil_div(p.value_dim, kChunk);
+  const bool follows = device.tier == Tier::sm90 && device.dependent_launch && max_runs == 1 &&
+                       2 * passing <= device.num_units;
+  return device.num_units - (follows ? passing : 0);
+}
+
+ChunkParams plan_chunks(const DeltaParams& p, const DeviceInfo& device, Arena& arena) {
   const int num_tokens = p.batch.num_tokens;
   const int max_runs = least(p.batch.num_seqs, num_tokens / (kLongestRecurrent + 1));
   const int max_chunks = num_tokens / kChunk + max_runs;
   const bool scales_keys = p.dtype == DType::float16 && p.normalizes;
-  return {p,
-          max_runs,
-          max_chunks,
-          arena.take<ChunkedRun>(max_runs),
-          arena.take<Chunk>(max_chunks),
-          arena.take<ChunkTerms>(int64_t{max_chunks} * p.num_v_heads),
-          scales_keys ? Heads(arena.take_tensor(p.dtype, {num_tokens, p.num_k_heads, p.key_dim}))
-                      : p.k};
+  return {
+      p,
+      max_runs,
+      max_chunks,
+      arena.take<ChunkedRun>(max_runs),
+      arena.take<Chunk>(max_chunks),
+      arena.take<ChunkTerms>(int64_t{max_chunks} * p.num_v_heads),
+      arena.take<int>(int64_t{max_chunks} * p.num_k_heads),
+      scales_keys ? Heads(arena.take_tensor(p.dtype, {num_tokens, p.num_k_heads, p.key_dim})) : p.k,
+      preparing_units(p, max_runs, device)};
 }
 
 void run_delta_rule(const Call& call, DeltaParams p) {
   if (!suits_chunks(p, call.device())) return call.launch(kRecurrentKernels, p);
   p.longest_recurrent = kLongestRecurrent;
   call.run([&](Arena& arena) {
-    return [&p, chunks = plan_chunks(p, arena)](const Launch& launch) {
+    return [&p, chunks = plan_chunks(p, call.device(), arena)](const Launch& launch) {
       launch_best(kRecurrentKernels, p, launch);
       launch_kernel(kPrepareKernel, chunks, launch);
       launch_best(kChunkKernels, chunks, launch);

@@ -94,9 +94,13 @@ struct ChunkParams : DeltaParams {
   ChunkedRun* runs;  ///< Spare entries here and in `chunks` have length 0.
   Chunk* chunks;
   ChunkTerms* terms;  ///< [max_chunks, num_v_heads]
+  int* pairs_done;    ///< [max_chunks, num_k_heads]: pairs of value heads whose terms are written.
   /// Either k, or room for a copy with each row scaled by a power of two to a length near 1. That
   /// keeps what is divided by the length inside the range of float16.
   Heads keys;
+  int preparing_units;  ///< The multiprocessors that make the terms.
+
+  OPFORGE_INLINE int pairs_per_key() const { return ceil_div(int{group}, 2); }
 };
 
 inline constexpr int kStepHeadDim = 128;
