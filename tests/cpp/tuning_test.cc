@@ -43,6 +43,17 @@ TEST(Tuning, OnlyAFewMegabytesOfTheFirstWaveArePrefetched) {
   }
 }
 
+TEST(Tuning, WeightsAreGuessedOnlyWhereEachGroupHasOneTile) {
+  const auto guessed = [](const GemmParams& p) {
+    return guessed_row_bytes(p, choose_hopper_tile(p, kH100), kH100);
+  };
+  EXPECT_GT(guessed(product(1024, 1024, 2048, 256)), 0);
+  EXPECT_LE(guessed(product(1024, 1024, 64, 256)), 128);  // Never past a row's end.
+  EXPECT_EQ(guessed(product(256, 1024, 2048, 256)), 0);
+  EXPECT_EQ(guessed(product(1 << 18, 1024, 2048, 256)), 0);
+  EXPECT_EQ(guessed(product(16, 1024, 2048)), 0);
+}
+
 TEST(Tuning, TheInt4RingTakesWholeSlabsOfLongGroups) {
   const auto takes = [](GemmParams p, int column_shift) {
     p.weight.format = Format::int4;

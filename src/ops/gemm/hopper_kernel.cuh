@@ -48,6 +48,7 @@ __global__ __launch_bounds__(Tile::kThreads,
         1 + all_produce * kWarpgroup,
         Tile::kConsumers * (Tile::kFormat == Format::plain ? 4 * p.cluster : kWarpgroup));
   }
+  guess_weights<T, Tile>(p);
   // Only a grouped product needs the preceding kernel's results to find its operands.
   if (p.grouped()) simt::await_predecessor();
   Schedule schedule(p);
@@ -87,6 +88,7 @@ HopperParams describe_to_tma(const GemmParams& p, const DeviceInfo& device) {
   params.split_share = ceil_div(tile.rows, 8 * params.split);
   params.cluster = tile.cluster;
   params.lone_rows = lone_tile_rows(p, tile);
+  params.guessed_bytes = guessed_row_bytes(p, tile, device);
   params.stage_stride = sizeof(typename Tile::Stage);
   if (Tile::kTrims)
     params.stage_stride -= (Tile::kTokens - std::max(tile.rows, 16)) * kSlabDepth * 2;

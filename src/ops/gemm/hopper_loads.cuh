@@ -70,6 +70,15 @@ class TileLoader {
   uint64_t hint_;
 };
 
+/// Prefetches this block's share of the first groups' weights.
+template <class T, class Tile>
+OPFORGE_DEVICE void guess_weights(const HopperParams& p) {
+  if (p.guessed_bytes == 0 || threadIdx.x >= Tile::kWeightRows) return;
+  const int row = blockIdx.x * Tile::kWeightRows + threadIdx.x, rows = p.weight_rows();
+  if (row / rows >= p.num_groups) return;
+  sm80::prefetch_early(p.weight.at<T, Tile::kFormat>(row / rows, row % rows).data, p.guessed_bytes);
+}
+
 /// By the first kLoaders warps, which take the stages in turn.
 template <class Tile>
 OPFORGE_DEVICE void produce(const HopperParams& p, typename Tile::Shared& shared,

@@ -37,6 +37,7 @@ struct HopperParams : GemmParams {
   int part_length;    ///< What one block of a split takes of it.
   int split_share;    ///< The runs of eight tokens that it adds up.
   int lone_rows;      ///< A tile with no more rows is taken to be its group's only one.
+  int guessed_bytes;  ///< See guessed_row_bytes().
   int stages;
   int stage_stride;     ///< In bytes.
   int stage_bytes;      ///< That come by TMA.

@@ -234,6 +234,15 @@ int lone_tile_rows(const GemmParams& p, HopperTile tile) {
   return is_deep && p.grouped() && busy_rows(p) <= tile.rows ? tile.rows * 7 / 8 : 0;
 }
 
+int guessed_row_bytes(const GemmParams& p, HopperTile tile, const DeviceInfo& device) {
+  const bool has_one_tile_each =
+      p.grouped() && p.num_rows >= int64_t{2} * p.num_groups && busy_rows(p) <= tile.rows;
+  // A product that scatters follows another, which keeps memory busy to its end.
+  if (!device.dependent_launch || !has_one_tile_each || p.scatter.present) return 0;
+  const int64_t share = device.l2_bytes / 6 / device.num_units / tile.width;
+  return static_cast<int>(std::min<int64_t>(share, p.weight.bytes_of(p.k)) / 256 * 256);
+}
+
 int band_height(const GemmParams& p, HopperTile tile, const DeviceInfo& device) {
   const int down = ceil_div(busy_rows(p), tile.rows);
   const int64_t across = ceil_div(p.weight_rows(), tile.width);

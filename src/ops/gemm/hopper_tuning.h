@@ -38,4 +38,8 @@ int lone_tile_rows(const GemmParams& p, HopperTile tile);
 /// The row tiles that pass over all weights together, which keeps both in the L2.
 int band_height(const GemmParams& p, HopperTile tile, const DeviceInfo& device);
 
+/// Where nearly every group has one tile, the first wave's weights are known before the list of
+/// tiles is. This much of each of their rows is fetched while the preceding kernel finishes.
+int guessed_row_bytes(const GemmParams& p, HopperTile tile, const DeviceInfo& device);
+
 }  // namespace opforge

@@ -99,7 +99,8 @@ int stream_repeats(const GemmParams& p, const DeviceInfo& device) {
   if (!p.grouped() || stream_tile_rows(p) > 8 || p.k % 256 != 0) return 1;
   // Longer blocks make for a longer tail, so there must be plenty.
   const int64_t per_unit = streaming_blocks(p) / device.num_units;
-  return per_unit >= 200 && p.k <= 1024 ? 4 : per_unit >= 100 && p.k <= 2048 ? 2 : 1;
+  const int plenty = p.weight.format == Format::plain ? 40 : 100;
+  return per_unit >= 200 && p.k <= 1024 ? 4 : per_unit >= plenty && p.k <= 2048 ? 2 : 1;
 }
 
 }  // namespace opforge
