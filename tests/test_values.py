@@ -72,6 +72,14 @@ def test_reductions_propagate_nan(width, every_kernel):
     assert opforge.reduce_sum(x).nan_to_num(9).tolist() == [9, 9, 9, -width]
 
 
+@pytest.mark.parametrize("shape", [(7, 100), (5, 16_384 + 77), (3, 70_001)], ids=str)
+def test_a_sum_on_the_cpu_does_not_depend_on_its_neighbours(shape):
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    together = opforge.reduce_sum(x)
+    assert together.tolist() == [opforge.reduce_sum(row[None]).item() for row in x]
+    torch.testing.assert_close(together.double(), x.double().sum(1), atol=1e-3, rtol=0)
+
+
 def test_sums_over_nothing(device):
     x = torch.empty((3, 0), device=device, dtype=torch.bfloat16)
     assert opforge.reduce_sum(x).tolist() == [0] * 3

@@ -6,27 +6,71 @@
 namespace opforge::OPFORGE_ISA {
 namespace {
 
-template <class T>
-float sum_of(const T* x, int64_t count) {
-  return reduce_row(x, count, 0.0f, [](Vec a, Vec b) { return a + b; });
-}
+constexpr auto kAdd = [](Vec a, Vec b) { return a + b; };
+// NOLINTNEXTLINE(misc-redundant-expression): b != b is the test for NaN.
+constexpr auto kLarger = [](Vec a, Vec b) { return b != b ? b : (b > a ? b : a); };
 
-template <class T>
-float max_of(const T* x, int64_t count) {
-  // NOLINTNEXTLINE(misc-redundant-expression): b != b is the test for NaN.
-  const auto larger = [](Vec a, Vec b) { return b != b ? b : (b > a ? b : a); };
-  return reduce_row(x, count, -kInfinity, larger);
+/// A thread reads this many segments by turns, far apart. The hardware prefetches each, which keeps
+/// more lines in flight than one stream has with any help from software.
+constexpr int kStreams = 4;
+
+/// A segment on its way to one value, which does not depend on how its steps are grouped.
+template <class T, class Op>
+struct Stream {
+  static constexpr int kStep = 2 * kLanes;
+
+  const T* x;
+  int64_t count;
+  Vec even, odd;
+
+  void step(int64_t i, Op op) {
+    even = op(even, load(x + i));
+    odd = op(odd, load(x + i + kLanes));
+  }
+
+  float finish(int64_t done, float identity, Op op) {
+    for (; done + kStep <= count; done += kStep) step(done, op);
+    sweep(done, count, [&](int64_t i, auto n) { even = op(even, load(x + i, n, identity)); });
+    return fold(op(even, odd), op);
+  }
+};
+
+template <class T, class Op>
+void reduce_segments(const ReduceParams& p, const Launch& launch, float identity, Op op) {
+  using S = Stream<T, Op>;
+  const Segments& s = p.segments;
+  const int64_t spacing = ceil_div(s.count(), kStreams);
+  parallel_for(launch, spacing, kStreams * s.length, [&](int64_t first) {
+    S streams[kStreams];
+    int64_t shortest = s.length, done = 0;
+#pragma GCC unroll 4
+    for (int i = 0; i < kStreams; ++i) {
+      const int64_t at = least(first + i * spacing, s.count() - 1);
+      streams[i] = {p.x.row<T>(s.row(at)) + s.begin(at), s.end(at) - s.begin(at),
+                    broadcast(identity), broadcast(identity)};
+      shortest = least(shortest, streams[i].count);
+    }
+    for (; done + S::kStep <= shortest; done += S::kStep) {
+#pragma GCC unroll 4
+      for (S& stream : streams) stream.step(done, op);
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < kStreams; ++i) {
+      const int64_t at = first + i * spacing;
+      if (at < s.count()) p.write(at, streams[i].finish(done, identity, op));
+    }
+  });
 }
 
 /// Also leaves the exponentials in `kept`.
 template <class T>
 Mass measure(const T* x, int64_t count, float* kept) {
-  Mass mass{max_of(x, count)};
+  Mass mass{reduce_row(x, count, -kInfinity, kLarger)};
   transform(kept, 0, count, [=, origin = mass.origin()](int64_t i, auto n) {
     prefetch_ahead(x + count + i, 0);  // Most often the next segment.
     return Math::exp(load(x + i, n) - origin);
   });
-  mass.sum = sum_of(kept, count);
+  mass.sum = reduce_row(kept, count, 0, kAdd);
   return mass;
 }
 
@@ -67,13 +111,10 @@ void softmax_segment(const SoftmaxParams& p, int64_t segment, Stores stores) {
 }  // namespace
 
 void reduce_cpu(const ReduceParams& p, const Launch& launch) {
-  const Segments& s = p.segments;
   dispatch_float(p.dtype, [&](auto type) {
-    parallel_for(launch, s.count(), s.length, [&](int64_t segment) {
-      const auto* x = p.x.row<type_of<decltype(type)>>(s.row(segment)) + s.begin(segment);
-      const int64_t count = s.end(segment) - s.begin(segment);
-      p.write(segment, p.is_max ? max_of(x, count) : sum_of(x, count));
-    });
+    using T = type_of<decltype(type)>;
+    if (p.is_max) return reduce_segments<T>(p, launch, -kInfinity, kLarger);
+    reduce_segments<T>(p, launch, 0, kAdd);
   });
 }
 
