@@ -19,6 +19,14 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
+find_program(OPFORGE_CCACHE ccache DOC "The compiler cache, or OFF")
+foreach(language CXX CUDA)
+  if(OPFORGE_CCACHE AND NOT DEFINED CMAKE_${language}_COMPILER_LAUNCHER
+     AND NOT DEFINED ENV{CMAKE_${language}_COMPILER_LAUNCHER})
+    set(CMAKE_${language}_COMPILER_LAUNCHER "${OPFORGE_CCACHE}")
+  endif()
+endforeach()
+
 find_package(Python 3.10 COMPONENTS Interpreter)
 find_package(OpenMP COMPONENTS CXX)
 if(NOT OpenMP_CXX_FOUND)

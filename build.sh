@@ -19,7 +19,7 @@ Variables:
   BUILD_DIR                  where CMake works (build)
   PYTHON_BIN                 the Python that makes .venv (python3)
   CMAKE_GENERATOR            (Ninja)
-  CMAKE_CUDA_ARCHITECTURES   (80-real;90a-real;80-virtual)
+  CMAKE_CUDA_ARCHITECTURES   (those of the cards that are present, or else all)
   OPFORGE_CUDA               AUTO, ON or OFF; AUTO builds CUDA if there is a GPU
   OPFORGE_VENDOR             nvidia, corex or maca; the last two build the cpu and simt tiers
   COREX_ROOT, MACA_PATH      their toolkits (/usr/local/corex, /opt/maca)
@@ -87,7 +87,10 @@ make_env() {
   pip_install 'pip>=25.1'
   pip_install --group build
   if [[ $cuda != OFF && $cute != OFF && -z $cutlass_root ]]; then
-    pip_install --no-deps --group cute # Only its headers are used.
+    # Only its headers are used. Among the environment's packages, pip would miss its dependencies.
+    local folder=$venv/share/opforge-cute
+    cutlass_root=$folder/cutlass_library/source
+    [[ -d $cutlass_root ]] || pip_install --no-deps --target "$folder" --group cute
   fi
 }
 

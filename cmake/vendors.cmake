@@ -12,7 +12,7 @@ else()
   set(root_variable MACA_PATH)
   set(root /opt/maca)
   set(compilers tools/cu-bridge/bin/cucc mxgpu_llvm/bin/mxcc)
-  set(runtimes mcruntime)
+  set(runtimes runtime_cu symbol_cu mcruntime) # The first two are CUDA's API over the third.
   set(OPFORGE_CUDA_VERSION 11.6)
   set(OPFORGE_CUDA_ARCHITECTURES maca)
 endif()
@@ -39,7 +39,7 @@ endif()
 if(OPFORGE_VENDOR STREQUAL "corex")
   set(vendor_flags -DOPFORGE_COREX --cuda-gpu-arch=ivcore10 "--cuda-path=${root}")
 elseif(OPFORGE_VENDOR_COMPILER MATCHES "mxcc$")
-  set(vendor_flags -DOPFORGE_MACA -x maca "-I${root}/tools/cu-bridge/include")
+  set(vendor_flags -DOPFORGE_MACA -x maca "--maca-path=${root}" "-I${root}/tools/cu-bridge/include")
 else()
   set(vendor_flags -DOPFORGE_MACA)
 endif()
@@ -55,7 +55,9 @@ function(opforge_add_vendor_sources target)
     get_filename_component(name "${source}" NAME_WE)
     add_custom_command(
       OUTPUT ${name}.o
-      COMMAND "${OPFORGE_VENDOR_COMPILER}" ${vendor_flags} ${OPFORGE_VENDOR_FLAGS} -std=c++17 -O3
+      # The compiler itself looks for its toolkit in this variable.
+      COMMAND "${CMAKE_COMMAND}" -E env "${root_variable}=${root}"
+              "${OPFORGE_VENDOR_COMPILER}" ${vendor_flags} ${OPFORGE_VENDOR_FLAGS} -std=c++17 -O3
               -fPIC -fvisibility=hidden "-I${PROJECT_SOURCE_DIR}/src" "-I${PROJECT_SOURCE_DIR}/include"
               "-D$<JOIN:${definitions},;-D>" -MD -MF ${name}.d -c "${source}" -o ${name}.o
       DEPENDS "${source}" DEPFILE ${name}.d COMMAND_EXPAND_LISTS VERBATIM)

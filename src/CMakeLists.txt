@@ -31,6 +31,8 @@ add_library(opforge SHARED)
 add_library(opforge::opforge ALIAS opforge)
 target_include_directories(opforge PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
 target_compile_features(opforge PUBLIC cxx_std_17)
+# Releases only add to the ABI, so this stays as it is.
+set_target_properties(opforge PROPERTIES SOVERSION 1)
 # Keeps the static CUDA runtime to itself.
 target_link_options(opforge PRIVATE "$<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL,-z,defs>")
 

@@ -83,7 +83,7 @@ def test_a_missing_compiler_is_named(vendor, tmp_path):
     [
         ("corex", "bin/clang++", "-DOPFORGE_COREX --cuda-gpu-arch=ivcore10 --cuda-path="),
         ("maca", "tools/cu-bridge/bin/cucc", "-DOPFORGE_MACA -std"),
-        ("maca", "mxgpu_llvm/bin/mxcc", "-DOPFORGE_MACA -x maca"),
+        ("maca", "mxgpu_llvm/bin/mxcc", "-DOPFORGE_MACA -x maca --maca-path="),
     ],
 )
 def test_a_vendors_compiler_gets_the_simt_tier_alone(vendor, compiler, flags, tmp_path):
@@ -95,4 +95,28 @@ def test_a_vendors_compiler_gets_the_simt_tier_alone(vendor, compiler, flags, tm
     theirs = [command for command in commands if ".cu " in command]
     assert len(theirs) == 1 + len(list(ROOT.glob("src/ops/*/*_simt.cu")))
     assert all(f"{tmp_path / compiler} {flags}" in command for command in theirs)
+    assert all(f"{TOOLKITS[vendor]}={tmp_path} " in command for command in theirs)
     assert not any(re.search("fast.math|HAS_SM.0=1|nvcc", command) for command in commands)
+    libraries = ["cudart"] if vendor == "corex" else ["runtime_cu", "symbol_cu", "mcruntime"]
+    assert all(any(f"-l{name}" in command for command in commands) for name in libraries)
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.parametrize(
+    ("smi", "wanted"),
+    [
+        ("echo 9.0; echo 9.0", "90a-real"),
+        ("echo 8.9; echo 8.0", "89-real;80-real"),
+        ("echo 99.0", "80-virtual"),
+        ("echo 'no driver 1.0'; exit 9", "80-real;90a-real;80-virtual"),
+    ],
+)
+def test_a_build_is_for_the_cards_that_are_present(smi, wanted, tmp_path):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{smi}\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    (tmp_path / "ask.cmake").write_text(
+        f"include({ROOT}/cmake/architectures.cmake)\n"
+        'opforge_default_architectures(chosen)\nmessage("<${chosen}>")\n'
+    )
+    command = ["cmake", "-DCMAKE_CUDA_COMPILER=nvcc", "-P", tmp_path / "ask.cmake"]
+    assert f"<{wanted}>" in run(*command, PATH=f"{tmp_path}{os.pathsep}{PATH}")

@@ -1,0 +1,27 @@
+# Sets `result` to the architectures of the cards that are present, or of all if there is none.
+function(opforge_default_architectures result)
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                  OUTPUT_VARIABLE listing RESULT_VARIABLE failed ERROR_QUIET)
+  string(REGEX MATCHALL "[0-9]+\\.[0-9]" cards "${listing}")
+  if(failed OR NOT cards)
+    set(${result} 80-real 90a-real 80-virtual PARENT_SCOPE)
+    return()
+  endif()
+
+  execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --list-gpu-code OUTPUT_VARIABLE known)
+  set(chosen "")
+  foreach(card IN LISTS cards)
+    string(REPLACE "." "" number "${card}")
+    if(number EQUAL 90)
+      list(APPEND chosen 90a-real)
+    elseif("${known}\n" MATCHES "sm_${number}\n")
+      list(APPEND chosen ${number}-real)
+    else()
+      message(WARNING "opforge: this nvcc has no code for compute capability ${card}. The build "
+                      "holds PTX for 8.0, which the driver of a later card compiles at first use")
+      list(APPEND chosen 80-virtual)
+    endif()
+  endforeach()
+  list(REMOVE_DUPLICATES chosen)
+  set(${result} "${chosen}" PARENT_SCOPE)
+endfunction()
