@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import opforge
 from helpers import assert_refused, assert_right, assert_same_bits, poisoned, sample, with_out
-from opforge._checks.cases import CASES, Case, expect
+from opforge._checks.cases import CASES, Case, expect, run
 from opforge._checks.compare import Expected, compare, rounding_error
 from opforge._checks.samples import Samples
 
@@ -170,9 +170,10 @@ def test_two_parts_merge_into_the_whole(device):
     compare(lse, wanted_lse)
 
 
-def test_merging_ignores_an_empty_part(every_kernel):
+@pytest.mark.parametrize("empty", [-torch.inf, torch.inf])
+def test_merging_ignores_an_empty_part(empty, every_kernel):
     a = sample("merge_attention_states", every_kernel)
-    a["lse_a"][:4] = a["lse_b"][2:] = -torch.inf
+    a["lse_a"][:4] = a["lse_b"][2:] = empty
     a["out_a"][:4] = a["out_b"][2:] = torch.nan
     out, lse = opforge.merge_attention_states(**a)
     assert_same_bits(
@@ -180,6 +181,14 @@ def test_merging_ignores_an_empty_part(every_kernel):
         [a["out_b"][:2], a["lse_b"][:2], a["out_a"][4:], a["lse_a"][4:]],
     )
     assert not out[2:4].any() and lse[2:4].isneginf().all()
+
+
+@pytest.mark.parametrize("softcap", [1e6, 1e9, 1e30, 3e38])
+def test_a_large_softcap_tends_to_none(softcap, every_kernel, dtype):
+    arguments = batch(every_kernel, [1, 150], [200, 200], dtype=dtype)
+    outputs = run(OP, {**arguments, "softcap": softcap})
+    for actual, expected in zip(outputs, expect(OP, arguments), strict=True):
+        compare(actual, expected)
 
 
 def test_logits_beyond_the_range_of_a_half(device):

@@ -36,7 +36,7 @@ OPFORGE_API void varlen_attention(const Context& ctx, const Tensor& out, const O
                                   const Tensor& cu_seqlens_q, const Tensor& cu_seqlens_k,
                                   const AttentionOptions& options = {});
 
-/// Joins attention over two disjoint sets of keys. A part whose LSE is -inf is not looked at.
+/// Joins attention over two disjoint sets of keys. A part whose LSE is infinite is empty.
 OPFORGE_API void merge_attention_states(const Context& ctx, const Tensor& out, const Tensor& lse,
                                         const Tensor& out_a, const Tensor& lse_a,
                                         const Tensor& out_b, const Tensor& lse_b);

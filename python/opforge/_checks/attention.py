@@ -52,7 +52,8 @@ def _attend(
 
     logits, error = product(q, k.mT), sum_slack(product(q.abs(), k.abs().mT), head_dim)
     if softcap is not None:
-        logits, error = softcap * (logits / softcap).tanh(), error + 8 * F32 * softcap
+        error += 8 * F32 * (8 * logits.abs()).clamp(max=softcap)
+        logits = softcap * (logits / softcap).tanh()
     if alibi_slopes is not None:
         logits = logits - by_head(alibi_slopes) * distance.abs()
     error += F32 * (16 + 4 * logits.abs())
@@ -149,6 +150,7 @@ def varlen_attention(
 
 def merge_attention_states(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> Results:
     parts = torch.stack((lse_a, lse_b)).double()
+    parts = parts.masked_fill(parts.isposinf(), -math.inf)
     lse = parts.logsumexp(0)
     shares = (parts - lse.nan_to_num(neginf=0)).exp()[..., None]
     terms = (torch.stack((out_a, out_b)).double() * shares).where(shares > 0, 0)

@@ -112,7 +112,8 @@ def merge_attention_states(
 ) -> tuple[Tensor, Tensor]:
     """Join attention over two disjoint sets of keys. Return the result and its LSE.
 
-    A part whose LSE is `-inf` is not looked at. Give `sinks` to only one of the two parts.
+    A part whose LSE is `-inf`, or `+inf` as FlashAttention-2 writes it, is empty and is not looked
+    at. Give `sinks` to only one of the two parts.
     """
     values, lse = results("merge_attention_states", out, 2)
     values, lse = result(values, out_a), result(lse, lse_a)

@@ -157,8 +157,13 @@ struct AttentionParams {
   OPFORGE_EITHER_SIDE
   template <class Math, class Float>
   OPFORGE_INLINE Float bend(Float s, Float slope, Float distance) const {
-    if (softcap > 0)
-      s = softcap - Math::divide(Float{} + 2 * softcap, 1.0f + Math::exp(s * (2 / softcap)));
+    if (softcap > 0) {
+      // Far below the cap, 1 - 2 / (1 + e^2x) cancels, and the series of tanh takes its place.
+      const Float twice = s * (2 / softcap), square = twice * twice;
+      const Float tanh = 1.0f - Math::divide(Float{} + 2.0f, 1.0f + Math::exp(twice));
+      const Float series = 1.0f + square * (square * (1.0f / 120) - 1.0f / 12);
+      s = square < 1.0f / 16 ? s * series : softcap * tanh;
+    }
     return s - slope * Math::abs(distance);
   }
 
@@ -268,8 +273,10 @@ struct MergeParams {
   };
 
   OPFORGE_INLINE Shares shares(int64_t row) const {
-    const float a = *lse_a.row<float>(row);
-    const float b = *lse_b.row<float>(row);
+    float a = *lse_a.row<float>(row), b = *lse_b.row<float>(row);
+    // FlashAttention-2 marks an empty part with +inf.
+    if (a == kInfinity) a = -kInfinity;
+    if (b == kInfinity) b = -kInfinity;
     Mass both{greatest(a, b)};
     const float weight_a = expf(a - both.origin());
     const float weight_b = expf(b - both.origin());
