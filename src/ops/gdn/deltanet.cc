@@ -22,6 +22,14 @@ bool suits_one_launch(const StepParams& p, const DeviceInfo& device) {
              {taps.vector, rule.vector, rule.state_vector, p.z.vector, p.norm_weight.vector}) >= 4;
 }
 
+bool holds_step([[maybe_unused]] const StepParams& p, [[maybe_unused]] Device device) {
+#if OPFORGE_HAS_SM90
+  return holds_deltanet_step_sm90(p, device.index);
+#else
+  return false;
+#endif
+}
+
 }  // namespace
 
 void gated_deltanet(const Context& ctx, const Tensor& out, const Tensor& qkv, const Tensor& z,
@@ -71,7 +79,7 @@ void gated_deltanet(const Context& ctx, const Tensor& out, const Tensor& qkv, co
                         Rows(z),
                         Coefficients(weights.norm),
                         weights.eps};
-  if (suits_one_launch(step, call.device())) {
+  if (suits_one_launch(step, call.device()) && holds_step(step, ctx.device)) {
     return call.launch([&](const Launch& launch) { launch_kernel(kStepKernel, step, launch); });
   }
   call.compose([&](const Context& inner, Arena& arena) {

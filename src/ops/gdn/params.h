@@ -123,5 +123,7 @@ void delta_prepare_sm80(const ChunkParams&, const Launch&);
 void delta_chunks_sm80(const ChunkParams&, const Launch&);
 void delta_chunks_sm90(const ChunkParams&, const Launch&);
 void deltanet_step_sm90(const StepParams&, const Launch&);
+/// Whether GPU `index` has room for one of that kernel's clusters. A slice of a card may not.
+bool holds_deltanet_step_sm90(const StepParams&, int index);
 
 }  // namespace opforge

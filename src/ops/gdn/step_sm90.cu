@@ -2,6 +2,7 @@
 // cluster: they all read its convolution state before one of them replaces it, and those of a value
 // head add up the squares for its norm.
 #include "arch/sm80/mma.cuh"
+#include "arch/sm90/cluster.cuh"
 #include "arch/sm90/pipeline.cuh"
 #include "ops/gdn/gating.h"
 #include "ops/gdn/recurrence.cuh"
@@ -196,14 +197,25 @@ __global__ __launch_bounds__(kRecurrenceThreads,
   state.write_result(narrow<T>(out), index);
 }
 
+Grid grid_of(const StepParams& p) {
+  constexpr int kTiles = kStepHeadDim / kRecurrenceColumns;
+  return {int64_t{p.rule.batch.num_seqs} * p.rule.num_v_heads * kTiles, kRecurrenceThreads, 0,
+          p.rule.group * kTiles};
+}
+
 }  // namespace
 
-void deltanet_step_sm90(const StepParams& p, const Launch& launch) {
-  constexpr int kTiles = kStepHeadDim / kRecurrenceColumns;
-  const Grid grid{int64_t{p.rule.batch.num_seqs} * p.rule.num_v_heads * kTiles, kRecurrenceThreads,
-                  0, p.rule.group * kTiles};
+bool holds_deltanet_step_sm90(const StepParams& p, int index) {
+  bool holds = false;
   dispatch_16_bit(p.rule.dtype, [&](auto type) {
-    launch_grid(step_kernel<type_of<decltype(type)>>, grid, launch, p);
+    holds = sm90::holds_cluster(step_kernel<type_of<decltype(type)>>, grid_of(p), index);
+  });
+  return holds;
+}
+
+void deltanet_step_sm90(const StepParams& p, const Launch& launch) {
+  dispatch_16_bit(p.rule.dtype, [&](auto type) {
+    launch_grid(step_kernel<type_of<decltype(type)>>, grid_of(p), launch, p);
   });
 }
 
