@@ -25,7 +25,7 @@ def test_the_seven_steps_make_the_layer(num_tokens, device):
 @pytest.mark.parametrize("num_tokens", [1, 200])
 def test_expert_parallel_parts_add_up(num_tokens, device):
     layer = sample("fused_moe", device, Case(num_tokens, 16, 10, 128, 64))
-    [(value, slack)] = expect("fused_moe", layer)
+    [(value, slack, *_)] = expect("fused_moe", layer)
     parts = [
         opforge.fused_moe(
             **{**layer, "w13": layer["w13"][e : e + 4], "w2": layer["w2"][e : e + 4]},

@@ -1,7 +1,7 @@
 """Element-by-element comparison, within bounds that follow from the dtype."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,8 @@ class Expected(NamedTuple):
 
     value: Tensor
     slack: Any = None  # A tensor or a float.
+    distance: float | None = None  # A bound on the norm of all errors, where theirs are loose.
+    alternatives: "Callable[[], Iterator[Expected]] | None" = None  # Any one of them will do.
 
 
 Results = Sequence[Expected]
@@ -49,7 +51,24 @@ def bits(x: Tensor) -> Tensor:
 
 def compare(actual: Tensor, expected: Expected) -> float:
     """Return the worst error as a share of its bound, or raise `Mismatch`."""
-    value, slack = expected
+    if expected.alternatives is None:
+        return _compare(actual, expected)
+    misses = []
+    for alternative in expected.alternatives():
+        try:
+            return _compare(actual, alternative)
+        except Mismatch as miss:
+            is_alike = actual.shape == alternative.value.shape
+            misses.append((_distance(actual, alternative.value) if is_alike else 0, str(miss)))
+    raise Mismatch(min(misses)[1])
+
+
+def _distance(actual: Tensor, value: Tensor) -> float:
+    return float((actual.double() - value).nan_to_num(0, 0, 0).norm())
+
+
+def _compare(actual: Tensor, expected: Expected) -> float:
+    value, slack, most_distance, _ = expected
     if actual.shape != value.shape or (slack is None and actual.dtype != value.dtype):
         raise Mismatch(
             f"got {actual.dtype} {list(actual.shape)}, not {value.dtype} {list(value.shape)}"
@@ -72,4 +91,8 @@ def compare(actual: Tensor, expected: Expected) -> float:
             f"{int((share > 1).sum())} of {share.numel()} elements are wrong; at {list(index)} "
             f"got {float(got[index])}, expected {float(value[index])}"
         )
-    return worst
+    if most_distance is None:
+        return worst
+    if (distance := _distance(actual, value)) > most_distance:
+        raise Mismatch(f"the errors have a norm of {distance:.3g}, over {most_distance:.3g}")
+    return max(worst, distance / most_distance)

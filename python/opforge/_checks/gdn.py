@@ -181,7 +181,7 @@ def gated_deltanet(
         for x, size in zip((*parts, z), (key_dim, key_dim, value_dim, value_dim), strict=True)
     )
     g, beta = (part.value for part in gdn_gating(a, b, a_log, dt_bias))
-    (heads, slack), new_state = gated_delta_rule(
+    (heads, slack, *_), new_state = gated_delta_rule(
         q, k, v, g, beta, state, are_exact=False, **sequences
     )
 
