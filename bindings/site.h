@@ -33,6 +33,12 @@ Option parse(const std::string& name, Site site) {
     if (name == "gelu") return Activation::gelu;
     if (name == "gelu_tanh") return Activation::gelu_tanh;
     site.refuse("be 'silu', 'gelu' or 'gelu_tanh', got '" + name + "'");
+  } else if constexpr (std::is_same_v<Option, Int4Layout>) {
+    if (name == "gptq") return Int4Layout::gptq;
+    if (name == "gptq_v2") return Int4Layout::gptq_v2;
+    if (name == "awq") return Int4Layout::awq;
+    if (name == "compressed_tensors") return Int4Layout::compressed_tensors;
+    site.refuse("be 'gptq', 'gptq_v2', 'awq' or 'compressed_tensors', got '" + name + "'");
   } else {
     if (name == "softmax") return Scoring::softmax;
     if (name == "sigmoid") return Scoring::sigmoid;

@@ -7,8 +7,8 @@ import sys
 import pytest
 import torch
 
-from helpers import ROOT, every_op
-from opforge._native import BINDING, ctypes_binding
+from helpers import ROOT
+from opforge._native import BINDING, c_api, ctypes_binding
 
 needs_both = pytest.mark.skipif(BINDING != "stable", reason="ctypes is in use already")
 
@@ -24,7 +24,7 @@ def python(*arguments, binding):
 
 
 @needs_both
-@every_op
+@pytest.mark.parametrize("op", c_api.OPERATORS)
 def test_both_bindings_define_one_schema(op):
     assert f"opforge::{ctypes_binding.schema(op)}" == str(
         getattr(torch.ops.opforge, op).default._schema

@@ -42,12 +42,14 @@ def test_a_wrong_dtype_is_refused(op, best):
 @every_op
 def test_a_wrong_shape_is_refused(op, best):
     # With `out` given, every size is tied to another, but for those of pools, block tables
-    # and reduced or sampled rows.
+    # and reduced, sampled or gathered rows.
     changes = [lambda t: t[None], lambda t: torch.cat((t, t[..., :1]), dim=-1)]
     for change in changes[:1] if op.startswith("reduce") else changes:
         for name, arguments in one_at_a_time(with_out(op, sample(op, best)), change):
             is_free = change is changes[1] and (
-                name == "block_table" or (name == "logits" and op != "moe_topk")
+                name == "block_table"
+                or (name == "logits" and op != "moe_topk")
+                or (name, op) == ("x", "gather_columns")
             )
             if name not in ("key_caches", "value_caches") and not is_free:
                 assert_refused(op, arguments, rf"^{op}: [\w.]+ must .* got ")
@@ -166,6 +168,7 @@ def test_bad_options(op, change, message):
 
 INDEXED = [
     ("gather_rows", "indices"),
+    ("gather_columns", "indices"),
     ("rotary_embedding", "positions"),
     ("reshape_paged_cache", "slot_mapping"),
     ("qk_norm_rope_cache", "positions"),

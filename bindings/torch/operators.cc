@@ -20,6 +20,7 @@ namespace {
 [[maybe_unused]] const bool registered = [] {
   bind<flat::copy>("copy(Tensor(a!) out, Tensor x) -> ()");
   bind<flat::gather_rows>("gather_rows(Tensor(a!) out, Tensor x, Tensor indices) -> ()");
+  bind<flat::gather_columns>("gather_columns(Tensor(a!) out, Tensor x, Tensor indices) -> ()");
   bind<flat::vector_add>("vector_add(Tensor(a!) out, Tensor a, Tensor b) -> ()");
   bind<flat::relu>("relu(Tensor(a!) out, Tensor x, float negative_slope) -> ()");
   bind<flat::sigmoid_gate>("sigmoid_gate(Tensor(a!) out, Tensor x, Tensor gate) -> ()");
@@ -42,6 +43,7 @@ namespace {
   bind<flat::block_copy>("block_copy(Tensor(a!)[] key_caches, Tensor(b!)[] value_caches, Tensor block_mapping) -> ()");
 
   bind<flat::quantize_fp8>("quantize_fp8(Tensor(a!) out, Tensor(b!) scale, Tensor x) -> ()");
+  bind<flat::pack_int4>("pack_int4(Tensor(a!) data, Tensor(b!) scale, Tensor qweight, Tensor? qzeros, Tensor scales, str layout, int group_size, Tensor? order) -> ()");
   bind<flat::linear>("linear(Tensor(a!) out, Tensor x, Tensor weight, Tensor? bias, " OPFORGE_WEIGHT_OPTIONS ") -> ()");
   bind<flat::norm_linear>("norm_linear(Tensor(a!) out, Tensor(b!) normed, Tensor(c!) sum, Tensor x, Tensor? residual, Tensor norm_weight, Tensor weight, Tensor? bias, float eps, float weight_offset, " OPFORGE_WEIGHT_OPTIONS ") -> ()");
   bind<flat::batched_gemm>("batched_gemm(Tensor(a!) out, Tensor a, Tensor b) -> ()");

@@ -72,7 +72,7 @@ typedef const opforge_tensor* opforge_optional_in;
 typedef const opforge_tensor* opforge_optional_out;
 typedef const int64_t* opforge_optional_int;
 typedef const float* opforge_optional_float;
-typedef const char* opforge_name; /* "silu", "gelu" or "gelu_tanh"; "softmax" or "sigmoid". */
+typedef const char* opforge_name; /* Of a C++ enumerator, such as "gelu_tanh" or "gptq_v2". */
 typedef const char* opforge_optional_name;
 typedef struct opforge_outs {
   const opforge_tensor* tensors;
@@ -127,6 +127,8 @@ OPFORGE_C_API opforge_status opforge_set_settings(const opforge_settings* settin
 OPFORGE_OPERATOR opforge_copy(const opforge_context* ctx, opforge_out out, opforge_in x);
 OPFORGE_OPERATOR opforge_gather_rows(const opforge_context* ctx, opforge_out out, opforge_in x,
                                      opforge_in indices);
+OPFORGE_OPERATOR opforge_gather_columns(const opforge_context* ctx, opforge_out out, opforge_in x,
+                                        opforge_in indices);
 OPFORGE_OPERATOR opforge_vector_add(const opforge_context* ctx, opforge_out out, opforge_in a,
                                     opforge_in b);
 OPFORGE_OPERATOR opforge_relu(const opforge_context* ctx, opforge_out out, opforge_in x,
@@ -181,6 +183,10 @@ OPFORGE_OPERATOR opforge_block_copy(const opforge_context* ctx, opforge_outs key
 /* weight.h and gemm.h. `scale` and `quantize_activations` are those of the weight. */
 OPFORGE_OPERATOR opforge_quantize_fp8(const opforge_context* ctx, opforge_out out,
                                       opforge_out scale, opforge_in x);
+OPFORGE_OPERATOR opforge_pack_int4(const opforge_context* ctx, opforge_out data, opforge_out scale,
+                                   opforge_in qweight, opforge_optional_in qzeros,
+                                   opforge_in scales, opforge_name layout, int64_t group_size,
+                                   opforge_optional_in order);
 OPFORGE_OPERATOR opforge_linear(const opforge_context* ctx, opforge_out out, opforge_in x,
                                 opforge_in weight, opforge_optional_in bias,
                                 opforge_optional_in scale, bool quantize_activations);

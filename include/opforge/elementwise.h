@@ -13,6 +13,11 @@ OPFORGE_API void copy(const Context& ctx, const Tensor& out, const Tensor& x);
 OPFORGE_API void gather_rows(const Context& ctx, const Tensor& out, const Tensor& x,
                              const Tensor& indices);
 
+/// out[t, j] = x[t, indices[j]] for x [num_tokens, width], or with `indices` [num_tokens, count],
+/// x[t, indices[t, j]]. A negative index gives zero.
+OPFORGE_API void gather_columns(const Context& ctx, const Tensor& out, const Tensor& x,
+                                const Tensor& indices);
+
 /// out = a + b, all of one shape.
 OPFORGE_API void vector_add(const Context& ctx, const Tensor& out, const Tensor& a,
                             const Tensor& b);

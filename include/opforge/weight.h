@@ -9,8 +9,8 @@ namespace opforge {
 ///
 /// - float8_e4m3. `scale` is float32 or bfloat16, [..., ceil(N / 128) or N, ceil(K / 128)], and
 ///   multiplies each block.
-/// - uint8: int4 [..., N, K / 2] with a float32 `scale`, as Python's Int4Weight packs them. That
-///   layout is private.
+/// - uint8: int4 [..., N, K / 2] with a float32 `scale`, both from pack_int4. Their layout is
+///   private, so store the checkpoint and not them.
 ///
 /// With 16-bit activations, a weight and its scale may each be rounded to their dtype.
 struct Weight : Tensor {
@@ -27,5 +27,27 @@ struct Weight : Tensor {
 /// channels that takes the largest of them to 448.
 OPFORGE_API void quantize_fp8(const Context& ctx, const Tensor& out, const Tensor& scale,
                               const Tensor& x);
+
+/// How a checkpoint holds int4 weights [N, K] in G groups of columns. Eight values share an int32.
+///
+///                      qweight      qzeros       scales
+///   gptq, gptq_v2      [K / 8, N]   [G, N / 8]   [G, N]
+///   awq                [K, N / 8]   [G, N / 8]   [G, N]
+///   compressed_tensors [N, K / 8]   [N / 8, G]   [N, G]
+enum class Int4Layout : uint8_t { gptq, gptq_v2, awq, compressed_tensors };
+
+/// Repacks a checkpoint's tensors into the uint8 `data` [N, K / 2] and the float32 `scale` of a
+/// Weight. `scale` is [N, ceil(K / g)] for the largest power of two g that divides `group_size`, or
+/// [N, 1] for one group. 32 must divide K, and `group_size` unless it is K or more.
+///
+/// Without `qzeros` the weights are symmetric, with a zero point of 8. Leave it out wherever the
+/// checkpoint's config says `sym`, since what such files store there varies.
+///
+/// For act-order, `order` [K] lists the columns group by group: it is the argsort of `g_idx`. The
+/// weights then multiply gather_columns(x, order).
+OPFORGE_API void pack_int4(const Context& ctx, const Tensor& data, const Tensor& scale,
+                           const Tensor& qweight, const OptionalTensor& qzeros,
+                           const Tensor& scales, Int4Layout layout, int64_t group_size,
+                           const OptionalTensor& order = {});
 
 }  // namespace opforge

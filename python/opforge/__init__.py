@@ -6,6 +6,7 @@ from opforge._ops.cache import block_copy, qk_norm_rope_cache, reshape_paged_cac
 from opforge._ops.elementwise import (
     act_and_mul,
     copy,
+    gather_columns,
     gather_rows,
     gelu_and_mul,
     gelu_tanh_and_mul,
@@ -52,6 +53,7 @@ __all__ = [
     "gated_delta_rule",
     "gated_deltanet",
     "gated_rms_norm",
+    "gather_columns",
     "gather_rows",
     "gdn_gating",
     "gelu_and_mul",

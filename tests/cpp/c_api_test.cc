@@ -33,6 +33,37 @@ class CLinear : public testing::Test {
   opforge_tensor out_view{out.data(), OPFORGE_FLOAT32, 2, square, nullptr, {}};
 };
 
+TEST(CPackInt4, GivesWeightsThatLinearTakes) {
+  // Each of 8 rows has the codes 0 to 7 four times over, a zero point of 8 and a scale of its own.
+  std::vector<uint32_t> qweight(32, 0x76543210);
+  std::vector<float> scales{1, 2, 3, 4, 5, 6, 7, 8}, scale(8), x(32), out(8);
+  std::vector<uint8_t> data(128);
+  x[3] = 1, x[30] = 10;
+  const int64_t words[] = {4, 8}, row[] = {1, 8}, column[] = {8, 1}, bytes[] = {8, 16},
+                token[] = {1, 32};
+  const auto view = [](auto& values, int32_t dtype, const int64_t* sizes) {
+    return opforge_tensor{values.data(), dtype, 2, sizes, nullptr, {}};
+  };
+  const opforge_tensor qweight_view = view(qweight, OPFORGE_INT32, words),
+                       scales_view = view(scales, OPFORGE_FLOAT32, row),
+                       data_view = view(data, OPFORGE_UINT8, bytes),
+                       scale_view = view(scale, OPFORGE_FLOAT32, column),
+                       x_view = view(x, OPFORGE_FLOAT32, token),
+                       out_view = view(out, OPFORGE_FLOAT32, row);
+  std::vector<char> workspace(1 << 16);
+  const opforge_context ctx{{}, nullptr, workspace.data(), workspace.size(), nullptr};
+  const auto pack = [&](const char* layout) {
+    return opforge_pack_int4(&ctx, &data_view, &scale_view, &qweight_view, nullptr, &scales_view,
+                             layout, 32, nullptr);
+  };
+  EXPECT_EQ(pack("awq"), OPFORGE_INVALID_ARGUMENT);
+  EXPECT_EQ(pack("marlin"), OPFORGE_INVALID_ARGUMENT);
+  ASSERT_EQ(pack("gptq"), OPFORGE_OK) << opforge_last_error();
+  ASSERT_EQ(opforge_linear(&ctx, &out_view, &x_view, &data_view, nullptr, &scale_view, false),
+            OPFORGE_OK);
+  EXPECT_EQ(out, (std::vector<float>{-25, -50, -75, -100, -125, -150, -175, -200}));
+}
+
 TEST_F(CLinear, RunsInTheWorkspaceThatItAsksFor) {
   std::vector<char> workspace(needed());
   EXPECT_EQ(refusal({{}, nullptr, workspace.data(), 1, nullptr}),

@@ -13,6 +13,7 @@ from opforge import _runtime
 from opforge._bench.rows import operations
 from opforge._checks.cases import CASES, Case, expect
 from opforge._native import c_api, ctypes_binding
+from test_formats import test_published_packings  # noqa: F401
 from test_layouts import (  # noqa: F401
     test_any_one_argument_off_by_one_element,
     test_no_rows,

@@ -133,6 +133,7 @@ def _quantize_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
 
 _EAGER: dict[str, Callable[..., Any]] = {
     "copy": lambda x: x.clone(),
+    "gather_columns": lambda x, indices: x.index_select(1, indices),
     "gather_rows": lambda x, indices: F.embedding(indices, x),
     "vector_add": lambda a, b: a + b,
     "relu": lambda x: x.relu(),

@@ -82,6 +82,7 @@ def _other_rows(tokens: int, experts: int, slots: int) -> list[Row]:
         plain_row("reduce_max", tokens, 4096),
         plain_row("copy", tokens, 4096),
         plain_row("gather_rows", tokens, tokens * 4, 2048),
+        plain_row("gather_columns", tokens, 4096, 4096),
         plain_row("vector_add", tokens, 4096),
         plain_row("relu", tokens, 4096),
         plain_row("rotary_embedding", tokens, 32, 8, 128),

@@ -45,6 +45,7 @@ _ATTENTION = [
 CASES: dict[str, list[Case]] = {
     "copy": _ROWS,
     "gather_rows": [Case(6, 11, 256), Case(70, 5, 33)],
+    "gather_columns": [Case(6, 256, 200, per_token=True), Case(70, 33, 33)],
     "vector_add": [*_ROWS, Case(7)],
     "relu": [*_ROWS, Case(7, 33, negative_slope=0.1)],
     "sigmoid_gate": _ROWS[:3],

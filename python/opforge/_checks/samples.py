@@ -84,6 +84,12 @@ class Samples:
     def gather_rows(self, count: int, num_rows: int, width: int) -> Arguments:
         return self._rows(num_rows, width, indices=self.integers(num_rows, count))
 
+    def gather_columns(
+        self, num_tokens: int, width: int, count: int, per_token: bool = False
+    ) -> Arguments:
+        shape = (num_tokens, count) if per_token else (count,)
+        return self._rows(num_tokens, width, indices=self.integers(width, *shape))
+
     def vector_add(self, *shape: int) -> Arguments:
         return {"a": self.normal(*shape), "b": self.normal(*shape)}
 

@@ -22,6 +22,16 @@ def gather_rows(x: Tensor, indices: Tensor, *, out: Tensor | None = None) -> Ten
     return out
 
 
+def gather_columns(x: Tensor, indices: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """Return `x[:, indices]` for `x` [num_tokens, width]. A negative index gives zero.
+
+    `indices` is [count], or [num_tokens, count] to give each token its own.
+    """
+    out = result(out, x, (*x.shape[:1], *indices.shape[-1:]))
+    ops.gather_columns(out, rows(x), indices)
+    return out
+
+
 def vector_add(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
     """Return `a + b`, for tensors of one shape and dtype."""
     out = result(out, a)

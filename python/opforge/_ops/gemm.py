@@ -1,8 +1,19 @@
+from dataclasses import replace
+
 from torch import Tensor
 
 from opforge._native import ops
-from opforge._ops.tensors import result, results, rows
-from opforge._ops.weights import Weight, parts_of
+from opforge._ops.elementwise import gather_columns
+from opforge._ops.norm import residual_rms_norm
+from opforge._ops.tensors import contiguous, result, results, rows
+from opforge._ops.weights import Int4Weight, Weight, parts_of
+
+
+def _in_act_order(x: Tensor, order: Tensor) -> Tensor:
+    if x.shape[-1:] != order.shape:
+        raise ValueError(f"linear: x must have {len(order)} columns, got shape {list(x.shape)}")
+    matrix = x if x.ndim == 2 else contiguous(x).view(-1, len(order))
+    return gather_columns(matrix, order).view(x.shape)
 
 
 def linear(
@@ -10,6 +21,8 @@ def linear(
 ) -> Tensor:
     """Return `x @ weight.T + bias` for `x` [..., K] and `weight` [N, K], which may be quantised."""
     out = result(out, x, (*x.shape[:-1], *weight.shape[:1]))
+    if isinstance(weight, Int4Weight) and weight._order is not None:
+        x, weight = _in_act_order(x, weight._order), replace(weight, _order=None)
     data, *quantization = parts_of(weight)
     ops.linear(out, rows(x), data, rows(bias), *quantization)
     return out
@@ -36,6 +49,12 @@ def norm_linear(
         result(normed, x),
         result(total, x),
     )
+    if isinstance(weight, Int4Weight) and weight._order is not None:
+        residual_rms_norm(
+            x, residual, norm_weight, eps=eps, weight_offset=weight_offset, out=outputs[1:]
+        )
+        linear(outputs[1], weight, bias, out=outputs[0])
+        return outputs
     data, *quantization = parts_of(weight)
     inputs = (rows(x), rows(residual), rows(norm_weight), data, rows(bias))
     ops.norm_linear(*outputs, *inputs, eps, weight_offset, *quantization)

@@ -8,6 +8,7 @@ namespace {
 
 constexpr Kernel<CopyParams> kCopyKernels[] = {OPFORGE_PORTABLE(copy)};
 constexpr Kernel<GatherParams> kGatherKernels[] = {OPFORGE_PORTABLE(gather)};
+constexpr Kernel<GatherColumnsParams> kGatherColumnsKernels[] = {OPFORGE_PORTABLE(gather_columns)};
 
 CopyParams plan_copy(Tensor out, Tensor x) {
   if (out.rank == 0) {
@@ -76,6 +77,19 @@ void gather_rows(const Context& ctx, const Tensor& out, const Tensor& x, const T
   call.output("out", out).dtype(x.dtype).shape(shape).rows();
   call.require_below("indices", call.visible_indices(indices), x.size(0));
   call.launch([&](const Launch& launch) { launch_gather(launch, out, x, indices, 1); });
+}
+
+void gather_columns(const Context& ctx, const Tensor& out, const Tensor& x, const Tensor& indices) {
+  Call call(ctx, "gather_columns");
+  call.input("x", x).rank(2).rows();
+  Argument& columns = call.input("indices", indices).index().rank(1, 2);
+  if (indices.rank == 2) columns.shape({x.size(0), Argument::kAny});
+  call.output("out", out).dtype(x.dtype).shape({x.size(0), indices.size(-1)}).rows();
+  call.require_below("indices", call.visible_indices(indices), x.size(1));
+  Indices by_row(indices.rank == 2 ? indices : unsqueeze(indices, 0));
+  if (indices.rank == 1) by_row.row_stride = 0;
+  call.launch(kGatherColumnsKernels, GatherColumnsParams{size_of(x.dtype), x.size(0), out.size(1),
+                                                         x.size(1), Rows(out), Rows(x), by_row});
 }
 
 }  // namespace opforge

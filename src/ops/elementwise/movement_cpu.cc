@@ -99,4 +99,12 @@ void gather_cpu(const GatherParams& p, const Launch& launch) {
   });
 }
 
+void gather_columns_cpu(const GatherColumnsParams& p, const Launch& launch) {
+  dispatch_size(p.element_bytes, [&](auto type) {
+    parallel_spans(launch, p.num_rows, p.width, [&](int64_t row, int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) p.move<type_of<decltype(type)>>(row, i);
+    });
+  });
+}
+
 }  // namespace opforge::OPFORGE_ISA

@@ -72,6 +72,14 @@ struct GatherPack {
   }
 };
 
+template <class T>
+struct GatherColumn {
+  static constexpr int kPack = 1;
+  GatherColumnsParams p;
+
+  OPFORGE_DEVICE void operator()(int64_t row, int64_t column) const { p.move<T>(row, column); }
+};
+
 }  // namespace
 
 void copy_simt(const CopyParams& p, const Launch& launch) {
@@ -96,6 +104,12 @@ void gather_simt(const GatherParams& p, const Launch& launch) {
     dispatch_pack<T>(common_vector(p.width, p.out, p.x), [&](auto n) {
       map_packs(launch, p.num_rows, p.width, GatherPack<T, decltype(n)::value>{p});
     });
+  });
+}
+
+void gather_columns_simt(const GatherColumnsParams& p, const Launch& launch) {
+  dispatch_size(p.element_bytes, [&](auto type) {
+    map_packs(launch, p.num_rows, p.width, GatherColumn<type_of<decltype(type)>>{p});
   });
 }
 

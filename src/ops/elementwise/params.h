@@ -36,6 +36,19 @@ struct GatherParams {
   Offsets index_offsets;
 };
 
+struct GatherColumnsParams {
+  int element_bytes;
+  int64_t num_rows, width, num_sources;
+  Rows out, x;
+  Indices indices;
+
+  template <class T>
+  OPFORGE_INLINE void move(int64_t row, int64_t column) const {
+    const int64_t index = indices(row, column);
+    out.row<T>(row)[column] = in_range(index, num_sources) ? x.row<T>(row)[index] : T{};
+  }
+};
+
 /// Calls f(Type<From>, Type<To>). Equal types are moved as plain bits.
 template <class F>
 void dispatch_copy(const CopyParams& p, F&& f) {
@@ -50,5 +63,6 @@ void dispatch_copy(const CopyParams& p, F&& f) {
 OPFORGE_DECLARE_PORTABLE(map, MapParams);
 OPFORGE_DECLARE_PORTABLE(copy, CopyParams);
 OPFORGE_DECLARE_PORTABLE(gather, GatherParams);
+OPFORGE_DECLARE_PORTABLE(gather_columns, GatherColumnsParams);
 
 }  // namespace opforge
