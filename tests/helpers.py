@@ -142,11 +142,11 @@ def stale_memory():
         torch.use_deterministic_algorithms(False)
 
 
-def torchrun(count, *arguments):
+def torchrun(count, *arguments, input=None):
     """What `count` ranks on the loopback interface print."""
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"]
     address = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     return subprocess.check_output(
-        [*launcher, *address, *arguments], env=environment, text=True, timeout=300
+        [*launcher, *address, *arguments], env=environment, input=input, text=True, timeout=300
     )

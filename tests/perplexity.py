@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from opforge._models.layers import BLOCK_SIZE
-from opforge._runner.executor import Executor, Sampling
+from opforge._runner.executor import Executor
 from opforge._runner.memory import Capacity
 from opforge._runner.scheduler import Chunk, Draw, Plan, Sequence
 
@@ -18,7 +18,6 @@ def perplexity(llm, window=512):
     tokens = llm._checkpoint.tokenizer.encode(TEXT.read_text(encoding="utf-8"), verbose=False)
     blocks = window // BLOCK_SIZE
     executor, losses = Executor(llm._model, Capacity(window, blocks, blocks), window), []
-    executor.set_sampling(Sampling(0.0, 0, 1.0, 0.0))
     for first in range(0, len(tokens) - window, window):
         ids = tokens[first : first + window + 1]
         sequence = Sequence(0, 0, ids, 1, 0, slot=0, blocks=list(range(blocks)))

@@ -1,6 +1,9 @@
 """Small checkpoints in the published quantised layouts, packed from their definitions."""
 
+import json
 import re
+import zlib
+from functools import partial
 
 import torch
 import transformers
@@ -19,85 +22,175 @@ WIDE = {
 }
 
 
-def pack(values, dim, order=range(8)):
-    """Eight values to an int32, with value order[i] of them in nibble i."""
-    eights = values.long().movedim(dim, -1).unflatten(-1, (-1, 8))
-    words = sum(eights[..., source] << 4 * nibble for nibble, source in enumerate(order))
+def pack(values, dim, order=None, bits=4):
+    """As many values to an int32 as fit, with value order[i] of them in place i from the lowest."""
+    order = order or range(32 // bits)
+    runs = values.long().movedim(dim, -1).unflatten(-1, (-1, len(order)))
+    words = sum(runs[..., source] << bits * place for place, source in enumerate(order))
     return words.to(torch.int32).movedim(-1, dim).contiguous()
 
 
-def random_int4(method, n, k, group, deviation=0.05):
-    """The tensors of one layer, and the weights [n, k] that they stand for."""
+def random_int4(method, n, k, group, stored_zero=None, order_seed=None, bits=4):
+    """The tensors of one layer, and the weights [n, k] that they stand for. With `stored_zero` they
+    are symmetric, and GPTQ's qzeros hold that. With `order_seed` they are in act-order."""
+    group, middle = group if group > 0 else k, 2 ** (bits - 1)
     groups = -(-k // group)
-    values, zeros = torch.randint(16, (k, n)), torch.randint(5, 11, (groups, n))
-    zeros[0, :2] = torch.tensor([0, 15])
-    scales = (deviation / 5 * (0.5 + torch.rand(groups, n))).half()
-    of_column = torch.arange(k) // group
-    weights = ((values - zeros[of_column]) * scales[of_column].float()).T.contiguous()
+    values, zeros = torch.randint(2 * middle, (k, n)), middle + torch.randint(-3, 3, (groups, n))
+    zeros[0, :2] = torch.tensor([0, 2 * middle - 1])
+    if stored_zero is not None:
+        zeros[:] = middle
+    scales = (0.08 / middle * (0.5 + torch.rand(groups, n))).half()
+    g_idx = (torch.arange(k) // group).int()
+    if order_seed is not None:
+        g_idx = g_idx[torch.randperm(k, generator=torch.Generator().manual_seed(order_seed))]
+    weights = ((values - zeros[g_idx]) * scales[g_idx].float()).T.contiguous()
+
     if method == "awq":
-        order = (0, 2, 4, 6, 1, 3, 5, 7)
-        return {
-            "qweight": pack(values, 1, order),
-            "qzeros": pack(zeros, 1, order),
-            "scales": scales,
-        }, weights
-    qzeros = pack((zeros - int(method == "gptq")) % 16, 1)
-    return {
-        "qweight": pack(values, 0),
-        "qzeros": qzeros,
-        "scales": scales,
-        "g_idx": of_column.int(),
-    }, weights
+        qweight, qzeros = (pack(x, 1, (0, 2, 4, 6, 1, 3, 5, 7)) for x in (values, zeros))
+        return {"qweight": qweight, "qzeros": qzeros, "scales": scales}, weights
+    if method == "compressed-tensors":
+        tensors = {"weight_packed": pack(values.T, 1), "weight_scale": scales.T.contiguous()}
+        if stored_zero is None:
+            tensors["weight_zero_point"] = pack(zeros.T, 0)
+        if order_seed is not None:
+            tensors["weight_g_idx"] = g_idx
+        return {**tensors, "weight_shape": torch.tensor([n, k])}, weights
+    qzeros = pack(zeros, 1, bits=bits)
+    if stored_zero is not None:
+        qzeros = pack(torch.full_like(zeros, stored_zero), 1, bits=bits)
+    elif method == "gptq":  # GPTQModel subtracts from the whole word.
+        qzeros -= pack(torch.ones_like(zeros), 1, bits=bits)
+    qweight = pack(values, 0, bits=bits)
+    return {"qweight": qweight, "qzeros": qzeros, "scales": scales, "g_idx": g_idx}, weights
 
 
-def random_fp8(*shape):
+def random_fp8(*shape, block=(128, 128)):
     *leading, n, k = shape
     data = (100 * torch.randn(shape)).clamp(-448, 448).to(torch.float8_e4m3fn)
-    scale = (5e-4 * (0.5 + torch.rand(*leading, -(-n // 128), -(-k // 128)))).bfloat16()
-    each = scale[..., torch.arange(n) // 128, :][..., torch.arange(k) // 128]
+    scale = (5e-4 * (0.5 + torch.rand(*leading, -(-n // block[0]), -(-k // block[1])))).bfloat16()
+    each = scale[..., torch.arange(n) // block[0], :][..., torch.arange(k) // block[1]]
     return data, scale, data.float() * each.float()
 
 
+def _input_of(name):
+    """A number that is the same for the projections of one input."""
+    shared = re.sub(r"([qkv]|gate|up)_proj\.|w[13]\.|in_proj_\w+", "", name)
+    return zlib.crc32(shared.encode())
+
+
+def int4(method, group=64, act_order=False, **options):
+    """A packer, which takes a module's name and shape, and the config that goes with it."""
+
+    def packer(name, shape):
+        seed = _input_of(name) if act_order else None
+        tensors, weights = random_int4(method, *shape, group, order_seed=seed, **options)
+        return {name.removesuffix("weight") + key: t for key, t in tensors.items()}, weights
+
+    is_symmetric = "stored_zero" in options
+    if method == "compressed-tensors":
+        weights = {"num_bits": 4, "type": "int", "symmetric": is_symmetric, "strategy": "channel"}
+        if group > 0:
+            weights |= {"strategy": "group", "group_size": group}
+        return packer, _compressed("pack-quantized", weights, None)
+    config = {"quant_method": method.removesuffix("_v2"), "bits": 4, "group_size": group}
+    if method == "awq":
+        return packer, {**config, "version": "GEMM", "zero_point": True}
+    config |= {"sym": is_symmetric, "desc_act": act_order, "damp_percent": 0.01}
+    if not is_symmetric:
+        config |= {"checkpoint_format": method, "meta": {"quantizer": ["gptqmodel:2.2.0"]}}
+    return packer, config
+
+
+def _compressed(form, weights, inputs):
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": form,
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": group},
+        "ignore": ["lm_head", "re:.*mlp.gate$"],
+    }
+
+
+def fp8(strategy=None):
+    """Block FP8, or with a strategy, compressed-tensors'."""
+
+    def packer(name, shape):
+        block = {"tensor": shape, "channel": (1, shape[-1])}.get(strategy, (128, 128))
+        data, scale, weights = random_fp8(*shape, block=block)
+        if strategy == "tensor":
+            inputs = name.removesuffix("weight") + "input_scale"
+            return {name: data, f"{name}_scale": scale[0].float(), inputs: torch.ones(1)}, weights
+        return {name: data, name + ("_scale" if strategy else "_scale_inv"): scale}, weights
+
+    if strategy is None:
+        blocks = {"activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+        return packer, {"quant_method": "fp8", **blocks}
+    weights = {"num_bits": 8, "type": "float", "strategy": strategy, "symmetric": True}
+    inputs = {**weights, "strategy": "token", "dynamic": strategy != "tensor"}
+    if strategy == "block":
+        weights["block_structure"] = [128, 128]
+    return packer, _compressed("float-quantized", weights, inputs)
+
+
+FORMATS = {
+    "fp8": fp8,
+    **{f"fp8 by {unit}": partial(fp8, unit) for unit in ("block", "channel", "tensor")},
+    **{name: partial(int4, name) for name in ("gptq", "gptq_v2", "awq", "compressed-tensors")},
+}
+
+
 def quantised_checkpoint(
-    folder,
-    method,
-    family="qwen3_5_moe_text",
-    only="_proj|_qkv|_z",
-    group=64,
-    fused=False,
-    **changes,
+    folder, form, family="qwen3_5_moe_text", only="_proj|_qkv|_z", fused=False, **changes
 ):
-    """Saves it, and returns transformers' model of the dequantised weights."""
+    """Saves it, and returns transformers' model of the dequantised weights. `form` is a name, or
+    a packer and its config."""
+    packer, config = FORMATS[form]() if isinstance(form, str) else form
     tiny(family, **changes).save_pretrained(folder, save_original_format=not fused)
-    plain, stored = load_file(folder / "model.safetensors"), {}
-    plain = {name: tensor.clone() for name, tensor in plain.items()}
+    plain, stored = read_tensors(folder), {}
     for name, tensor in plain.items():
-        if not re.search(rf"({only})(\.weight)?$", name):
-            stored[name] = tensor
-        elif method == "fp8":
-            stored[name], stored[name + "_scale_inv"], plain[name] = random_fp8(*tensor.shape)
+        if re.search(rf"({only})(\.weight)?$", name):
+            packed, plain[name] = packer(name, tensor.shape)
+            stored |= packed
         else:
-            packed, plain[name] = random_int4(
-                method, *tensor.shape, group if group > 0 else tensor.shape[1]
-            )
-            stored.update({name.removesuffix("weight") + key: t for key, t in packed.items()})
-    save_file(plain, folder / "model.safetensors", {"format": "pt"})
+            stored[name] = tensor
+    write_tensors(folder, plain)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()
-    (folder / "model.safetensors").unlink()
-    save_file(stored, folder / "model.safetensors", {"format": "pt"})
-    config = {
-        "quant_method": method.removesuffix("_v2"),
-        "bits": 4,
-        "group_size": group,
-        "checkpoint_format": method,
-    }
-    if method == "fp8":
-        config = {
-            "quant_method": "fp8",
-            "activation_scheme": "dynamic",
-            "weight_block_size": [128, 128],
-        }
+    write_tensors(folder, stored)
     edit(folder / "config.json", quantization_config=config)
     return model
+
+
+def read_tensors(folder):
+    return {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+
+
+def write_tensors(folder, tensors, shard_of=None):
+    """In place of model.safetensors: one file, or the shards that `shard_of` names."""
+    (folder / "model.safetensors").unlink(missing_ok=True)
+    files = {name: shard_of(name) if shard_of else "model.safetensors" for name in tensors}
+    for file in set(files.values()):
+        own = {name: t.clone() for name, t in tensors.items() if files[name] == file}
+        save_file(own, folder / file, {"format": "pt"})
+    if shard_of:
+        index = {"metadata": {}, "weight_map": files}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def publish(folder, shard_of):
+    """Lays a text model out as Qwen3.5's releases are, with vision and a draft head."""
+    tensors = {
+        name.replace("model.", "model.language_model.", 1): tensor
+        for name, tensor in read_tensors(folder).items()
+    }
+    others = ("model.visual.merger.norm.weight", "mtp.norm.weight", "mtp.fc.weight")
+    write_tensors(folder, tensors | dict.fromkeys(others, torch.ones(8).bfloat16()), shard_of)
+    text = json.loads((folder / "config.json").read_text())
+    outer = {key: text.pop(key, None) for key in ("quantization_config", "tie_word_embeddings")}
+    text |= {"attn_output_gate": True, "mamba_ssm_dtype": "float32", "mtp_num_hidden_layers": 1}
+    text["rope_parameters"] |= {"mrope_interleaved": True, "mrope_section": [2, 1, 1]}
+    outer |= {"model_type": text["model_type"].removesuffix("_text"), "image_token_id": 200}
+    config = {**outer, "text_config": text, "vision_config": {"depth": 1}}
+    (folder / "config.json").write_text(json.dumps(config))

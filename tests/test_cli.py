@@ -8,7 +8,7 @@ import torch
 
 import opforge
 from helpers import cloned, every_op, sample
-from opforge import _cli
+from opforge import _cli, _runtime
 from opforge._bench.peers import peers_of
 from opforge._bench.rows import rows_for
 from opforge._bench.timing import Ceilings
@@ -24,6 +24,22 @@ def quick_ceilings(monkeypatch):
 def test_info(capsys):
     assert _cli.main(["info"]) == 0
     assert "tier cpu" in capsys.readouterr().out
+
+
+def test_a_gpu_that_is_not_used_is_explained(monkeypatch):
+    def too_old(device):
+        raise RuntimeError("the driver is too old")
+
+    built = _runtime.build_info()._replace(cuda_version="13.0.88")
+    monkeypatch.setattr(_runtime, "build_info", lambda: built)
+    monkeypatch.setattr(_runtime, "describe", too_old)
+    monkeypatch.setattr(_runtime, "devices", lambda: [torch.device("cpu")])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    reason = "needs a driver for CUDA 13, and the driver is too old"
+    with pytest.warns(UserWarning, match=f"on the CPU, not the GPU: .*{reason}"):
+        assert _runtime.choose_device("auto").type == "cpu"
+    with pytest.raises(ValueError, match=reason):
+        _runtime.choose_device("cuda")
 
 
 def test_check(best, capsys):

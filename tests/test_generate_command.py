@@ -3,10 +3,6 @@
 import json
 
 import pytest
-import transformers
-from hypothesis import given
-from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import opforge
 from helpers import torchrun
@@ -15,21 +11,11 @@ from opforge._bench import model as model_bench
 from opforge._bench.timing import Ceilings
 from opforge._runner import command
 from opforge._runner.prompt_file import read_prompts
-from opforge._runner.text import GrowingText
 from opforge._terminal import harmless
 from tiny_models import FAMILIES, SIZES, tiny
+from tiny_tokenizers import TEMPLATE, byte_tokenizer
 
-
-def byte_tokenizer():
-    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
-    core = Tokenizer(models.BPE({letter: i for i, letter in enumerate(letters)}, []))
-    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = decoders.ByteLevel()
-    template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>"
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template)
-
-
-TOKENIZER = byte_tokenizer()
+TOKENIZER = byte_tokenizer(TEMPLATE + "{{ '<no thinking>' if enable_thinking is false }}")
 
 
 @pytest.fixture(scope="module")
@@ -78,16 +64,16 @@ def test_a_file_of_prompts(folder, tmp_path):
 def test_results_are_written_as_they_finish(folder, tmp_path, monkeypatch):
     source, output = tmp_path / "in.txt", tmp_path / "out.jsonl"
     source.write_text("one\ntwo\nthree\n")
-    stream = opforge.LLM.stream
+    stream = opforge.LLM._stream
 
-    def interrupted(llm, prompts, **options):
-        for result in stream(llm, prompts, **options):
+    def interrupted(llm, jobs):
+        for result in stream(llm, jobs):
             if result.prompt_index == 2:
                 assert len(output.read_text().splitlines()) == 2
                 raise KeyboardInterrupt
             yield result
 
-    monkeypatch.setattr(opforge.LLM, "stream", interrupted)
+    monkeypatch.setattr(opforge.LLM, "_stream", interrupted)
     options = ("--max-new-tokens", 3, "--max-sequences", 1)
     assert generate(folder, "--prompts", source, "--output", output, *options) == 130
 
@@ -101,8 +87,14 @@ def test_results_are_written_as_they_finish(folder, tmp_path, monkeypatch):
         (b'{"prompt": 3}', [], "line 1, must be text, token ids or chat messages, got 3"),
         (b'{"prompt": "\\ud800"}', [], "line 1, could not be tokenised"),
         (b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', [], "only text"),
+        (b'{"prompt": "a", "stop": "."}', [], "line 1: stop must be left out"),
+        (b'{"prompt": "a", "logprobs": 0}', [], "line 1: logprobs must be left out"),
+        (b'{"prompt": "a", "top_p": 7}', [], "line 1, has a bad option: sample: top_p must"),
+        (b'{"prompt": "a", "n": 2, "samples": 3}', [], "n must agree with the samples beside it"),
+        (b"a", ["--samples", "1000000000"], "samples must be a whole number from 1 to 65,536"),
+        (b"a", ["--template-options", "[]"], "--template-options must be a JSON object"),
         (b"a\ncaf\xe9", [], "line 2, is not valid UTF-8"),
-        ("ab".encode("utf-16-le"), [], "is not text"),
+        (b"PK\3\4\0\0", [], "is not text"),
         (b" \r\n\r\n", [], "holds no prompts"),
         (b"a", ["--top-p", "7"], "top_p must be from 0 to 1, got 7"),
         (b"a", ["also a prompt"], "either a PROMPT or --prompts"),
@@ -124,31 +116,61 @@ def test_a_prompt_may_follow_the_options(folder, capsys):
     assert "1 new" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_files_as_people_save_them(encoding, newline, tmp_path):
     prompts = ["  café", "a\u2028b\x0cc", "[1, 2]", "{x}"]
     for name, lines in (("p.txt", prompts), ("p.JSONL", map(json.dumps, prompts))):
         (tmp_path / name).write_bytes(f"{newline} {newline}".join(lines).encode(encoding))
         entries = read_prompts(str(tmp_path / name))
-        assert entries == [(prompt, {"line": 1 + 2 * i}) for i, prompt in enumerate(prompts)]
+        assert entries == [(prompt, {"line": 1 + 2 * i}, {}) for i, prompt in enumerate(prompts)]
 
 
-@given(text=st.text(st.characters(exclude_categories=["Cs"]), max_size=12))
-def test_growing_text_never_takes_anything_back(text):
-    tokens, growing, shown = TOKENIZER.encode(text), GrowingText(TOKENIZER), ""
-    for count in range(1, len(tokens) + 1):
-        shown = growing.update(tokens[:count], count == len(tokens))
-        assert text.startswith(shown)
-    assert shown == text
+def records(folder, tmp_path, capsys, entries, *arguments):
+    (tmp_path / "in.json").write_text(json.dumps(entries, indent=2))
+    assert generate(folder, "--prompts", tmp_path / "in.json", *arguments) == 0
+    found = map(json.loads, capsys.readouterr().out.splitlines())
+    return sorted(found, key=lambda record: (record["prompt_index"], record["sample_index"]))
+
+
+def test_an_entrys_options_go_over_the_commands(folder, tmp_path, capsys):
+    own = {"temperature": 2.0, "seed": 5, "top_k": 30}
+    entries = [
+        "hi",
+        {"prompt": "hi", "max_tokens": 7, **own},
+        {"prompt": "hi", "n": 2, "chat_template_kwargs": {"enable_thinking": False}},
+    ]
+    found = records(folder, tmp_path, capsys, entries, "--max-new-tokens", 3)
+    llm = opforge.LLM(folder, device="cpu")
+    assert [(r["item"], r["prompt_tokens"]) for r in found] == [(1, 19), (2, 19), (3, 32), (3, 32)]
+    assert found[0]["token_ids"] == llm.generate("hi", max_new_tokens=3)[0].token_ids
+    assert found[1]["token_ids"] == llm.generate("hi", max_new_tokens=7, **own)[0].token_ids
+    [record] = records(folder, tmp_path, capsys, ["hi"], "--no-thinking", "--temp", 0)
+    assert record["prompt_tokens"] == 32
+
+
+@pytest.mark.parametrize("prompt", [[5, 6, 7], [{"role": "user", "content": "a"}] * 2])
+def test_an_array_of_ids_or_messages_is_one_prompt(prompt, tmp_path):
+    for indent in (None, 2):
+        for content, count in ((prompt, 1), ([prompt] * 2, 2)):
+            (tmp_path / "in.json").write_text(json.dumps(content, indent=indent))
+            assert [e.prompt for e in read_prompts(str(tmp_path / "in.json"))] == [prompt] * count
+
+
+def test_other_keys_are_named_as_harmless_text(folder, tmp_path, capsys):
+    (tmp_path / "in.jsonl").write_text('{"prompt": "a", "answer\\u001b[2J": 4, "max_tokens": 1}')
+    assert generate(folder, "--prompts", tmp_path / "in.jsonl") == 0
+    printed = capsys.readouterr().err
+    assert "in.jsonl are not used: 'answer" in printed and "\x1b[2J" not in printed
 
 
 @pytest.mark.slow
-def test_under_torchrun_only_the_first_rank_prints(folder, capsys):
+def test_under_torchrun_only_the_first_rank_reads_and_prints(folder, capsys):
     generate(folder, "hi", "--max-new-tokens", 8)
-    arguments = ["generate", folder, "hi", "--max-new-tokens=8", "--device=cpu"]
-    printed = torchrun(2, "-m", "opforge", *arguments)
-    assert printed == capsys.readouterr().out
+    arguments = ["-m", "opforge", "generate", folder, "--max-new-tokens=8", "--device=cpu"]
+    assert torchrun(2, *arguments, "hi") == capsys.readouterr().out
+    lines = torchrun(2, *arguments, "--prompts=-", input="one\ntwo\n").splitlines()
+    assert [json.loads(line)["prompt_tokens"] for line in lines] == [20, 20]
 
 
 def test_bench_of_a_model(best, tmp_path, capsys, monkeypatch):

@@ -1,4 +1,4 @@
-"""FP8 and int4 weights, from their published packings through to generation."""
+"""FP8 and int4 weights in the operators, and their accuracy in a model."""
 
 import copy
 import re
@@ -18,12 +18,13 @@ from opforge import Fp8Weight, Int4Weight
 from opforge._checks import reference
 from opforge._checks.cases import Case, run
 from opforge._checks.compare import Expected, compare, sum_slack
+from opforge._checks.products import through_fp8
 from perplexity import perplexity
-from quantised_models import WIDE, quantised_checkpoint, random_fp8, random_int4
+from quantised_models import WIDE, quantised_checkpoint, random_fp8, read_tensors, write_tensors
+from tensor_cores import fp8_terms
 from tiny_models import (
     Operators,
     assert_matches,
-    edit,
     generate_with_logits,
     load,
     logits_of,
@@ -37,36 +38,6 @@ CPU = torch.device("cpu")
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
-
-
-@pytest.mark.parametrize("method", ["gptq", "gptq_v2", "awq"])
-@pytest.mark.parametrize(("k", "group"), [(256, 32), (256, 128), (192, 96), (160, 64), (96, 96)])
-def test_published_packings(method, k, group):
-    tensors, weights = random_int4(method, 24, k, group)
-    if method == "awq":
-        packed = Int4Weight.from_awq(**tensors)
-    else:
-        packed = Int4Weight.from_gptq(**tensors, v2=method == "gptq_v2")
-    assert packed.shape == (24, k)
-    assert torch.equal(packed.dequantize(), weights)
-    assert torch.equal(opforge.linear(torch.eye(k), packed), weights.T)
-
-
-def test_act_order_and_bad_packings_are_refused():
-    tensors, _ = random_int4("gptq", 24, 256, 64)
-    for change, message in [
-        ({"g_idx": tensors["g_idx"].flip(0)}, "act-order"),
-        (
-            {"qweight": tensors["qweight"].float()},
-            "qweight must be matrices of int32, got torch.float32",
-        ),
-        ({"scales": tensors["scales"][:, :8]}, r"must have shape \[4, 24\], got \[4, 8\]"),
-        ({"group_size": 32}, r"must have shape \[8, 24\]"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            Int4Weight.from_gptq(**{**tensors, **change})
-    with pytest.raises(ValueError, match="32 must divide K and the group size, got 48 and 128"):
-        Int4Weight.quantize(torch.ones(4, 48))
 
 
 def test_quantising_is_within_half_a_step():
@@ -124,26 +95,6 @@ def test_many_int4_weights_and_few_tokens(gpu, op, case, dtype):
     assert torch.equal(run(op, arguments)[0], first)
 
 
-def hopper_sums(a, b):
-    """a @ b.T for e4m3 values, as Hopper's tensor cores add it up: 32 products and the sum so far
-    are cut to 13 bits below the largest of their exponents, and their total to 13 below its own."""
-
-    def exponent(values, least):
-        return (values.frexp().exponent - 1).clamp(min=least).masked_fill(values == 0, -200)
-
-    def cut(values, leading):
-        unit = ((leading.long() - 13 + 1023) << 52).view(torch.float64)  # An exact power of two.
-        return (values / unit).trunc() * unit
-
-    sums = a.new_zeros(len(a), len(b), dtype=torch.float64)
-    for u, v in zip(a.double().split(32, 1), b.double().split(32, 1), strict=True):
-        leading = (exponent(u, -6)[:, None] + exponent(v, -6)).amax(-1)
-        leading = leading.maximum(exponent(sums, -126))
-        sums = cut(u[:, None] * v, leading[..., None]).sum(-1) + cut(sums, leading)
-        sums = cut(sums, exponent(sums, -126))
-    return sums
-
-
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
 def test_quantised_activations_against_their_own_reference(gpu, half):
     arguments = sample("linear", gpu, Case(1500, 1032, 400, kind="fp8a"), half)
@@ -156,11 +107,8 @@ def test_quantised_activations_against_their_own_reference(gpu, half):
     compare(opforge.linear(x, plain), reference.linear(x, plain)[0])
     assert "quantize_simt" not in opforge.last_kernels()
     if is_hopper:
-        data, scale = opforge.quantize_fp8(x)
-        compare(data, reference.quantize_fp8(x)[0])
-        by_row = weight.scale.double().repeat_interleave(128, 0)[: len(weight.data)]
-        blocks = zip(data.split(128, 1), weight.data.split(128, 1), scale.T, by_row.T, strict=True)
-        terms = torch.stack([hopper_sums(a, b) * s[:, None] * t for a, b, s, t in blocks])
+        compare(opforge.quantize_fp8(x)[0], reference.quantize_fp8(x)[0])
+        terms = fp8_terms(x, weight)
         compare(out, Expected(terms.sum(0), sum_slack(terms.abs().sum(0), len(terms))))
 
 
@@ -218,24 +166,6 @@ def test_under_torch_compile_and_with_the_earlier_arguments(best):
     assert_same_bits(out, opforge.linear(x, x))
 
 
-@pytest.mark.parametrize(
-    ("method", "options"),
-    [
-        ("fp8", {}),
-        ("fp8", {**WIDE, "fused": True}),
-        ("fp8", {"family": "llama", "hidden_size": 192, "intermediate_size": 200}),
-        ("gptq", {"only": r"experts\.\d+\.\w+_proj"}),
-        ("gptq_v2", {"family": "mixtral", "only": r"_proj|w\d", "group": -1}),
-        ("awq", {"family": "qwen3", "group": 32}),
-    ],
-)
-def test_a_quantised_checkpoint_generates(method, options, best, tmp_path):
-    model = quantised_checkpoint(tmp_path, method, **options)
-    llm = load(tmp_path, best)
-    assert_matches(llm, model, prompts_of(70, 1, 9), max_new_tokens=4)
-    assert llm.memory.weights < 0.9 * sum(p.nbytes for p in model.parameters())
-
-
 def relative_error(llm, model, prompts):
     pairs = [
         (ours, logits_of(model, prompts[r.prompt_index], r))
@@ -250,7 +180,7 @@ class QuantisedActivations(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         if func is torch.nn.functional.linear and len(args[1]) not in (1, 4, 8, 203):
-            args = (reference.through_fp8(args[0]).to(args[0].dtype), *args[1:])
+            args = (through_fp8(args[0]).to(args[0].dtype), *args[1:])
         return func(*args, **(kwargs or {}))
 
 
@@ -296,22 +226,27 @@ def test_an_fp8_cache(best, tmp_path):
         load(tmp_path, kv_cache="fp8")
 
 
-@pytest.mark.parametrize(
-    ("config", "message"),
-    [
-        ({"quant_method": "gptq", "desc_act": True}, "act-order"),
-        ({"quant_method": "gptq", "bits": 8}, "must have bits 4, got 8"),
-        ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "gptq or gptq_v2, got 'marlin'"),
-        ({"quant_method": "awq", "version": "GEMV"}, "must have version gemm, got 'gemv'"),
-        ({"quant_method": "awq", "group_size": 16}, "group_size of -1 or one that 32 divides"),
-        ({"quant_method": "fp8"}, r"weight_block_size \[128, 128\], got None"),
-    ],
-)
-def test_other_quantisations_are_refused(config, message, tmp_path):
-    tiny("llama").save_pretrained(tmp_path)
-    edit(tmp_path / "config.json", quantization_config=config)
-    with pytest.raises(ValueError, match=message):
-        load(tmp_path)
+@pytest.mark.parametrize("name", ["self_attn.{}_scale", "self_attn.{0}_proj.{0}_scale"])
+def test_an_fp8_cache_takes_the_checkpoints_scales(name, best, tmp_path):
+    """Without them, these values would saturate."""
+    model = tiny("qwen3")
+    for layer in model.model.layers:
+        layer.self_attn.v_proj.weight.data *= 2000
+        layer.self_attn.o_proj.weight.data /= 2000
+    model.save_pretrained(tmp_path)
+
+    def error():
+        llm = load(tmp_path, best, dtype="bfloat16", kv_cache="fp8")
+        return relative_error(llm, model, prompts_of(100, 30))
+
+    assert error() > 0.5
+    scales = {
+        f"model.layers.{layer}.{name.format(x)}": torch.tensor(scale)
+        for layer in range(4)
+        for x, scale in (("k", 0.05), ("v", 20.0))
+    }
+    write_tensors(tmp_path, read_tensors(tmp_path) | scales)
+    assert error() < 0.15
 
 
 @torch.no_grad()

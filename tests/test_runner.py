@@ -14,7 +14,7 @@ import rank_worker
 import real_layers
 from helpers import torchrun
 from opforge._runner import memory
-from quantised_models import WIDE, quantised_checkpoint
+from quantised_models import WIDE, int4, quantised_checkpoint
 from tiny_models import (
     FAMILIES,
     SIZES,
@@ -25,16 +25,11 @@ from tiny_models import (
     load,
     logits_of,
     prompts_of,
+    saved,
     tiny,
 )
 
 HYBRID = "qwen3_5_moe_text"
-
-
-def saved(folder, family, **changes):
-    model = tiny(family, **changes)
-    model.save_pretrained(folder)
-    return model
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -53,7 +48,8 @@ def test_logits_alone_batched_and_chunked(family, best, tmp_path):
 def test_as_close_as_transformers_in_16_bits(family, half, best, tmp_path):
     """With heads that the fused kernels take. Every expert is chosen, so that none can flip."""
     sizes = {"num_experts_per_tok": 8, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
-    model = tiny(family, **sizes)
+    known = transformers.AutoConfig.for_model(family)
+    model = tiny(family, **{key: size for key, size in sizes.items() if hasattr(known, key)})
     for parameter in model.parameters():
         parameter.data = parameter.data.to(half).float()
     model.save_pretrained(tmp_path)
@@ -281,16 +277,16 @@ def change_config(**changes):
         ),
         (lambda folder: truncate(folder / "config.json"), "config.json is not valid JSON"),
         (lambda folder: (folder / "config.json").unlink(), "lacks config.json"),
-        (change_config(model_type="gpt2"), "model type must be one of llama, .*, got 'gpt2'"),
+        (change_config(model_type="gpt2"), "model_type must be one of llama, .*, got 'gpt2'"),
         (
             change_config(rope_parameters={"rope_type": "spiral", "rope_theta": 1e4}),
-            "rope type must be one of .* got 'spiral'",
+            "rope_type must be one of .* got 'spiral'",
         ),
-        (change_config(hidden_act="relu"), "activation must be one of .* got 'relu'"),
+        (change_config(hidden_act="relu"), "hidden_act must be one of .* got 'relu'"),
         (change_config(num_hidden_layers=5), "lack layers.4.input_layernorm.weight"),
         (
             change_config(intermediate_size=64),
-            r"gate_proj.weight in .* \[64, 64\] .* got F32 \[96, 64\]",
+            r"down_proj.weight in .* \[64, 64\] .* got F32 \[64, 96\]",
         ),
         (change_config(vocab_size=2**40), r"too little memory: the model needs \S+ GB on cpu"),
         (
@@ -366,9 +362,16 @@ def test_several_ranks_match_one(count, best, tmp_path):
     }
     for family, changes in cases.items():
         saved(tmp_path / family, family, **changes)
-    cases["fp8"] = cases["awq"] = {}
-    for method in ("fp8", "awq"):
-        quantised_checkpoint(tmp_path / method, method, **{**WIDE, "num_attention_heads": 8})
+    for name, form in {
+        "fp8": "fp8",
+        "awq": "awq",
+        "channel": "fp8 by channel",
+        "compressed": "compressed-tensors",
+        "ordered": int4("gptq", act_order=True),
+    }.items():
+        only = r"experts\.\d+\.\w+_proj|[qkv]_proj" if name == "ordered" else "_proj|_qkv|_z"
+        quantised_checkpoint(tmp_path / name, form, only=only, **WIDE, num_attention_heads=8)
+        cases[name] = {}
     script = Path(__file__).with_name("rank_worker.py")
     torchrun(count, script, tmp_path, str(best))
     for family in cases:

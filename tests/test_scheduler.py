@@ -51,13 +51,14 @@ class Device:
 def test_every_sequence_gets_its_own_tokens(
     lengths, samples, max_new_tokens, slots, spare_blocks, chunk_tokens
 ):
+    prompts = [[100 * index + i for i in range(length)] for index, length in enumerate(lengths)]
     sequences = [
-        Sequence(index, number, [100 * index + i for i in range(length)], max_new_tokens, number)
-        for index, length in enumerate(lengths)
+        Sequence(index, number, prompt, max_new_tokens, number, stop_tokens=frozenset({STOP}))
+        for index, prompt in enumerate(prompts)
         for number in range(samples)
     ]
     blocks = max(s.blocks_needed for s in sequences) + spare_blocks
-    scheduler, device = Scheduler(sequences, slots, blocks, chunk_tokens, {STOP}), Device()
+    scheduler, device = Scheduler(sequences, slots, blocks, chunk_tokens), Device()
     previous = None
     while (plan := scheduler.plan()) or previous:
         current = plan and (plan, device.run(plan))
@@ -78,7 +79,7 @@ def test_every_sequence_gets_its_own_tokens(
 
 def test_samples_take_their_prompt_once():
     sequences = [Sequence(0, number, list(range(200)), 5, number) for number in range(3)]
-    plan = Scheduler(sequences, 3, 6, 1000, set()).plan()
+    plan = Scheduler(sequences, 3, 6, 1000).plan()
     assert (len(plan.chunks), len(plan.draws), len(plan.block_copies)) == (1, 3, 2)
     assert sequences[0].blocks[:3] == sequences[2].blocks[:3]
 

@@ -49,6 +49,12 @@ def tiny(family, **changes):
     return model
 
 
+def saved(folder, family, **changes):
+    model = tiny(family, **changes)
+    model.save_pretrained(folder)
+    return model
+
+
 class Operators(TorchDispatchMode):
     def __enter__(self):
         self.seen = set()

@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from itertools import product
 
@@ -44,7 +45,7 @@ def _info(_: argparse.Namespace) -> int:
             )
         lines[str(device)] = f"{info.name}: tier {info.tier}, {details}"
     if "cuda:0" not in lines:
-        lines["cuda"] = "no usable GPU"
+        lines["cuda"] = f"no usable GPU: {_runtime.why_no_gpu()}"
     for name, text in lines.items():
         print(f"{name:9} {text}")
     return 0
@@ -95,16 +96,25 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     return runner.parse_intermixed_args(argv[1:]) if is_generate else parser.parse_args(argv)
 
 
+def _complain(text: object) -> None:
+    print(f"opforge: {harmless(' '.join(str(text).splitlines()))}", file=sys.stderr)
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    _complain(f"warning: {str(message).removeprefix('opforge: ')}")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parse(sys.argv[1:] if argv is None else argv)
     try:
-        with torch.no_grad():
+        with torch.no_grad(), warnings.catch_warnings():
+            warnings.showwarning = _show_warning
             return int(args.run(args))
     except BrokenPipeError:  # The reader has gone, and the last flush must not find that out again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (ValueError, OSError, ImportError, torch.cuda.OutOfMemoryError) as error:
-        print(f"opforge: {harmless(' '.join(str(error).splitlines()))}", file=sys.stderr)
+        _complain(error)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -5,6 +5,7 @@ import itertools
 import os
 import platform
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -136,14 +137,35 @@ def last_kernels() -> list[str]:
     return [name.decode() for name in itertools.takewhile(bool, names)]
 
 
+def why_no_gpu() -> str:
+    """For when `devices` has none."""
+    built_with = build_info().cuda_version
+    if not built_with:
+        return "this build has no CUDA"
+    try:
+        describe(torch.device("cuda", 0))
+    except RuntimeError as error:
+        return f"this build needs a driver for CUDA {built_with.partition('.')[0]}, and {error}"
+    return f"PyTorch {torch.__version__} cannot use it"
+
+
+def _has_idle_gpu() -> bool:
+    """Whether the machine has a card that the user has not hidden. A driver that is too old for
+    CUDA still has its device file."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return torch.cuda.is_available() or (not is_hidden and Path("/dev/nvidiactl").exists())
+
+
 def choose_device(name: str) -> torch.device:
     """From "auto", "cpu", "cuda" or "cuda:N". Under torchrun, a rank's own GPU is its local one."""
     present = {str(device): device for device in devices()}
-    gpu = f"cuda:{os.environ.get('LOCAL_RANK', '0')}"
-    wanted = {"auto": gpu if len(present) > 1 else "cpu", "cuda": gpu}.get(name, name)
+    gpu, has_gpus = f"cuda:{os.environ.get('LOCAL_RANK', '0')}", len(present) > 1
+    wanted = {"auto": gpu if has_gpus else "cpu", "cuda": gpu}.get(name, name)
     if wanted not in present:
-        why = "" if build_info().cuda_version else " (this build has no CUDA)"
+        why = "" if has_gpus else f" ({why_no_gpu()})"
         raise ValueError(f"device must be one of auto, {', '.join(present)}{why}, got {wanted!r}")
+    if name == "auto" and not has_gpus and _has_idle_gpu():
+        warnings.warn(f"opforge: this runs on the CPU, not the GPU: {why_no_gpu()}", stacklevel=3)
     return present[wanted]
 
 

@@ -6,16 +6,17 @@ token that a block holds at once.
 """
 
 from collections.abc import Iterable, Sequence
-from itertools import groupby
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from opforge._models import act_order
 from opforge._models.architecture import Architecture
+from opforge._models.formats.matrix import Matrix
 from opforge._models.loader import Loader, Rows
 from opforge._models.ranks import Ranks, scaled
-from opforge._models.weights import Format
 from opforge._ops.attention import paged_attention
 from opforge._ops.cache import qk_norm_rope_cache
 from opforge._ops.elementwise import act_and_mul, sigmoid_gate
@@ -57,8 +58,9 @@ class Parts(NamedTuple):
 
     def share_width(self, name: str, width: int) -> range:
         """Of a block whose last projection is `name`, in whole groups of its scales."""
-        form = self.loader.source.format(f"{name}.weight", width)
-        if form is None:
+        shape = (self.arch.config.hidden_size, width)
+        form = self.loader.source.matrix(f"{name}.weight", shape).format
+        if form.kind == "plain":
             return self.ranks.share_width(width, 8)
         is_one_group = form.block_columns >= width
         return self.ranks.share_width(width, 32 if is_one_group else form.block_columns)
@@ -73,13 +75,17 @@ class Entry:
         def named(suffix: str, some: Iterable[Rows]) -> list[Rows]:
             return [(f"{name}.{suffix}", length, own) for name, length, own in some]
 
-        def format_of(part: Rows) -> Format | None:
-            return loader.source.format(f"{part[0]}.weight", hidden_size)
+        def matrix_of(part: Rows) -> Matrix:
+            return loader.source.matrix(f"{part[0]}.weight", (part[1], hidden_size))
 
         self.norm_weight = loader.take(f"{norm}.weight", (hidden_size,))
         self.options = parts.arch.norm
         # A quantised checkpoint may have left some as they were. Each format is one product.
-        runs = [list(run) for _, run in groupby(rows, format_of)]
+        runs = [[rows[0]]]
+        for part in rows[1:]:
+            if not matrix_of(part).goes_with(matrix_of(runs[-1][0])):
+                runs.append([])
+            runs[-1].append(part)
         self.products: list[tuple[Weight, Tensor | None]] = []
         for run in runs:
             multiple = 8 if run is runs[-1] else 1
@@ -113,12 +119,24 @@ class Exit:
         self.weight = loader.matrix(
             [(f"{name}.weight", hidden_size, range(hidden_size))], width, columns
         )
-        self.bias = (
-            loader.take(f"{name}.bias", (hidden_size,)) if bias and parts.ranks.rank == 0 else None
-        )
+        stored = loader.take(f"{name}.bias", (hidden_size,)) if bias else None
+        self.bias = stored if parts.ranks.rank == 0 else None
 
     def __call__(self, x: Tensor) -> Tensor:
         return linear(x, self.weight, self.bias)
+
+
+def _cache_scales(parts: Parts, name: str, kv_heads: range) -> dict[str, Tensor]:
+    """Those that an attention layer stores for an FP8 cache, if that is what it has."""
+    tensors, count = parts.loader.source.tensors, parts.arch.config.num_key_value_heads
+    scales = {}
+    for x in "kv":
+        names = (f"{name}.{x}_scale", f"{name}.{x}_proj.{x}_scale", f"{name}.kv_scale")
+        if found := next(filter(tensors.has, names), None):
+            values = tensors.claim(found, (), (1,), (count,), (count, 1, 1)).view().flatten()
+            own = values.expand(count)[kv_heads.start : kv_heads.stop]
+            scales[f"{x}_scale"] = parts.loader.empty(len(own), dtype=torch.float32).copy_(own)
+    return scales if parts.cache_dtype == torch.float8_e4m3fn else {}
 
 
 class Attention:
@@ -142,7 +160,9 @@ class Attention:
             for x in "qk"
             if arch.has_qk_norm
         }
-        self.options, self.window = {**arch.norm, **norms}, arch.window(layer)
+        scales = _cache_scales(parts, name, kv_heads)
+        self.prologue = {**arch.norm, **norms, **scales}
+        self.options: dict[str, Any] = {"window": arch.window(layer), **scales}
         self.exit = Exit(parts, f"{name}.o_proj", all_heads * size, scaled(heads, size), bias)
         self.pools = [Pool(True, (BLOCK_SIZE, len(kv_heads), size), parts.cache_dtype)] * 2
         self.scratch = sum(self.widths) + 2 * len(heads) * size
@@ -155,9 +175,9 @@ class Attention:
         q, gate = q.unflatten(1, (-1, self.q_size)).tensor_split([self.size], dim=2)
         keys, values = pools
         angles, cache = (step.positions, step.rotary_table), (keys, values, step.slot_mapping)
-        q = qk_norm_rope_cache(q, k, v, *angles, *cache, **self.options)
+        q = qk_norm_rope_cache(q, k, v, *angles, *cache, **self.prologue)
         out = paged_attention(
-            q, keys, values, step.block_table, step.seq_lens, step.cu_seqlens, window=self.window
+            q, keys, values, step.block_table, step.seq_lens, step.cu_seqlens, **self.options
         )
         if gate.shape[2] > 0:
             sigmoid_gate(out, gate, out=out)
@@ -252,7 +272,7 @@ class Experts:
     def __init__(self, parts: Parts, layer: int) -> None:
         arch, loader, ranks, _ = parts
         config, name = arch.config, f"layers.{layer}.mlp"
-        if not loader.source.has(f"{name}.gate.weight") and config.model_type == "mixtral":
+        if not loader.source.has_matrix(f"{name}.gate.weight") and config.model_type == "mixtral":
             name = f"layers.{layer}.block_sparse_moe"
         self.count, self.top_k = arch.num_experts, config.num_experts_per_tok
         self.activation = arch.activation
@@ -277,13 +297,18 @@ class Experts:
             gates.append((f"{shared}_gate", 1, range(1)))
         self.entry = Entry(parts, f"layers.{layer}.post_attention_layernorm", *gates)
         self.scratch = self.count + shared_width + (self.top_k + 1) * (width + config.hidden_size)
+        self.routed_moe = partial(routed_moe, expert_offset=self.own.start)
+        if any(map(act_order.is_in_act_order, (self.w13, self.w2, *(self.shared or ())))):
+            local_ids = act_order.local_ids(loader, self.own, self.count)
+            self.routed_moe = partial(act_order.routed_moe, local_ids=local_ids)
+            self.scratch *= 5  # Each slot's input, its int32 order, and the two gathered.
 
     def _experts(self, loader: Loader, name: str, width: int, hidden_size: int) -> list[Weight]:
         """They are stored in two tensors, or in three each."""
-        if loader.source.has(f"{name}.gate_up_proj"):
+        if loader.source.has_matrix(f"{name}.gate_up_proj"):
             ups, down = [("gate_up_proj", 2 * width)], "down_proj"
         else:
-            is_numbered = loader.source.has(f"{name}.0.w1.weight")
+            is_numbered = loader.source.has_matrix(f"{name}.0.w1.weight")
             words = ("w1", "w3", "w2") if is_numbered else ("gate_proj", "up_proj", "down_proj")
             gate, up, down = (f"{{}}.{word}.weight" for word in words)
             ups = [(gate, width), (up, width)]
@@ -299,7 +324,7 @@ class Experts:
     ) -> tuple[Tensor, Tensor]:
         logits, x, residual = self.entry(x, residual)
         shared = self.shared and self.shared._replace(token_weights=logits[:, self.count])
-        out = routed_moe(
+        out = self.routed_moe(
             x,
             self.w13,
             self.w2,
@@ -307,7 +332,6 @@ class Experts:
             self.top_k,
             renormalize=self.renormalize,
             activation=self.activation,
-            expert_offset=self.own.start,
             shared=shared,
             out=x,
         )

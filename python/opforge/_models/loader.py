@@ -1,17 +1,31 @@
 """From stored tensors to the operators' weights, without ever holding a second copy."""
 
 import math
-from collections.abc import Iterator, Sequence
-from operator import itemgetter
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from opforge._models.weights import PIECE_BYTES, SCALE, Part, Source, covering
-from opforge._ops.weights import FP8_BLOCK, Fp8Weight, Int4Weight, Weight, map_tensors, parts_of
+from opforge._models.formats.int4 import Unpacked
+from opforge._models.formats.matrix import PLAIN, Format, Matrix, common_format
+from opforge._models.source import Source
+from opforge._models.weights import PIECE_BYTES, Shape, Stored
+from opforge._ops.weights import FP8_BLOCK, Fp8Weight, Int4Weight, Weight, parts_of
 
 Rows = tuple[str, int, range]
 """A stored tensor's name, its length, and the rows to take of it."""
+
+
+def _rows_of(weight: Weight, lead: tuple[int, ...], first: int, count: int) -> Weight:
+    rows: tuple[int | slice, ...] = (*lead, slice(first, first + count))
+    if isinstance(weight, Tensor):
+        return weight[rows]
+    if isinstance(weight, Int4Weight):
+        return Int4Weight(weight._data[rows], weight._scale[rows])
+    height = 1 if weight.scale.shape[-2] == weight.shape[-2] else FP8_BLOCK
+    blocks = (*rows[:-1], slice(first // height, math.ceil((first + count) / height)))
+    return Fp8Weight(weight.data[rows], weight.scale[blocks])
 
 
 class Loader:
@@ -20,139 +34,154 @@ class Loader:
     def __init__(self, source: Source, dtype: torch.dtype, device: torch.device) -> None:
         self.source, self.dtype, self.device = source, dtype, device
         self.total_bytes = 0
-        self._jobs: list[tuple[Part, Tensor, range | None]] = []
+        self.dequantised: list[str] = []
+        self._jobs: list[Callable[[], Iterator[int]]] = []
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
         self.total_bytes += tensor.nbytes
         return tensor
 
-    def fill(self, out: Tensor, name: str, shape: tuple[int, ...], *ranges: range) -> Tensor:
-        self._add(Part(name, shape, ranges or (range(shape[0]),)), out)
+    def take(
+        self, name: str, shape: Shape, rows: range | None = None, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """A small tensor, or some rows of it."""
+        rows = rows or range(shape[0])
+        out = self.empty(len(rows), *shape[1:], dtype=dtype)
+        self._jobs.append(partial(self._read, self.source.tensors.claim(name, shape), rows, out))
         return out
 
-    def _add(self, part: Part, out: Tensor, rows: range | None = None) -> None:
-        """With `rows`, the part is blocks' scales, and `out` gets one for each of those rows."""
-        self.source.check(part)
-        self._jobs.append((part, out, rows))
-
-    def take(
-        self, name: str, shape: tuple[int, ...], *ranges: range, dtype: torch.dtype | None = None
-    ) -> Tensor:
-        out = self.empty(*map(len, ranges), *shape[len(ranges) :], dtype=dtype)
-        return self.fill(out, name, shape, *ranges)
-
-    def stack(self, row: tuple[int, ...], *parts: Rows, multiple: int = 1) -> Tensor:
-        """Rows of several tensors, each given by its name, its length and the rows to take, and
-        then zeros up to a multiple."""
+    def stack(self, row: Shape, *parts: Rows, multiple: int = 1) -> Tensor:
+        """Rows of several small tensors, and then zeros up to a multiple."""
         counts = [len(rows) for _, _, rows in parts]
         padding = -sum(counts) % multiple
-        out = self.empty(sum(counts) + padding, *row)
-        *pieces, rest = out.split([*counts, padding])
-        for piece, (name, length, rows) in zip(pieces, parts, strict=True):
-            self.fill(piece, name, (length, *row), rows)
-        rest.zero_()
+        out = self.empty(sum(counts) + padding, *row).zero_()
+        for piece, (name, length, rows) in zip(out.split([*counts, padding]), parts, strict=False):
+            stored = self.source.tensors.claim(name, (length, *row))
+            self._jobs.append(partial(self._read, stored, rows, piece))
+        return out
+
+    def table(self, name: str, shape: tuple[int, int], columns: range, width: int) -> Tensor:
+        """Some columns of a matrix, dequantised if need be, in rows of `width`."""
+        out, parts = self.empty(shape[0], width), [(name, shape[0], range(shape[0]))]
+        self._fill(out[:, : len(columns)], (), [self.source.matrix(name, shape)], parts, columns)
         return out
 
     def matrix(
-        self, parts: Sequence[Rows], depth: int, columns: range | None = None, multiple: int = 1
+        self,
+        parts: Sequence[Rows],
+        depth: int,
+        columns: range | None = None,
+        *,
+        multiple: int = 1,
+        height: int = 0,
     ) -> Weight:
-        """As `stack`, for some columns of weights that share a format."""
-        weight = self._allocate(parts, depth, columns or range(depth), multiple)
-        self._fill_matrix(weight, parts, depth, columns or range(depth))
+        """Rows of several matrices, and then zeros up to a multiple, or up to `height`."""
+        columns, taken = columns or range(depth), sum(len(rows) for _, _, rows in parts)
+        matrices = [self.source.matrix(name, (length, depth)) for name, length, _ in parts]
+        form = self._choose_format([matrices], parts, depth, columns)
+        shape = (max(taken + -taken % multiple, height), len(columns))
+        weight = self._allocate(form, shape, taken, [matrices[0].order])
+        self._fill(weight, (), matrices, parts, columns)
         return weight
 
     def experts(self, parts: Sequence[Rows], depth: int, own: range, count: int) -> Weight:
-        """A matrix for each of `own`. Names have {} for the expert, or else stack all `count`."""
-        named = [[(name.format(expert), n, rows) for name, n, rows in parts] for expert in own]
-        weight = self._allocate(named[0], depth, range(depth), 1, len(own))
+        """A matrix for each of `own`. Names have {} for the expert, or else stack all `count`.
+        Every rank looks at all experts, so that all make the same of them."""
+        experts = [
+            [
+                self.source.matrix(name.format(e), (n, depth), None if "{}" in name else (count, e))
+                for name, n, _ in parts
+            ]
+            for e in range(count)
+        ]
+        form = self._choose_format(experts, parts, depth, range(depth))
+        taken, orders = sum(n for _, n, _ in parts), [experts[e][0].order for e in own]
+        weight = self._allocate(form, (len(own), taken, depth), taken, orders)
         for index, expert in enumerate(own):
-            stacked = None if "{}" in parts[0][0] else (count, expert)
-            self._fill_matrix(
-                map_tensors(weight, itemgetter(index)), named[index], depth, range(depth), stacked
-            )
+            self._fill(weight, (index,), experts[expert], parts, range(depth))
         return weight
 
-    def _allocate(
-        self, parts: Sequence[Rows], depth: int, columns: range, multiple: int, *leading: int
-    ) -> Weight:
-        taken = sum(len(rows) for _, _, rows in parts)
-        height, form = taken + -taken % multiple, self.source.format(parts[0][0], depth)
-        if form is None:
-            plain = self.empty(*leading, height, len(columns))
-            plain[..., taken:, :].zero_()
-            return plain
-        is_one_group = form.block_columns >= depth and form.per_element > 1
-        if columns.start % (32 if is_one_group else form.block_columns) or (
-            form.per_element > 1 and len(columns) % 32
+    def _choose_format(
+        self, experts: list[list[Matrix]], parts: Sequence[Rows], depth: int, columns: range
+    ) -> Format:
+        """The one that all share. What no quantised format can hold is dequantised."""
+        matrices = [matrix for expert in experts for matrix in expert]
+        form = common_format(list({matrix.format for matrix in matrices}))
+        is_cut = len(columns) < depth
+        if any(not e[0].goes_with(m) for e in experts for m in e[1:]) or (
+            is_cut and any(matrix.order is not None for matrix in matrices)
+        ):
+            form = PLAIN
+        if form == PLAIN and any(m.format != PLAIN or isinstance(m, Unpacked) for m in matrices):
+            self.dequantised += [name.replace("{}", "*") for name, _, _ in parts]
+
+        group = form.block_columns
+        splits_a_group = columns.start % group != 0 and group < depth
+        if is_cut and (
+            splits_a_group or (form.kind == "int4" and (columns.start | columns.stop) % 32)
         ):
             raise ValueError(
                 f"{parts[0][0]} cannot be cut at columns {columns.start} and {columns.stop}, "
-                f"since its scales are for groups of {form.block_columns}: use fewer ranks"
+                f"since its scales are for groups of {group}: use fewer ranks"
             )
         # Where blocks would not line up, each row gets its own copy of its scales.
         edges = [rows.start for _, _, rows in parts] + [len(rows) for _, _, rows in parts[:-1]]
-        block_rows = 1 if any(edge % form.block_rows for edge in edges) else form.block_rows
-        data = self.empty(*leading, height, len(columns) // form.per_element, dtype=form.dtype)
-        scale_shape = (math.ceil(height / block_rows), math.ceil(len(columns) / form.block_columns))
-        scale = self.empty(*leading, *scale_shape, dtype=torch.float32).zero_()
-        data[..., taken:, :].view(torch.uint8).zero_()
-        if form.per_element > 1:
-            return Int4Weight(data, scale)
-        return Fp8Weight(data, scale, quantize_activations=form.quantizes_activations)
+        return form._replace(block_rows=1) if any(e % form.block_rows for e in edges) else form
 
-    def _fill_matrix(
+    def _allocate(
+        self, form: Format, shape: Shape, taken: int, orders: list[Tensor | None]
+    ) -> Weight:
+        """With zeros in the rows past `taken`."""
+        *leading, height, depth = shape
+        if form.kind == "plain":
+            plain = self.empty(*shape)
+            plain[..., taken:, :].zero_()
+            return plain
+        is_fp8 = form.kind == "fp8"
+        data = self.empty(*leading, height, depth if is_fp8 else depth // 2, dtype=torch.uint8)
+        data[..., taken:, :].zero_()
+        across = math.ceil(depth / (FP8_BLOCK if is_fp8 else form.block_columns))
+        down = math.ceil(height / form.block_rows)
+        scale = self.empty(*leading, down, across, dtype=torch.float32).zero_()
+        if is_fp8:
+            values = data.view(torch.float8_e4m3fn)
+            return Fp8Weight(values, scale, quantize_activations=form.quantizes_activations)
+        if all(order is None for order in orders):
+            return Int4Weight(data, scale)
+        in_order = torch.arange(depth, dtype=torch.int32, device="cpu")
+        stacked = torch.stack([in_order if order is None else order for order in orders])
+        order = self.empty(*leading, depth, dtype=torch.int32)
+        return Int4Weight(data, scale, order.copy_(stacked.view(order.shape)))
+
+    def _fill(
         self,
         weight: Weight,
+        lead: tuple[int, ...],
+        matrices: list[Matrix],
         parts: Sequence[Rows],
-        depth: int,
         columns: range,
-        stacked: tuple[int, int] | None = None,
     ) -> None:
-        """`stacked` gives the length of a leading dimension of the stored tensors, and an index."""
-        data, scale, _ = parts_of(weight)
-        lead, index = ((stacked[0],), (range(stacked[1], stacked[1] + 1),)) if stacked else ((), ())
-        first = 0
-        for name, length, rows in parts:
-            form, matrix = self.source.format(name, depth), (*lead, length, depth)
-            if (form.dtype if form else self.dtype) != data.dtype:
-                raise ValueError(
-                    f"{name} must be quantised in the same way as the weights beside it"
-                )
-            out = data[first : first + len(rows)]
-            if form is None or scale is None:
-                self._add(Part(name, matrix, (*index, rows, columns)), out)
-            else:
-                elements = covering(columns, form.per_element)
-                self._add(Part(name, matrix, (*index, rows, elements), form.dtype, matrix), out)
-                height, width = form.block_rows, form.block_columns
-                shape = (*lead, math.ceil(length / height), math.ceil(depth / width))
-                ranges = (*index, covering(rows, height), covering(columns, width))
-                part = Part(name + SCALE, shape, ranges, None, matrix)
-                if len(scale) == len(data) and form.block_rows > 1:
-                    self._add(part, scale[first : first + len(rows)], rows)
-                else:
-                    self._add(part, scale[first // form.block_rows :][: len(ranges[-2])])
-            first += len(rows)
+        def job() -> Iterator[int]:
+            # Whole blocks of scales. On their way, all weights but int4 may be float32.
+            row_bytes = columns.stop // 2 if isinstance(weight, Int4Weight) else 4 * columns.stop
+            first, step = 0, max(PIECE_BYTES // (max(row_bytes, 1) * FP8_BLOCK), 1) * FP8_BLOCK
+            for matrix, (_, _, rows) in zip(matrices, parts, strict=True):
+                for skipped in range(0, len(rows), step):
+                    piece = rows[skipped : skipped + step]
+                    out = _rows_of(weight, lead, first + skipped, len(piece))
+                    matrix.read(piece, columns, out)
+                    yield sum(t.nbytes for t in parts_of(out)[:2] if t is not None)
+                first += len(rows)
+
+        self._jobs.append(job)
+
+    @staticmethod
+    def _read(stored: Stored, rows: range, out: Tensor) -> Iterator[int]:
+        stored.read(out, rows)
+        yield out.nbytes
 
     def load(self) -> Iterator[int]:
         """Yields the bytes of each piece that it has read."""
-        for part, out, spread_over in self._jobs:
-            blocks = (
-                out if spread_over is None else out.new_empty([len(r) for r in part.ranges[-2:]])
-            )
-            # A job with more ranges than dimensions takes one expert of many.
-            depth = max(len(part.ranges) - out.ndim, 0)
-            before, rows, after = part.ranges[:depth], part.ranges[depth], part.ranges[depth + 1 :]
-            row_bytes = math.prod(out.shape[1:]) * out.itemsize
-            if part.matrix:  # Count the weights that a row may be made from, as floats.
-                row_bytes = 4 * part.matrix[-1] * part.matrix[-2] // part.shape[-2]
-            step = max(PIECE_BYTES // max(row_bytes, 1), 1)
-            for first in range(0, len(rows), step):
-                piece = blocks[first : first + step]
-                ranges = (*before, rows[first : first + step], *after)
-                self.source.read(part._replace(ranges=ranges), piece[None] if depth else piece)
-                yield piece.nbytes
-            if spread_over is not None:
-                by_row = blocks.repeat_interleave(FP8_BLOCK, 0)
-                out.copy_(by_row[spread_over.start % FP8_BLOCK :][: len(out)])
+        for job in self._jobs:
+            yield from job()

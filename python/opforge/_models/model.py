@@ -8,6 +8,7 @@ from opforge._models.layers import Attention, Experts, GatedDeltaNet, Mlp, Parts
 from opforge._ops.elementwise import gather_rows
 from opforge._ops.gemm import linear
 from opforge._ops.norm import residual_rms_norm
+from opforge._ops.weights import Weight
 
 
 class Model:
@@ -17,15 +18,8 @@ class Model:
         self.arch, loader, self.ranks, _ = parts
         config, self.dtype = self.arch.config, loader.dtype
         self.vocab_size, self.hidden_size = shape = (config.vocab_size, config.hidden_size)
-        channels, width = self.ranks.share_equally(self.hidden_size)
-        self.embeddings = loader.empty(self.vocab_size, width)
-        loader.fill(
-            self.embeddings[:, : len(channels)],
-            "embed_tokens.weight",
-            shape,
-            range(shape[0]),
-            channels,
-        )
+        embeddings, head = loader.source.ends(shape, self.arch.has("tie_word_embeddings"))
+        self.embeddings = loader.table(embeddings, shape, *self.ranks.share_equally(shape[1]))
 
         self.blocks: list[Attention | GatedDeltaNet | Mlp | Experts] = []
         for layer in range(config.num_hidden_layers):
@@ -35,12 +29,10 @@ class Model:
             self.blocks.append((Experts if self.arch.is_sparse(layer) else Mlp)(parts, layer))
 
         self.norm_weight = loader.take("norm.weight", (self.hidden_size,))
-        self.head, is_tied = self.embeddings, self.arch.has("tie_word_embeddings")
-        if not is_tied or self.ranks.size > 1:
+        self.head: Weight = self.embeddings
+        if head != embeddings or self.ranks.size > 1:
             tokens, height = self.ranks.share_equally(self.vocab_size)
-            self.head = loader.empty(height, self.hidden_size)
-            name = "embed_tokens.weight" if is_tied else "lm_head.weight"
-            loader.fill(self.head[: len(tokens)], name, shape, tokens)
+            self.head = loader.matrix([(head, shape[0], tokens)], shape[1], height=height)
 
     def __call__(
         self,

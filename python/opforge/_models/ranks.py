@@ -1,13 +1,17 @@
 """The processes that share a model, and each one's part of it."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from opforge._ops.elementwise import copy
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,13 @@ class Ranks:
         dist.all_gather_into_tensor(parts.flatten(0, 1), x)
         whole = copy(parts.transpose(0, 1)).flatten(1)[:, :width]
         return whole if out is None else copy(whole, out=out)
+
+    def from_first(self, make: Callable[[], T]) -> T:
+        """What `make` returns on the first rank, which alone calls it."""
+        box = [make() if self.rank == 0 else None]
+        if self.size > 1:
+            dist.broadcast_object_list(box, device=self.device)
+        return cast(T, box[0])
 
     def least(self, value: int) -> int:
         if self.size == 1:

@@ -1,46 +1,61 @@
-"""Where weights come from."""
+"""The tensors that a checkpoint stores, and which of them have been used."""
 
-import json
 import math
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-import torch
 from torch import Tensor
+
+from opforge._fields import TEXT, Kind
+from opforge._models.folder import Folder
 
 PIECE_BYTES = 8 << 20
 
-SCALE = "_scale_inv"
-"""Added to the name of a quantised matrix, it names its scales."""
+Shape = tuple[int, ...]
+FLOATS = ("F32", "F16", "BF16")
 
-_STORED = {None: ("F32", "F16", "BF16"), torch.float8_e4m3fn: ("F8_E4M3",), torch.int32: ("I32",)}
-
-
-class Format(NamedTuple):
-    """Of a quantised matrix."""
-
-    dtype: torch.dtype
-    per_element: int  # Weights in each element of its data.
-    block_rows: int  # Of one scale.
-    block_columns: int
-    quantizes_activations: bool = False
+# The vision tower and the draft head, tables that are computed here, and the scales of activations
+# that stay in 16 bits.
+_HARMLESS = re.compile(
+    r"^(visual|mtp)\.|(inv_freq|cos_cached|sin_cached|\.(input|q|prob)_scale|input_zero_point)$"
+)
+INSIDE = Kind(
+    "a file in the checkpoint's folder",
+    lambda name: TEXT.accepts(name) and not name.startswith("/") and ".." not in name.split("/"),
+)
 
 
-class Part(NamedTuple):
-    """Some of a stored tensor: a range of each of its first dimensions."""
+class Stored(NamedTuple):
+    """A tensor whose shape and dtype have been checked, or with `lead`, one slice of it."""
 
+    files: "Safetensors | None"  # Without them it is random.
     name: str
-    shape: tuple[int, ...]
-    ranges: tuple[range, ...]
-    dtype: torch.dtype | None = None  # By default, any float of 16 bits or more.
-    matrix: tuple[int, ...] | None = None  # The shape of the quantised weights that it belongs to.
+    shape: Shape
+    lead: tuple[int, ...] = ()
+
+    def view(self, *ranges: range) -> Tensor:
+        """On the host, in the stored dtype. It may be the file's own memory."""
+        assert self.files is not None
+        return self.files.view(self.name, (*self.lead, *(slice(r.start, r.stop) for r in ranges)))
+
+    def read(self, out: Tensor, *ranges: range) -> None:
+        if self.files is not None:
+            out.copy_(self.view(*ranges))
+        elif self.name == "embed_tokens.weight":
+            out.normal_(0, 16)  # They dominate every layer's input, which makes routing uniform.
+        else:
+            out.normal_(float(self.name.endswith("norm.weight")), 0.02)
 
 
-class Source(Protocol):
+class Tensors(Protocol):
+    """Names have no "model." or "language_model." before them."""
+
     def has(self, name: str) -> bool: ...
-    def format(self, name: str, depth: int) -> Format | None: ...
-    def check(self, part: Part) -> None: ...
-    def read(self, part: Part, out: Tensor) -> None: ...
+    def full_name(self, name: str) -> str: ...
+    def claim(self, name: str, *shapes: Shape, dtypes: Sequence[str] = FLOATS) -> Stored:
+        """Marks a tensor as used. It must have one of `shapes`."""
 
 
 def covering(items: range, size: int) -> range:
@@ -48,32 +63,51 @@ def covering(items: range, size: int) -> range:
     return range(items.start // size, math.ceil(items.stop / size))
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        document = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(document, dict):
-        raise ValueError(f"{path} must hold a JSON object, got a {type(document).__name__}")
-    return document
+def _find_files(folder: Folder, named: str | None) -> list[Path]:
+    """As transformers does: the file that the config names, or a single one, or else shards."""
+    first = named or "model.safetensors"
+    index = first if first.endswith(".json") else "model.safetensors.index.json"
+    names = {first}
+    if first == index or (named is None and not folder.find(first) and folder.find(index)):
+        listing = folder.fields(index)
+        shards = listing.inner("weight_map")
+        names = {shards.require(tensor, INSIDE) for tensor in shards.values}
+        if not names:
+            raise listing.refusal("weight_map", "name the file of each tensor")
+    for name in sorted(names):
+        if not folder.find(name):
+            raise ValueError(f"the weights {folder.path / name} are missing")
+    return [folder.path / name for name in sorted(names)]
+
+
+class _Entry(NamedTuple):
+    file: Path
+    full_name: str
+    shape: Shape
+    dtype: str
 
 
 class Safetensors:
-    """A folder of one file or of shards. Every file's header and length are checked at once."""
+    """One file or shards. Every file's header and length are checked at once. Where shards repeat
+    a name, the last one's counts, as in transformers."""
 
-    def __init__(self, folder: Path) -> None:
-        index = folder / "model.safetensors.index.json"
-        names = read_json(index).get("weight_map", {}).values() if index.exists() else ()
-        files = [folder / name for name in sorted(set(names) or {"model.safetensors"})]
-        self._folder = folder
-        self._entries: dict[str, tuple[Path, str, tuple[int, ...], str]] = {}
+    def __init__(self, folder: Folder, named: str | None = None) -> None:
+        files = _find_files(folder, named)
+        self._folder = folder.path
+        self._entries: dict[str, _Entry] = {}
+        self._shadowed: list[str] = []
         for file in files:
             opened = self._open(file)
             for name in opened.keys():  # noqa: SIM118
                 stored = opened.get_slice(name)
                 short = name.replace("language_model.model.", "").replace("language_model.", "")
-                entry = (file, name, tuple(stored.get_shape()), stored.get_dtype())
-                self._entries[short.removeprefix("model.")] = entry
+                short = short.removeprefix("model.")
+                if earlier := self._entries.get(short):
+                    self._shadowed.append(f"{earlier.full_name} in {earlier.file.name}")
+                self._entries[short] = _Entry(
+                    file, name, tuple(stored.get_shape()), stored.get_dtype()
+                )
+        self._claimed: set[str] = set()
         # What has been read of an open file stays resident, so it is closed every so often.
         self._allowance = max(sum(file.stat().st_size for file in files) // 100, PIECE_BYTES)
         self._opened: dict[Path, Any] = {}
@@ -83,8 +117,6 @@ class Safetensors:
     def _open(file: Path) -> Any:
         from safetensors import SafetensorError, safe_open
 
-        if not file.is_file():
-            raise ValueError(f"the weights {file} are missing")
         try:
             return safe_open(file, "pt")
         except SafetensorError as error:
@@ -93,43 +125,71 @@ class Safetensors:
     def has(self, name: str) -> bool:
         return name in self._entries
 
-    def format(self, name: str, depth: int) -> None:
-        return None
+    def full_name(self, name: str) -> str:
+        return self._entries[name].full_name
 
-    def check(self, part: Part) -> None:
-        if not self.has(part.name):
-            raise ValueError(f"the weights in {self._folder} lack {part.name}")
-        file, name, shape, dtype = self._entries[part.name]
-        if shape != part.shape or dtype not in _STORED[part.dtype]:
+    def claim(self, name: str, *shapes: Shape, dtypes: Sequence[str] = FLOATS) -> Stored:
+        if name not in self._entries:
+            raise ValueError(f"the weights in {self._folder} lack {name}")
+        file, full_name, shape, dtype = self._entries[name]
+        if shape not in shapes or dtype not in dtypes:
+            wanted = " or ".join(str(list(shape)) for shape in dict.fromkeys(shapes))
             raise ValueError(
-                f"{name} in {file} must be {' or '.join(_STORED[part.dtype])} "
-                f"{list(part.shape)} to match the config, "
-                f"got {dtype} {list(shape)}"
+                f"{full_name} in {file} must be {' or '.join(dtypes)} {wanted} "
+                f"to match config.json, got {dtype} {list(shape)}"
             )
+        self._claimed.add(name)
+        return Stored(self, name, shape)
 
-    def read(self, part: Part, out: Tensor) -> None:
-        file, name, _, _ = self._entries[part.name]
+    def view(self, name: str, index: tuple[int | slice, ...]) -> Tensor:
+        file, full_name, _, _ = self._entries[name]
         if self._resident >= self._allowance:
             self._opened, self._resident = {}, 0
         if file not in self._opened:
             self._opened[file] = self._open(file)
-        self._resident += out.nbytes
-        index = tuple(slice(r.start, r.stop) for r in part.ranges)
-        out.copy_(self._opened[file].get_slice(name)[index])
+        whole: Tensor = self._opened[file].get_tensor(full_name)
+        part = whole[index] if index else whole
+        # Some columns of a matrix bring in the pages of all its rows.
+        self._resident += len(part) * part.stride(0) * part.itemsize if part.ndim else 0
+        return part
+
+    def unused(self) -> list[str]:
+        """The tensors that nothing has claimed, but for those that can change no result."""
+        return self._shadowed + [
+            entry.full_name
+            for name, entry in self._entries.items()
+            if name not in self._claimed
+            and not _HARMLESS.search(name)
+            and not (name.endswith(".bias") and not self.view(name, ()).float().any())
+        ]
+
+
+class Stacked(NamedTuple):
+    """One expert's slices of tensors that hold all of them."""
+
+    tensors: Tensors
+    num_experts: int
+    expert: int
+
+    def has(self, name: str) -> bool:
+        return self.tensors.has(name)
+
+    def full_name(self, name: str) -> str:
+        return self.tensors.full_name(name)
+
+    def claim(self, name: str, *shapes: Shape, dtypes: Sequence[str] = FLOATS) -> Stored:
+        whole = self.tensors.claim(name, *((self.num_experts, *s) for s in shapes), dtypes=dtypes)
+        return whole._replace(shape=whole.shape[1:], lead=(self.expert,))
 
 
 class RandomWeights:
-    """For timing. The embeddings dominate every layer's input, which makes routing uniform."""
+    """For timing, and for sizing a model before its weights are fetched."""
 
     def has(self, name: str) -> bool:
-        return True
+        return not name.endswith("_scale") and not name.startswith("lm_head.")
 
-    def format(self, name: str, depth: int) -> None:
-        return None
+    def full_name(self, name: str) -> str:
+        return name
 
-    def check(self, part: Part) -> None:
-        pass
-
-    def read(self, part: Part, out: Tensor) -> None:
-        mean = 1.0 if part.name.endswith("norm.weight") else 0.0
-        out.normal_(mean, 16.0 if part.name == "embed_tokens.weight" else 0.02)
+    def claim(self, name: str, *shapes: Shape, dtypes: Sequence[str] = FLOATS) -> Stored:
+        return Stored(None, name, shapes[0])

@@ -1,34 +1,81 @@
 """All of a checkpoint but its weights, which lets mistakes show before those are fetched."""
 
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from numbers import Integral
+from importlib.util import find_spec
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
-from opforge._models.architecture import MODEL_TYPES, Architecture, require_one_of
-from opforge._models.quantization import adapt
-from opforge._models.weights import RandomWeights, Safetensors, Source, read_json
+from opforge._fields import Fields, warn_of
+from opforge._models.architecture import Architecture, require_one_of
+from opforge._models.config import read_architecture
+from opforge._models.folder import Folder
+from opforge._models.formats import read_scheme
+from opforge._models.formats.fp8 import Fp8OnLoad
+from opforge._models.formats.matrix import Scheme
+from opforge._models.weights import INSIDE, Safetensors
+from opforge._runner.generation_config import read_defaults
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
-"""Text, token ids, or chat messages."""
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_BESIDE_A_VOCABULARY = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "merges.txt",
+    "special_tokens_map.json",
+)
+
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+
+# Where a quantiser leaves its settings if not in config.json, and the method that this implies.
+_SIDE_FILES = {
+    "quantize_config.json": "gptq",
+    "quantization_config.json": None,
+    "quant_config.json": "awq",
+}
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
+def _read_quantization(folder: Folder, config: Fields) -> Scheme | None:
+    levels = (config, config.inner("text_config"))
+    found = [level.inner(key) for level in levels for key in _QUANTIZATION_KEYS]
+    if settings := next((settings for settings in found if settings.values), None):
+        for repeated in found:
+            if repeated is not settings and repeated.values == settings.values:
+                repeated.ignore("*")
+        return read_scheme(settings)
+    for name, method in _SIDE_FILES.items():
+        if (settings := folder.fields(name)).values:
+            scheme = read_scheme(settings, method)
+            settings.warn_of_leftovers()
+            return scheme
+    modelopt = folder.fields("hf_quant_config.json").inner("quantization")
+    if modelopt.values.get("quant_algo"):
+        raise modelopt.refusal("quant_algo", "be absent, since ModelOpt's formats are not read")
+    return None
 
 
-def _download(name: str, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
+def _load_tokenizer(folder: Folder, config: Any) -> Any:
+    import transformers
 
+    if not [name for name in _VOCABULARIES if folder.find(name)]:
+        return None
+    for name in _BESIDE_A_VOCABULARY:
+        folder.find(name)
+    settings = folder.fields("tokenizer_config.json")
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
-    except Exception as error:  # Its errors share no base class.
-        raise ValueError(
-            f"{name!r} is no folder, and could not be fetched from the hub: {_first_line(error)}"
-        ) from error
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            folder.path, config=config, trust_remote_code=False
+        )
+    except Exception as error:
+        if settings.values.get("auto_map"):
+            requirement = "name no code that the tokenizer needs: a checkpoint's code is never run"
+            raise settings.refusal("auto_map", requirement) from None
+        reason = " ".join(str(error).split())
+        raise ValueError(f"the tokenizer in {folder.path} is invalid: {reason}") from error
+    if settings.values.get("auto_map"):
+        warn_of(
+            f"a checkpoint's code is never run, so {settings.where} loads without", ["auto_map"]
+        )
+    return tokenizer
 
 
 def _as_set(tokens: int | Sequence[int] | None) -> set[int]:
@@ -40,126 +87,50 @@ class Checkpoint:
     """Without a folder, the weights are random."""
 
     arch: Architecture
-    folder: Path | None = None
-    hub_name: str | None = None
+    folder: Folder | None = None
     tokenizer: Any = None
     defaults: dict[str, Any] = field(default_factory=dict)
-    quantization: dict[str, Any] | None = None
+    quantization: Scheme | None = None
+    weights_file: str | None = None
 
     @staticmethod
     def open(model: str | PathLike[str]) -> "Checkpoint":
-        try:
-            import transformers
-        except ImportError:
+        if not find_spec("transformers"):
             raise ImportError(
                 "running a model needs transformers: pip install 'opforge[transformers]'"
-            ) from None
-
-        folder, hub_name = Path(model).expanduser(), None
-        if not folder.is_dir():
-            if folder.exists() or not isinstance(model, str) or model.startswith(("/", ".", "~")):
-                raise ValueError(
-                    f"the model must be a folder or a hub name, but {folder} is no folder"
-                )
-            hub_name = model
-            folder = _download(hub_name, ["*.json", "*.jinja", "merges.txt", "tokenizer.model"])
-        if not (folder / "config.json").is_file():
-            raise ValueError(f"{folder} is no checkpoint: it lacks config.json")
-        stored = read_json(folder / "config.json")
-        require_one_of("the model type", stored.get("model_type"), MODEL_TYPES)
-        quantization = stored.get("quantization_config") or (stored.get("text_config") or {}).get(
-            "quantization_config"
-        )
-        adapt(RandomWeights(), quantization, None)  # For its checks.
-
-        has_tokenizer = any(
-            (folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
-        )
-        try:
-            config = transformers.AutoConfig.from_pretrained(folder)
-            tokenizer = (
-                transformers.AutoTokenizer.from_pretrained(folder) if has_tokenizer else None
             )
-        except Exception as error:
+        folder = Folder.open(model)
+        if not folder.find("config.json"):
+            raise ValueError(f"{folder.path} is no checkpoint: it lacks config.json")
+        config = folder.fields("config.json")
+        arch = read_architecture(config)
+        quantization = _read_quantization(folder, config)
+        defaults = read_defaults(folder, config, arch.context)
+        weights_file = config.read("transformers_weights", INSIDE)
+        config.warn_of_leftovers()
+        if folder.find("adapter_config.json"):
+            warn_of(
+                f"the adapter in {folder.path} is not applied; merge it into the weights first",
+                ["adapter_config.json"],
+            )
+        tokenizer = _load_tokenizer(folder, arch.config)
+        return Checkpoint(arch, folder, tokenizer, defaults, quantization, weights_file)
+
+    def weights(self) -> Safetensors | None:
+        return Safetensors(self.folder, self.weights_file) if self.folder else None
+
+    def scheme(self, quantize: str | None) -> Scheme | None:
+        if quantize is None:
+            return self.quantization
+        require_one_of("quantize", quantize, ["fp8"])
+        if self.quantization:
             raise ValueError(
-                f"the config or tokenizer in {folder} is invalid: {' '.join(str(error).split())}"
-            ) from error
-        text_config = config.get_text_config()
-        text_config.dtype = text_config.dtype or config.dtype
-        text_config.tie_word_embeddings = stored.get(
-            "tie_word_embeddings", text_config.tie_word_embeddings
-        )
-        generation = folder / "generation_config.json"
-        defaults = read_json(generation) if generation.exists() else {}
-        if defaults.get("repetition_penalty") not in (None, 1):
-            warnings.warn(
-                "opforge: the checkpoint's repetition_penalty is not applied", stacklevel=3
+                "quantize must not be given for a checkpoint that is quantised already"
             )
-        return Checkpoint(
-            Architecture(text_config), folder, hub_name, tokenizer, defaults, quantization
-        )
-
-    def weights(self) -> Source:
-        if self.folder is None:
-            return RandomWeights()
-        if self.hub_name is None:
-            return Safetensors(self.folder)
-        return Safetensors(_download(self.hub_name, ["model*.safetensors", "*.json"]))
+        return Fp8OnLoad()
 
     @property
     def stop_tokens(self) -> set[int]:
         """The tokenizer's counts too: some chat models name their end of turn nowhere else."""
         named = self.defaults.get("eos_token_id", self.arch.config.eos_token_id)
         return _as_set(named) | _as_set(getattr(self.tokenizer, "eos_token_id", None))
-
-    def encode(self, prompt: Prompt, chat: bool, name: str) -> list[int]:
-        """Text becomes a user's message if `chat` is set and there is a template."""
-        if hasattr(prompt, "tolist"):
-            prompt = prompt.tolist()
-        items: list[Any] = list(prompt) if isinstance(prompt, list | tuple) else [None]
-        kinds = set(map(type, items))
-        if bool not in kinds and all(issubclass(kind, Integral) for kind in kinds):
-            tokens = list(map(int, items))
-        elif isinstance(prompt, str) or all(isinstance(m, Mapping) and "role" in m for m in items):
-            tokens = self._tokenize(prompt, chat, name)
-        else:
-            raise ValueError(f"{name} must be text, token ids or chat messages, got {prompt!r:.60}")
-        if not tokens:
-            raise ValueError(f"{name} is empty")
-        if len(tokens) >= self.arch.context:
-            raise ValueError(
-                f"{name} has {len(tokens):,} tokens, which leaves no room in the model's "
-                f"context of {self.arch.context:,}"
-            )
-        for token in (min(tokens), max(tokens)):
-            if not 0 <= token < self.arch.config.vocab_size:
-                raise ValueError(
-                    f"{name} must have token ids from 0 to {self.arch.config.vocab_size - 1}, "
-                    f"got {token}"
-                )
-        return tokens
-
-    def _tokenize(self, prompt: Any, chat: bool, name: str) -> list[int]:
-        if self.tokenizer is None:
-            raise ValueError(f"{name} must be token ids, since the checkpoint has no tokenizer")
-        is_text, has_template = isinstance(prompt, str), bool(self.tokenizer.chat_template)
-        if not is_text and not has_template:
-            raise ValueError(
-                f"{name} must be text or token ids, since the checkpoint has no chat template"
-            )
-        for message in () if is_text else prompt:
-            parts = message.get("content")
-            if isinstance(parts, list) and any(
-                isinstance(p, Mapping) and p.get("type") != "text" for p in parts
-            ):
-                raise ValueError(f"{name} must hold only text, but has an image or another medium")
-        try:
-            if is_text and not (chat and has_template):
-                return list(self.tokenizer.encode(prompt, verbose=False))
-            messages = [{"role": "user", "content": prompt}] if is_text else list(prompt)
-            text = self.tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False
-            )
-            return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
-        except Exception as error:  # A template may raise anything.
-            raise ValueError(f"{name} could not be tokenised: {_first_line(error)}") from error

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,11 +13,12 @@ from typing import TextIO, cast
 
 import torch.distributed as dist
 
+from opforge._models.ranks import Ranks
 from opforge._runner.checkpoint import Checkpoint
 from opforge._runner.llm import LLM, Generation
-from opforge._runner.options import Options, settle
-from opforge._runner.prompt_file import Entry, read_prompts
-from opforge._runtime import DTYPES
+from opforge._runner.options import Job, Options, count_results, prepare, settle
+from opforge._runner.prompt_file import Entry, read_bytes, read_prompts
+from opforge._runtime import DTYPES, choose_device
 from opforge._terminal import bar, harmless
 
 
@@ -24,14 +26,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder or a hub name")
     add("prompt", metavar="PROMPT", nargs="?", help="its continuation is streamed")
-    add("--prompts", metavar="FILE", help="plain lines or JSON Lines; - for standard input")
+    add("--prompts", metavar="FILE", help="plain lines, JSON Lines or JSON; - for standard input")
     add("--output", metavar="FILE", type=Path, help="a new file for the results, as JSON Lines")
     add("--max-new-tokens", type=int, metavar="N", help="default: the checkpoint's, or 256")
     for name, kind in (("temperature", float), ("top-k", int), ("top-p", float), ("min-p", float)):
         add(f"--{name}", type=kind, metavar="X", help="default: the checkpoint's")
+    # They were short for --temperature before --template-options began the same way.
+    add("--te", "--tem", "--temp", dest="temperature", type=float, help=argparse.SUPPRESS)
     add("--seed", type=int, metavar="N", help="make the draws repeatable")
-    add("--samples", type=int, metavar="N", help="results per prompt")
+    add("--samples", type=int, metavar="N", help="results per prompt, up to 65,536")
     add("--raw", dest="chat", action="store_false", help="continue text without the chat template")
+    add("--template-options", metavar="JSON", help="an object, for the chat template")
+    add("--no-thinking", action="store_true", help="set the template's enable_thinking to false")
     add("--dtype", choices=["auto", *DTYPES], default="auto", help="default: the checkpoint's")
     add("--quantize", choices=["fp8"], help="quantise the weights as they load")
     add("--kv-cache", choices=["auto", "fp8"], default="auto", help="default: as --dtype")
@@ -84,46 +90,70 @@ def _timed(results: Iterator[Generation]) -> Iterator[Generation]:
     )
 
 
+def _options_of(args: argparse.Namespace) -> Options:
+    options = {name: value for name, value in vars(args).items() if name in Options.__annotations__}
+    try:
+        template = json.loads(args.template_options or "{}")
+    except (ValueError, RecursionError):
+        template = None
+    if not isinstance(template, dict):
+        raise ValueError(f"--template-options must be a JSON object, got {args.template_options!r}")
+    if args.no_thinking:
+        template["enable_thinking"] = False
+    return cast(Options, {**options, "template_options": template})
+
+
+def _prepare(
+    checkpoint: Checkpoint, entries: list[Entry], options: Options, file: str
+) -> list[Job]:
+    """An entry's own options go over the command's."""
+    usual, jobs = settle(checkpoint, options), []
+    for prompt, labels, own in entries:
+        name = "{}, {} {},".format(file, *next(iter(labels.items()))) if labels else "the prompt"
+        try:
+            settings = settle(checkpoint, options | own) if own else usual
+        except ValueError as error:
+            raise ValueError(f"{name} has a bad option: {error}") from None
+        merged = {**usual.template_options, **settings.template_options}
+        job = prepare(checkpoint, prompt, settings._replace(template_options=merged), name)
+        jobs.append(job._replace(has_own_seed="seed" in own))
+    return jobs
+
+
 def generate(args: argparse.Namespace) -> int:
     if (args.prompt is None) == (args.prompts is None):
         raise ValueError("give either a PROMPT or --prompts FILE")
-    is_first_rank = int(os.environ.get("RANK", "0")) == 0
-    if args.output and is_first_rank:
+    options, device = _options_of(args), choose_device(args.device)
+    ranks = Ranks.join(device)
+    if ranks.rank > 0:
+        warnings.filterwarnings("ignore", "opforge: ")
+    elif args.output:
         _check_output(args.output)
-    entries = [Entry(args.prompt, {})] if args.prompts is None else read_prompts(args.prompts)
+    entries = [Entry(args.prompt, {}, {})]
+    if args.prompts is not None:  # A pipe can be read only once.
+        entries = read_prompts(args.prompts, ranks.from_first(lambda: read_bytes(args.prompts)))
     checkpoint = Checkpoint.open(args.model)
-    options = cast(
-        Options,
-        {name: value for name, value in vars(args).items() if name in Options.__annotations__},
-    )
-    settings = settle(checkpoint, options)
-    prompts = [
-        checkpoint.encode(
-            prompt,
-            settings.chat,
-            f"{args.prompts}, line {labels['line']}," if labels else "the prompt",
-        )
-        for prompt, labels in entries
-    ]
+    jobs = _prepare(checkpoint, entries, options, args.prompts)
+    total = count_results(jobs)
 
     with ExitStack() as stack:
         llm = LLM(
             checkpoint,
-            device=args.device,
+            device=device,
             dtype=args.dtype,
             quantize=args.quantize,
             kv_cache=args.kv_cache,
             max_sequences=args.max_sequences,
         )
-        results = llm.stream(prompts, **options)
-        if not is_first_rank:
+        results = llm._stream(jobs)
+        if ranks.rank > 0:
             for _ in results:
                 pass
-        elif args.prompts is None and args.output is None and settings.samples == 1:
+        elif args.prompts is None and args.output is None and total == 1:
             _print_text(_timed(results), checkpoint.tokenizer is not None)
         else:
             file = stack.enter_context(args.output.open("a")) if args.output else sys.stdout
-            _write_lines(_timed(results), entries, len(prompts) * settings.samples, file)
+            _write_lines(_timed(results), entries, total, file)
     del llm, results  # NCCL waits for the graphs that use it to go.
     if dist.is_available() and dist.is_initialized():
         dist.destroy_process_group()

@@ -1,7 +1,8 @@
 """Runs planned steps on the device. It never waits for one, so the host can plan the next."""
 
+import math
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import accumulate, chain
 from typing import NamedTuple
@@ -14,16 +15,13 @@ from opforge._models.layers import BLOCK_SIZE, Step
 from opforge._models.model import Model
 from opforge._ops.cache import block_copy
 from opforge._ops.elementwise import gather_rows
+from opforge._ops.reduce import reduce_max
 from opforge._ops.sampling import sample
-from opforge._runner.memory import Capacity
-from opforge._runner.scheduler import Chunk, Plan
+from opforge._runner.memory import CAPTURE_LOCK, Capacity
+from opforge._runner.scheduler import Chunk, Plan, Sampling
 
-
-class Sampling(NamedTuple):
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
+NOT_FINITE = -1
+"""In place of a token that was drawn from logits with a NaN or an infinity."""
 
 
 class Shape(NamedTuple):
@@ -104,23 +102,33 @@ class Executor:
             empty(slots, dtype=dtype)
             for dtype in (torch.float32, torch.int64, torch.float32, torch.float32)
         ]
-        # The latest draws, and then the description of a step.
+        self._row_sampling: list[Sampling] = []
+        # The latest draws, the largest logit of each, and then the description of a step.
         largest = Shape(max(chunk_tokens, slots), slots, slots, False)
-        self._buffer = empty(slots + sum(largest.lengths()), dtype=torch.int64)
+        self._buffer = empty(2 * slots + sum(largest.lengths()), dtype=torch.int64)
+        self._results, self._description = self._buffer[: 2 * slots], self._buffer[2 * slots :]
         # Of the latest step.
         self.shape = Shape(0, 0, 0, False)
         self.logits = empty(slots, model.vocab_size, dtype=model.dtype)
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
-    def set_sampling(self, sampling: Sampling) -> None:
-        for values, value in zip(self._sampling, sampling, strict=True):
-            values.fill_(value)
+    def _set_sampling(self, rows: list[Sampling]) -> None:
+        """Most calls have one setting for all, which is written once."""
+        if rows == self._row_sampling[: len(rows)]:
+            return
+        self._row_sampling = rows + rows[-1:] * (self.capacity.slots - len(rows))
+        for values, column in zip(
+            self._sampling, zip(*self._row_sampling, strict=True), strict=True
+        ):
+            typecode = "f" if values.is_floating_point() else "q"
+            values.copy_(self._staged(column, typecode), non_blocking=True)
 
     def launch(self, plan: Plan) -> Callable[[], list[int]]:
         """Start a step, and return what waits for its draws."""
         for sequence in plan.started:
             row = self._block_tables[sequence.slot, : len(sequence.blocks)]
             row.copy_(self._staged(sequence.blocks, "i"), non_blocking=True)
+        self._set_sampling([draw.sequence.sampling for draw in plan.draws])
         count, slots = len(plan.chunks), self.capacity.slots
         tokens = sum(len(chunk.positions) for chunk in plan.chunks)
         is_decode = tokens == count and [d.token for d in plan.draws] == list(range(count))
@@ -130,19 +138,19 @@ class Executor:
             size = min(graph_size(count), slots)
             shape = Shape(size, size, size, True)
         self.shape = shape
-        numbers = self._staged(_describe(plan, shape, slots))
-        self._buffer[slots:][: len(numbers)].copy_(numbers, non_blocking=True)
+        numbers = self._staged(_describe(plan, shape, len(self._results)))
+        self._description[: len(numbers)].copy_(numbers, non_blocking=True)
         self.graph(shape).replay() if is_graphed else self.run(shape)
         for pools, pairs in ((self._paged, plan.block_copies), (self._states, plan.state_copies)):
             if pools and pairs:
                 mapping = self._staged(list(chain.from_iterable(pairs))).view(-1, 2)
                 block_copy(pools, None, mapping.to(self._device, non_blocking=True))
-        return self._fetch(self._buffer[: len(plan.draws)])
+        return self._fetch(len(plan.draws))
 
     def run(self, shape: Shape) -> None:
         """The step that the buffer describes."""
         lengths = shape.lengths()
-        _, *columns = self._buffer[self.capacity.slots :][: sum(lengths)].split(lengths)
+        _, *columns = self._description[: sum(lengths)].split(lengths)
         sources, positions, slot_mapping, slots, seq_lens, has_state, offsets, *draws = columns
         picks, seeds, steps = draws
         tokens = gather_rows(self._buffer[:, None], sources)[:, 0]
@@ -171,13 +179,17 @@ class Executor:
             steps=steps,
             out=self._buffer[: shape.draws],
         )
+        reduce_max(logits, out=self._peaks(self._results)[: shape.draws])
+
+    def _peaks(self, results: Tensor) -> Tensor:
+        return results[self.capacity.slots :].view(self.model.dtype)
 
     def graph(self, shape: Shape) -> torch.cuda.CUDAGraph:
         if shape.tokens not in self._graphs:
             # Graphs never run at once and keep no results, so they can share their memory.
             pool = next((graph.pool() for graph in self._graphs.values()), None)
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.stream(self._capture_stream):
+            with CAPTURE_LOCK, torch.cuda.stream(self._capture_stream):
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
                     self.run(shape)
@@ -190,19 +202,20 @@ class Executor:
     def _capture_stream(self) -> torch.cuda.Stream:
         return torch.cuda.Stream(self._device)
 
-    def _staged(self, values: list[int], typecode: str = "q") -> Tensor:
+    def _staged(self, values: Iterable[float], typecode: str = "q") -> Tensor:
         """An array converts a long list several times as fast as PyTorch does."""
         tensor = torch.from_numpy(np.asarray(array(typecode, values)))
         return tensor.pin_memory() if self._device.type == "cuda" else tensor
 
-    def _fetch(self, drawn: Tensor) -> Callable[[], list[int]]:
-        on_host = drawn.to("cpu", non_blocking=True, copy=True)
-        if self._device.type == "cpu":
-            return on_host.tolist
-        arrived = torch.cuda.current_stream(self._device).record_event()
+    def _fetch(self, count: int) -> Callable[[], list[int]]:
+        on_host = self._results.to("cpu", non_blocking=True, copy=True)
+        on_gpu = self._device.type == "cuda"
+        arrived = torch.cuda.current_stream(self._device).record_event() if on_gpu else None
 
         def wait() -> list[int]:
-            arrived.synchronize()
-            return on_host.tolist()
+            if arrived is not None:
+                arrived.synchronize()
+            rows = zip(on_host[:count].tolist(), self._peaks(on_host)[:count].tolist(), strict=True)
+            return [token if math.isfinite(peak) else NOT_FINITE for token, peak in rows]
 
         return wait

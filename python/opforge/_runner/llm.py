@@ -2,8 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import nullcontext
+import threading
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -12,18 +12,16 @@ import torch
 
 from opforge import _runtime
 from opforge._models.architecture import require_one_of
-from opforge._models.layers import Parts
-from opforge._models.loader import Loader
-from opforge._models.model import Model
-from opforge._models.quantization import adapt
 from opforge._models.ranks import Ranks
-from opforge._models.weights import RandomWeights, Source
 from opforge._runner import memory
-from opforge._runner.checkpoint import Checkpoint, Prompt
+from opforge._runner.call import Call
+from opforge._runner.checkpoint import Checkpoint
 from opforge._runner.executor import Executor
-from opforge._runner.memory import Capacity, Memory, size_text
-from opforge._runner.options import Options, Settings, require_positive, settle
-from opforge._runner.scheduler import Plan, Scheduler, Sequence
+from opforge._runner.loading import Loading
+from opforge._runner.memory import Capacity, Memory
+from opforge._runner.options import Job, Options, count_results, prepare, require_positive, settle
+from opforge._runner.prompts import Prompt
+from opforge._runner.scheduler import Scheduler, Sequence
 from opforge._runner.text import GrowingText
 
 if TYPE_CHECKING:
@@ -37,7 +35,8 @@ class Generation:
     """One continuation of one prompt.
 
     Attributes:
-        text: Without special tokens or the stop token. Empty if the checkpoint has no tokenizer.
+        text: A chat's reply, or else what the tokens add to the prompt's text, without special
+            tokens or the stop token. Empty if the checkpoint has no tokenizer.
         token_ids: The new tokens, with the stop token.
         finish_reason: "stop" or "length", or `None` while it is being streamed.
         prompt_tokens: The length of the prompt, with its chat template.
@@ -64,7 +63,7 @@ def _seed_of(*numbers: int) -> int:
 
 
 class LLM:
-    """A model on opforge's operators, for offline generation. Use it from one thread at a time.
+    """A model on opforge's operators, for offline generation. Threads that share one take turns.
 
     Args:
         model: A folder or a hub name, in safetensors: Llama, Mixtral, Qwen3, Qwen3-MoE, or the text
@@ -105,50 +104,21 @@ class LLM:
         require_one_of(
             "kv_cache", kv_cache, ["auto"] if self.dtype == torch.float32 else ["auto", "fp8"]
         )
-        self._cache_dtype = torch.float8_e4m3fn if kv_cache == "fp8" else self.dtype
+        cache_dtype = torch.float8_e4m3fn if kv_cache == "fp8" else self.dtype
         self._max_sequences = require_positive("max_sequences", max_sequences)
         usual = 8192 if self.device.type == "cuda" else 1024
         self._chunk_tokens = require_positive(
             "chunk_tokens", usual if chunk_tokens is None else chunk_tokens
         )
+        limit = None if cache_bytes is None else require_positive("cache_bytes", cache_bytes)
         self._ranks = Ranks.join(self.device) if distributed else Ranks(self.device)
-
-        # Only a quantised checkpoint's own tensors tell its size. Others need not be fetched yet.
-        quantization = self._checkpoint.quantization
-        stored = self._checkpoint.weights() if quantization else None
-        source = adapt(stored or RandomWeights(), quantization, quantize)
-        outline, weights = self._build(source, torch.device("meta"))
-        workspace = memory.workspace_bytes(outline, self._chunk_tokens, max_sequences)
-        self._memory = Memory(weights.total_bytes, 0, workspace)
-        free = memory.available_bytes(self.device)
-        needed = sum(self._memory) + memory.cache_bytes(outline, Capacity(1, 1, 1))
-        if needed > free:
-            raise ValueError(
-                f"too little memory: the model needs {size_text(needed)} on {self.device}, "
-                f"{size_text(weights.total_bytes)} of it for weights, "
-                f"and {size_text(free)} is free"
-            )
-        self._cache_budget = free - sum(self._memory)
-        if cache_bytes is not None:
-            self._cache_budget = min(
-                self._cache_budget, require_positive("cache_bytes", cache_bytes)
-            )
-
-        source = adapt(stored or self._checkpoint.weights(), quantization, quantize)
-        self._model, loader = self._build(source, self.device)
-        pieces = loader.load()
-        if progress and self._ranks.rank == 0:
-            from opforge._terminal import bytes_progress
-
-            pieces = bytes_progress(pieces, loader.total_bytes, "Loading")
-        for _ in pieces:
-            pass
+        limits = (self._chunk_tokens, self._max_sequences)
+        loading = Loading(self._checkpoint, self._ranks, self.dtype, cache_dtype, *limits)
+        self._model, self._memory, spare = loading.run(quantize, progress)
+        self._cache_budget = min(spare, limit or spare)
         self._executor: Executor | None = None
-        self._scheduler: Scheduler | None = None
-
-    def _build(self, source: Source, device: torch.device) -> tuple[Model, Loader]:
-        loader = Loader(source, self.dtype, device)
-        return Model(Parts(self._checkpoint.arch, loader, self._ranks, self._cache_dtype)), loader
+        self._call: Call | None = None
+        self._lock = threading.RLock()
 
     @property
     def memory(self) -> Memory:
@@ -165,94 +135,84 @@ class LLM:
             temperature: With `top_k`, `top_p` and `min_p`, as for `sample`. By default the
                 checkpoint's, or greedy if it does not sample and none of these is given.
             seed: Makes the draws repeatable. By default it comes from PyTorch's generator.
-            samples: Results per prompt, which share the work and the cache of the prompt.
-            stop_tokens: In place of the checkpoint's.
+            samples: Results per prompt, up to 65,536, which share its work and its cache.
+            stop_tokens: Token ids, in place of the checkpoint's.
             chat: Whether text is a user's message, if there is a chat template. By default it is.
+            template_options: For the chat template, such as `enable_thinking` or `tools`.
         """
-        done = (result for result in self.stream(prompts, **options) if result.finish_reason)
+        with self._lock:
+            done = [result for result in self.stream(prompts, **options) if result.finish_reason]
         return sorted(done, key=lambda result: (result.prompt_index, result.sample_index))
 
     def stream(self, prompts: Prompts, **options: "Unpack[Options]") -> Iterator[Generation]:
         """As `generate`, but yield each result so far whenever it has gained a token."""
         settings = settle(self._checkpoint, options)
-        encoded = [
-            self._checkpoint.encode(prompt, settings.chat, f"prompt {index}")
-            for index, prompt in enumerate(_as_list(prompts))
-        ]
-        if not encoded:
-            return iter(())
-        seed = (
-            self._ranks.least(int(torch.randint(2**62, (), device="cpu")))
-            if settings.seed is None
-            else int(settings.seed)
+        return self._stream(
+            [
+                prepare(self._checkpoint, prompt, settings, f"prompt {index}")
+                for index, prompt in enumerate(_as_list(prompts))
+            ]
         )
-        context = self._checkpoint.arch.context
-        sequences = [
-            Sequence(
-                index,
-                number,
-                tokens,
-                min(settings.max_new_tokens, context - len(tokens)),
-                _seed_of(seed, index, number),
-            )
-            for index, tokens in enumerate(encoded)
-            for number in range(settings.samples)
-        ]
-        slots, blocks, _ = self._reserve([s.blocks_needed for s in sequences])
-        self._scheduler = Scheduler(
-            sequences, slots, blocks, self._chunk_tokens, settings.stop_tokens
-        )
-        return self._run(self._scheduler, settings)
 
-    def _reserve(self, needs: list[int]) -> Capacity:
+    def _stream(self, jobs: list[Job]) -> Iterator[Generation]:
+        if count_results(jobs) == 0:
+            return iter(())
+        with self._lock:
+            if self._call is not None:
+                self._call.make_way()
+            sequences = self._sequences(jobs)
+            executor, (slots, blocks, _) = self._reserve([s.blocks_needed for s in sequences])
+            self._call = Call(Scheduler(sequences, slots, blocks, self._chunk_tokens), executor)
+            return self._results(self._call, jobs)
+
+    def _sequences(self, jobs: list[Job]) -> list[Sequence]:
+        fresh = 0
+        if any(job.settings.seed is None for job in jobs):
+            fresh = self._ranks.least(int(torch.randint(2**62, (), device="cpu")))
+        sequences = []
+        for index, ((tokens, _), settings, has_own_seed) in enumerate(jobs):
+            length = min(settings.max_new_tokens, self._checkpoint.arch.context - len(tokens))
+            seed = fresh if settings.seed is None else int(settings.seed)
+            sequences += [
+                Sequence(
+                    index,
+                    number,
+                    tokens,
+                    length,
+                    _seed_of(seed, 0 if has_own_seed else index, number),
+                    settings.sampling,
+                    settings.stop_tokens,
+                )
+                for number in range(settings.samples)
+            ]
+        return sequences
+
+    def _reserve(self, needs: list[int]) -> tuple[Executor, Capacity]:
         """Caches for a call, which stay for later calls that fit them."""
         planned = memory.plan_capacity(self._model, needs, self._max_sequences, self._cache_budget)
         wanted = Capacity(*map(self._ranks.least, planned))
         if self._executor is None or any(
             a > b for a, b in zip(wanted, self._executor.capacity, strict=True)
         ):
-            self._executor = None
-            if self.device.type == "cuda":
-                torch.cuda.synchronize(self.device)
-                torch.cuda.empty_cache()
+            with memory.CAPTURE_LOCK:
+                self._executor = None
+                memory.release(self.device)
             with torch.inference_mode():
                 self._executor = Executor(self._model, wanted, self._chunk_tokens)
-        return wanted
+        return self._executor, wanted
 
-    def _run(self, scheduler: Scheduler, settings: Settings) -> Iterator[Generation]:
+    def _results(self, call: Call, jobs: list[Job]) -> Iterator[Generation]:
         texts: dict[Sequence, GrowingText] = {}
-        in_flight: tuple[Plan, Callable[[], list[int]]] | None = None
         while True:
-            if scheduler is not self._scheduler or self._executor is None:
-                raise RuntimeError("this stream was ended by a later call on the same model")
-            with (
-                torch.inference_mode(),
-                torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext(),
-            ):
-                if in_flight is None:
-                    self._executor.set_sampling(settings.sampling)
-                plan = scheduler.plan()
-                previous, in_flight = (
-                    in_flight,
-                    (plan, self._executor.launch(plan)) if plan else None,
-                )
-            if previous is None and in_flight is None:
+            with self._lock:
+                growth = call.take()
+            if growth is None:
                 return
-            if previous is None:
-                continue
-            planned, wait = previous
-            for s in scheduler.commit(planned, wait()):
-                if s not in texts:
-                    texts[s] = GrowingText(self._checkpoint.tokenizer)
-                shown = s.generated[:-1] if s.finish_reason == "stop" else s.generated
-                text = (texts.pop(s) if s.finish_reason else texts[s]).update(
-                    shown, bool(s.finish_reason)
-                )
-                yield Generation(
-                    text,
-                    s.generated.copy(),
-                    s.finish_reason,
-                    s.prompt_index,
-                    s.sample_index,
-                    len(s.prompt),
-                )
+            s, length, finish_reason = growth
+            if s not in texts:
+                continued = () if jobs[s.prompt_index].prompt.is_chat else s.prompt
+                texts[s] = GrowingText(self._checkpoint.tokenizer, continued)
+            shown = s.generated[: length - (finish_reason == "stop")]
+            text = (texts.pop(s) if finish_reason else texts[s]).update(shown, bool(finish_reason))
+            place = (s.prompt_index, s.sample_index)
+            yield Generation(text, s.generated[:length], finish_reason, *place, len(s.prompt))

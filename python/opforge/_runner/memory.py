@@ -2,6 +2,7 @@
 
 import math
 import os
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import accumulate
@@ -12,6 +13,10 @@ import torch
 
 from opforge._models.layers import BLOCK_SIZE
 from opforge._models.model import Model
+
+CAPTURE_LOCK = threading.RLock()
+"""Held while a CUDA graph is captured. From any thread, another capture, a wait for the whole
+device or a release of memory to the driver would break it."""
 
 
 class Memory(NamedTuple):
@@ -37,10 +42,18 @@ def _numbers(path: str) -> dict[str, int]:
     return {row[0].rstrip(":"): int(row[1]) for row in rows}
 
 
+def release(device: torch.device) -> None:
+    """Gives the memory that PyTorch has cached back to the driver."""
+    if device.type == "cuda":
+        with CAPTURE_LOCK:
+            torch.cuda.synchronize(device)
+            torch.cuda.empty_cache()
+
+
 def available_bytes(device: torch.device) -> int:
     """What this process can take, less a margin for the driver and the allocator."""
+    release(device)
     if device.type == "cuda":
-        torch.cuda.empty_cache()
         return int(torch.cuda.mem_get_info(device)[0]) - (512 << 20)
     free = _numbers("/proc/meminfo")["MemAvailable"] << 10
     with suppress(OSError, ValueError, KeyError):  # Only a container with a limit has these.
@@ -51,7 +64,7 @@ def available_bytes(device: torch.device) -> int:
 
 def workspace_bytes(model: Model, chunk_tokens: int, max_sequences: int) -> int:
     per_token = max(block.scratch for block in model.blocks) + 5 * model.hidden_size
-    per_token += per_token // 4  # For quantised activations.
+    per_token += per_token // 4  # For quantised or reordered activations.
     per_sequence = model.vocab_size * (1 if model.ranks.size == 1 else 4)
     values = (chunk_tokens + max_sequences) * per_token + max_sequences * per_sequence
     return int(values * model.dtype.itemsize) + (64 << 20)

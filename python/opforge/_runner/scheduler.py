@@ -12,6 +12,13 @@ from typing import NamedTuple
 from opforge._models.layers import BLOCK_SIZE
 
 
+class Sampling(NamedTuple):
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+
 @dataclass(eq=False)
 class Sequence:
     prompt_index: int
@@ -19,6 +26,8 @@ class Sequence:
     prompt: list[int]
     max_new_tokens: int
     seed: int
+    sampling: Sampling = field(default_factory=Sampling)
+    stop_tokens: frozenset[int] = frozenset()
     generated: list[int] = field(default_factory=list)
     finish_reason: str | None = None
 
@@ -75,13 +84,12 @@ class Scheduler:
         num_slots: int,
         num_blocks: int,
         chunk_tokens: int,
-        stop_tokens: set[int],
     ) -> None:
         """Samples of one prompt come together. Each sequence must fit the pools alone."""
         self._waiting, self._running = deque(sequences), list[Sequence]()
         self._free_slots, self._free_blocks = list(range(num_slots)), list(range(num_blocks))
         self._users = Counter[int]()
-        self._chunk_tokens, self._stop_tokens = chunk_tokens, stop_tokens
+        self._chunk_tokens = chunk_tokens
 
     def plan(self) -> Plan | None:
         plan, used = Plan(), 0
@@ -101,8 +109,9 @@ class Scheduler:
                 continue
             sequence.generated.append(token)
             grown.append(sequence)
-            if token in self._stop_tokens or len(sequence.generated) == sequence.max_new_tokens:
-                sequence.finish_reason = "stop" if token in self._stop_tokens else "length"
+            stops = token in sequence.stop_tokens
+            if stops or len(sequence.generated) == sequence.max_new_tokens:
+                sequence.finish_reason = "stop" if stops else "length"
                 self._release(sequence)
         return grown
 

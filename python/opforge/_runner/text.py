@@ -1,3 +1,5 @@
+from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 
@@ -5,9 +7,18 @@ class GrowingText:
     """The text of a growing list of tokens. A token can end inside a character, and its spelling
     can depend on the one before, so each is decoded with its neighbour and may be held back."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, prompt: Sequence[int] = ()) -> None:
+        """With `prompt`, the text is what the tokens add to it, such as a space before a word."""
         self._tokenizer, self._text = tokenizer, ""
-        self._context = self._shown = 0  # Counts of tokens.
+        self._shown = 0  # A count of tokens.
+        self._context = self._end_of(list(prompt)) if tokenizer is not None else []
+
+    def _end_of(self, prompt: list[int]) -> list[int]:
+        """A few tokens that start at a character, which takes at most four."""
+        for count in range(4, 8):
+            if self._decode(prompt[-count:])[:1] not in ("", "\ufffd"):
+                return prompt[-count:]
+        return prompt
 
     def _decode(self, tokens: list[int]) -> str:
         return str(
@@ -20,9 +31,12 @@ class GrowingText:
         """Each result begins with the one before."""
         if self._tokenizer is None:
             return ""
-        known = len(self._decode(tokens[self._context : self._shown]))
-        added = self._decode(tokens[self._context :])[known:]
+        new = tokens[self._shown :]
+        known, whole = self._decode(self._context), self._decode(self._context + new)
+        # Only a prompt can end inside a character, which then belongs to this text.
+        same = known if self._shown else list(takewhile(bool, map(str.__eq__, known, whole)))
+        added = whole[len(same) :]
         if added and (is_last or not added.endswith("\ufffd")):
             self._text += added
-            self._context, self._shown = self._shown, len(tokens)
+            self._context, self._shown = new, len(tokens)
         return self._text

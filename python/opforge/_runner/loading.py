@@ -1,0 +1,76 @@
+"""Builds a checkpoint's model on a device, once it is known to fit there."""
+
+from contextlib import nullcontext
+from typing import NamedTuple
+
+import torch
+
+from opforge._fields import warn_of
+from opforge._models.layers import Parts
+from opforge._models.loader import Loader
+from opforge._models.model import Model
+from opforge._models.ranks import Ranks
+from opforge._models.source import Source
+from opforge._models.weights import RandomWeights
+from opforge._runner import memory
+from opforge._runner.checkpoint import Checkpoint
+from opforge._runner.memory import Capacity, Memory, size_text
+
+
+class Loading(NamedTuple):
+    checkpoint: Checkpoint
+    ranks: Ranks
+    dtype: torch.dtype
+    cache_dtype: torch.dtype
+    chunk_tokens: int
+    max_sequences: int
+
+    def _lay_out(self, source: Source, device: torch.device) -> tuple[Model, Loader]:
+        loader = Loader(source, self.dtype, device)
+        return Model(Parts(self.checkpoint.arch, loader, self.ranks, self.cache_dtype)), loader
+
+    def _measure(self, source: Source, free: int) -> Memory:
+        """This checks every tensor too."""
+        try:
+            outline, weights = self._lay_out(source, torch.device("meta"))
+            workspace = memory.workspace_bytes(outline, self.chunk_tokens, self.max_sequences)
+            sizes = Memory(weights.total_bytes, 0, workspace)
+            needed = sum(sizes) + memory.cache_bytes(outline, Capacity(1, 1, 1))
+            if needed > free:
+                raise ValueError(
+                    f"too little memory: the model needs {size_text(needed)} on "
+                    f"{self.ranks.device}, {size_text(sizes.weights)} of it for weights, "
+                    f"and {size_text(free)} is free"
+                )
+        except ValueError as error:
+            arch = self.checkpoint.arch
+            defaults = ", ".join(f"{key}={getattr(arch.config, key)}" for key in arch.assumed)
+            note = f" (config.json lacks fields, which default to {defaults})" if defaults else ""
+            raise ValueError(f"{error}{note}") from None
+        return sizes
+
+    def run(self, quantize: str | None, progress: bool) -> tuple[Model, Memory, int]:
+        """With its sizes, and the bytes that are left for caches."""
+        scheme, free = self.checkpoint.scheme(quantize), memory.available_bytes(self.ranks.device)
+        source = Source(RandomWeights(), scheme)
+        if not self.checkpoint.quantization:  # Its size is then known before anything is fetched.
+            sizes = self._measure(source, free)
+        # safetensors makes its tensors on the default device.
+        with nullcontext() if torch.empty(0).is_cpu else torch.device("cpu"):
+            if stored := self.checkpoint.weights():
+                source = Source(stored, scheme)
+                sizes = self._measure(source, free)
+                warn_of("these tensors of the checkpoint are not used", stored.unused())
+            model, loader = self._lay_out(source, self.ranks.device)
+            warn_of(
+                f"no kernel takes these weights as they are stored, so they are {self.dtype}",
+                loader.dequantised,
+            )
+            pieces = loader.load()
+            if progress and self.ranks.rank == 0:
+                from opforge._terminal import bytes_progress
+
+                pieces = bytes_progress(pieces, loader.total_bytes, "Loading")
+            for _ in pieces:
+                pass
+        return model, sizes, free - sum(sizes)
