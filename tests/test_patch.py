@@ -3,7 +3,9 @@
 import copy
 import json
 import pickle
+import re
 import warnings
+from functools import partial
 from itertools import cycle
 
 import pytest
@@ -183,6 +185,66 @@ def test_other_masks_stay_right_and_warn(inputs):
     with pytest.warns(UserWarning, match="PyTorch's attention runs"):
         logits = patched(model)(ids, **inputs).logits
     torch.testing.assert_close(logits, model(ids, **inputs).logits, rtol=1e-3, atol=1e-3)
+
+
+def bidirectional(model, ids, keep, window=None):
+    """The logits of an unpatched model under a mask that is spelled out."""
+    distance = (torch.arange(ids.shape[1]) - torch.arange(ids.shape[1])[:, None]).abs()
+    mask = keep.bool()[:, None, None] & (distance < (window or ids.shape[1])).to(ids.device)
+    return model(ids, attention_mask=mask).logits
+
+
+@pytest.mark.filterwarnings("ignore:opforge.*PyTorch's attention runs")
+@pytest.mark.parametrize("window", [None, 4])
+@pytest.mark.parametrize("how", ["attribute", "argument"])
+def test_attention_that_is_not_causal(how, window, best):
+    model = tiny("mixtral", sliding_window=window).to(best)
+    ids, keep = torch.randint(203, (3, 12), device=best), torch.ones(3, 12, device=best).long()
+    keep[1, :5] = keep[2, 7:] = 0
+    ours = patched(model)
+    for layer in ours.model.layers:
+        if how == "attribute":
+            layer.self_attn.is_causal = False
+        else:
+            layer.self_attn.forward = partial(layer.self_attn.forward, is_causal=False)
+    with Operators() as seen:
+        logits = ours(ids, attention_mask=keep).logits[keep == 1]
+    assert ("opforge::paged_attention" in seen) == (window is None)
+    wanted = bidirectional(model, ids, keep, window)[keep == 1]
+    torch.testing.assert_close(logits, wanted, rtol=1e-3, atol=1e-3)
+
+
+def test_a_softcap_is_applied():
+    """At a cap near zero, every key weighs the same, as with queries of zero."""
+    model, ids = tiny("llama"), torch.randint(203, (1, 6))
+    logits = patched(model)(ids, softcap=1e-6).logits
+    for layer in model.model.layers:
+        layer.self_attn.scaling = 1e-9
+    torch.testing.assert_close(logits, model(ids).logits, rtol=1e-3, atol=1e-3)
+
+
+def test_dropout_is_applied():
+    model, ids = tiny("llama", attention_dropout=0.5).train(), torch.randint(203, (1, 6))
+    torch.manual_seed(1)
+    wanted = model(ids).logits
+    torch.manual_seed(1)
+    with pytest.warns(UserWarning, match="dropout, so PyTorch's attention runs"):
+        logits = patched(model)(ids).logits
+    torch.testing.assert_close(logits, wanted, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "arguments", "message"),
+    [
+        ("llama", {"output_attentions": True}, "attention are not applied: 'output_attentions'"),
+        ("llama", {"alibi": torch.ones(4)}, "attention are not applied: 'alibi'"),
+        ("qwen3_5_text", {"cu_seq_lens_q": torch.tensor([0, 2, 6])}, "DeltaNet .* 'cu_seq_lens_q'"),
+    ],
+)
+def test_arguments_that_are_not_applied_are_named(family, arguments, message):
+    with pytest.warns(UserWarning) as caught:
+        patched(tiny(family))(torch.randint(203, (1, 6)), **arguments)
+    assert any(re.search(message, str(warning.message)) for warning in caught)
 
 
 def test_a_multimodal_model_keeps_its_vision_attention():

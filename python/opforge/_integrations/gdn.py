@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opforge._integrations.arguments import warn_of_unused
 from opforge._ops.gdn import causal_conv1d, gated_delta_rule, gdn_gating
 
 
@@ -44,6 +45,8 @@ def forward(
         hidden_states = hidden_states * attention_mask[..., None].to(hidden_states.dtype)
     num_seqs, length, _ = hidden_states.shape
     cu_seqlens = kwargs.get("cu_seq_lens_q") if cache is None else None
+    packing = () if cu_seqlens is None else ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")
+    warn_of_unused("Gated DeltaNet", kwargs, "output_attentions", *packing)
     if cu_seqlens is not None:
         num_seqs = len(cu_seqlens) - 1
     elif length > 1:
