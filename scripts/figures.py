@@ -4,6 +4,7 @@ In a page, `<!-- KIND ARGUMENT... -->` names one of the functions below, and the
 is that function's text.
 """
 
+import csv
 import re
 import shlex
 from collections.abc import Callable, Iterable, Sequence
@@ -35,13 +36,18 @@ def _table(headings: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
 def setting(name: str) -> str:
     run = _load(name)
     packages = "".join(f", {name} {version}" for name, version in run.setting["packages"].items())
-    memory, products = map(figure, run.ceilings)
+    memory, products = map(figure, run.best_rates)
     return f"{run.title}{packages}. The ceilings were {memory} GB/s and {products} TFLOP/s."
 
 
-def rows(name: str) -> str:
+def rows(name: str, others: str) -> str:
+    """Each beside its fastest peer, from its own run or from the table `others`."""
     run = _load(name)
-    lines = ([str(cell) for cell in cells(row, run.ceilings)] for row in run.rows)
+    by_name = {row.name: row for row in run.rows}
+    with (DOCS / "results" / f"{others}.csv").open(newline="") as file:
+        for line in csv.DictReader(file):
+            by_name[line["row"]].peers_us[line["peer"]] = float(line["us"])
+    lines = ([str(cell) for cell in cells(row, run.best_rates)] for row in run.rows)
     return _table(
         ("Row", "µs", "Rate", "Ceiling", "Fastest peer, µs", "Speed-up"),
         ([re.sub(r" (_\w+)$", r" `\1`", cell) for cell in line] for line in lines),
@@ -54,8 +60,8 @@ def side_by_side(*names: str) -> str:
     for run in runs:
         headings += [f"{run.setting['dtype']}, µs", "Speed-up"]
         for line, row in zip(lines, run.rows, strict=True):
-            shown = cells(row, run.ceilings)
-            line += [str(shown[1]), str(shown[-1])]
+            shown = cells(row, run.best_rates)
+            line += [str(shown[1]), str(shown[-1]) if row.rivals_us else ""]
     return _table(headings, lines)
 
 
@@ -74,7 +80,8 @@ def rates(name: str, quantised: str = "") -> str:
 def step(name: str) -> str:
     run = _load(name)
     lines = [
-        (s.name, s.calls, s.kernels, s.time_us, run.ceilings.floor_us(s.bytes, 0)) for s in run.step
+        (s.name, s.calls, s.kernels, s.time_us, run.best_rates.floor_us(s.bytes, 0))
+        for s in run.step
     ]
     whole = ("All", *(sum(column) for column in list(zip(*lines, strict=True))[1:]))
     return _table(

@@ -8,8 +8,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from helpers import ROOT
 from opforge import _cli
 from opforge._bench.measure import Measurement
+from opforge._bench.report import cells
+from opforge._bench.results import Results
 from opforge._bench.sweep import cliffs, sweeps_for
 from opforge._bench.timing import Ceilings
 from opforge._checks.samples import Samples
@@ -132,3 +135,13 @@ def test_a_bad_file_leaves_the_plot_alone(text, message, tmp_path, capsys):
     [line] = capsys.readouterr().err.splitlines()
     assert message in line
     assert (tmp_path / "run.svg").read_text() == "earlier"
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("docs/results/*.json")), ids=lambda p: p.stem)
+def test_no_row_beats_its_ceiling_or_meets_a_peer_of_another_format(path):
+    run = Results.load(path)
+    ceilings = run.best_rates
+    for row in run.rows:
+        _, _, _, share, *peer = cells(row, ceilings)
+        assert int(share.removesuffix("%")) <= 100
+        assert not (peer and ("-fp8" in row.name or "-int4" in row.name))

@@ -1,9 +1,9 @@
 """Measures one row."""
 
+import re
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from statistics import mean
-from typing import Any
 
 import torch
 
@@ -14,7 +14,6 @@ from opforge._bench.timing import time_calls
 from opforge._checks.cases import run, verify
 from opforge._checks.compare import Mismatch
 from opforge._checks.samples import Arguments, Samples
-from opforge._ops.weights import Fp8Weight, Int4Weight
 
 # Input sets together exceed this, and so the last cache, unless that takes too many of them.
 _ROTATED_BYTES = 128 << 20
@@ -35,6 +34,20 @@ class Measurement:
     skipped: str | None = None
     series: str | None = None
     tokens: int | None = None
+
+    @property
+    def is_quantised(self) -> bool:
+        return bool(re.search("-(fp8|int4)/", self.name))
+
+    @property
+    def rivals_us(self) -> dict[str, float]:
+        """The peers in the same format. A saved run may also have others, of 16-bit values."""
+        return {} if self.is_quantised else self.peers_us
+
+    @property
+    def cost(self) -> tuple[float, float]:
+        """Bytes, and operations in the run's dtype. Tensor cores do two in e4m3 for each one."""
+        return self.bytes, self.operations / (2 if "gemm_fp8_sm90" in self.kernels else 1)
 
 
 def _input_sets(
@@ -57,21 +70,6 @@ def _input_sets(
     ]
 
 
-def _dequantised(sets: list[Arguments], dtype: torch.dtype) -> list[Arguments]:
-    """PyTorch has no kernels for these formats, so it gets the same values in `dtype`."""
-
-    @cache
-    def plain(value: Any) -> Any:
-        if isinstance(value, Fp8Weight | Int4Weight):
-            return value.dequantize(dtype)
-        is_fp8 = isinstance(value, torch.Tensor) and value.dtype == torch.float8_e4m3fn
-        return value.to(dtype) if is_fp8 else value
-
-    return [
-        {name: v if isinstance(v, list) else plain(v) for name, v in each.items()} for each in sets
-    ]
-
-
 def _check_and_time(result: Measurement, row: Row, samples: Samples, with_compile: bool) -> None:
     first = row.case.arguments(row.op, samples)
     verify(row.op, first)
@@ -81,10 +79,11 @@ def _check_and_time(result: Measurement, row: Row, samples: Samples, with_compil
     result.bytes = mean(bytes_moved(row.op, arguments, outputs) for arguments in sets)
     result.operations = operations(row.op, first, outputs)
 
-    peers, plain_sets = {}, _dequantised(sets, samples.dtype)
-    for name, peer in peers_of(row.op, samples.device, with_compile).items():
+    peers = {}
+    offered = {} if result.is_quantised else peers_of(row.op, samples.device, with_compile)
+    for name, peer in offered.items():
         try:
-            calls = [peer(**arguments) for arguments in plain_sets]
+            calls = [peer(**arguments) for arguments in sets]
             calls[0]()
             peers[name] = calls
         except Exception as error:  # Not every release of a peer takes every row.

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from opforge._bench.measure import Measurement
 from opforge._bench.results import Results
 from opforge._bench.sweep import by_series
+from opforge._bench.timing import Ceilings
 from opforge._terminal import harmless
 
 _COLUMNS = 3
@@ -19,17 +20,17 @@ _PEER_COLOURS = ("#e08a00", "#8a56b0", "#2e9e6b")
 _STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "opforge", "text.parse_math": False}
 
 
-def _panel(axes: Axes, points: list[Measurement], results: Results) -> None:
+def _panel(axes: Axes, points: list[Measurement], ceilings: Ceilings) -> None:
     tokens = [point.tokens or 0 for point in points]
     ours = [point.time_us or 0 for point in points]
     axes.plot(tokens, ours, color="#1560bd", linewidth=2, label="opforge", zorder=3)
-    for index, peer in enumerate(dict.fromkeys(name for p in points for name in p.peers_us)):
-        theirs = [point.peers_us.get(peer, math.nan) for point in points]
+    for index, peer in enumerate(dict.fromkeys(name for p in points for name in p.rivals_us)):
+        theirs = [point.rivals_us.get(peer, math.nan) for point in points]
         # A legend leaves out labels that begin with an underscore.
         label = peer.replace("_", "torch._", 1) if peer.startswith("_") else peer
         label = harmless(label)
         axes.plot(tokens, theirs, color=_PEER_COLOURS[index % len(_PEER_COLOURS)], label=label)
-    floors = [results.ceilings.floor_us(point.bytes, point.operations) for point in points]
+    floors = [ceilings.floor_us(*point.cost) for point in points]
     axes.plot(tokens, floors, color="#888888", linestyle="--", label="floor")
     axes.set_xscale("log", base=4)
     axes.set_yscale("log")
@@ -54,7 +55,7 @@ def draw(results: Results, file_format: str) -> bytes:
         figure = Figure(figsize=size, layout="constrained")
         figure.suptitle(harmless(results.title), fontsize="medium")
         for index, points in enumerate(series.values()):
-            _panel(figure.add_subplot(rows, columns, index + 1), points, results)
+            _panel(figure.add_subplot(rows, columns, index + 1), points, results.best_rates)
         file = io.BytesIO()
         figure.savefig(
             file, format=file_format, metadata={"Date": None} if file_format == "svg" else None

@@ -21,14 +21,14 @@ def cells(m: Measurement, ceilings: Ceilings) -> list[str | Text]:
     name = harmless(m.name)
     if m.time_us is None:
         return [name, Text("WRONG", "bold red") if m.wrong else "skipped"]
-    floor = ceilings.floor_us(m.bytes, m.operations)
+    floor = ceilings.floor_us(*m.cost)
     if floor > ceilings.floor_us(m.bytes, 0):
         rate = f"{figure(m.operations / m.time_us / 1e6)} TFLOP/s"
     else:
         rate = f"{figure(m.bytes / m.time_us / 1e3)} GB/s"
     cells: list[str | Text] = [name, figure(m.time_us), rate, f"{floor / m.time_us:.0%}"]
-    if m.peers_us:
-        peer, peer_us = min(m.peers_us.items(), key=lambda item: item[1])
+    if m.rivals_us:
+        peer, peer_us = min(m.rivals_us.items(), key=lambda item: item[1])
         ratio = peer_us / m.time_us
         cells += [
             f"{figure(peer_us)} {harmless(peer)}",
@@ -47,9 +47,10 @@ def _table(title: str, first: str, *figures: str) -> Table:
 
 def _rows_table(results: Results) -> Table:
     table = _table(results.title, "row", "µs", "rate", "ceiling", "best peer, µs", "speed-up")
-    table.caption = "Ceilings: {} GB/s, {} TFLOP/s".format(*map(figure, results.ceilings))
+    ceilings = results.best_rates
+    table.caption = "Ceilings: {} GB/s, {} TFLOP/s".format(*map(figure, ceilings))
     for measurement in results.rows:
-        table.add_row(*cells(measurement, results.ceilings))
+        table.add_row(*cells(measurement, ceilings))
     return table
 
 
@@ -66,7 +67,7 @@ def _step_table(results: Results) -> Table:
     table = _table(title, "operator", "calls", "kernels", "µs", "floor, µs", "ceiling")
     sums = (sum(column) for column in list(zip(*results.step, strict=True))[1:])
     for share in (*results.step, Share._make(("all", *sums))):
-        floor = results.ceilings.floor_us(share.bytes, 0)
+        floor = results.best_rates.floor_us(share.bytes, 0)
         table.add_row(
             harmless(share.name),
             str(share.calls),

@@ -47,6 +47,14 @@ class Results:
         place = f"{model} on {device}" if model else device
         return f"{place}, {self.setting['dtype']}, PyTorch {self.setting['torch']}"
 
+    @property
+    def best_rates(self) -> Ceilings:
+        """The ceilings, raised to what any row has reached: a limit that is beaten was none."""
+        timed = [(*row.cost, row.time_us) for row in self.rows if row.time_us]
+        timed += [(share.bytes, 0, share.time_us) for share in self.step if share.time_us]
+        reached = [(size / us / 1e3, operations / us / 1e6) for size, operations, us in timed]
+        return Ceilings(*map(max, zip(self.ceilings, *reached, strict=True)))
+
     def to_json(self) -> bytes:
         """With a line for each row."""
         head = {"version": FORMAT_VERSION, **self.setting, "ceilings": self.ceilings._asdict()}

@@ -65,7 +65,7 @@ def cliffs(measurements: Sequence[Measurement]) -> Iterator[str]:
     for points in by_series(measurements).values():
         for index, point in enumerate(points):
             larger = {later.name: later.time_us or 0 for later in points[index + 1 :]}
-            for rivals in filter(None, (point.peers_us, larger)):
+            for rivals in filter(None, (point.rivals_us, larger)):
                 rival = min(rivals, key=rivals.__getitem__)
                 if (ratio := (point.time_us or 0) / rivals[rival]) > _CLIFF:
                     yield f"{point.name} takes {ratio:.2f} times as long as {rival}"
