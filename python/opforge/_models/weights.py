@@ -130,7 +130,9 @@ class Safetensors:
 
     def claim(self, name: str, *shapes: Shape, dtypes: Sequence[str] = FLOATS) -> Stored:
         if name not in self._entries:
-            raise ValueError(f"the weights in {self._folder} lack {name}")
+            raise ValueError(
+                f"the weights in {self._folder} lack {name}, which they need to match config.json"
+            )
         file, full_name, shape, dtype = self._entries[name]
         if shape not in shapes or dtype not in dtypes:
             wanted = " or ".join(str(list(shape)) for shape in dict.fromkeys(shapes))
