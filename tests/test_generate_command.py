@@ -91,6 +91,7 @@ def test_results_are_written_as_they_finish(folder, tmp_path, monkeypatch):
         (b'{"prompt": "a", "logprobs": 0}', [], "line 1: logprobs must be left out"),
         (b'{"prompt": "a", "top_p": 7}', [], "line 1, has a bad option: sample: top_p must"),
         (b'{"prompt": "a", "n": 2, "samples": 3}', [], "n must agree with the samples beside it"),
+        (b'{"prompt": "a", "top_p": NaN}', [], "top_p must be a number, got nan"),
         (b"a", ["--samples", "1000000000"], "samples must be a whole number from 1 to 65,536"),
         (b"a", ["--template-options", "[]"], "--template-options must be a JSON object"),
         (b"a\ncaf\xe9", [], "line 2, is not valid UTF-8"),
@@ -137,7 +138,7 @@ def test_an_entrys_options_go_over_the_commands(folder, tmp_path, capsys):
     own = {"temperature": 2.0, "seed": 5, "top_k": 30}
     entries = [
         "hi",
-        {"prompt": "hi", "max_tokens": 7, **own},
+        {"prompt": "hi", "max_tokens": 7.0, "n": None, **own},
         {"prompt": "hi", "n": 2, "chat_template_kwargs": {"enable_thinking": False}},
     ]
     found = records(folder, tmp_path, capsys, entries, "--max-new-tokens", 3)

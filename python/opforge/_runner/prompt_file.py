@@ -40,8 +40,10 @@ def _options_of(fields: Fields) -> Options:
     options: dict[str, Any] = {}
     for key, name in _SPELLINGS.items():
         if (value := fields.values.get(key)) is not None:
-            if options.setdefault(name, value) != value:
+            if name in options and options[name] != value:
                 raise fields.refusal(key, f"agree with the {name} beside it")
+            # pandas writes a column of whole numbers as floats once a row lacks one.
+            options[name] = int(value) if isinstance(value, float) and value.is_integer() else value
             fields.ignore(key)
     for key in _FOR_THE_TEMPLATE:
         if fields.values.get(key) not in (None, []):
