@@ -16,6 +16,7 @@ from opforge._bench import command as benchmarks
 from opforge._checks.cases import CASES, verify
 from opforge._checks.compare import Mismatch
 from opforge._checks.samples import Samples
+from opforge._models.families import FAMILIES
 from opforge._runner import command as generate
 from opforge._terminal import harmless, progress, show
 
@@ -32,6 +33,7 @@ def _info(_: argparse.Namespace) -> int:
         "binding": _native.BINDING,
         "build": f"{build.compiler}, {cuda}",
         "tiers": ", ".join(build.tiers),
+        "families": ", ".join(family.title for family in FAMILIES),
         "settings": ", ".join(f"{k}={v}" for k, v in _runtime.current_settings()._asdict().items()),
     }
     for device in _runtime.devices():
@@ -77,7 +79,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="opforge", description="Operators for LLM inference.")
     parser.add_argument("--version", action="version", version=opforge.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    commands.add_parser("info", help="show the build, devices and tiers").set_defaults(run=_info)
+    commands.add_parser("info", help="show the build, model families and devices").set_defaults(
+        run=_info
+    )
     check = commands.add_parser("check", help="compare every tier with a float64 reference")
     bench = commands.add_parser("bench", help="check operators, and time them beside PyTorch")
     for command, run, dtype in ((check, _check, None), (bench, benchmarks.bench, "bfloat16")):

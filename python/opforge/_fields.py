@@ -56,9 +56,15 @@ def either(first: Kind, second: Kind) -> Kind:
 
 
 FLAG = one_of(True, False)
+SIZE = whole(1, 2**48)
 TEXT = Kind("text", lambda x: isinstance(x, str))
 OBJECT = Kind("an object", lambda x: isinstance(x, dict))
 POSITIVE = Kind("a number above 0", lambda x: number(0).accepts(x) and x > 0)
+
+
+def require_one_of(what: str, value: object, supported: Iterable[str]) -> None:
+    if value not in list(supported):
+        raise ValueError(f"{what} must be one of {', '.join(supported)}, got {value!r}")
 
 
 def warn_of(complaint: str, names: Iterable[str]) -> None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from opforge._bench.breakdown import Share, step_breakdown
-from opforge._models.architecture import Architecture
+from opforge._models.families import architecture_of
 from opforge._runner.checkpoint import Checkpoint
 from opforge._runner.llm import LLM
 from opforge._terminal import progress
@@ -153,7 +153,7 @@ def measure_model(
     model_type, shape = SHAPES[name]
     config = transformers.AutoConfig.for_model(model_type, max_position_embeddings=32768, **shape)
     llm = LLM(
-        Checkpoint(Architecture(config)),
+        Checkpoint(architecture_of(config)),
         device=device,
         dtype=dtype,
         quantize=quantize,

@@ -7,7 +7,17 @@ from functools import partial
 from torch import nn
 
 from opforge._integrations import layers
-from opforge._models.architecture import MODEL_TYPES
+
+MODEL_TYPES = (
+    "llama",
+    "mixtral",
+    "qwen3",
+    "qwen3_moe",
+    "qwen3_5",
+    "qwen3_5_text",
+    "qwen3_5_moe",
+    "qwen3_5_moe_text",
+)
 
 
 @dataclass

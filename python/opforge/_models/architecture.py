@@ -1,29 +1,19 @@
-"""What sets one model apart from another, read from its transformers config."""
+"""What every model family has. Each file in `families/` derives one from it."""
 
-import copy
-from dataclasses import dataclass
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
 
-import torch
-from torch import Tensor
-
+from opforge._fields import FLAG, SIZE, Fields, Kind, either, list_of, number, one_of, whole
+from opforge._models.layers import Block, Heads, Layer
+from opforge._models.rope import Rope
 from opforge._ops.elementwise import Activation
 
-MODEL_TYPES = (
-    "llama",
-    "mixtral",
-    "qwen3",
-    "qwen3_moe",
-    "qwen3_5",
-    "qwen3_5_text",
-    "qwen3_5_moe",
-    "qwen3_5_moe_text",
-)
+HEAD_DIM = whole(1, 256)
+NUM_EXPERTS = whole(1, 4096)
+TOKENS = either(whole(-1), list_of(whole(-1)))
 
-# "dynamic" differs from "default" only past the context.
-ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
-
-ACTIVATIONS: dict[str, Activation] = {
+_ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
     "gelu": "gelu",
@@ -31,112 +21,78 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": "gelu_tanh",
 }
 
+DECODER_FIELDS = {
+    "vocab_size": SIZE,
+    "hidden_size": SIZE,
+    "num_hidden_layers": whole(1, 1024),
+    "num_attention_heads": SIZE,
+    "num_key_value_heads": SIZE,
+    "head_dim": HEAD_DIM,
+    "max_position_embeddings": SIZE,
+    "rms_norm_eps": number(0),
+    "hidden_act": one_of(*_ACTIVATIONS),
+    "tie_word_embeddings": FLAG,
+    "eos_token_id": TOKENS,
+}
 
-def require_one_of(what: str, value: object, supported: Any) -> None:
-    if value not in list(supported):
-        raise ValueError(f"{what} must be one of {', '.join(supported)}, got {value!r}")
 
+class Architecture(ABC):
+    """A family's model, at the sizes of a transformers config."""
 
-@dataclass(frozen=True)
-class Architecture:
-    """Sizes that all families name alike are read from `config` where they are needed."""
+    title: ClassVar[str]
+    model_types: ClassVar[tuple[str, ...]]
+    # What it reads of config.json beside DECODER_FIELDS. One family's key means nothing to another.
+    fields: ClassVar[Mapping[str, Kind]]
+    has_partial_rope: ClassVar[bool] = False
+    norm_offset: ClassVar[float] = 0.0  # Added to the weight of each RMSNorm.
 
-    config: Any
-    assumed: tuple[str, ...] = ()  # The sizes that config.json leaves to the family's defaults.
+    def __init__(self, config: Any, assumed: tuple[str, ...] = ()) -> None:
+        """`assumed` names the sizes that config.json leaves to the family's defaults."""
+        self.config, self.assumed = config, assumed
+        count = config.num_attention_heads
+        head_dim = getattr(config, "head_dim", None) or config.hidden_size // count
+        self.heads = Heads(count, config.num_key_value_heads, head_dim)
+        self.rope = Rope(config, head_dim, self.has_partial_rope)
+        self.activation = _ACTIVATIONS[config.hidden_act]
+        self.norm_options: dict[str, Any] = {
+            "eps": config.rms_norm_eps,
+            "weight_offset": self.norm_offset,
+        }
 
-    def __post_init__(self) -> None:
-        require_one_of("rope_type", self._rope_type, ROPE_TYPES)
-        require_one_of("hidden_act", self.config.hidden_act, ACTIVATIONS)
+    @abstractmethod
+    def blocks(self, layer: Layer) -> Iterator[Block]:
+        """Those of one decoder layer, in order."""
 
-    def has(self, option: str) -> bool:
-        """A config keeps keys that its family does not declare, and its model ignores them."""
-        return hasattr(type(self.config), option) and bool(getattr(self.config, option))
+    @classmethod
+    def text_config(cls, stored: Fields) -> Fields:
+        """The part of config.json that describes the language model, less the family's own keys
+        that change no result."""
+        return stored
 
-    @property
-    def is_qwen35(self) -> bool:
-        return bool(self.config.model_type.startswith("qwen3_5"))
+    @classmethod
+    def config_type(cls, stored: Fields) -> str:
+        """The model type whose class in transformers takes this config.json."""
+        return str(stored.values["model_type"]).lower()
 
-    @property
-    def is_moe(self) -> bool:
-        return "moe" in self.config.model_type or self.config.model_type == "mixtral"
+    def check(self, text: Fields) -> None:
+        """Refuses sizes that disagree with one another, now that the defaults are in."""
+        self.require_divisor(text, "num_key_value_heads", "num_attention_heads")
+        if not HEAD_DIM.accepts(self.heads.dim):
+            raise text.refusal("head_dim", f"be {HEAD_DIM.description}", self.heads.dim)
+        if self.rope.dim == 0 or self.rope.dim % 2:
+            key = "head_dim" if self.rope.dim == self.heads.dim else "partial_rotary_factor"
+            raise text.refusal(key, "leave an even number of channels to rotate", self.rope.dim)
+        if "num_experts_per_tok" in self.fields:
+            top_k, count = self.config.num_experts_per_tok, self.config.num_experts
+            if 0 < count < top_k:
+                raise text.refusal("num_experts_per_tok", f"be at most the {count} experts", top_k)
 
-    @property
-    def has_qk_norm(self) -> bool:
-        return bool(self.config.model_type.startswith("qwen3"))
+    def require_divisor(self, text: Fields, few: str, many: str) -> None:
+        divisor, count = getattr(self.config, few), getattr(self.config, many)
+        if count % divisor:
+            raise text.refusal(few, f"divide {many}, which is {count}", divisor)
 
-    @property
-    def norm(self) -> dict[str, Any]:
-        """The options of `rms_norm`."""
-        return {"eps": self.config.rms_norm_eps, "weight_offset": float(self.is_qwen35)}
-
-    @property
-    def activation(self) -> Activation:
-        return ACTIVATIONS[self.config.hidden_act]
-
-    @property
-    def head_dim(self) -> int:
-        default = self.config.hidden_size // self.config.num_attention_heads
-        return int(getattr(self.config, "head_dim", None) or default)
-
-    @property
-    def num_experts(self) -> int:
-        names = ("num_experts", "num_local_experts")
-        return int(max(getattr(self.config, name, 0) for name in names))
-
-    @property
-    def _layer_types(self) -> list[str]:
-        if self.has("layer_types"):
-            return list(self.config.layer_types)
-        kind = "sliding_attention" if self.has("sliding_window") else "full_attention"
-        return [kind] * int(self.config.num_hidden_layers)
-
-    def is_recurrent(self, layer: int) -> bool:
-        return self._layer_types[layer] == "linear_attention"
-
-    def window(self, layer: int) -> int | None:
-        slides = self._layer_types[layer] == "sliding_attention"
+    def window(self, layer: Layer) -> int | None:
+        """For a family whose `layer_types` say which layers slide."""
+        slides = self.config.layer_types[layer.index] == "sliding_attention"
         return self.config.sliding_window if slides else None
-
-    def is_sparse(self, layer: int) -> bool:
-        if self.config.model_type != "qwen3_moe":
-            return self.is_moe
-        is_due = (layer + 1) % self.config.decoder_sparse_step == 0
-        return self.num_experts > 0 and is_due and layer not in self.config.mlp_only_layers
-
-    @property
-    def _rope_type(self) -> str:
-        return str(self.config.rope_parameters["rope_type"])
-
-    @property
-    def context(self) -> int:
-        """The most tokens in a sequence. Configs often leave the length from before a scaling."""
-        stated, rope = self.config.max_position_embeddings, self.config.rope_parameters
-        original = rope.get("original_max_position_embeddings") or stated
-        factor = rope.get("factor") or 1 if self._rope_type in ("linear", "yarn") else 1
-        return int(max(stated, original * factor))
-
-    @property
-    def _rotated_share(self) -> float:
-        """The other families rotate whole heads, whatever their config says."""
-        rope = self.config.rope_parameters
-        return float(rope.get("partial_rotary_factor", 1.0)) if self.is_qwen35 else 1.0
-
-    @property
-    def rotary_dim(self) -> int:
-        return int(self.head_dim * self._rotated_share)
-
-    def rotary_table(self, length: int) -> Tensor:
-        """On the host, and in float32 throughout, as the models were trained."""
-        with torch.device("cpu"):
-            if self._rope_type in ("default", "dynamic"):
-                exponents = torch.arange(0, self.rotary_dim, 2).float() / self.rotary_dim
-                frequencies, scale = 1 / self.config.rope_parameters["rope_theta"] ** exponents, 1.0
-            else:
-                from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-                config = copy.deepcopy(self.config)
-                config.rope_parameters["partial_rotary_factor"] = self._rotated_share
-                config.partial_rotary_factor = self._rotated_share
-                frequencies, scale = ROPE_INIT_FUNCTIONS[self._rope_type](config)
-            angles = torch.arange(length).float()[:, None] * frequencies
-        return torch.cat((angles.cos(), angles.sin()), dim=1).mul_(scale)

@@ -2,9 +2,13 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
-from opforge._models.layers import Attention, Experts, GatedDeltaNet, Mlp, Parts, Step
+from opforge._models.architecture import Architecture
+from opforge._models.layers import Block, Layer, Step
+from opforge._models.loader import Loader
+from opforge._models.ranks import Ranks
 from opforge._ops.elementwise import gather_rows
 from opforge._ops.gemm import linear
 from opforge._ops.norm import residual_rms_norm
@@ -14,19 +18,18 @@ from opforge._ops.weights import Weight
 class Model:
     """Ranks share out the embeddings by channel, and the output layer by token."""
 
-    def __init__(self, parts: Parts) -> None:
-        self.arch, loader, self.ranks, _ = parts
-        config, self.dtype = self.arch.config, loader.dtype
+    def __init__(
+        self, arch: Architecture, loader: Loader, ranks: Ranks, cache_dtype: torch.dtype
+    ) -> None:
+        self.arch, self.ranks, self.dtype, config = arch, ranks, loader.dtype, arch.config
         self.vocab_size, self.hidden_size = shape = (config.vocab_size, config.hidden_size)
-        embeddings, head = loader.source.ends(shape, self.arch.has("tie_word_embeddings"))
+        embeddings, head = loader.source.ends(shape, config.tie_word_embeddings)
         self.embeddings = loader.table(embeddings, shape, *self.ranks.share_equally(shape[1]))
 
-        self.blocks: list[Attention | GatedDeltaNet | Mlp | Experts] = []
-        for layer in range(config.num_hidden_layers):
-            self.blocks.append(
-                (GatedDeltaNet if self.arch.is_recurrent(layer) else Attention)(parts, layer)
-            )
-            self.blocks.append((Experts if self.arch.is_sparse(layer) else Mlp)(parts, layer))
+        self.blocks: list[Block] = []
+        for index in range(config.num_hidden_layers):
+            layer = Layer(index, self.hidden_size, arch.norm_options, loader, ranks, cache_dtype)
+            self.blocks += arch.blocks(layer)
 
         self.norm_weight = loader.take("norm.weight", (self.hidden_size,))
         self.head: Weight = self.embeddings
@@ -53,7 +56,7 @@ class Model:
             return
         if picks is not None and residual is not None:
             x, residual = gather_rows(x, picks), gather_rows(residual, picks)
-        x, _ = residual_rms_norm(x, residual, self.norm_weight, **self.arch.norm)
+        x, _ = residual_rms_norm(x, residual, self.norm_weight, **self.arch.norm_options)
         if self.ranks.size == 1:
             linear(x, self.head, out=logits)
         else:

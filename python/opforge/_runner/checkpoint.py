@@ -6,8 +6,8 @@ from importlib.util import find_spec
 from os import PathLike
 from typing import Any
 
-from opforge._fields import Fields, warn_of
-from opforge._models.architecture import Architecture, require_one_of
+from opforge._fields import Fields, require_one_of, warn_of
+from opforge._models.architecture import Architecture
 from opforge._models.config import read_architecture
 from opforge._models.folder import Folder
 from opforge._models.formats import read_scheme
@@ -105,7 +105,7 @@ class Checkpoint:
         config = folder.fields("config.json")
         arch = read_architecture(config)
         quantization = _read_quantization(folder, config)
-        defaults = read_defaults(folder, config, arch.context)
+        defaults = read_defaults(folder, config, arch.rope.context)
         weights_file = config.read("transformers_weights", INSIDE)
         config.warn_of_leftovers()
         if folder.find("adapter_config.json"):

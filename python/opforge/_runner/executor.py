@@ -96,7 +96,7 @@ class Executor:
             for is_paged, shape, dtype in block.pools:
                 own.append(empty(capacity.blocks if is_paged else slots, *shape, dtype=dtype))
                 (self._paged if is_paged else self._states).append(own[-1])
-        self._rotary_table = model.arch.rotary_table(capacity.longest * BLOCK_SIZE).to(self._device)
+        self._rotary_table = model.arch.rope.table(capacity.longest * BLOCK_SIZE).to(self._device)
         self._block_tables = empty(slots, capacity.longest, dtype=torch.int32)
         self._sampling = [
             empty(slots, dtype=dtype)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from opforge._fields import FLAG, Fields, number, whole
-from opforge._models.config import TOKENS
+from opforge._models.architecture import TOKENS
 from opforge._models.folder import Folder
 
 _SAMPLING = {

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from opforge import _runtime
-from opforge._models.architecture import require_one_of
+from opforge._fields import require_one_of
 from opforge._models.ranks import Ranks
 from opforge._runner import memory
 from opforge._runner.call import Call
@@ -171,7 +171,7 @@ class LLM:
             fresh = self._ranks.least(int(torch.randint(2**62, (), device="cpu")))
         sequences = []
         for index, ((tokens, _), settings, has_own_seed) in enumerate(jobs):
-            length = min(settings.max_new_tokens, self._checkpoint.arch.context - len(tokens))
+            length = min(settings.max_new_tokens, self._checkpoint.arch.rope.context - len(tokens))
             seed = fresh if settings.seed is None else int(settings.seed)
             sequences += [
                 Sequence(

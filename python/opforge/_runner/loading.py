@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 
 from opforge._fields import warn_of
-from opforge._models.layers import Parts
 from opforge._models.loader import Loader
 from opforge._models.model import Model
 from opforge._models.ranks import Ranks
@@ -27,7 +26,7 @@ class Loading(NamedTuple):
 
     def _lay_out(self, source: Source, device: torch.device) -> tuple[Model, Loader]:
         loader = Loader(source, self.dtype, device)
-        return Model(Parts(self.checkpoint.arch, loader, self.ranks, self.cache_dtype)), loader
+        return Model(self.checkpoint.arch, loader, self.ranks, self.cache_dtype), loader
 
     def _measure(self, source: Source, free: int) -> Memory:
         """This checks every tensor too."""

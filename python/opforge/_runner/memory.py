@@ -78,7 +78,7 @@ def cache_bytes(model: Model, capacity: Capacity) -> int:
         for block in model.blocks
         for pool in block.pools
     )
-    return sum(pools) + 4 * capacity.longest * (BLOCK_SIZE * model.arch.rotary_dim + capacity.slots)
+    return sum(pools) + 4 * capacity.longest * (BLOCK_SIZE * model.arch.rope.dim + capacity.slots)
 
 
 def plan_capacity(model: Model, needs: Sequence[int], max_sequences: int, budget: int) -> Capacity:

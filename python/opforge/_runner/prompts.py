@@ -102,10 +102,10 @@ def encode(
         warn_of("these options do nothing for a prompt without a chat template", template_options)
     if not tokens:
         raise ValueError(f"{name} is empty")
-    if len(tokens) >= arch.context:
+    if len(tokens) >= arch.rope.context:
         raise ValueError(
             f"{name} has {len(tokens):,} tokens, which leaves no room in the model's "
-            f"context of {arch.context:,}"
+            f"context of {arch.rope.context:,}"
         )
     for token in (min(tokens), max(tokens)):
         if not 0 <= token < arch.config.vocab_size:

@@ -1,7 +1,7 @@
 """An expert layer whose int4 weights are in act-order.
 
 Each expert then wants its input's columns in an order of its own, which the fused kernels cannot
-gather. So this is `routed_moe` step by step, with a gather before each product.
+gather. So this is `routed_moe` step by step, with a gather before each GEMM.
 """
 
 from dataclasses import replace
@@ -51,14 +51,14 @@ def routed_moe(
     _, dst_to_src, counts = moe_compute_index(ids, w13.shape[0])
     experts = gather_rows(ids.view(-1, 1), dst_to_src)[:, 0]
 
-    def product(rows: Tensor, weight: Weight, places: Tensor | None = None) -> Tensor:
+    def gemm(rows: Tensor, weight: Weight, places: Tensor | None = None) -> Tensor:
         if isinstance(weight, Int4Weight) and weight._order is not None:
             rows = gather_columns(rows, gather_rows(weight._order, experts))
             weight = replace(weight, _order=None)
         return group_gemm(rows, weight, counts, dst_to_src=places)
 
-    inner = act_and_mul(product(moe_expand(x, dst_to_src, top_k), w13), activation)
-    by_slot = product(inner, w2, dst_to_src)
+    inner = act_and_mul(gemm(moe_expand(x, dst_to_src, top_k), w13), activation)
+    by_slot = gemm(inner, w2, dst_to_src)
     if shared is None or shared.token_weights is None:
         return moe_combine(by_slot, weights, out=out)
     y = linear(act_and_mul(linear(x, shared.w13), activation), shared.w2)

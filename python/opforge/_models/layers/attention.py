@@ -1,0 +1,87 @@
+"""Grouped-query attention with RoPE, over the paged KV cache."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opforge._models.layers.block import BLOCK_SIZE, Block, Layer, Pool, Step
+from opforge._models.layers.linear import ColumnParallelLinear, RowParallelLinear, sections
+from opforge._models.ranks import scaled
+from opforge._ops.attention import paged_attention
+from opforge._ops.cache import qk_norm_rope_cache
+from opforge._ops.elementwise import sigmoid_gate
+
+
+class Heads(NamedTuple):
+    queries: int
+    keys: int  # And as many values.
+    dim: int
+
+
+def _cache_scales(layer: Layer, name: str, count: int, own: range) -> dict[str, Tensor]:
+    """Those that are stored for an FP8 cache of `count` heads, if that is what the layer has."""
+    tensors, scales = layer.loader.source.tensors, {}
+    for x in "kv":
+        names = (f"{name}.{x}_scale", f"{name}.{x}_proj.{x}_scale", f"{name}.kv_scale")
+        if found := next(filter(tensors.has, names), None):
+            stored = tensors.claim(found, (), (1,), (count,), (count, 1, 1)).view().flatten()
+            values = stored.expand(count)[own.start : own.stop]
+            scales[f"{x}_scale"] = layer.loader.empty(len(own), dtype=torch.float32).copy_(values)
+    return scales if layer.cache_dtype == torch.float8_e4m3fn else {}
+
+
+class Attention(Block):
+    """With `output_gate`, each query head is followed by the gate of its output."""
+
+    def __init__(
+        self,
+        layer: Layer,
+        norm: str,
+        module: str,
+        heads: Heads,
+        *,
+        qkv: Sequence[str] = ("q_proj", "k_proj", "v_proj"),
+        qkv_bias: bool = False,
+        o_bias: bool = False,
+        qk_norm: bool = False,
+        output_gate: bool = False,
+        window: int | None = None,
+    ) -> None:
+        name, dim = layer.path(module), heads.dim
+        kv_heads, q_heads = layer.ranks.share_heads(heads.keys, heads.queries)
+        self.dim, self.q_dim = dim, dim * (1 + output_gate)
+        q = (heads.queries * self.q_dim, scaled(q_heads, self.q_dim))
+        kv = (heads.keys * dim, scaled(kv_heads, dim))
+        self.widths = [len(rows) for _, rows in (q, kv, kv)]
+        self.qkv_proj = ColumnParallelLinear(layer, norm, sections(name, qkv, q, kv, kv), qkv_bias)
+        norms = {
+            f"{x}_weight": layer.loader.take(f"{name}.{x}_norm.weight", (dim,))
+            for x in "qk"
+            if qk_norm
+        }
+        scales = _cache_scales(layer, name, heads.keys, kv_heads)
+        self.prologue = {**layer.norm_options, **norms, **scales}
+        self.options: dict[str, Any] = {"window": window, **scales}
+        self.o_proj = RowParallelLinear(
+            layer, f"{name}.o_proj", heads.queries * dim, scaled(q_heads, dim), o_bias
+        )
+        self.pools = [Pool(True, (BLOCK_SIZE, len(kv_heads), dim), layer.cache_dtype)] * 2
+        self.scratch = sum(self.widths) + 2 * len(q_heads) * dim
+
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, step: Step, pools: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        qkv, _, residual = self.qkv_proj(x, residual)
+        q, k, v = qkv[:, : sum(self.widths)].split(self.widths, dim=1)
+        q, gate = q.unflatten(1, (-1, self.q_dim)).tensor_split([self.dim], dim=2)
+        keys, values = pools
+        angles, cache = (step.positions, step.rotary_table), (keys, values, step.slot_mapping)
+        q = qk_norm_rope_cache(q, k, v, *angles, *cache, **self.prologue)
+        out = paged_attention(
+            q, keys, values, step.block_table, step.seq_lens, step.cu_seqlens, **self.options
+        )
+        if gate.shape[2] > 0:
+            sigmoid_gate(out, gate, out=out)
+        return self.o_proj(out.flatten(1)), residual

@@ -1,0 +1,68 @@
+"""What a block is built from, and what it is given at each step."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opforge._models.loader import Loader
+from opforge._models.ranks import Ranks
+
+BLOCK_SIZE = 64
+"""The tokens in a block of the KV cache."""
+
+
+class Step(NamedTuple):
+    """Where the tokens of one forward pass belong. Without `cu_seqlens` each is a sequence."""
+
+    positions: Tensor  # Rows of `rotary_table`.
+    slot_mapping: Tensor
+    block_table: Tensor
+    seq_lens: Tensor
+    cu_seqlens: Tensor | None
+    slots: Tensor
+    has_state: Tensor
+    rotary_table: Tensor
+
+
+class Pool(NamedTuple):
+    """A cache that a block needs, without its first dimension."""
+
+    is_paged: bool  # Indexed by block of tokens, and otherwise by sequence.
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Block(ABC):
+    """A norm, and the attention, recurrence or feed-forward network that follows it."""
+
+    pools: Sequence[Pool] = ()
+    scratch: int  # An upper bound on the values per token that it holds at once.
+
+    @abstractmethod
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, step: Step, pools: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """From the previous block's output and the residual stream, its own output, which is
+        still to be all-reduced, and the new stream."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One decoder layer while it is being built. Modules are named from inside it."""
+
+    index: int
+    hidden_size: int
+    norm_options: Mapping[str, Any]
+    loader: Loader
+    ranks: Ranks
+    cache_dtype: torch.dtype
+
+    def path(self, module: str) -> str:
+        return f"layers.{self.index}.{module}"
+
+    def stores(self, module: str) -> bool:
+        return self.loader.source.has_matrix(self.path(f"{module}.weight"))

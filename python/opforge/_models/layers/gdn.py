@@ -1,0 +1,70 @@
+"""Gated DeltaNet: a short convolution, the gated delta rule and a gated norm."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from opforge._models.layers.block import Block, Layer, Pool, Step
+from opforge._models.layers.linear import ColumnParallelLinear, RowParallelLinear, named, sections
+from opforge._models.ranks import scaled
+from opforge._ops.gdn import gated_deltanet
+
+
+class GatedDeltaNet(Block):
+    def __init__(
+        self,
+        layer: Layer,
+        norm: str,
+        module: str,
+        *,
+        key_heads: int,
+        key_dim: int,
+        value_heads: int,
+        value_dim: int,
+        taps: int,
+    ) -> None:
+        name, loader = layer.path(module), layer.loader
+        k_heads, v_heads = layer.ranks.share_heads(key_heads, value_heads)
+        k = (key_heads * key_dim, scaled(k_heads, key_dim))
+        v = (value_heads * value_dim, scaled(v_heads, value_dim))
+        per_head = (value_heads, v_heads)
+        qkv = sections(name, ["in_proj_qkv"], k, k, v)
+        zab = sections(name, ["in_proj_z", "in_proj_a", "in_proj_b"], v, per_head, per_head)
+        self.widths = [sum(len(rows) for *_, rows in qkv), *(len(rows) for *_, rows in zab)]
+        self.in_proj = ColumnParallelLinear(layer, norm, qkv + zab)
+        filters = named("weight", sections(name, ["conv1d"], k, k, v))
+        self.conv = loader.stack((1, taps), *filters)[:, 0]
+        self.a_log, self.dt_bias = (
+            loader.take(f"{name}.{x}", (value_heads,), v_heads, dtype=torch.float32)
+            for x in ("A_log", "dt_bias")
+        )
+        self.norm = loader.take(f"{name}.norm.weight", (value_dim,), dtype=torch.float32)
+        self.eps = layer.norm_options["eps"]
+        self.out_proj = RowParallelLinear(layer, f"{name}.out_proj", *v)
+        self.pools = [
+            Pool(False, (taps - 1, self.widths[0]), loader.dtype),
+            Pool(False, (len(v_heads), key_dim, value_dim), torch.float32),
+        ]
+        self.scratch = 2 * sum(self.widths) + len(k_heads) * key_dim + 100 * len(v_heads)
+
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, step: Step, pools: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        projected, _, residual = self.in_proj(x, residual)
+        qkv, z, a, b = projected[:, : sum(self.widths)].split(self.widths, dim=1)
+        weights, (conv_state, state) = (self.conv, self.a_log, self.dt_bias, self.norm), pools
+        out = gated_deltanet(
+            qkv,
+            z,
+            a,
+            b,
+            *weights,
+            conv_state,
+            state,
+            step.cu_seqlens,
+            slots=step.slots,
+            has_state=step.has_state,
+            eps=self.eps,
+        )
+        return self.out_proj(out), residual

@@ -1,0 +1,40 @@
+"""The gated feed-forward network: down(activation(gate(x)) * up(x))."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from opforge._models.layers.block import Block, Layer, Step
+from opforge._models.layers.linear import (
+    ColumnParallelLinear,
+    RowParallelLinear,
+    sections,
+    share_inputs,
+)
+from opforge._ops.elementwise import Activation, act_and_mul
+
+
+class Mlp(Block):
+    def __init__(
+        self,
+        layer: Layer,
+        norm: str,
+        module: str,
+        width: int,
+        activation: Activation,
+        *,
+        gate_up: Sequence[str] = ("gate_proj", "up_proj"),
+        bias: bool = False,
+    ) -> None:
+        name = layer.path(module)
+        own = share_inputs(layer, f"{name}.down_proj", width)
+        rows = sections(name, gate_up, (width, own), (width, own))
+        self.gate_up_proj = ColumnParallelLinear(layer, norm, rows, bias)
+        self.down_proj = RowParallelLinear(layer, f"{name}.down_proj", width, own, bias)
+        self.width, self.activation, self.scratch = len(own), activation, 3 * len(own)
+
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, step: Step, pools: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        both, _, residual = self.gate_up_proj(x, residual)
+        return self.down_proj(act_and_mul(both[:, : 2 * self.width], self.activation)), residual
