@@ -160,8 +160,8 @@ def test_settings_that_are_not_applied_are_named(file, key, value, neutral, tmp_
         assert len(load(tmp_path).generate([1], max_new_tokens=1)) == 1
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3"])
-def test_only_qwen35_rotates_part_of_a_head(family, tmp_path):
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+def test_a_family_that_rotates_whole_heads_says_so(family, tmp_path):
     saved(tmp_path, family)
     edit(tmp_path / "config.json", partial_rotary_factor=0.5)
     with pytest.warns(UserWarning, match="'partial_rotary_factor'"):
@@ -175,6 +175,14 @@ def test_linear_scaling_lengthens_the_context(tmp_path):
     assert_as_transformers(tmp_path, 120)
     with pytest.raises(ValueError, match="context of 128"):
         load(tmp_path).generate(prompts_of(128))
+
+
+@pytest.mark.parametrize("model_type", ["mistral", "ministral"])
+def test_ministral_slides_in_the_layers_that_it_lists(model_type, tmp_path):
+    saved(tmp_path, "mistral")
+    layer_types = ["full_attention", "sliding_attention"] * 2
+    edit(tmp_path / "config.json", model_type=model_type, layer_types=layer_types)
+    assert_as_transformers(tmp_path, 50)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -23,7 +23,8 @@ def quick_ceilings(monkeypatch):
 
 def test_info(capsys):
     assert _cli.main(["info"]) == 0
-    assert "tier cpu" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "tier cpu" in printed and "Mistral, Mixtral, Phi-3, Qwen2, Qwen3" in printed
 
 
 def test_a_gpu_that_is_not_used_is_explained(monkeypatch):

@@ -89,7 +89,9 @@ def assert_runs_quantised(folder, model, device="cpu", share=0.9):
 
 
 @pytest.mark.parametrize("form", FORMATS)
-@pytest.mark.parametrize("options", [{"family": "llama"}, HYBRID], ids=["dense", "experts"])
+@pytest.mark.parametrize(
+    "options", [{"family": "llama"}, {"family": "phi3"}, HYBRID], ids=["dense", "fused", "experts"]
+)
 def test_each_format(form, options, best, tmp_path):
     assert_runs_quantised(tmp_path, quantised_checkpoint(tmp_path, form, **options), best)
 

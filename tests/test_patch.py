@@ -14,10 +14,12 @@ import transformers
 
 import opforge
 import real_layers
+from opforge._integrations.patch import MODEL_TYPES
 from tiny_models import FAMILIES, SIZES, Operators, tiny
 
 # In bfloat16, a patched model's distance from a float32 run may be this many times transformers'.
 MARGIN = 1.1
+PATCHED = [family for family in FAMILIES if family in MODEL_TYPES]
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +41,7 @@ def operators_of(model):
     return seen
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", PATCHED)
 def test_logits_and_greedy_tokens_match(family, best):
     model = tiny(family).to(best)
     ids = torch.randint(1, 203, (2, 19), device=best)
@@ -51,7 +53,7 @@ def test_logits_and_greedy_tokens_match(family, best):
     assert torch.equal(ours.generate(ids, **options), model.generate(ids, **options))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", PATCHED)
 def test_only_this_model_changes_and_no_weight_is_copied(family):
     model = tiny(family)
     other = transformers.AutoModelForCausalLM.from_config(model.config)

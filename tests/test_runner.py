@@ -67,36 +67,14 @@ def test_as_close_as_transformers_in_16_bits(family, half, best, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "rope",
-    [
-        {"rope_type": "linear", "factor": 4.0},
-        {"rope_type": "dynamic", "factor": 4.0},
-        {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64},
-        {
-            "rope_type": "llama3",
-            "factor": 8.0,
-            "low_freq_factor": 1.0,
-            "high_freq_factor": 4.0,
-            "original_max_position_embeddings": 64,
-        },
-    ],
-    ids=lambda rope: rope["rope_type"],
-)
-def test_rope_scalings(rope, tmp_path):
-    model = saved(
-        tmp_path,
-        "llama",
-        max_position_embeddings=256,
-        rope_parameters={"rope_theta": 500.0, **rope},
-    )
-    assert_matches(load(tmp_path), model, prompts_of(150), max_new_tokens=3)
-
-
-@pytest.mark.parametrize(
     ("family", "changes"),
     [
         ("mixtral", {"sliding_window": 9}),
         ("qwen3", {"sliding_window": 9, "use_sliding_window": True, "max_window_layers": 2}),
+        ("qwen2", {"sliding_window": 9, "use_sliding_window": True, "max_window_layers": 2}),
+        ("qwen2", {"sliding_window": 9, "max_window_layers": 2, "tie_word_embeddings": True}),
+        ("mistral", {"sliding_window": None}),
+        ("phi3", {"sliding_window": None, "num_key_value_heads": 4, "partial_rotary_factor": 1.0}),
         ("llama", {"tie_word_embeddings": True, "hidden_act": "gelu", "intermediate_size": 37}),
         ("qwen3_moe", {"decoder_sparse_step": 2, "mlp_only_layers": [], "norm_topk_prob": True}),
     ],

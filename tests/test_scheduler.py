@@ -11,7 +11,18 @@ STOP = 0
 
 
 def next_token(history, seed):
+    """`history` has each token with its row of the rotary table."""
     return hash((tuple(history), seed)) % 23
+
+
+def alone(sequence):
+    """Its tokens, each from a pass over all that came before."""
+    drawn = []
+    while len(drawn) < sequence.max_new_tokens and STOP not in drawn:
+        tokens = sequence.prompt + drawn
+        first_row = sequence.long_after if len(tokens) > (sequence.long_after or 1000) else 0
+        drawn.append(next_token(enumerate(tokens, first_row), sequence.seed))
+    return drawn
 
 
 class Device:
@@ -20,9 +31,10 @@ class Device:
 
     def run(self, plan):
         histories = []
-        for sequence, positions, tokens, row in plan.chunks:
+        for sequence, positions, rotary_rows, tokens, row in plan.chunks:
             state = self.states[sequence.slot] if positions.start else []
-            for position, token in zip(positions, tokens or [self.drawn[row]], strict=True):
+            turned = zip(rotary_rows, tokens or [self.drawn[row]], strict=True)
+            for position, token in zip(positions, turned, strict=True):
                 self.blocks.setdefault(sequence.blocks[position // BLOCK_SIZE], {})[
                     position % BLOCK_SIZE
                 ] = token
@@ -39,7 +51,7 @@ class Device:
         return self.drawn
 
 
-@settings(max_examples=150)
+@settings(max_examples=300)
 @given(
     lengths=st.lists(st.sampled_from([1, 2, 63, 64, 65, 128, 150]), min_size=1, max_size=6),
     samples=st.integers(1, 4),
@@ -47,13 +59,15 @@ class Device:
     slots=st.integers(1, 6),
     spare_blocks=st.integers(0, 9),
     chunk_tokens=st.sampled_from([1, 3, 64, 1000]),
+    long_after=st.sampled_from([None, None, 2, 64, 65, 129, 151]),
 )
 def test_every_sequence_gets_its_own_tokens(
-    lengths, samples, max_new_tokens, slots, spare_blocks, chunk_tokens
+    lengths, samples, max_new_tokens, slots, spare_blocks, chunk_tokens, long_after
 ):
     prompts = [[100 * index + i for i in range(length)] for index, length in enumerate(lengths)]
+    options = {"stop_tokens": frozenset({STOP}), "long_after": long_after}
     sequences = [
-        Sequence(index, number, prompt, max_new_tokens, number, stop_tokens=frozenset({STOP}))
+        Sequence(index, number, prompt, max_new_tokens, number, **options)
         for index, prompt in enumerate(prompts)
         for number in range(samples)
     ]
@@ -69,9 +83,7 @@ def test_every_sequence_gets_its_own_tokens(
         previous = current
 
     for sequence in sequences:
-        wanted = []
-        while len(wanted) < max_new_tokens and STOP not in wanted:
-            wanted.append(next_token(sequence.prompt + wanted, sequence.seed))
+        wanted = alone(sequence)
         assert sequence.generated == wanted
         assert sequence.finish_reason == ("stop" if STOP in wanted else "length")
     assert sorted(scheduler._free_blocks) == list(range(blocks))

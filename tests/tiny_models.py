@@ -30,6 +30,9 @@ GDN = {
 }
 FAMILIES = {
     "llama": {**DENSE, "mlp_bias": True, "attention_bias": True},
+    "mistral": {**DENSE, "sliding_window": 20},
+    "phi3": {**DENSE, "sliding_window": 20, "partial_rotary_factor": 0.75, "pad_token_id": 0},
+    "qwen2": DENSE,
     "qwen3": DENSE,
     "qwen3_moe": {**DENSE, **EXPERTS, "mlp_only_layers": [1], "norm_topk_prob": False},
     "mixtral": DENSE,

@@ -12,6 +12,10 @@ from opforge._ops.elementwise import Activation
 HEAD_DIM = whole(1, 256)
 NUM_EXPERTS = whole(1, 4096)
 TOKENS = either(whole(-1), list_of(whole(-1)))
+SLIDING_LAYERS = {
+    "sliding_window": whole(0),
+    "layer_types": list_of(one_of("full_attention", "sliding_attention")),
+}
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -44,6 +48,7 @@ class Architecture(ABC):
     # What it reads of config.json beside DECODER_FIELDS. One family's key means nothing to another.
     fields: ClassVar[Mapping[str, Kind]]
     has_partial_rope: ClassVar[bool] = False
+    rope_aliases: ClassVar[Mapping[str, str]] = {}  # Its own names for rope types.
     norm_offset: ClassVar[float] = 0.0  # Added to the weight of each RMSNorm.
 
     def __init__(self, config: Any, assumed: tuple[str, ...] = ()) -> None:
@@ -93,6 +98,7 @@ class Architecture(ABC):
             raise text.refusal(few, f"divide {many}, which is {count}", divisor)
 
     def window(self, layer: Layer) -> int | None:
-        """For a family whose `layer_types` say which layers slide."""
-        slides = self.config.layer_types[layer.index] == "sliding_attention"
-        return self.config.sliding_window if slides else None
+        """For a family that reads SLIDING_LAYERS. Without `layer_types`, every layer slides."""
+        types = getattr(self.config, "layer_types", None)
+        slides = not types or types[layer.index] == "sliding_attention"
+        return (self.config.sliding_window or None) if slides else None

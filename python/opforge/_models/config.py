@@ -82,7 +82,7 @@ def read_architecture(stored: Fields) -> Architecture:
     kinds = {**DECODER_FIELDS, **family.fields}
     for key, kind in kinds.items():
         text.read(key, kind)
-    check_rope_fields(text, family.has_partial_rope)
+    check_rope_fields(text, family.has_partial_rope, family.rope_aliases)
     is_tied = False
     for level in (text, stored):
         is_tied |= level.read("tie_word_embeddings", FLAG, False)
@@ -93,7 +93,10 @@ def read_architecture(stored: Fields) -> Architecture:
     try:
         # By class, so that nothing in the file can name code to run.
         config_class = transformers.CONFIG_MAPPING[family.config_type(stored)]
-        outer: Any = config_class.from_dict(copy.deepcopy(dict(stored.values)))
+        # Under a field's other name, a null would get past its checks.
+        aliases = {*config_class.attribute_map, *config_class.attribute_map.values()}
+        values = {k: v for k, v in stored.values.items() if v is not None or k not in aliases}
+        outer: Any = config_class.from_dict(copy.deepcopy(values))
         config = outer.get_text_config()
         config.dtype, config.tie_word_embeddings = config.dtype or outer.dtype, is_tied
         arch = family(config, _assumed_sizes(text, kinds, config))

@@ -63,7 +63,7 @@ def _describe(plan: Plan, shape: Shape, first_given: int) -> list[int]:
     columns = [
         (given, 0),
         (sources, -1),
-        (list(chain.from_iterable(c.positions for c in chunks)), 0),
+        (list(chain.from_iterable(c.rotary_rows for c in chunks)), 0),
         (slot_mapping, -1),
         ([c.sequence.slot for c in chunks], -1),
         ([c.positions.stop for c in chunks], 0),

@@ -66,8 +66,7 @@ class LLM:
     """A model on opforge's operators, for offline generation. Threads that share one take turns.
 
     Args:
-        model: A folder or a hub name, in safetensors: Llama, Mixtral, Qwen3, Qwen3-MoE, or the text
-            model of Qwen3.5 or 3.6, dense or MoE.
+        model: A folder or a hub name, in safetensors, of a family that `opforge info` lists.
         device: By default a GPU if there is one; under torchrun, that of the local rank.
         dtype: float32, float16 or bfloat16; by default the checkpoint's.
         quantize: "fp8" quantises an unquantised checkpoint's projections as they load.
@@ -169,9 +168,9 @@ class LLM:
         fresh = 0
         if any(job.settings.seed is None for job in jobs):
             fresh = self._ranks.least(int(torch.randint(2**62, (), device="cpu")))
-        sequences = []
+        sequences, rope = [], self._checkpoint.arch.rope
         for index, ((tokens, _), settings, has_own_seed) in enumerate(jobs):
-            length = min(settings.max_new_tokens, self._checkpoint.arch.rope.context - len(tokens))
+            length = min(settings.max_new_tokens, rope.context - len(tokens))
             seed = fresh if settings.seed is None else int(settings.seed)
             sequences += [
                 Sequence(
@@ -182,6 +181,7 @@ class LLM:
                     _seed_of(seed, 0 if has_own_seed else index, number),
                     settings.sampling,
                     settings.stop_tokens,
+                    rope.long_after,
                 )
                 for number in range(settings.samples)
             ]

@@ -78,7 +78,9 @@ def cache_bytes(model: Model, capacity: Capacity) -> int:
         for block in model.blocks
         for pool in block.pools
     )
-    return sum(pools) + 4 * capacity.longest * (BLOCK_SIZE * model.arch.rope.dim + capacity.slots)
+    rope = model.arch.rope
+    rotary_table = rope.table_rows(capacity.longest * BLOCK_SIZE) * rope.dim
+    return sum(pools) + 4 * (rotary_table + capacity.slots * capacity.longest)
 
 
 def plan_capacity(model: Model, needs: Sequence[int], max_sequences: int, budget: int) -> Capacity:

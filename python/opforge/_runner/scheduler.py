@@ -28,6 +28,7 @@ class Sequence:
     seed: int
     sampling: Sampling = field(default_factory=Sampling)
     stop_tokens: frozenset[int] = frozenset()
+    long_after: int | None = None  # As in `Rope`. On growing past it, a sequence is recomputed.
     generated: list[int] = field(default_factory=list)
     finish_reason: str | None = None
 
@@ -39,11 +40,21 @@ class Sequence:
     row: int = -1  # Of its latest draw, among those of that step.
 
     @property
+    def length(self) -> int:
+        return len(self.prompt) + self.drawn
+
+    @property
     def backlog(self) -> int:
         """Tokens that no step has taken. The very last one need not be."""
-        return (
-            len(self.prompt) + self.drawn - self.cached if self.drawn < self.max_new_tokens else 0
-        )
+        return self.length - self.cached if self.drawn < self.max_new_tokens else 0
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.drawn > 0 and self.backlog == 1
+
+    @property
+    def rotary_offset(self) -> int:
+        return self.long_after if self.long_after and self.length > self.long_after else 0
 
     @property
     def blocks_needed(self) -> int:
@@ -51,12 +62,20 @@ class Sequence:
 
     @property
     def blocks_shared(self) -> int:
-        return len(self.prompt) // BLOCK_SIZE
+        """With other samples of its prompt. A sequence that may be recomputed shares none."""
+        may_be_recomputed = 0 <= (self.long_after or 0) - len(self.prompt) < self.max_new_tokens - 1
+        return 0 if may_be_recomputed else len(self.prompt) // BLOCK_SIZE
+
+    def known_tokens(self, begin: int, end: int) -> list[int]:
+        """Those in this range that have reached the host."""
+        skip = len(self.prompt)
+        return self.prompt[begin:end] + self.generated[max(begin - skip, 0) : max(end - skip, 0)]
 
 
 class Chunk(NamedTuple):
     sequence: Sequence
     positions: range
+    rotary_rows: range
     tokens: list[int]  # Empty where the one token is still on the device, in row `row`.
     row: int
 
@@ -94,7 +113,8 @@ class Scheduler:
     def plan(self) -> Plan | None:
         plan, used = Plan(), 0
         # Decoding goes first, so that a long prompt holds nothing up.
-        ready = deque(sorted((s for s in self._running if s.backlog), key=lambda s: s.drawn == 0))
+        unfinished = (s for s in self._running if s.backlog)
+        ready = deque(sorted(unfinished, key=lambda s: not s.is_decoding))
         while used < self._chunk_tokens and (
             sequence := ready.popleft() if ready else self._start_next(plan)
         ):
@@ -148,27 +168,26 @@ class Scheduler:
         self._free_blocks += [block for block in sequence.blocks if self._users[block] == 0]
 
     def _advance(self, sequence: Sequence, plan: Plan, used: int) -> int:
-        begin, count = sequence.cached, min(sequence.backlog, self._chunk_tokens - used)
-        tokens = (
-            sequence.generated[sequence.drawn - 1 :]
-            if sequence.drawn
-            else sequence.prompt[begin : begin + count]
-        )
-        plan.chunks.append(Chunk(sequence, range(begin, begin + count), tokens, sequence.row))
-        sequence.cached += count
-        if sequence.cached < len(sequence.prompt):
+        begin, offset = sequence.cached, sequence.rotary_offset
+        tokens = sequence.known_tokens(begin, begin + self._chunk_tokens - used)
+        count = len(tokens) or 1
+        sequence.cached = end = begin + count
+        rotary_rows = range(offset + begin, offset + end)
+        plan.chunks.append(Chunk(sequence, range(begin, end), rotary_rows, tokens, sequence.row))
+        if end < sequence.length:
             return count
 
         for fork in sequence.forks:
-            fork.cached = sequence.cached
+            fork.cached = end
             plan.state_copies.append((sequence.slot, fork.slot))
-            if sequence.cached % BLOCK_SIZE:
-                last = sequence.blocks_shared
-                plan.block_copies.append((sequence.blocks[last], fork.blocks[last]))
+            own = slice(sequence.blocks_shared, -(-end // BLOCK_SIZE))
+            plan.block_copies += zip(sequence.blocks[own], fork.blocks[own], strict=True)
         for each in (sequence, *sequence.forks):
             each.row = len(plan.draws)
             plan.draws.append(Draw(each, used + count - 1, each.drawn))
             each.drawn += 1
+            if end == each.long_after:
+                each.cached = 0
         self._running += sequence.forks
         sequence.forks = []
         return count

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import ClassVar
 
-from opforge._fields import FLAG, SIZE, list_of, one_of, whole
-from opforge._models.architecture import Architecture
+from opforge._fields import FLAG, SIZE, whole
+from opforge._models.architecture import SLIDING_LAYERS, Architecture
 from opforge._models.layers import Attention, Block, Layer, Mlp
 
 
@@ -15,9 +15,8 @@ class Qwen3(Architecture):
         "intermediate_size": SIZE,
         "attention_bias": FLAG,
         "use_sliding_window": FLAG,
-        "sliding_window": whole(0),
         "max_window_layers": whole(0),
-        "layer_types": list_of(one_of("full_attention", "sliding_attention")),
+        **SLIDING_LAYERS,
     }
 
     def blocks(self, layer: Layer) -> Iterator[Block]:
