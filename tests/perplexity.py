@@ -21,7 +21,7 @@ def perplexity(llm, window=512):
     for first in range(0, len(tokens) - window, window):
         ids = tokens[first : first + window + 1]
         sequence = Sequence(0, 0, ids, 1, 0, slot=0, blocks=list(range(blocks)))
-        chunk = Chunk(sequence, range(window), ids[:-1], -1)
+        chunk = Chunk(sequence, range(window), range(window), ids[:-1], -1)
         executor.launch(Plan([sequence], [chunk], [Draw(sequence, i, 0) for i in range(window)]))()
         wanted = torch.tensor(ids[1:], device=llm.device)
         losses.append(torch.nn.functional.cross_entropy(executor.logits.float(), wanted))
