@@ -45,8 +45,10 @@ for step in "$@"; do
   case $step in
     cpu)
       install build scikit-build-core cmake ninja torch
-      OPFORGE_CUDA=OFF PATH=$work/env/bin:$PATH \
-        python -m build --no-isolation --skip-dependency-check --outdir dist checkout >build.log
+      # The paths and the compiler's name are as in build.sh, so that ccache knows the objects.
+      OPFORGE_CUDA=OFF PATH=$work/env/bin:$PATH TMPDIR=$work CCACHE_BASEDIR=$work CXX=${CXX:-c++} \
+        python -m build --no-isolation --skip-dependency-check --outdir dist checkout \
+        -Cbuild-dir=build -Ccmake.define.OPFORGE_WERROR="${OPFORGE_WERROR:-OFF}" >build.log
       install "$(echo dist/*.whl)[transformers]"
       use stable
       ;;
