@@ -64,7 +64,6 @@ def assert_matches_at_each_length(llm, model, prompts, **options):
             model(torch.tensor([prompt + tokens[:n]])).logits[0, -1] for n in range(len(ours))
         ]
         torch.testing.assert_close(ours, torch.stack(theirs), rtol=1e-3, atol=1e-3)
-    return results
 
 
 @pytest.mark.parametrize("limits", [{}, {"chunk_tokens": 23, "max_sequences": 3}], ids=str)

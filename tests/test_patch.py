@@ -14,12 +14,11 @@ import transformers
 
 import opforge
 import real_layers
-from opforge._integrations.patch import MODEL_TYPES
 from tiny_models import FAMILIES, SIZES, Operators, tiny
 
 # In bfloat16, a patched model's distance from a float32 run may be this many times transformers'.
 MARGIN = 1.1
-PATCHED = [family for family in FAMILIES if family in MODEL_TYPES]
+PATCHED = ["llama", "qwen3", "qwen3_moe", "mixtral", "qwen3_5_text", "qwen3_5_moe_text"]
 
 
 @pytest.fixture(autouse=True)

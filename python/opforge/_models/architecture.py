@@ -98,7 +98,7 @@ class Architecture(ABC):
             raise text.refusal(few, f"divide {many}, which is {count}", divisor)
 
     def window(self, layer: Layer) -> int | None:
-        """For a family that reads SLIDING_LAYERS. Without `layer_types`, every layer slides."""
-        types = getattr(self.config, "layer_types", None)
+        """For a family that reads `sliding_window`. Without `layer_types`, every layer slides."""
+        types = "layer_types" in self.fields and getattr(self.config, "layer_types", None)
         slides = not types or types[layer.index] == "sliding_attention"
         return (self.config.sliding_window or None) if slides else None

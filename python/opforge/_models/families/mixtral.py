@@ -20,8 +20,7 @@ class Mixtral(Architecture):
     }
 
     def blocks(self, layer: Layer) -> Iterator[Block]:
-        config = self.config
-        window = config.sliding_window or None
+        config, window = self.config, self.window(layer)
         yield Attention(layer, "input_layernorm", "self_attn", self.heads, window=window)
         yield Moe(
             layer,

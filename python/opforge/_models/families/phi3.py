@@ -26,20 +26,15 @@ class Phi3(Architecture):
         return stored
 
     def blocks(self, layer: Layer) -> Iterator[Block]:
-        config = self.config
+        window, width = self.window(layer), self.config.intermediate_size
         yield Attention(
-            layer,
-            "input_layernorm",
-            "self_attn",
-            self.heads,
-            qkv=["qkv_proj"],
-            window=config.sliding_window,
+            layer, "input_layernorm", "self_attn", self.heads, qkv=["qkv_proj"], window=window
         )
         yield Mlp(
             layer,
             "post_attention_layernorm",
             "mlp",
-            config.intermediate_size,
+            width,
             self.activation,
             gate_up=["gate_up_proj"],
         )

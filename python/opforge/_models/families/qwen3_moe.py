@@ -41,7 +41,7 @@ class Qwen3Moe(Architecture):
             qkv_bias=config.attention_bias,
             o_bias=config.attention_bias,
             qk_norm=True,
-            window=config.sliding_window or None,
+            window=self.window(layer),
         )
         is_sparse = config.num_experts > 0 and (layer.index + 1) % config.decoder_sparse_step == 0
         if not is_sparse or layer.index in config.mlp_only_layers:
