@@ -49,14 +49,6 @@ class Sequence:
         return self.length - self.cached if self.drawn < self.max_new_tokens else 0
 
     @property
-    def is_decoding(self) -> bool:
-        return self.drawn > 0 and self.backlog == 1
-
-    @property
-    def rotary_offset(self) -> int:
-        return self.long_after if self.long_after and self.length > self.long_after else 0
-
-    @property
     def blocks_needed(self) -> int:
         return -(-(len(self.prompt) + self.max_new_tokens - 1) // BLOCK_SIZE)
 
@@ -69,7 +61,9 @@ class Sequence:
     def known_tokens(self, begin: int, end: int) -> list[int]:
         """Those in this range that have reached the host."""
         skip = len(self.prompt)
-        return self.prompt[begin:end] + self.generated[max(begin - skip, 0) : max(end - skip, 0)]
+        if begin >= skip:
+            return self.generated[begin - skip : end - skip]
+        return self.prompt[begin:end] + self.generated[: max(end - skip, 0)]
 
 
 class Chunk(NamedTuple):
@@ -113,8 +107,12 @@ class Scheduler:
     def plan(self) -> Plan | None:
         plan, used = Plan(), 0
         # Decoding goes first, so that a long prompt holds nothing up.
-        unfinished = (s for s in self._running if s.backlog)
-        ready = deque(sorted(unfinished, key=lambda s: not s.is_decoding))
+        ready: deque[Sequence] = deque()
+        prefilling: list[Sequence] = []
+        for running in self._running:
+            if backlog := running.backlog:
+                (ready if running.drawn and backlog == 1 else prefilling).append(running)
+        ready += prefilling
         while used < self._chunk_tokens and (
             sequence := ready.popleft() if ready else self._start_next(plan)
         ):
@@ -168,13 +166,15 @@ class Scheduler:
         self._free_blocks += [block for block in sequence.blocks if self._users[block] == 0]
 
     def _advance(self, sequence: Sequence, plan: Plan, used: int) -> int:
-        begin, offset = sequence.cached, sequence.rotary_offset
+        begin, length, long_after = sequence.cached, sequence.length, sequence.long_after
         tokens = sequence.known_tokens(begin, begin + self._chunk_tokens - used)
         count = len(tokens) or 1
         sequence.cached = end = begin + count
-        rotary_rows = range(offset + begin, offset + end)
-        plan.chunks.append(Chunk(sequence, range(begin, end), rotary_rows, tokens, sequence.row))
-        if end < sequence.length:
+        positions = rotary_rows = range(begin, end)
+        if long_after and length > long_after:
+            rotary_rows = range(long_after + begin, long_after + end)
+        plan.chunks.append(Chunk(sequence, positions, rotary_rows, tokens, sequence.row))
+        if end < length:
             return count
 
         for fork in sequence.forks:
@@ -186,7 +186,7 @@ class Scheduler:
             each.row = len(plan.draws)
             plan.draws.append(Draw(each, used + count - 1, each.drawn))
             each.drawn += 1
-            if end == each.long_after:
+            if end == long_after:
                 each.cached = 0
         self._running += sequence.forks
         sequence.forks = []
