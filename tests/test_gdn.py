@@ -94,6 +94,18 @@ def test_keys_that_nearly_repeat(best, dtype, spread, beta):
     assert_right_on_every_tier(RULE, arguments, best)
 
 
+@pytest.mark.parametrize("beta", [0.3, 0.9, 0.99])
+def test_roundings_do_not_add_up_over_equal_keys(device, beta):
+    """With the triangular inverse merely rounded to bfloat16, beta = 0.99 would be 6% off."""
+    arguments = batch(RULE, device, [260], dtype=torch.bfloat16)
+    for name in ("q", "k"):
+        arguments[name] = arguments[name][:1].expand_as(arguments[name]).contiguous()
+    arguments["g"].zero_()
+    arguments["beta"].fill_(beta)
+    wanted = expect(RULE, arguments)[0].value
+    assert (opforge.gated_delta_rule(**arguments) - wanted).norm() < 0.02 * wanted.norm()
+
+
 def test_keys_of_any_length_in_float16(best):
     arguments = batch(RULE, best, [150, 1], dtype=torch.float16)
     for name in ("q", "k"):

@@ -7,6 +7,10 @@
 // `solve` and `scores` are lower triangular. `read`, `write` and `query` scale rows, and carry the
 // decays and the normalisation, so that q and k are never rounded again.
 //
+// Where keys repeat, every token's residual holds the same K S, and the errors of the rounded
+// `solve` would add up over the chunk. So what each row's sum `lost` to rounding joins its
+// diagonal, in float32.
+//
 // Everything is computed transposed. Four warps hold 64 rows of S^T as the sums of an MMA, and each
 // product takes its left operand from the registers of the one before.
 #pragma once
@@ -154,8 +158,9 @@ class ChunkState {
 #pragma unroll
     for (int i = 0; i < kChunk / 2; ++i) u[i] += residual[i];
     round(rounded, u);
+    TokenFactors(factors.lost).scale(u);
     const TokenFactors query(factors.query), write(factors.write);
-    Mma::template start<Operand::lower_rows>(u, rounded, stage.solve, false);
+    Mma::template start<Operand::lower_rows>(u, rounded, stage.solve, true);
     Mma::template finish<1>(out);
     query.scale(out);
 

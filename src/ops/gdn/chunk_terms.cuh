@@ -78,10 +78,10 @@ class TermWriter {
  public:
   OPFORGE_DEVICE TermWriter(TermInputs& shared, LaneGates gates) : shared_(shared), gates_(gates) {}
 
-  /// Either `solve`, or `scores` and the factors.
+  /// Either `solve` and what it lost, or `scores` and the other factors.
   OPFORGE_DEVICE void write(ChunkTerms& terms, bool solves, bool keys_are_scaled) {
     share_gates(solves, terms.factors, keys_are_scaled);
-    write_rows(solves, solves ? terms.solve : terms.scores);
+    write_rows(solves, solves ? terms.solve : terms.scores, terms.factors.lost);
   }
 
  private:
@@ -170,18 +170,41 @@ class TermWriter {
     }
   }
 
+  /// For each of 16 rows, its sum less that of its rounded entries.
+  template <int kBlocks>
+  static OPFORGE_DEVICE void write_lost(const Block (&blocks)[kBlocks], float* lost) {
+    const uint32_t minus_ones = simt::narrow_pair<T>(-1, -1);
+    float exact[2] = {}, rounded[4] = {};
+#pragma unroll
+    for (const Block& block : blocks) {
+      mma<T>(rounded, as_operand<T>(block.sums), minus_ones, minus_ones);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) exact[i / 2 % 2] += block.sums[i];
+    }
+    // Even lanes take the upper row and odd lanes the lower.
+    const bool is_lower = lane() % 2;
+    float sum = is_lower ? exact[1] : exact[0];
+    sum += simt::shuffle_xor(is_lower ? exact[0] : exact[1], 1);
+    sum += simt::shuffle_xor(sum, 2);
+    if (lane() % 4 < 2)
+      lost[lane() / 4 + 8 * is_lower] = sum + (is_lower ? rounded[2] : rounded[0]);
+  }
+
   template <int kRow = 0>
-  OPFORGE_DEVICE void write_rows(bool solves, uint32_t (*to)[4][32]) {
+  OPFORGE_DEVICE void write_rows(bool solves, uint32_t (*to)[4][32], float* lost) {
     Block blocks[kRow + 1];
     multiply<kRow>(solves, blocks);
-    if (solves) substitute<kRow>(blocks);
+    if (solves) {
+      substitute<kRow>(blocks);
+      write_lost(blocks, lost + 16 * kRow);
+    }
 #pragma unroll
     for (int j = 0; j <= kRow; ++j) {
       const auto matrices = bit_cast<simt::Pack<uint32_t, 4>>(as_operand<T>(blocks[j].sums));
 #pragma unroll
       for (int m = 0; m < 4; ++m) to[j][m][lane()] = matrices[m];
     }
-    if constexpr (kRow < 3) write_rows<kRow + 1>(solves, to + kRow + 1);
+    if constexpr (kRow < 3) write_rows<kRow + 1>(solves, to + kRow + 1, lost);
   }
 
   TermInputs& shared_;

@@ -72,7 +72,7 @@ struct alignas(128) ChunkTerms {
   static constexpr int kBlocks = 10;
 
   struct Factors {
-    float read[kChunk], write[kChunk], query[kChunk];
+    float read[kChunk], write[kChunk], query[kChunk], lost[kChunk];
     alignas(16) float decay;
   };
 
