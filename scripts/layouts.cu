@@ -1,6 +1,6 @@
 // Draws which thread holds which value in the Hopper kernels' copies and MMAs, through CuTe's
 // printers and from the types that the kernels use. It needs no GPU.
-#include "ops/gemm/hopper_kernel.cuh"
+#include "ops/gemm/hopper/kernel.cuh"
 // After the header that chooses the MMA shapes.
 #include <cstdio>
 #include <cute/tensor.hpp>

@@ -1,10 +1,10 @@
-# A file's suffix names its tier, so a new kernel needs no change here.
-file(GLOB host_sources CONFIGURE_DEPENDS core/*.cc ops/*/*.cc)
+# A file's suffix names its tier, so a new kernel, at any depth, needs no change here.
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS core/*.cc ops/*.cc)
 list(FILTER host_sources EXCLUDE REGEX "(_cpu|no_gpu)\\.cc$")
-file(GLOB cpu_sources CONFIGURE_DEPENDS ops/*/*_cpu.cc)
-file(GLOB simt_sources CONFIGURE_DEPENDS arch/simt/*.cu ops/*/*_simt.cu)
-file(GLOB sm80_sources CONFIGURE_DEPENDS ops/*/*_sm80.cu)
-file(GLOB sm90_sources CONFIGURE_DEPENDS arch/sm90/*.cu ops/*/*_sm90.cu)
+file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS ops/*_cpu.cc)
+file(GLOB_RECURSE simt_sources CONFIGURE_DEPENDS arch/simt/*.cu ops/*_simt.cu)
+file(GLOB_RECURSE sm80_sources CONFIGURE_DEPENDS ops/*_sm80.cu)
+file(GLOB_RECURSE sm90_sources CONFIGURE_DEPENDS arch/sm90/*.cu ops/*_sm90.cu)
 
 add_library(opforge_flags INTERFACE)
 target_include_directories(opforge_flags INTERFACE . ../include)

@@ -93,7 +93,7 @@ def test_a_vendors_compiler_gets_the_simt_tier_alone(vendor, compiler, flags, tm
     run("cmake", "--preset", vendor, "-B", tmp_path / "b", "-G", "Ninja", **variables)
     commands = run("ninja", "-C", tmp_path / "b", "-t", "commands", "opforge").splitlines()
     theirs = [command for command in commands if ".cu " in command]
-    assert len(theirs) == 1 + len(list(ROOT.glob("src/ops/*/*_simt.cu")))
+    assert len(theirs) == 1 + len(list(ROOT.glob("src/ops/**/*_simt.cu")))
     assert all(f"{tmp_path / compiler} {flags}" in command for command in theirs)
     assert all(f"{TOOLKITS[vendor]}={tmp_path} " in command for command in theirs)
     assert not any(re.search("fast.math|HAS_SM.0=1|nvcc", command) for command in commands)

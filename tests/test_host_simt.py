@@ -78,7 +78,7 @@ def test_no_kernel_computes_in_double():
 
 def test_vendors_and_ptx_are_named_in_one_header():
     """What else the tier may not use, the host's cuda_runtime.h lacks."""
-    sources = [*ROOT.glob("src/ops/*/*_simt.cu"), *ROOT.glob("src/arch/simt/*")]
+    sources = [*ROOT.glob("src/ops/**/*_simt.cu"), *ROOT.glob("src/arch/simt/*")]
     for path in sources:  # The list grows by what they include.
         included = re.findall(r'#include "((?:arch|core|ops)/.*)"', path.read_text())
         sources += {ROOT / "src" / name for name in included} - set(sources)

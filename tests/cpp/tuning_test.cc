@@ -1,5 +1,5 @@
 // Kernel selection is host code, so it is tested here against cards that are not present.
-#include "ops/gemm/tuning.h"
+#include "ops/gemm/gemv/tuning.h"
 
 #include <gtest/gtest.h>
 
@@ -7,7 +7,7 @@
 #include <random>
 
 #include "cards.h"
-#include "ops/gemm/hopper_tuning.h"
+#include "ops/gemm/hopper/tuning.h"
 #include "ops/gemm/plan.h"
 
 namespace opforge {

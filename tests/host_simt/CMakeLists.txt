@@ -9,7 +9,7 @@ set(src "${PROJECT_SOURCE_DIR}/src")
 set(tiers OPFORGE_HAS_SIMT=1 OPFORGE_HAS_SM80=0 OPFORGE_HAS_SM90=0)
 set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
 get_target_property(host_sources opforge_host SOURCES)
-file(GLOB kernel_sources CONFIGURE_DEPENDS "${src}/arch/simt/*.cu" "${src}/ops/*/*_simt.cu")
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS "${src}/arch/simt/*.cu" "${src}/ops/*_simt.cu")
 set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX)
 
 add_library(host_simt_host OBJECT ${host_sources})

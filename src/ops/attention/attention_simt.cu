@@ -1,7 +1,7 @@
 // The portable kernel: any dtype, head size and alignment. A block takes a few heads of one token
 // through its keys in steps, first with a thread per key and then with a thread per channel.
 #include "arch/simt/math.cuh"
-#include "arch/simt/pack.cuh"
+#include "arch/simt/vector.cuh"
 #include "ops/attention/params.h"
 
 namespace opforge {

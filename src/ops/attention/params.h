@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "core/kernel.h"
-#include "core/mass.h"
+#include "core/online_softmax.h"
 #include "core/scales.h"
 #include "core/views.h"
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "arch/simt/math.cuh"
-#include "arch/simt/pack.cuh"
+#include "arch/simt/vector.cuh"
 #include "ops/attention/params.h"
 
 namespace opforge::sm80 {

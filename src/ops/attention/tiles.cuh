@@ -1,7 +1,7 @@
 // Rows of queries, keys or values in shared memory, and how they get there without TMA.
 #pragma once
 
-#include "arch/simt/pack.cuh"
+#include "arch/simt/vector.cuh"
 #include "arch/sm80/head_tile.cuh"
 #include "ops/attention/params.h"
 

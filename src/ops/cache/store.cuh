@@ -1,6 +1,6 @@
 #pragma once
 
-#include "arch/simt/pack.cuh"
+#include "arch/simt/vector.cuh"
 #include "ops/cache/params.h"
 
 namespace opforge::simt {

@@ -1,5 +1,5 @@
 #include "arch/simt/math.cuh"
-#include "arch/simt/pack.cuh"
+#include "arch/simt/vector.cuh"
 #include "ops/elementwise/activation.h"
 #include "ops/elementwise/params.h"
 

@@ -1,4 +1,4 @@
-#include "arch/simt/pack.cuh"
+#include "arch/simt/vector.cuh"
 #include "ops/elementwise/params.h"
 
 namespace opforge {

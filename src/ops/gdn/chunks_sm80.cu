@@ -1,5 +1,5 @@
 // The pass over chunks on mma.sync. The same four warps move and multiply.
-#include "ops/gdn/chunk_pass.cuh"
+#include "ops/gdn/chunk_recurrence.cuh"
 
 namespace opforge {
 namespace {

@@ -5,7 +5,7 @@
 // kernel's blocks have started by now, and they wait for nothing.
 #include "arch/sm90/pipeline.cuh"
 #include "arch/sm90/wgmma.cuh"
-#include "ops/gdn/chunk_pass.cuh"
+#include "ops/gdn/chunk_recurrence.cuh"
 
 namespace opforge {
 namespace {

@@ -1,7 +1,7 @@
 // A run's first kHistory tokens need its old state, so one thread computes them and then writes the
 // new state. All later tokens need only x, and are computed in tiles that ignore the runs' bounds.
 #include "arch/simt/math.cuh"
-#include "arch/simt/pack.cuh"
+#include "arch/simt/vector.cuh"
 #include "ops/elementwise/activation.h"
 #include "ops/gdn/params.h"
 

@@ -1,5 +1,5 @@
 #include "arch/simt/math.cuh"
-#include "arch/simt/pack.cuh"
+#include "arch/simt/vector.cuh"
 #include "ops/gdn/gating.h"
 #include "ops/gdn/params.h"
 

@@ -66,7 +66,7 @@ inline constexpr float kNormEpsilon = 1e-6f;
 inline constexpr int kChunk = 64;
 inline constexpr int kChunkKeyDim = 128;  ///< Shorter keys are padded with zeros.
 
-/// What one chunk of one value head needs beside q, k, v and the state; see chunk_pass.cuh.
+/// What one chunk of one value head needs beside q, k, v and the state; see chunk_recurrence.cuh.
 struct alignas(128) ChunkTerms {
   /// The 16 x 16 blocks on and below the diagonal, row by row, each as ldmatrix would give it.
   static constexpr int kBlocks = 10;

@@ -1,7 +1,7 @@
 // Lists the chunks, and prepares their terms. A team of four warps takes one chunk of two value
 // heads at a time. A block of teams fills a multiprocessor, so that a smaller grid leaves whole
 // ones to the pass.
-#include "ops/gdn/chunk_terms.cuh"
+#include "ops/gdn/chunk_wy.cuh"
 
 namespace opforge {
 namespace {

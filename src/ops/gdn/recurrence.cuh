@@ -6,7 +6,7 @@
 #pragma once
 
 #include "arch/simt/math.cuh"
-#include "arch/simt/pack.cuh"
+#include "arch/simt/vector.cuh"
 #include "ops/gdn/params.h"
 
 namespace opforge::simt {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "arch/simt/math.cuh"
-#include "arch/simt/pack.cuh"
+#include "arch/simt/vector.cuh"
 #include "ops/elementwise/activation.h"
 #include "ops/gemm/params.h"
 

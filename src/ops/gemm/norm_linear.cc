@@ -3,8 +3,8 @@
 #include "core/call.h"
 #include "opforge/gemm.h"
 #include "opforge/norm.h"
+#include "ops/gemm/gemv/tuning.h"
 #include "ops/gemm/plan.h"
-#include "ops/gemm/tuning.h"
 
 namespace opforge {
 namespace {

@@ -3,7 +3,7 @@
 
 #include "core/kernel.h"
 #include "opforge/elementwise.h"
-#include "ops/gemm/weights.h"
+#include "ops/gemm/formats/weights.h"
 
 namespace opforge {
 

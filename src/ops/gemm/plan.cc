@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "ops/gemm/hopper_tuning.h"
-#include "ops/gemm/tuning.h"
+#include "ops/gemm/gemv/tuning.h"
+#include "ops/gemm/hopper/tuning.h"
 
 namespace opforge {
 namespace {

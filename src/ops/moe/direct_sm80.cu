@@ -1,7 +1,7 @@
 // fused_moe for a few tokens, in two launches that stream weights. Blocks find their experts in the
 // ids, so there is no sort; the activation ends the first product and the weighted sum the second.
 #include "ops/gemm/epilogue.cuh"
-#include "ops/gemm/stream.cuh"
+#include "ops/gemm/gemv/warp_tile.cuh"
 #include "ops/moe/router.cuh"
 
 namespace opforge {

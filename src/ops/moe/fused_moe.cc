@@ -1,8 +1,8 @@
 #include <optional>
 
 #include "ops/elementwise/movement.h"
+#include "ops/gemm/gemv/tuning.h"
 #include "ops/gemm/plan.h"
-#include "ops/gemm/tuning.h"
 #include "ops/moe/steps.h"
 
 namespace opforge {

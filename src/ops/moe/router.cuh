@@ -2,7 +2,7 @@
 #pragma once
 
 #include "arch/simt/math.cuh"
-#include "core/mass.h"
+#include "core/online_softmax.h"
 #include "core/order.h"
 #include "ops/moe/params.h"
 

@@ -5,7 +5,7 @@
 
 #include "arch/simt/launch.cuh"
 #include "core/dispatch.h"
-#include "ops/gemm/list_tiles.cuh"
+#include "ops/gemm/grouped/list_tiles.cuh"
 #include "ops/moe/params.h"
 
 namespace opforge {

@@ -3,7 +3,7 @@
 #include "arch/cpu/math.h"
 #include "arch/cpu/parallel.h"
 #include "core/dispatch.h"
-#include "core/mass.h"
+#include "core/online_softmax.h"
 #include "ops/moe/params.h"
 #include "ops/moe/scoring.h"
 

@@ -1,6 +1,6 @@
 #include "arch/simt/math.cuh"
-#include "arch/simt/pack.cuh"
-#include "core/mass.h"
+#include "arch/simt/vector.cuh"
+#include "core/online_softmax.h"
 #include "ops/moe/params.h"
 #include "ops/moe/scoring.h"
 

@@ -1,4 +1,4 @@
-#include "arch/simt/team.cuh"
+#include "arch/simt/thread_group.cuh"
 #include "ops/elementwise/activation.h"
 #include "ops/norm/params.h"
 

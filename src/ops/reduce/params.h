@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/kernel.h"
-#include "core/mass.h"
+#include "core/online_softmax.h"
 #include "core/views.h"
 
 namespace opforge {

@@ -1,4 +1,4 @@
-#include "arch/simt/team.cuh"
+#include "arch/simt/thread_group.cuh"
 #include "ops/reduce/params.h"
 
 namespace opforge {

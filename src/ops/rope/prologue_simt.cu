@@ -1,6 +1,6 @@
 // A team of lanes takes a few query, key or value heads of one token, which share their angles and
 // weights. Turning is linear, so the norm's factor comes last, and no load waits for it.
-#include "arch/simt/team.cuh"
+#include "arch/simt/thread_group.cuh"
 #include "ops/cache/store.cuh"
 #include "ops/rope/params.h"
 

@@ -1,4 +1,4 @@
-#include "arch/simt/pack.cuh"
+#include "arch/simt/vector.cuh"
 #include "ops/rope/params.h"
 
 namespace opforge {

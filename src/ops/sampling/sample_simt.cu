@@ -1,7 +1,7 @@
 // One kernel summarises every segment, with a warp each. Then a block per row applies the rule, and
 // reads again only those segments that hold a token still in the running.
 #include "arch/simt/math.cuh"
-#include "arch/simt/pack.cuh"
+#include "arch/simt/vector.cuh"
 #include "ops/sampling/rule.h"
 
 namespace opforge {

@@ -1,0 +1,361 @@
+// Decode, and other short sequences. Workers take equal shares of the keys, and a second launch
+// merges, in a fixed order, the rows that were cut.
+#include "ops/attention/softmax.cuh"
+#include "ops/attention/split_kv_scheduler.cuh"
+
+namespace opforge {
+namespace {
+
+using namespace simt;
+using namespace sm80;
+
+// A warp's instructions are mostly waits, so the kernel has as many warps as shared memory can
+// feed, each with few registers and one step in flight.
+constexpr int kWarps = 6, kThreads = 32 * kWarps;
+constexpr int kWarpRows = 8;  ///< Blocks with more rows have two teams of warps, on the same keys.
+
+template <int kDim>
+constexpr int kKeysPerStep = kDim > 128 ? 16 : 32;
+
+/// A warp's own keys and values, and afterwards its results.
+template <int kDim>
+union Memory {
+  Memory() = delete;
+  struct {
+    HeadTile<kKeysPerStep<kDim>, kDim> keys, values;
+  } step;
+  struct {
+    float sums[kWarpRows][kDim + 4];
+    Mass masses[kWarpRows];
+  } results;
+};
+
+OPFORGE_DEVICE bool is_paired(const RowBlock& block) { return block.rows > kWarpRows; }
+
+template <int kDim>
+struct Shared {
+  union {
+    Sequence sequences[kThreads];
+    Memory<kDim> warps[kWarps];
+  };
+  Place place;
+};
+
+static_assert(sizeof(Shared<kMaxHeadDim>) == kSplitSharedBytes);
+
+/// A weighted sum of four channels, that other such sums can be added to.
+struct Partial {
+  Mass mass;
+  Pack<float, 4> sums{};
+
+  /// Of `parts` over the lanes that are a multiple of `spacing` apart.
+  template <int kCount>
+  static OPFORGE_DEVICE Partial sum_of(const Partial (&parts)[kCount], int spacing = 32) {
+    Partial total;
+#pragma unroll
+    for (const Partial& part : parts) total.mass.max = fmaxf(total.mass.max, part.mass.max);
+    for (int d = spacing; d < 32; d *= 2)
+      total.mass.max = fmaxf(total.mass.max, shuffle_xor(total.mass.max, d));
+#pragma unroll
+    for (const Partial& part : parts) {
+      const float weight = fast_exp2(part.mass.max - total.mass.origin());
+      total.mass.sum += part.mass.sum * weight;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) total.sums[i] += part.sums[i] * weight;
+    }
+    for (int d = spacing; d < 32; d *= 2) {
+      total.mass.sum += shuffle_xor(total.mass.sum, d);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) total.sums[i] += shuffle_xor(total.sums[i], d);
+    }
+    return total;
+  }
+};
+
+/// Where four channels of a row go.
+template <class T>
+struct Target {
+  int token, head;
+  T* out;
+  bool has_lse;
+
+  OPFORGE_DEVICE Target(const AttentionParams& p, const RowBlock& block, int row, int column)
+      : token(p.token_of(block, row)),
+        head(p.head_of(block, row)),
+        out(p.out.at<T>(token, head) + column),
+        has_lse(column == 0) {}
+
+  OPFORGE_DEVICE void write(const AttentionParams& p, Partial total) const {
+    const float factor = p.finish<T>(token, head, total.mass, has_lse);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) total.sums[i] *= factor;
+    store_floats(out, total.sums);
+  }
+};
+
+OPFORGE_DEVICE int partial_row(const SplitParams& p, int worker, bool began, int row) {
+  return (worker * 2 + began) * p.max_rows + row;
+}
+
+/// Takes `block` through steps [begin, end), the warps in turn, and leaves each warp's results.
+/// The next keys load while the values are in use, and the next values while the keys are.
+template <class T, int kDim>
+OPFORGE_DEVICE void attend(const SplitParams& p, const RowBlock& block, const KeyRange& live,
+                           int begin, int end) {
+  constexpr int kKeys = kKeysPerStep<kDim>;
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const bool paired = is_paired(block);
+  const int first_row = paired ? warp % 2 * kWarpRows : 0;
+  const int stride = paired ? kWarps / 2 : kWarps;
+  auto& memory = aligned_shared<Shared<kDim>>()->warps[warp];
+  auto& [keys, values] = memory.step;
+
+  int step = begin + (paired ? warp / 2 : warp);
+  const auto look_up = [&](int at) {
+    return at < end ? p.place(block.seq, live, at * kKeys + lane % kKeys) : KeyPlace{-1, 0};
+  };
+  const auto fetch = [&](auto& tile, const Cache& cache, KeyPlace place, int at) {
+    __syncwarp();
+    if (at < end)
+      load_rows<kKeys, Reuse::none>(tile, 0, cache.at(place, block.kv_head), p.head_dim, p.is_fp8);
+    commit_copies();
+  };
+  const auto await = [&](auto& tile) {
+    await_copies<1>();
+    if (p.is_fp8) widen_rows<T, kKeys>(tile, 0);
+    __syncwarp();
+  };
+
+  KeyPlace place = look_up(step);
+  fetch(keys, p.keys, place, step);
+  fetch(values, p.values, place, step);
+  // A sum over channels may take them in any order, so a lane takes 8 consecutive ones at a time.
+  const auto chunk_of = [&](int i) { return i / 2 * 8 + lane % 4 * 2 + i % 2; };
+  const auto* query = reinterpret_cast<const uint4*>(p.row_of<T>(p.q, block, first_row + lane / 4));
+  uint4 q[kDim / 32];
+#pragma unroll
+  for (int i = 0; i < kDim / 32; ++i)
+    q[i] = chunk_of(i) * 8 < p.head_dim ? query[chunk_of(i)] : uint4{};
+  RunningSoftmax<T> softmax(p, block, first_row);
+  // Transposed, since the MMA's narrow side fits the rows: [channel][row].
+  float4 sums[kDim / 16] = {};
+  const int row = lane % 16, chunk = lane / 16;
+#pragma unroll 1
+  for (; step < end; step += stride) {
+    place = look_up(step + stride);
+    await(keys);
+    // Half of a query's channels are in the MMA's upper 8 rows, and half in its lower 8.
+    float4 upper[kKeys / 8] = {}, lower[kKeys / 8] = {};
+#pragma unroll
+    for (int i = 0; i < kDim / 32; ++i) {
+#pragma unroll
+      for (int n = 0; n < kKeys / 8; ++n) {
+        const uint4 k = *keys.slabs[i / 2].at(8 * n + lane / 4, chunk_of(i) % 8);
+        mma<T>(upper[n], q[i], k.x, k.z);
+        mma<T>(lower[n], q[i], k.y, k.w);
+      }
+    }
+    float s[kKeys / 2] = {};
+#pragma unroll
+    for (int n = 0; n < kKeys / 8; ++n) {
+      s[4 * n] = upper[n].x + lower[n].z;
+      s[4 * n + 1] = upper[n].y + lower[n].w;
+    }
+    fetch(keys, p.keys, place, step + stride);
+    softmax.weigh(s, step * kKeys);
+    const float even = shuffle(softmax.correction(0), lane % 4 * 8);
+    const float odd = shuffle(softmax.correction(0), lane % 4 * 8 + 4);
+
+    await(values);
+#pragma unroll
+    for (int d = 0; d < kDim / 16; ++d) {
+      sums[d] = {sums[d].x * even, sums[d].y * odd, sums[d].z * even, sums[d].w * odd};
+#pragma unroll
+      for (int n = 0; n < kKeys / 16; ++n) {
+        const uint4 weights = as_operand<T>(s, n);
+        const uint4 v = load_transposed(values.at(16 * n + row, 2 * d + chunk));
+        mma<T>(sums[d], {v.x, v.z, v.y, v.w}, weights.x, weights.z);
+      }
+    }
+    fetch(values, p.values, place, step + stride);
+  }
+  __syncwarp();
+
+  const Mass mass = softmax.mass(0);
+  if (lane % 4 == 0) memory.results.masses[lane / 4] = mass;
+  float* to = &memory.results.sums[lane % 4 * 2][lane / 4];
+#pragma unroll
+  for (int d = 0; d < kDim; d += 16) {
+    const float4 sum = sums[d / 16];
+    to[d] = sum.x, to[d + 8] = sum.z;
+    to[kDim + 4 + d] = sum.y, to[kDim + 4 + d + 8] = sum.w;
+  }
+}
+
+/// Adds up the warps' results, into the output if they cover all keys, or else into the workspace.
+template <class T, int kDim>
+OPFORGE_DEVICE void hand_over(const SplitParams& p, const RowBlock& block, bool began, bool ended) {
+  const auto* memories = aligned_shared<Shared<kDim>>()->warps;
+#pragma unroll 3
+  for (int i = threadIdx.x * 4; i < block.rows * kDim; i += kThreads * 4) {
+    const int row = i / kDim, column = i % kDim;
+    if (column >= p.head_dim) continue;
+    Partial parts[kWarps];
+#pragma unroll
+    for (int warp = 0; warp < kWarps; ++warp) {
+      const auto& results = memories[warp].results;
+      const int r = row % kWarpRows;
+      if (!is_paired(block) || warp % 2 == row / kWarpRows) {
+        parts[warp] = {results.masses[r], load<4>(&results.sums[r][column])};
+      }
+    }
+    Partial total = Partial::sum_of(parts);
+    if (began && ended) {
+      Target<T>(p, block, row, column).write(p, total);
+    } else {
+      const int to = partial_row(p, blockIdx.x, began, row);
+      store(p.sums + to * p.head_dim + column, total.sums);
+      if (column == 0) p.masses[to] = total.mass;
+    }
+  }
+}
+
+/// Starts bringing the queries and each warp's first step into the L2. Of a short part only two,
+/// since more would delay its loads.
+template <class T, int kDim>
+OPFORGE_DEVICE void prefetch_first_steps(const SplitParams& p, const Place& place) {
+  constexpr int kKeys = kKeysPerStep<kDim>;
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, step = place.first_step + warp;
+  if (place.idle || step >= place.end_step) return;
+  if (warp == 0 && lane % 4 * 64 < p.head_dim)
+    prefetch_line(p.row_of<T>(p.q, place.block, lane / 4) + lane % 4 * 64);
+  const KeyPlace key = p.place(place.block.seq, place.live, step * kKeys + lane % kKeys);
+  const bool is_long = place.end_step - place.first_step >= 2 * kWarps;
+  if (key.block < 0 || (warp >= 2 && !is_long)) return;
+#pragma unroll
+  for (int i = lane / kKeys; i < 2; i += 32 / kKeys) {
+    const void* row = (i ? p.values : p.keys).at(key, place.block.kv_head);
+    for (int at = 0; at < p.head_dim * (p.is_fp8 ? 1 : 2); at += 128)
+      prefetch_line(static_cast<const char*>(row) + at);
+  }
+}
+
+/// Finds the worker's place. That takes longer than a small batch can hide, so it goes ahead while
+/// the preceding kernel runs, on the lengths as they are, and again if they then change.
+template <class T, int kDim>
+OPFORGE_DEVICE void find_place(const SplitParams& p, Shared<kDim>& shared) {
+  const bool fits = p.num_seqs <= kThreads;
+  bool is_guess = fits && !p.follows_prefill;
+  if (p.follows_prefill) {
+    forget_cached_lines();
+  } else if (!is_guess) {
+    await_predecessor_only();
+  }
+  const int index = least<int>(threadIdx.x, p.num_seqs - 1);
+#pragma unroll 1
+  for (;; is_guess = false) {
+    shared.sequences[threadIdx.x] = p.sequence(index);
+    __syncthreads();
+    if (threadIdx.x < 32)
+      shared.place.template start<kKeysPerStep<kDim>>(p, {p, fits ? shared.sequences : nullptr});
+    __syncthreads();
+    if (!is_guess) return;
+    prefetch_first_steps<T, kDim>(p, shared.place);
+    await_predecessor_only();
+    if (__syncthreads_and(p.sequence(index) == shared.sequences[threadIdx.x])) return;
+  }
+}
+
+/// Two of these blocks and one of merge_kernel fill the registers of a multiprocessor.
+template <class T, int kDim>
+__global__ __maxnreg__(152) void split_kernel(const __grid_constant__ SplitParams p) {
+  Place& place = aligned_shared<Shared<kDim>>()->place;
+  find_place<T>(p, *aligned_shared<Shared<kDim>>());
+  // The last warp is the one most often without a step. merge_kernel reads this before its wait.
+  if (threadIdx.x == kThreads - 1) {
+    p.mergings[blockIdx.x] = place.merging();
+    __threadfence();
+    start_successor();
+  }
+  __syncwarp();
+  while (!place.idle) {
+    attend<T, kDim>(p, place.block, place.live, place.first_step, place.end_step);
+    __syncthreads();
+    hand_over<T, kDim>(p, place.block, place.from == 0, place.to == place.length);
+    if (place.begin == place.end) break;
+    __syncthreads();
+    if (threadIdx.x == 0) place.advance<kKeysPerStep<kDim>>(p);
+    __syncthreads();
+  }
+  if (blockIdx.x == 0) await_predecessor_only();  // So as not to finish before a prefill.
+}
+
+constexpr int kMergeThreads = 128;
+constexpr int kInFlight = 5;  ///< Partial results that a thread loads at once.
+
+/// The workers that had parts of some rows also share their merging, a block for each. Consecutive
+/// threads take consecutive packs of channels; the fewer packs a block has, the more threads share
+/// each one's partial results.
+template <class T>
+__global__ __maxnreg__(56) void merge_kernel(const __grid_constant__ SplitParams p) {
+  constexpr int kMergeWarps = kMergeThreads / 32;
+  auto* exchange = aligned_shared<Partial>();
+  start_successor();
+  forget_cached_lines();
+  const Merging work = p.mergings[blockIdx.x];
+  clear_padding<T, kMergeWarps>(p);
+  if (blockIdx.x == 0 && work.sharers == 0) await_predecessor_only();  // At least one block must.
+  if (work.sharers == 0) return;
+
+  const int packs_per_row = p.head_dim / 4;
+  const int share = round_up(ceil_div(work.block.rows * packs_per_row, work.sharers), 4);
+  const int begin = work.rank * share;
+  const int end = least(begin + share, work.block.rows * packs_per_row);
+  const int bits = 32 - __clz(least(share, +kMergeThreads) - 1);
+  const int packs = 1 << bits;
+  for (int first = begin; first < end; first += packs) {
+    const int pack = first + (threadIdx.x & (packs - 1));
+    const int row = pack / packs_per_row, column = pack % packs_per_row * 4;
+    const Target<T> target(p, work.block, row, column);
+    await_predecessor_only();
+    Partial own[1];
+    for (int next = threadIdx.x >> bits; next < work.parts && pack < end;) {
+      Partial parts[1 + kInFlight] = {own[0]};
+#pragma unroll
+      for (int i = 1; i <= kInFlight; ++i, next += kMergeThreads >> bits) {
+        const int from = partial_row(p, work.first_worker + next, next == 0, row);
+        if (next < work.parts)
+          parts[i] = {p.masses[from], load<4>(p.sums + from * p.head_dim + column)};
+      }
+      own[0] = Partial::sum_of(parts);
+    }
+    if (packs == kMergeThreads) {
+      if (pack < end) target.write(p, own[0]);
+      continue;
+    }
+    exchange[threadIdx.x] = Partial::sum_of(own, packs);
+    __syncthreads();
+    if (threadIdx.x < packs && pack < end) {
+      Partial parts[kMergeWarps];
+#pragma unroll
+      for (int i = 0; i < kMergeWarps; ++i) {
+        const int thread = threadIdx.x + i * greatest(packs, 32);
+        if (thread < kMergeThreads) parts[i] = exchange[thread];
+      }
+      target.write(p, Partial::sum_of(parts));
+    }
+  }
+}
+
+}  // namespace
+
+void attention_split_sm80(const SplitParams& p, const Launch& launch) {
+  dispatch_heads(p, [&](auto type, auto dim) {
+    using T = type_of<decltype(type)>;
+    launch_grid(split_kernel<T, dim>, {p.num_workers, kThreads, sizeof(Shared<dim>)}, launch, p);
+    launch_grid(merge_kernel<T>, {p.num_workers, kMergeThreads, sizeof(Partial) * kMergeThreads},
+                launch, p);
+  });
+}
+
+}  // namespace opforge

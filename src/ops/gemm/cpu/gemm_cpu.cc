@@ -1,0 +1,332 @@
+// The CPU's product. Rows of x are packed once, transposed into *panels* of kLanes rows, so that a
+// vector spans rows and the weights are broadcast from the layout that they come in. Tiles of a few
+// rows take dot products instead, which stream the weights.
+#include <array>
+
+#include "arch/cpu/math.h"
+#include "arch/cpu/parallel.h"
+#include "arch/cpu/words.h"
+#include "ops/elementwise/activation.h"
+#include "ops/gemm/formats/dequantize_cpu.h"
+#include "ops/gemm/params.h"
+
+namespace opforge::OPFORGE_ISA {
+namespace {
+
+constexpr int kBlock = 96;   ///< Weight rows of one task; when gated, half of them gate rows.
+constexpr int kDepth = 256;  ///< Words along k whose weights are staged at once.
+constexpr int kStripe = kRegisters == 32 ? 12 : 6;  ///< Weight rows of the panel micro-kernel.
+constexpr int kDotRows = kRegisters == 32 ? 4 : 2;  ///< Rows of x of the dot micro-kernel.
+constexpr int kPrefetched = 16;  ///< kStripe, rounded up to the words in a cache line.
+constexpr int kDotStripe = 4;
+constexpr int kDotSpacing = kBlock / kDotStripe;
+constexpr int kMostDotRows = kLanes / 2 + 2;
+constexpr int kPrefetchBytes = 2048;  ///< Ahead of each row that the dot micro-kernel streams.
+
+/// Sums of one task: [kBlock weight rows][panels of the tile].
+struct Sums {
+  int panels;
+  Vec values[kBlock * kCpuTileRows / kLanes];
+
+  explicit Sums(int panels) : panels(panels) { memset(values, 0, sizeof(Vec) * kBlock * panels); }
+  Vec* row(int weight_row) { return values + int64_t{weight_row} * panels; }
+};
+
+template <class W, Format kFormat = Format::plain>
+class Product {
+  using T = typename W::Element;
+
+ public:
+  explicit Product(const GemmParams& p)
+      : p_(p), vectors_(ceil_div(p.k, W::kValues)), columns_(p.gated ? kBlock / 2 : kBlock) {}
+
+  /// Works in waves of as many tiles as the packing buffer holds.
+  void run(const Launch& launch) const {
+    constexpr int kMostTiles = 256;
+    const int blocks = ceil_div(p_.n, columns_);
+    for (int first = 0; first < p_.num_tiles();) {
+      int64_t first_panel[kMostTiles + 1] = {0};
+      int count = 0;
+      for (; count < kMostTiles && first + count < p_.num_tiles(); ++count) {
+        const int64_t end = first_panel[count] + ceil_div(p_.tile(first + count).rows, kLanes);
+        if (end * panel_size() * kLanes > p_.packed_floats) break;
+        first_panel[count + 1] = end;
+      }
+      parallel_for(launch, first_panel[count], int64_t{p_.k} * 4, [&](int64_t panel) {
+        int i = 0;
+        while (first_panel[i + 1] <= panel) ++i;
+        pack(p_.tile(first + i), static_cast<int>(panel - first_panel[i]) * kLanes, packed(panel));
+      });
+      parallel_tasks(launch, int64_t{count} * blocks, int64_t{p_.k} * kBlock, [&](int64_t task) {
+        const auto i = static_cast<int>(task / blocks);
+        multiply(p_.tile(first + i), packed(first_panel[i]),
+                 static_cast<int>(task % blocks) * columns_);
+      });
+      first += count;
+    }
+  }
+
+ private:
+  int64_t panel_size() const { return int64_t{vectors_} * kLanes; }
+  Vec* packed(int64_t panel) const {
+    return reinterpret_cast<Vec*>(p_.packed) + panel * panel_size();
+  }
+
+  /// The vectors in a *run* of a row of weights, which shares a scale and is at most a cache line.
+  int run_length() const {
+    if (kFormat == Format::plain) return 1;
+    if (kFormat == Format::fp8) return kLineBytes / kLanes;
+    return least(2 * kLineBytes, 1 << p_.weight.column_shift) / kLanes;
+  }
+
+  /// A function that reads those vectors of the run at `first` that lie wholly inside the row.
+  OPFORGE_INLINE auto reader(WeightRow row, int first) const {
+    if constexpr (kFormat == Format::plain) {
+      return [row](int v) { return W::whole(row.as<T>() + int64_t{v} * W::kValues); };
+    } else {
+      const Widener<kFormat> widen(p_.weight, row, first * kLanes);
+      return [widen](int v) { return widen(v * kLanes); };
+    }
+  }
+
+  /// Vector `v` of a row of weights, with zeros past its end. None crosses the end of an int4 row.
+  OPFORGE_INLINE Vec read(WeightRow row, int v) const {
+    if (kFormat == Format::plain) return W::read(row.as<T>(), v, p_.k);
+    if (kFormat == Format::int4 || (v + 1) * kLanes <= p_.k) return reader(row, v)(v);
+    return Words<Fp8, false>::read(row.as<Fp8>(), v, p_.k) *
+           p_.weight.scale_at<kFormat>(row, v * kLanes).factor;
+  }
+
+  static const char* address(WeightRow row, int64_t v) {
+    return row.data + v * W::kValues *
+                          (kFormat == Format::plain ? 2 * sizeof(T)
+                           : kFormat == Format::fp8 ? 2
+                                                    : 1) /
+                          2;
+  }
+
+  bool takes_dots(RowTile tile) const { return tile.rows <= kMostDotRows && !p_.transposed; }
+
+  /// One panel as [word][row]; a tile of few rows as [vector][row].
+  void pack(RowTile tile, int first_row, Vec* to) const {
+    const T* rows[kLanes];
+    for (int r = 0; r < kLanes; ++r) {
+      rows[r] =
+          p_.x.row<T>(tile.group, p_.source(tile.begin + least(first_row + r, tile.rows - 1)));
+    }
+    for (int v = 0; v < vectors_; ++v) {
+      if (takes_dots(tile)) {
+        for (int r = 0; r < tile.rows; ++r) *to++ = W::read(rows[r], v, p_.k);
+      } else {
+        Vec square[kLanes];
+#pragma GCC unroll 16
+        for (int r = 0; r < kLanes; ++r) square[r] = W::read(rows[r], v, p_.k);
+        transpose(square);
+#pragma GCC unroll 16
+        for (const Vec word : square) *to++ = word;
+      }
+    }
+  }
+
+  void multiply(RowTile tile, const Vec* x, int first_column) const {
+    // The entries after the block's own are only prefetched.
+    WeightRow weights[kBlock + kStripe];
+    for (int j = 0; j < kBlock + kStripe; ++j) {
+      const int column = first_column + j % columns_ + (j >= kBlock ? columns_ : 0);
+      weights[j] = p_.weight_row<T, kFormat>(tile.group, column, j >= columns_ && j < kBlock);
+    }
+    const int width = least(columns_, p_.n - first_column);
+    Sums sums(ceil_div(tile.rows, kLanes));
+    if (kFormat == Format::plain && p_.transposed) {
+      multiply_transposed(sums, x, p_.weight.row<T>(tile.group, 0) + first_column, width);
+    } else if (takes_dots(tile)) {
+      multiply_rows(sums, x, tile.rows, weights, width);
+    } else {
+      multiply_panels(sums, x, weights, width);
+    }
+    dispatch_activation(p_.activation, [&](auto kind) {
+      write<decltype(kind)::value>(sums, tile, first_column, width);
+    });
+  }
+
+  /// The rows of a stripe lie far apart, so that each stripe goes on where the last one ended. The
+  /// hardware prefetches such streams, but not neighbouring rows that are read by turns.
+  void multiply_rows(Sums& sums, const Vec* x, int rows, const WeightRow* weights,
+                     int width) const {
+    for (int j = 0; j < least(kDotSpacing, width); ++j) {
+      for (int r = 0; r < rows; r += kDotRows) {
+        dispatch_value<1, 2, kDotRows - 1, kDotRows>(least(kDotRows, rows - r), [&](auto count) {
+          dot<decltype(count)::value>(sums.row(j), r, x + r, rows, weights + j);
+        });
+      }
+    }
+  }
+
+  template <int kRows>
+  void dot(Vec* sums, int first_row, const Vec* x, int rows, const WeightRow* weights) const {
+    Vec partial[kDotStripe][kRows] = {};
+    const auto step = [&](int v, auto vector_of_row) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+      for (int j = 0; j < kDotStripe; ++j) {
+        const Vec w = vector_of_row(j);
+#pragma GCC unroll 4
+        for (int r = 0; r < kRows; ++r) {
+          partial[j][r] = W::multiply_add(partial[j][r], w, x[int64_t{v} * rows + r]);
+        }
+      }
+    };
+    const auto start_run = [&](int j, int first) __attribute__((always_inline)) {
+      __builtin_prefetch(address(weights[j * kDotSpacing], first) + kPrefetchBytes);
+      return reader(weights[j * kDotSpacing], first);
+    };
+    const int inside = p_.k / W::kValues;
+    for (int first = 0, length = run_length(); first < inside; first += length) {
+      const std::array<decltype(start_run(0, 0)), kDotStripe> readers = {
+          start_run(0, first), start_run(1, first), start_run(2, first), start_run(3, first)};
+      for (int v = first; v < first + least(length, inside - first); ++v) {
+        step(v, [&](int j) { return readers[j](v); });
+      }
+    }
+    if (inside < vectors_) {
+      step(inside, [&](int j) { return read(weights[j * kDotSpacing], inside); });
+    }
+#pragma GCC unroll 4
+    for (int j = 0; j < kDotStripe; ++j) {
+#pragma GCC unroll 4
+      for (int r = 0; r < kRows; ++r)
+        sums[j * kDotSpacing][first_row + r] = sum_lanes(partial[j][r]);
+    }
+  }
+
+  void multiply_panels(Sums& sums, const Vec* x, const WeightRow* weights, int width) const {
+    alignas(Vec) float staged[kStripe][kDepth];
+    for (int first = 0; first < vectors_; first += kDepth / kLanes) {
+      const int count = least(kDepth / kLanes, vectors_ - first);
+      for (int j = 0; j < kBlock; j += kStripe) {
+        if (j % columns_ >= width) continue;
+        // After a block's last stripe comes its first, one step further along k.
+        const bool wraps = j + kStripe == kBlock;
+        const T* upcoming[kPrefetched];
+        for (int i = 0; i < kPrefetched; ++i) {
+          upcoming[i] = reinterpret_cast<const T*>(address(
+              weights[(wraps ? 0 : j + kStripe) + i % kStripe], first + (wraps ? count : 0)));
+        }
+        for (int i = 0; i < kStripe; ++i) {
+          for (int v = 0; v < count; ++v) {
+            store(&staged[i][int64_t{v} * kLanes], read(weights[j + i], first + v));
+          }
+        }
+        multiply_stripe<kDepth, 1>(sums, j, x + int64_t{first} * kLanes, staged[0], count,
+                                   upcoming);
+      }
+    }
+  }
+
+  /// For weights [k, n], which are staged as [word][column].
+  void multiply_transposed(Sums& sums, const Vec* x, const T* weights, int width) const {
+    constexpr int kWords = kDepth / 4;
+    constexpr int kPerWord = W::kValues / kLanes;
+    const auto row = [&](int k) { return weights + least(k, p_.k - 1) * p_.weight.row_stride; };
+    alignas(Vec) float staged[kWords][kBlock];
+    if (width < kBlock) memset(staged, 0, sizeof(staged));
+    for (int first = 0; first < vectors_; first += kWords / kLanes) {
+      const int count = least(kWords / kLanes, vectors_ - first);
+      for (int word = 0; word < count * kLanes; ++word) {
+        const int k = (first * kLanes + word) * kPerWord;
+        sweep(0, width, [&](int64_t column, auto n) {
+          const auto values = [&](int at) { return at < p_.k ? load(row(at) + column, n) : Vec{}; };
+          store(&staged[word][column],
+                kPerWord == 2 ? join_pairs(values(k), values(k + 1)) : values(k));
+        });
+      }
+      for (int j = 0; j < width; j += kStripe) {
+        // Each stripe prefetches its share of the next step's rows; wide rows take two entries.
+        const T* upcoming[kPrefetched];
+        for (int i = 0; i < kPrefetched; ++i) {
+          const int half = j / kStripe * kPrefetched + i;
+          upcoming[i] = row((first * kLanes + kWords) * kPerWord + half * kPerWord / 2) +
+                        (kPerWord == 1 ? half % 2 * kBlock / 2 : 0);
+        }
+        multiply_stripe<1, kBlock>(sums, j, x + int64_t{first} * kLanes, staged[0] + j, count,
+                                   upcoming);
+      }
+    }
+  }
+
+  /// Weight row j of the stripe has its word w at staged[j * kRowStep + w * kWordStep].
+  template <int kRowStep, int kWordStep>
+  void multiply_stripe(Sums& sums, int first, const Vec* x, const float* staged, int vectors,
+                       const T* const* upcoming) const {
+    for (int panel = 0; panel < sums.panels; panel += 2) {
+      dispatch_value<1, 2>(sums.panels - panel, [&](auto panels) {
+        outer<decltype(panels)::value, kRowStep, kWordStep>(sums.row(first) + panel, sums.panels,
+                                                            x + panel * panel_size(), staged,
+                                                            vectors, upcoming);
+      });
+    }
+  }
+
+  /// The register micro-kernel: kStripe weight rows by kPanels panels.
+  template <int kPanels, int kRowStep, int kWordStep>
+  __attribute__((noinline)) void outer(Vec* sums, int64_t stride, const Vec* x, const float* staged,
+                                       int vectors, const T* const* upcoming) const {
+    const int64_t next_panel = panel_size();
+    Vec partial[kStripe][kPanels] = {};
+    for (int64_t word = 0; word < vectors * kLanes; ++word) {
+      // One row a step, in turn: each cache line of the upcoming weights at least once.
+      __builtin_prefetch(upcoming[word % kPrefetched] + word * (W::kValues / kLanes), 0, 2);
+      W::outer_product(
+          partial, [&](int j) { return staged[j * kRowStep + word * kWordStep]; },
+          [&](int i) { return x[i * next_panel + word]; });
+    }
+#pragma GCC unroll 12
+    for (int j = 0; j < kStripe; ++j) {
+#pragma GCC unroll 2
+      for (int i = 0; i < kPanels; ++i) sums[j * stride + i] += partial[j][i];
+    }
+  }
+
+  template <Activation kKind>
+  void write(Sums& sums, RowTile tile, int first_column, int width) const {
+    for (int panel = 0; panel < sums.panels; ++panel) {
+      sweep(0, width, [&](int64_t column, auto n) {
+        Vec square[kLanes];
+        for (int j = 0; j < kLanes; ++j) {
+          const int index = static_cast<int>(column) + j;
+          square[j] = sums.row(index)[panel];
+          if (p_.gated) {
+            square[j] = activate<kKind, Math>(square[j]) * sums.row(index + columns_)[panel];
+          }
+        }
+        transpose(square);
+        const Vec bias = p_.bias.data ? load<T>(p_.bias, first_column + column, n) : Vec{};
+        for (int r = 0; r < least(kLanes, tile.rows - panel * kLanes); ++r) {
+          const int to = p_.destination(tile.begin + panel * kLanes + r);
+          if (to >= 0)
+            store(p_.out.row<T>(tile.group, to) + first_column + column, square[r] + bias, n);
+        }
+      });
+    }
+  }
+
+  const GemmParams& p_;
+  int vectors_;  ///< In a row of x or of the weights.
+  int columns_;  ///< Of the output, per task.
+};
+
+}  // namespace
+
+void gemm_cpu(const GemmParams& p, const Launch& launch) {
+  dispatch_float(p.dtype, [&](auto type) {
+    using T = type_of<decltype(type)>;
+    if (p.weight.format == Format::fp8) return Product<Words<T, false>, Format::fp8>(p).run(launch);
+    if (p.weight.format == Format::int4)
+      return Product<Words<T, false>, Format::int4>(p).run(launch);
+    if constexpr (kMayHavePairDot && std::is_same_v<T, BFloat16>) {
+      if (launch.device.isa == Isa::avx512_bf16) return Product<Words<T, true>>(p).run(launch);
+    }
+    Product<Words<T, false>>(p).run(launch);
+  });
+}
+
+}  // namespace opforge::OPFORGE_ISA

@@ -1,0 +1,66 @@
+// Quantised weights to floats, in registers.
+#pragma once
+
+#include "arch/cpu/vec.h"
+#include "ops/gemm/formats/weights.h"
+
+namespace opforge::OPFORGE_ISA {
+
+/// Made for weight `first` of a row, it widens any that share that one's scale: a call gives the
+/// kLanes weights from `k`, a multiple of that.
+template <Format kFormat>
+class Widener;
+
+template <>
+class Widener<Format::fp8> {
+ public:
+  /// As a float16, an e4m3 value is 256 times too small. Like the GPU, this reads a NaN as 480.
+  OPFORGE_INLINE Widener(const Weights& weights, WeightRow row, int first)
+      : data_(row.data),
+        factor_(broadcast(weights.scale_at<Format::fp8>(row, first).factor * 256)) {}
+
+  OPFORGE_INLINE Vec operator()(int k) const {
+    Half halves[kLanes];
+    store_raw(halves, load_signed_bytes(data_ + k) << 7 & 0xbf80);
+    return load(halves) * factor_;
+  }
+
+ private:
+  const char* data_;
+  Vec factor_;
+};
+
+template <>
+class Widener<Format::int4> {
+ public:
+  OPFORGE_INLINE Widener(const Weights& weights, WeightRow row, int first) : data_(row.data) {
+    const Scale scale = weights.scale_at<Format::int4>(row, first);
+    factor_ = broadcast(scale.factor);
+    offset_ = broadcast(-static_cast<float>(scale.zero)) * factor_;
+  }
+
+  OPFORGE_INLINE Vec operator()(int k) const {
+    const Bits lanes = lane_numbers() + (kLanes < 8 ? k % 8 : 0);
+    const auto word = [at = data_ + (k >> 3) * 4](int i) {
+      return Bits{} + load_raw<uint32_t>(at + 4 * i);
+    };
+    const Bits words = kLanes > 8 ? (lanes < 8 ? word(0) : word(1)) : word(0);
+    const Bits codes = words >> ((lanes & 1) * 16 + (lanes & 6) * 2);
+    if constexpr (kLanes == 16) {
+      return look_up(decode(lane_numbers()), codes);
+    } else {
+      return decode(codes & 15);
+    }
+  }
+
+ private:
+  /// Exact, since a factor has four bits to spare.
+  OPFORGE_INLINE Vec decode(Bits codes) const {
+    return __builtin_convertvector(bit_cast<Ints>(codes), Vec) * factor_ + offset_;
+  }
+
+  const char* data_;
+  Vec factor_, offset_;
+};
+
+}  // namespace opforge::OPFORGE_ISA

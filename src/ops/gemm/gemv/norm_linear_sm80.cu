@@ -1,0 +1,94 @@
+// norm_linear for one token, in one launch. Every block normalises the token for itself while
+// its weights are on their way. A warp has one slab, and normalises just the columns that it needs.
+#include "ops/gemm/epilogue.cuh"
+#include "ops/gemm/gemv/tuning.h"
+#include "ops/gemm/gemv/warp_tile.cuh"
+
+namespace opforge {
+namespace {
+
+using namespace simt;
+using namespace sm80;
+
+constexpr int kThreads = 32 * kMaxStreamWarps;
+static_assert(NormLinearParams::kWidest == kMaxStreamWarps * kSlabDepth);
+
+struct StreamParams : NormLinearParams {
+  Prefetch prefetch;
+};
+
+template <class T, Format kFormat, bool kWhole>
+__global__ __launch_bounds__(kThreads, kFormat == Format::plain ? 1 : 2) void norm_linear_kernel(
+    const __grid_constant__ StreamParams p) {
+  __shared__ Pack<T, 8> token[kThreads], residuals[kThreads], norm_weights[kThreads];
+  __shared__ float partials[kMaxStreamWarps];
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const int column = blockIdx.x * kSlabRows + stream_row();
+  const WeightRow low = paired_weights<T, kFormat>(p, 0, column, 8, false);
+  const WeightRow high = paired_weights<T, kFormat>(p, 0, column, 8, true);
+  const bool is_inside = kWhole || 8 * threadIdx.x < p.k;
+  const int channel = is_inside ? 8 * threadIdx.x : 0;
+  const T* x = p.x.row<T>(0, 0) + channel;
+  const T* residual_row = p.residual.data ? p.residual.row<T>(0) + channel : x;
+  const T* norm_weight = static_cast<const T*>(p.norm_weight.data) + channel;
+  prefetch_rows(low, high, p.prefetch);
+  if (blockIdx.x < p.prefetch.blocks && lane % 8 == 0) prefetch_line(norm_weight);
+  await_predecessor();
+
+  // The compiler sinks the slab's loads as far as it can. It cannot take them past a barrier, nor
+  // bring the norm up past one if the token comes through shared memory.
+  copy_async(&token[threadIdx.x], x, true);
+  copy_async(&residuals[threadIdx.x], residual_row, p.residual.data != nullptr);
+  copy_async(&norm_weights[threadIdx.x], norm_weight, true);
+  const Slab<T, kFormat, kWhole> slab(p.weight, low, high, warp * kSlabDepth, p.k);
+  __syncthreads();
+  await_all_copies();
+
+  Pack<T, 8> sum = token[threadIdx.x];
+  const Pack<T, 8> residual = residuals[threadIdx.x], factors = norm_weights[threadIdx.x];
+  Pack<float, 8> values = widen(sum);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) values[i] += widen(residual[i]);
+  values = widen(sum = narrow<T>(values));
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) squares += values[i] * values[i];
+  squares = warp_reduce(is_inside ? squares : 0, Plus{});
+  if (lane == 0) partials[warp] = squares;
+  __syncthreads();
+  squares = lane % kMaxStreamWarps < blockDim.x / 32 ? partials[lane % kMaxStreamWarps] : 0;
+  const float scale =
+      rsqrtf(__fdividef(warp_reduce(squares, Plus{}, kMaxStreamWarps), p.k) + p.eps);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) values[i] = values[i] * scale * (widen(factors[i]) + p.weight_offset);
+  store_floats(token[threadIdx.x].values, values);
+  if (blockIdx.x == 0 && is_inside) {
+    store_floats(p.normed.row<T>(0) + channel, values);
+    store(p.sum.row<T>(0) + channel, sum);
+  }
+  __syncwarp();
+
+  float4 products[1] = {};
+  const T* const tokens[1] = {token[0].values};
+  slab.multiply(products, tokens);
+  sum_over_warps(products, [&](int, float4 total) {
+    if (lane % 4 == 0) write_pair(p, p.out.row<T>(0, 0), column, 8, total.x, total.z);
+  });
+}
+
+}  // namespace
+
+void norm_linear_sm80(const NormLinearParams& p, const Launch& launch) {
+  const StreamParams params{p, plan_prefetch(p, launch.device)};
+  const auto threads = static_cast<unsigned>(32 * ceil_div(p.k, kSlabDepth));
+  dispatch_16_bit(p.dtype, [&](auto type) {
+    using T = type_of<decltype(type)>;
+    dispatch_format(p.weight.format, [&](auto format) {
+      launch_grid(p.k % kSlabDepth == 0 ? norm_linear_kernel<T, format, true>
+                                        : norm_linear_kernel<T, format, false>,
+                  {ceil_div(p.n, kSlabRows), threads, sizeof(float4) * threads}, launch, params);
+    });
+  });
+}
+
+}  // namespace opforge

@@ -1,0 +1,181 @@
+// Weight streaming, for few tokens. Weights go from global memory straight into the 16-row operand
+// of the MMA, and tokens into the 8-row one. A sum over k may take its terms in any order, so each
+// lane loads 16 consecutive bytes of weights, and the tokens' values for them, and no shuffle or
+// shared memory is needed.
+#pragma once
+
+#include "opforge/runtime.h"
+#include "ops/gemm/epilogue.cuh"
+#include "ops/gemm/formats/dequantize.cuh"
+#include "ops/gemm/gemv/tuning.h"
+
+namespace opforge::sm80 {
+
+inline constexpr int kSlabRows = 16;
+inline constexpr int kSlabDepth = 256;
+inline constexpr int kMaxStreamWarps = 16;
+
+/// The row of either operand that this lane loads. It also loads weight row stream_row() + 8.
+OPFORGE_DEVICE int stream_row() { return threadIdx.x % 32 / 4; }
+
+/// Starts bringing the start of a block's 16 rows into the L2, given this lane's two.
+OPFORGE_DEVICE void prefetch_rows(WeightRow low, WeightRow high, Prefetch plan) {
+  if (blockIdx.x < plan.blocks && plan.row_bytes > 0 && threadIdx.x < 32 && threadIdx.x % 4 < 2)
+    prefetch_early(threadIdx.x % 2 ? high.data : low.data, plan.row_bytes);
+}
+
+/// Only a grouped product may need the preceding kernel's results to find its operands.
+OPFORGE_DEVICE RowTile find_tile(const GemmParams& p, int index) {
+  if (!p.grouped()) return p.tile(index);
+  if (!p.awaits_only_x) simt::await_predecessor();
+  // Not through the L1, which may hold the list as earlier kernels saw it.
+  const int4 words = __ldcg(reinterpret_cast<const int4*>(p.tiles + index));
+  return {words.x, words.y, words.z};
+}
+
+/// One warp's 16 weight rows by 256 values of k. Without kWhole, the rows may end inside it.
+template <class T, Format kFormat, bool kWhole>
+class Slab {
+ public:
+  /// Starts loading values from `begin` of this lane's two rows, which are `k` long.
+  OPFORGE_DEVICE Slab(const Weights& weights, WeightRow low, WeightRow high, int begin, int k)
+      : weights_(weights), first_(begin + threadIdx.x % 4 * kRun), k_(k) {
+    const WeightRow rows[2] = {low, high};
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        const uint4* from = rows[r].as<uint4>() + static_cast<unsigned>(first_) / kRun + 4 * i;
+        runs_[r][i] = inside(i) ? load_once(from) : uint4{};
+        if (kFormat != Format::plain && i % kStepsPerScale == 0) {
+          scales_[r][i / kStepsPerScale] =
+              inside(i) ? weights.load_scale<kFormat>(rows[r], first_ + i * 4 * kRun) : 0;
+        }
+      }
+    }
+  }
+
+  /// Adds the products with kCount times 8 tokens, of which `tokens` are this lane's.
+  template <int kCount>
+  OPFORGE_DEVICE void multiply(float4 (&sums)[kCount], const T* const (&tokens)[kCount]) const {
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) {
+#pragma unroll
+      for (int first = 0; first < kEights; first += kAtOnce)
+        multiply_part(sums[n], tokens[n], first);
+    }
+  }
+
+ private:
+  /// The weights in the 16 bytes that a lane loads in each step.
+  static constexpr int kRun = kFormat == Format::plain ? 8 : kFormat == Format::fp8 ? 16 : 32;
+  static constexpr int kSteps = kSlabDepth / (4 * kRun),
+                       kStepsPerScale = kFormat == Format::int4 ? 1 : kSteps / 2;
+  static constexpr int kPerRun = kRun / 8, kEights = kSteps * kPerRun;
+  static constexpr int kAtOnce = kFormat == Format::plain ? kEights : kEights / 2;
+
+  OPFORGE_DEVICE bool inside(int step) const { return kWhole || first_ + step * 4 * kRun < k_; }
+
+  OPFORGE_DEVICE void multiply_part(float4& sums, const T* token, int first) const {
+    uint4 x[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int step = (first + i) / kPerRun;
+      const T* from = token + first_ + step * 4 * kRun + (first + i) % kPerRun * 8;
+      x[i] = inside(step) ? *reinterpret_cast<const uint4*>(from) : uint4{};
+    }
+    __syncwarp();  // Keeps every load ahead of the first MMA, which waits for memory.
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const uint4 low = eight(0, first + i), high = eight(1, first + i);
+      mma<T>(sums, {low.x, high.x, low.y, high.y}, x[i].x, x[i].y);
+      mma<T>(sums, {low.z, high.z, low.w, high.w}, x[i].z, x[i].w);
+    }
+  }
+
+  OPFORGE_DEVICE uint4 eight(int row, int index) const {
+    const int step = index / kPerRun;
+    if constexpr (kFormat == Format::plain) {
+      return runs_[row][step];
+    } else {
+      const Widener<T, kFormat> widen(
+          weights_.decode_scale<kFormat>(scales_[row][step / kStepsPerScale]));
+      const uint4 run = runs_[row][step];
+      const uint32_t words[4] = {run.x, run.y, run.z, run.w};
+      return widen(words + index % kPerRun * widen.kWords);
+    }
+  }
+
+  const Weights& weights_;
+  int first_, k_;
+  uint4 runs_[2][kSteps];
+  uint32_t scales_[2][2];
+};
+
+/// Per thread, for 8 tokens. Narrow weights need more warps to keep as many bytes in flight.
+template <Format kFormat>
+inline constexpr int kStreamRegisters = kFormat == Format::plain ? 128
+                                        : kFormat == Format::fp8 ? 96
+                                                                 : 80;
+
+/// Of the fewest warps that need no more turns over rows of `k` than the `most` would.
+inline unsigned threads_sharing(int64_t k, int64_t most) {
+  const int64_t slabs = ceil_div(k, kSlabDepth);
+  return static_cast<unsigned>(32 * ceil_div(slabs, ceil_div(slabs, most)));
+}
+
+/// For blocks whose rows are `k` long and that pass `count` sums to sum_over_warps(). The memory is
+/// fastest when whole rows are read at once, so many warps share them, equally. Two blocks of
+/// eight warps fit in a multiprocessor, and one covers the other's start and end.
+/// Quantised slabs are short, so where blocks abound a warp takes up to four.
+inline simt::Grid stream_grid(const DeviceInfo& device, Format format, int64_t blocks, int64_t k,
+                              int count = 1) {
+  const int64_t slabs = ceil_div(k, kSlabDepth);
+  int64_t most = blocks <= device.num_units && count == 1 ? kMaxStreamWarps : kMaxStreamWarps / 2;
+  if (format != Format::plain) {
+    constexpr int kResidentWarps = 20;
+    most = least(most, greatest(ceil_div(slabs, 4),
+                                kResidentWarps * device.num_units / greatest<int64_t>(blocks, 1)));
+  }
+  const unsigned threads = threads_sharing(k, most);
+  return {blocks, dim3(threads), sizeof(float4) * threads * count};
+}
+
+/// Every thread has left `count` sums, a block's worth apart, in the dynamic shared memory. Adds up
+/// the warps' in a fixed order, and calls done(i, total) in one warp for each.
+template <class F>
+OPFORGE_DEVICE void sum_over_warps(int count, F done) {
+  const float4* exchange = simt::dynamic_shared<float4>();
+  __syncthreads();
+  for (int i = threadIdx.x / 32; i < count; i += blockDim.x / 32) {
+    float4 total = {};
+#pragma unroll 4
+    for (int thread = threadIdx.x % 32; thread < blockDim.x; thread += 32) {
+      const float4 part = exchange[i * blockDim.x + thread];
+      total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
+    }
+    done(i, total);
+  }
+}
+
+/// The same, of sums in registers.
+template <int kCount, class F>
+OPFORGE_DEVICE void sum_over_warps(const float4 (&sums)[kCount], F done) {
+  float4* exchange = simt::dynamic_shared<float4>();
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) exchange[i * blockDim.x + threadIdx.x] = sums[i];
+  sum_over_warps(kCount, done);
+}
+
+/// Of one MMA, with the eight rows of `tile` from `first`. `column` is this lane's.
+template <class T>
+OPFORGE_DEVICE void write_sums(const GemmParams& p, RowTile tile, int first, int column,
+                               float4 sums) {
+  const int r = first + threadIdx.x % 4 * 2;
+  T* even = simt::output_row<T>(p, tile, r);
+  T* odd = simt::output_row<T>(p, tile, r + 1);
+  simt::write_pair(p, even, column, 8, sums.x, sums.z);
+  simt::write_pair(p, odd, column, 8, sums.y, sums.w);
+}
+
+}  // namespace opforge::sm80

@@ -1,0 +1,14 @@
+// The Hopper product on e4m3 weights and tokens.
+#include "ops/gemm/hopper/kernel.cuh"
+
+namespace opforge {
+
+using namespace sm90;
+
+void gemm_fp8_sm90(const GemmParams& p, const Launch& launch) {
+  dispatch_value<128, 256>(p.hopper.weight_rows, [&](auto weight_rows) {
+    start_product<Tiling<weight_rows, kFp8TileRows, Operands::fp8>>(p, launch);
+  });
+}
+
+}  // namespace opforge
