@@ -14,7 +14,7 @@ using namespace opforge::sm90;
 using opforge::BFloat16;
 using Value = CuteType<BFloat16>;
 
-/// The narrowest product. Wider ones repeat its columns.
+/// The narrowest MMA. Wider ones repeat its columns.
 using Tile = Tiling<64, 16>;
 
 template <class Atom>
@@ -27,9 +27,9 @@ void draw_gather() {
   cute::print_latex(cute::make_tiled_copy(Chunk{}, GatherThreads{}));
 }
 
-void draw_turning() {
+void draw_epilogue() {
   const auto mma = cute::make_tiled_mma(MmaAtom<BFloat16, Tile::kTokens, false>{});
-  cute::print_latex(cute::make_tiled_copy_C(cute::Copy_Atom<TurningStore, Value>{}, mma));
+  cute::print_latex(cute::make_tiled_copy_C(cute::Copy_Atom<TransposingStore, Value>{}, mma));
 }
 
 /// CuTe's name for the swizzle that TMA writes and the MMAs read, in chunks of 16 bytes.
@@ -57,7 +57,7 @@ constexpr struct {
      draw_mma<RegisterMmaAtom<BFloat16, Tile::kTokens, false>>},
     {"tile", "LaTeX: where TMA puts each 16 bytes of a tile", [] { cute::print_latex(kChunks); }},
     {"gather", "LaTeX: the threads that gather 16 tokens, 16 bytes each", draw_gather},
-    {"turning", "LaTeX: the store that transposes a product's sums", draw_turning},
+    {"turning", "LaTeX: the store that transposes a product's sums", draw_epilogue},
 };
 
 }  // namespace

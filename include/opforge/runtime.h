@@ -31,9 +31,9 @@ struct DeviceInfo {
   const char* name = "";
   Tier tier = Tier::cpu;  ///< The best that both the device and this build have.
   Isa isa = Isa::baseline;
-  int num_units = 1;  ///< Multiprocessors, or CPU threads.
+  int num_units = 1;  ///< SMs, or CPU threads.
   int warp_size = 32;
-  int64_t shared_bytes = 0;  ///< The most that one block can have.
+  int64_t shared_bytes = 0;  ///< The most that one CTA can have.
   int64_t l2_bytes = 0;
   bool dependent_launch = false;
 };

@@ -4,7 +4,7 @@
 
 namespace opforge {
 
-/// The weights [..., N, K] of a product. A plain tensor converts to it; with a scale they are
+/// The weights [..., N, K] of a GEMM. A plain tensor converts to it; with a scale they are
 /// quantised, in the format that the dtype names:
 ///
 /// - float8_e4m3. `scale` is float32 or bfloat16, [..., ceil(N / 128) or N, ceil(K / 128)], and

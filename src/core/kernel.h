@@ -13,7 +13,7 @@ struct Launch {
 
 template <class Params>
 struct Kernel {
-  const char* name;
+  const char* name;  ///< In last_kernels(). Programs see it, so it outlives its launcher's name.
   Tier tier;
   void (*launch)(const Params&, const Launch&);  ///< Null if this build lacks the tier.
   bool (*accepts)(const Params&, const DeviceInfo&) = nullptr;  ///< Null accepts everything.
@@ -66,31 +66,32 @@ void launch_for_isa(const Params& params, const Launch& launch) {
   namespace avx512 { void name##_cpu(const Params&, const Launch&); }     \
   void name##_simt(const Params&, const Launch&)
 
-// Each of these gives the first three fields of a Kernel.
+// Each of these gives the tier and the launcher of a Kernel.
 #if OPFORGE_HAS_X86
-#define OPFORGE_CPU(f) #f, Tier::cpu, launch_for_isa<baseline::f, avx2::f, avx512::f>
+#define OPFORGE_CPU(f) Tier::cpu, launch_for_isa<baseline::f, avx2::f, avx512::f>
 #else
-#define OPFORGE_CPU(f) #f, Tier::cpu, baseline::f
+#define OPFORGE_CPU(f) Tier::cpu, baseline::f
 #endif
 
 #if OPFORGE_HAS_SIMT
-#define OPFORGE_SIMT(f) #f, Tier::simt, f
+#define OPFORGE_SIMT(f) Tier::simt, f
 #else
-#define OPFORGE_SIMT(f) #f, Tier::simt, nullptr
+#define OPFORGE_SIMT(f) Tier::simt, nullptr
 #endif
 
 #if OPFORGE_HAS_SM80
-#define OPFORGE_SM80(f) #f, Tier::sm80, f
+#define OPFORGE_SM80(f) Tier::sm80, f
 #else
-#define OPFORGE_SM80(f) #f, Tier::sm80, nullptr
+#define OPFORGE_SM80(f) Tier::sm80, nullptr
 #endif
 
 #if OPFORGE_HAS_SM90
-#define OPFORGE_SM90(f) #f, Tier::sm90, f
+#define OPFORGE_SM90(f) Tier::sm90, f
 #else
-#define OPFORGE_SM90(f) #f, Tier::sm90, nullptr
+#define OPFORGE_SM90(f) Tier::sm90, nullptr
 #endif
 
 /// The two kernels of OPFORGE_DECLARE_PORTABLE, as entries of a list.
-#define OPFORGE_PORTABLE(name) {OPFORGE_SIMT(name##_simt)}, {OPFORGE_CPU(name##_cpu)}
+#define OPFORGE_PORTABLE(name) \
+  {#name "_simt", OPFORGE_SIMT(name##_simt)}, {#name "_cpu", OPFORGE_CPU(name##_cpu)}
 // clang-format on

@@ -25,7 +25,7 @@ namespace detail {
 
 /// Rounds to nearest even. Magnitudes past the format's range become kOverflow.
 template <int kExponent, int kMantissa, uint32_t kOverflow, class Bits, class Float>
-OPFORGE_INLINE Bits narrow_to_minifloat(Float value) {
+OPFORGE_INLINE Bits float_to_minifloat(Float value) {
   constexpr uint32_t kBias = (1u << (kExponent - 1)) - 1;
   constexpr uint32_t kDropped = 23 - kMantissa;
   constexpr uint32_t kWidth = kExponent + kMantissa;
@@ -47,7 +47,7 @@ OPFORGE_INLINE Bits narrow_to_minifloat(Float value) {
 
 /// Magnitudes from kSpecial on are infinite or NaN.
 template <int kExponent, int kMantissa, uint32_t kSpecial, class Float, class Bits>
-OPFORGE_INLINE Float widen_minifloat(Bits bits) {
+OPFORGE_INLINE Float minifloat_to_float(Bits bits) {
   constexpr uint32_t kWidth = kExponent + kMantissa;
   constexpr uint32_t kRebias = (128 - (1u << (kExponent - 1))) << 23;
   const Bits magnitude = bits & ((1u << kWidth) - 1);
@@ -64,11 +64,11 @@ OPFORGE_INLINE Float widen_minifloat(Bits bits) {
 
 /// The bit pattern of `value` as a T, in the low bits of each lane.
 template <class T, class Bits, class Float>
-OPFORGE_INLINE Bits narrow_bits(Float value) {
+OPFORGE_INLINE Bits float_to_bits(Float value) {
   if constexpr (std::is_same_v<T, Half>) {
-    return detail::narrow_to_minifloat<5, 10, 0x7c00, Bits>(value);
+    return detail::float_to_minifloat<5, 10, 0x7c00, Bits>(value);
   } else if constexpr (std::is_same_v<T, Fp8>) {
-    return detail::narrow_to_minifloat<4, 3, 0x7e, Bits>(value);
+    return detail::float_to_minifloat<4, 3, 0x7e, Bits>(value);
   } else {
     const Bits bits = bit_cast<Bits>(value);
     const Bits rounded = (bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16;
@@ -78,11 +78,11 @@ OPFORGE_INLINE Bits narrow_bits(Float value) {
 
 /// The value of the T in the low bits of each lane.
 template <class T, class Float, class Bits>
-OPFORGE_INLINE Float widen_bits(Bits bits) {
+OPFORGE_INLINE Float bits_to_float(Bits bits) {
   if constexpr (std::is_same_v<T, Half>) {
-    return detail::widen_minifloat<5, 10, 0x7c00, Float>(bits);
+    return detail::minifloat_to_float<5, 10, 0x7c00, Float>(bits);
   } else if constexpr (std::is_same_v<T, Fp8>) {
-    return detail::widen_minifloat<4, 3, 0x7f, Float>(bits);
+    return detail::minifloat_to_float<4, 3, 0x7f, Float>(bits);
   } else {
     return bit_cast<Float>(bits << 16);
   }
@@ -93,7 +93,7 @@ OPFORGE_INLINE float to_float(T value) {
   if constexpr (std::is_same_v<T, float>) {
     return value;
   } else {
-    return widen_bits<T, float>(uint32_t{value.bits});
+    return bits_to_float<T, float>(uint32_t{value.bits});
   }
 }
 
@@ -102,7 +102,7 @@ OPFORGE_INLINE T from_float(float value) {
   if constexpr (std::is_same_v<T, float>) {
     return value;
   } else {
-    return T{static_cast<decltype(T::bits)>(narrow_bits<T, uint32_t>(value))};
+    return T{static_cast<decltype(T::bits)>(float_to_bits<T, uint32_t>(value))};
   }
 }
 

@@ -1,3 +1,4 @@
+// Milakov and Gimelshein, "Online normalizer calculation for softmax" (2018).
 #pragma once
 
 #include "core/common.h"
@@ -5,7 +6,7 @@
 namespace opforge {
 
 /// The largest of some logits, and the sum of their exponentials relative to `origin()`.
-struct Mass {
+struct OnlineSoftmax {
   float max = -kInfinity;
   float sum = 0;
 

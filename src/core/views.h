@@ -114,7 +114,7 @@ struct Indices {
     return at(row * row_stride + column * column_stride);
   }
 
-  /// An index on its way from memory. A GPU waits at the first use, and widening is one.
+  /// An index on its way from memory. A GPU waits at the first use, and converting it is one.
   struct Pending {
     int64_t wide;
     int32_t narrow;

@@ -22,13 +22,13 @@ GemmParams product(int64_t rows, int64_t n, int64_t k, int64_t groups = 1) {
   return p;
 }
 
-TEST(Tuning, StreamsFewRowsAndTilesMany) {
+TEST(Tuning, FewRowsAreAGemv) {
   for (const DeviceInfo& device : {kH100, kL4}) {
-    EXPECT_TRUE(prefers_streaming(product(1, 12288, 2048), device));
-    EXPECT_TRUE(prefers_streaming(product(16, 2048, 4096), device));
-    EXPECT_TRUE(prefers_streaming(product(128, 1024, 2048, 256), device));
-    EXPECT_FALSE(prefers_streaming(product(4096, 4096, 4096), device));
-    EXPECT_FALSE(prefers_streaming(product(65536, 1024, 2048, 256), device));
+    EXPECT_TRUE(prefers_gemv(product(1, 12288, 2048), device));
+    EXPECT_TRUE(prefers_gemv(product(16, 2048, 4096), device));
+    EXPECT_TRUE(prefers_gemv(product(128, 1024, 2048, 256), device));
+    EXPECT_FALSE(prefers_gemv(product(4096, 4096, 4096), device));
+    EXPECT_FALSE(prefers_gemv(product(65536, 1024, 2048, 256), device));
   }
 }
 
@@ -37,9 +37,9 @@ TEST(Tuning, TheSm80KernelFitsConsumerCards) { EXPECT_LE(kSm80SharedBytes, kL4.s
 TEST(Tuning, OnlyAFewMegabytesOfTheFirstWaveArePrefetched) {
   for (const int n : {256, 2048, 12288, 248320}) {
     const Prefetch plan = plan_prefetch(product(1, n, 2048), kH100);
-    EXPECT_EQ(plan.blocks, std::min(n / 16, 2 * kH100.num_units));
+    EXPECT_EQ(plan.ctas, std::min(n / 16, 2 * kH100.num_units));
     EXPECT_TRUE(plan.row_bytes > 0 && plan.row_bytes <= 4096 && plan.row_bytes % 16 == 0);
-    EXPECT_LE(plan.blocks * 16 * plan.row_bytes, 5 << 20);
+    EXPECT_LE(plan.ctas * 16 * plan.row_bytes, 5 << 20);
   }
 }
 
@@ -54,12 +54,12 @@ TEST(Tuning, WeightsAreGuessedOnlyWhereEachGroupHasOneTile) {
   EXPECT_EQ(guessed(product(16, 1024, 2048)), 0);
 }
 
-TEST(Tuning, TheInt4RingTakesWholeSlabsOfLongGroups) {
+TEST(Tuning, TheInt4GemvTakesWholeTilesOfLongScaleGroups) {
   const auto takes = [](GemmParams p, int column_shift) {
     p.weight.format = Format::int4;
     p.weight.column_shift = column_shift;
-    EXPECT_LE(int4_block(p, kH100).runs * int4_tile_rows(p) / 8, kMostInt4Sums);
-    return prefers_int4_ring(p, kH100);
+    EXPECT_LE(int4_cta(p, kH100).runs * int4_tile_rows(p) / 8, kMostInt4Accumulators);
+    return prefers_int4_gemv(p, kH100);
   };
   EXPECT_TRUE(takes(product(128, 1024, 2048, 256), 7));
   EXPECT_TRUE(takes(product(16, 28672, 4096), 12));
@@ -69,18 +69,18 @@ TEST(Tuning, TheInt4RingTakesWholeSlabsOfLongGroups) {
   EXPECT_FALSE(takes(product(8192, 1024, 2048, 256), 7));
 }
 
-TEST(Tuning, CardsWithWideWarpsGetPortableProducts) {
+TEST(Tuning, CardsWithWideWarpsGetPortableGemms) {
   if (!OPFORGE_HAS_SIMT) GTEST_SKIP() << "this build has no GPU kernels to choose from";
   for (const DeviceInfo& device : {kBiV100, kC500}) {
     const auto tile_rows = [&](const GemmParams& p) {
       Arena arena({DeviceType::cuda, 0});
       EXPECT_FALSE(takes_transposed_weights(p, device));
-      EXPECT_EQ(plan_prefetch(p, device).blocks, 0);
+      EXPECT_EQ(plan_prefetch(p, device).ctas, 0);
       return GemmPlan(p, device, arena).params().tile_rows;
     };
     // Both have the shared memory that the sm80 kernels ask for, but not their instructions.
-    EXPECT_EQ(tile_rows(product(1, 256, 2048)), kSimtStreamRows);
-    EXPECT_EQ(tile_rows(product(128, 1024, 2048, 256)), kSimtStreamRows);
+    EXPECT_EQ(tile_rows(product(1, 256, 2048)), kSimtGemvRows);
+    EXPECT_EQ(tile_rows(product(128, 1024, 2048, 256)), kSimtGemvRows);
     EXPECT_EQ(tile_rows(product(4096, 4096, 4096)), kSimtTileRows);
     EXPECT_EQ(tile_rows(product(65536, 1024, 2048, 256)), kSimtTileRows);
   }
@@ -94,7 +94,7 @@ TEST(Tuning, HopperTilesFollowTheLoadOfAGroup) {
 
 TEST(Tuning, FewHopperTilesAreNarrowOrSplit) {
   EXPECT_EQ(choose_hopper_tile(product(128, 2048, 4096), kH100).weight_rows, 64);
-  EXPECT_GT(choose_hopper_tile(product(128, 512, 32768), kH100).split, 1);
+  EXPECT_GT(choose_hopper_tile(product(128, 512, 32768), kH100).split_k, 1);
 }
 
 TEST(Tuning, OneWaveOfDenseTilesFillsTheCard) {
@@ -134,11 +134,11 @@ TEST(Tuning, EveryHopperTileIsOneThatItsKernelTakes) {
     ASSERT_TRUE(tile.rows > 0 && tile.rows <= tile.tokens && tile.rows % (8 * tile.cluster) == 0);
     ASSERT_TRUE(tile.width > 0 && tile.width <= tile.weight_rows &&
                 tile.width % (p.gated ? 16 : 8) == 0);
-    ASSERT_TRUE(tile.width == tile.weight_rows || (tile.split == 1 && !p.grouped()));
+    ASSERT_TRUE(tile.width == tile.weight_rows || (tile.split_k == 1 && !p.grouped()));
     ASSERT_TRUE(tile.rows % 16 == 0 || p.weight.format == Format::plain);
-    ASSERT_TRUE(tile.split >= 1 && tile.split <= kMostSplit);
-    ASSERT_TRUE(tile.split == 1 || (tile.cluster == 1 && tile.weight_rows <= 128));
-    ASSERT_LE(stage_depth(p.weight.format, tile.weight_rows, tile.tokens) / 2,
+    ASSERT_TRUE(tile.split_k >= 1 && tile.split_k <= kMostSplitK);
+    ASSERT_TRUE(tile.split_k == 1 || (tile.cluster == 1 && tile.weight_rows <= 128));
+    ASSERT_LE(tile_k_of(p.weight.format, tile.weight_rows, tile.tokens) / 2,
               1 << p.weight.column_shift);
   }
 }

@@ -1,6 +1,6 @@
 // A warp runs alone until the next barrier, and a lane until the next shuffle, so that any exchange
-// through memory without a barrier reads stale data. The order turns round from block to block and
-// from launch to launch, so that it does not matter who would have had to come first.
+// through memory without a barrier reads stale data. The order turns round from CTA to CTA and from
+// launch to launch, so that it does not matter who would have had to come first.
 #include "scheduler.h"
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// Runs a GPU kernel on the host: one block at a time, with a fibre for each thread.
+// Runs a GPU kernel on the host: one CTA at a time, with a fibre for each thread.
 #pragma once
 
 #include <cstddef>
@@ -26,7 +26,7 @@ struct Exchange {
 /// Waits for the rest of the warp.
 const Exchange& exchange(uint64_t value, bool names_every_lane);
 
-/// Waits for the rest of the block.
+/// Waits for the rest of the CTA.
 void barrier();
 
 /// Returns what went wrong, or null.

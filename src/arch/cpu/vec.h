@@ -78,7 +78,8 @@ OPFORGE_INLINE Vec load(const T* from, Full = {}, float /*fill*/ = 0) {
   if constexpr (std::is_same_v<T, float>) {
     return load_raw<Vec>(from);
   } else if constexpr (std::is_same_v<T, Fp8>) {
-    return widen_bits<T, Vec>(__builtin_convertvector(load_raw<Lanes<uint8_t>::type>(from), Bits));
+    return bits_to_float<T, Vec>(
+        __builtin_convertvector(load_raw<Lanes<uint8_t>::type>(from), Bits));
   } else {
     [[maybe_unused]] constexpr bool kHalf = std::is_same_v<T, Half>;
 #if defined(__AVX512F__)
@@ -88,7 +89,7 @@ OPFORGE_INLINE Vec load(const T* from, Full = {}, float /*fill*/ = 0) {
     const auto bits = load_raw<__m128i>(from);
     return kHalf ? Vec(_mm256_cvtph_ps(bits)) : Vec(Bits(_mm256_cvtepu16_epi32(bits)) << 16);
 #else
-    return widen_bits<T, Vec>(__builtin_convertvector(load_raw<Shorts>(from), Bits));
+    return bits_to_float<T, Vec>(__builtin_convertvector(load_raw<Shorts>(from), Bits));
 #endif
   }
 }
@@ -101,18 +102,18 @@ OPFORGE_INLINE void store(T* to, Vec value, Full = {}) {
   } else if constexpr (std::is_same_v<T, Half>) {
     store_raw(to, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
   } else if constexpr (std::is_same_v<T, BFloat16>) {
-    store_raw(to, _mm512_cvtepi32_epi16(__m512i(narrow_bits<T, Bits>(value))));
+    store_raw(to, _mm512_cvtepi32_epi16(__m512i(float_to_bits<T, Bits>(value))));
 #elif defined(__AVX2__)
   } else if constexpr (std::is_same_v<T, Half>) {
     store_raw(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
   } else if constexpr (std::is_same_v<T, BFloat16>) {
-    const auto bits = __m256i(narrow_bits<T, Bits>(value));
+    const auto bits = __m256i(float_to_bits<T, Bits>(value));
     store_raw(to,
               _mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1)));
 #endif
   } else {
     using Narrow = typename Lanes<decltype(T::bits)>::type;
-    store_raw(to, __builtin_convertvector(narrow_bits<T, Bits>(value), Narrow));
+    store_raw(to, __builtin_convertvector(float_to_bits<T, Bits>(value), Narrow));
   }
 }
 

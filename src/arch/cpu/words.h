@@ -4,7 +4,8 @@
 
 namespace opforge::OPFORGE_ISA {
 
-/// Operands as 32-bit *words*: one value widened to float, or with kPairs two bfloat16 as they are.
+/// Operands as 32-bit *words*: one value converted to float, or with kPairs two bfloat16 as they
+/// are.
 template <class T, bool kPairs>
 struct Words {
   using Element = T;
@@ -31,26 +32,25 @@ struct Words {
     }
   }
 
-  /// The step of a register micro-kernel: sums[j][i] += word(j) * vector(i).
+  /// The step of a register micro-kernel: acc[j][i] += word(j) * vector(i).
   template <int kWords, int kVectors, class Word, class Vector>
-  static OPFORGE_INLINE void outer_product(Vec (&sums)[kWords][kVectors], Word word,
-                                           Vector vector) {
+  static OPFORGE_INLINE void outer_product(Vec (&acc)[kWords][kVectors], Word word, Vector vector) {
 #pragma GCC unroll 12
     for (int j = 0; j < kWords; ++j) {
       const Vec w = broadcast(word(j));
 #pragma GCC unroll 4
-      for (int i = 0; i < kVectors; ++i) sums[j][i] = multiply_add(sums[j][i], w, vector(i));
+      for (int i = 0; i < kVectors; ++i) acc[j][i] = multiply_add(acc[j][i], w, vector(i));
     }
   }
 };
 
 /// Words of two bfloat16.
 OPFORGE_INLINE Vec round_to_pairs(Vec first, Vec second) {
-  return bit_cast<Vec>(narrow_bits<BFloat16, Bits>(first) | narrow_bits<BFloat16, Bits>(second)
-                                                                << 16);
+  return bit_cast<Vec>(float_to_bits<BFloat16, Bits>(first) | float_to_bits<BFloat16, Bits>(second)
+                                                                  << 16);
 }
 
-/// The same, for values that were widened from bfloat16.
+/// The same, for values that were converted from bfloat16.
 OPFORGE_INLINE Vec join_pairs(Vec first, Vec second) {
   return bit_cast<Vec>(bit_cast<Bits>(first) >> 16 | bit_cast<Bits>(second));
 }

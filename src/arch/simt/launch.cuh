@@ -10,12 +10,12 @@ namespace opforge::simt {
 /// Throws DeviceError unless `status` is success.
 void check(cudaError_t status, const char* doing);
 
-/// Starts a kernel that takes one struct and calls await_predecessor().
+/// Starts a kernel that takes one struct and calls pdl_wait_and_launch().
 template <class Params>
 void launch_grid(void (*kernel)(Params), const Grid& grid, const Launch& launch,
                  const Params& params) {
-  if (grid.blocks == 0) return;
-  if (grid.blocks > std::numeric_limits<int32_t>::max()) {
+  if (grid.ctas == 0) return;
+  if (grid.ctas > std::numeric_limits<int32_t>::max()) {
     throw DeviceError("the problem needs more than 2^31 thread blocks");
   }
   check(start_kernel(kernel, grid, static_cast<cudaStream_t>(launch.stream),

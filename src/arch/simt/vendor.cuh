@@ -109,32 +109,33 @@ OPFORGE_DEVICE int warp_sum(int value) {
 #endif
 }
 
-/// The two halves of await_predecessor(), for a kernel that must publish something in between.
-OPFORGE_DEVICE void await_predecessor_only() {
+/// The two halves of pdl_wait_and_launch(), for a kernel that must publish something in between.
+OPFORGE_DEVICE void pdl_wait() {
 #if OPFORGE_SM >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-OPFORGE_DEVICE void start_successor() {
+OPFORGE_DEVICE void pdl_launch_dependents() {
 #if OPFORGE_SM >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 
-/// With dependent launch a kernel starts while its predecessor on the stream still runs. Every
-/// kernel calls this before it touches global memory. It then lets its own successor start, which
-/// therefore finds all but this kernel finished. Only the kernels of one operator may rely on that.
-OPFORGE_DEVICE void await_predecessor() {
-  await_predecessor_only();
-  start_successor();
+/// With programmatic dependent launch (PDL) a kernel starts while its predecessor on the stream
+/// still runs. Every kernel calls this before it touches global memory. It then lets its dependent
+/// launch, which therefore finds all but this kernel finished. Only the kernels of one operator may
+/// rely on that.
+OPFORGE_DEVICE void pdl_wait_and_launch() {
+  pdl_wait();
+  pdl_launch_dependents();
 }
 
 /// For a kernel that reads, before its wait, what it knows to be finished: the L1 may still hold
 /// those lines as earlier kernels saw them.
 OPFORGE_DEVICE void forget_cached_lines() { __threadfence(); }
 
-/// Starts bringing a line into the L2. Unlike a load, this is safe before await_predecessor().
+/// Starts bringing a line into the L2. Unlike a load, this is safe before pdl_wait_and_launch().
 OPFORGE_DEVICE void prefetch_line([[maybe_unused]] const void* address) {
 #if OPFORGE_SM >= 900
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
@@ -152,7 +153,7 @@ OPFORGE_DEVICE float fast_exp2(float x) {
 }
 
 template <class T>
-OPFORGE_DEVICE float widen(T value) {
+OPFORGE_DEVICE float as_float(T value) {
 #if OPFORGE_SM
   if constexpr (std::is_same_v<T, Half>) {
     float result;
@@ -165,7 +166,7 @@ OPFORGE_DEVICE float widen(T value) {
 
 /// Two 16-bit values in one word, `low` first in memory.
 template <class T>
-OPFORGE_DEVICE uint32_t narrow_pair(float low, float high) {
+OPFORGE_DEVICE uint32_t convert_pair(float low, float high) {
   static_assert(sizeof(T) == 2);
 #if OPFORGE_SM >= 800
   uint32_t pair;
@@ -176,12 +177,12 @@ OPFORGE_DEVICE uint32_t narrow_pair(float low, float high) {
   }
   return pair;
 #else
-  return narrow_bits<T, uint32_t>(low) | narrow_bits<T, uint32_t>(high) << 16;
+  return float_to_bits<T, uint32_t>(low) | float_to_bits<T, uint32_t>(high) << 16;
 #endif
 }
 
 /// Two e4m3 values, `low` first in memory.
-OPFORGE_DEVICE uint16_t narrow_fp8_pair(float low, float high) {
+OPFORGE_DEVICE uint16_t convert_fp8_pair(float low, float high) {
 #if OPFORGE_SM >= 890
   uint16_t pair;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
@@ -192,9 +193,9 @@ OPFORGE_DEVICE uint16_t narrow_fp8_pair(float low, float high) {
 }
 
 template <class T>
-OPFORGE_DEVICE T narrow(float value) {
+OPFORGE_DEVICE T round_to(float value) {
   if constexpr (sizeof(T) == 2) {
-    return T{static_cast<uint16_t>(narrow_pair<T>(value, 0))};
+    return T{static_cast<uint16_t>(convert_pair<T>(value, 0))};
   } else {
     return from_float<T>(value);
   }
@@ -202,7 +203,7 @@ OPFORGE_DEVICE T narrow(float value) {
 
 /// The shape of a launch.
 struct Grid {
-  int64_t blocks;
+  int64_t ctas;
   dim3 threads;
   size_t shared_bytes = 0;
   int cluster = 1;
@@ -213,7 +214,7 @@ struct Grid {
 template <class Params>
 cudaError_t start_kernel(void (*kernel)(Params), const Grid& grid, cudaStream_t stream,
                          [[maybe_unused]] bool dependent, const Params& params) {
-  const dim3 blocks(static_cast<unsigned>(grid.blocks));
+  const dim3 ctas(static_cast<unsigned>(grid.ctas));
 #if OPFORGE_NVIDIA
   const auto allow = [&](bool needed, cudaFuncAttribute attribute, size_t value) {
     return needed ? cudaFuncSetAttribute(kernel, attribute, static_cast<int>(value)) : cudaSuccess;
@@ -225,7 +226,7 @@ cudaError_t start_kernel(void (*kernel)(Params), const Grid& grid, cudaStream_t 
     if (status != cudaSuccess) return status;
   }
   cudaLaunchAttribute attributes[2] = {};
-  cudaLaunchConfig_t config{blocks, grid.threads, grid.shared_bytes, stream, attributes, 0};
+  cudaLaunchConfig_t config{ctas, grid.threads, grid.shared_bytes, stream, attributes, 0};
   if (dependent) {
     attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
@@ -237,9 +238,9 @@ cudaError_t start_kernel(void (*kernel)(Params), const Grid& grid, cudaStream_t 
   return cudaLaunchKernelEx(&config, kernel, params);
 #elif defined(OPFORGE_SIMT_ON_HOST)
   (void)stream;
-  return host_simt::launch([&] { kernel(params); }, blocks, grid.threads, grid.shared_bytes);
+  return host_simt::launch([&] { kernel(params); }, ctas, grid.threads, grid.shared_bytes);
 #else
-  kernel<<<blocks, grid.threads, grid.shared_bytes, stream>>>(params);
+  kernel<<<ctas, grid.threads, grid.shared_bytes, stream>>>(params);
   return cudaGetLastError();
 #endif
 }

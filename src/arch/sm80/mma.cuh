@@ -5,14 +5,14 @@
 
 namespace opforge::sm80 {
 
-/// sums[16, 8] += a[16, 16] * b[8, 16]^T. With g = lane / 4 and t = lane % 4, a lane holds the sums
-/// of rows g and g + 8 at columns 2t and 2t + 1.
+/// acc[16, 8] += a[16, 16] * b[8, 16]^T. With g = lane / 4 and t = lane % 4, a lane holds the
+/// accumulators of rows g and g + 8 at columns 2t and 2t + 1.
 template <class T>
-OPFORGE_DEVICE void mma(float* sums, uint4 a, uint32_t b0, uint32_t b1) {
+OPFORGE_DEVICE void mma(float* acc, uint4 a, uint32_t b0, uint32_t b1) {
 #define OPFORGE_MMA(type)                                                    \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])               \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<T, Half>) {
     OPFORGE_MMA("f16");
@@ -23,15 +23,15 @@ OPFORGE_DEVICE void mma(float* sums, uint4 a, uint32_t b0, uint32_t b1) {
 }
 
 template <class T>
-OPFORGE_DEVICE void mma(float4& sums, uint4 a, uint32_t b0, uint32_t b1) {
-  mma<T>(&sums.x, a, b0, b1);
+OPFORGE_DEVICE void mma(float4& acc, uint4 a, uint32_t b0, uint32_t b1) {
+  mma<T>(&acc.x, a, b0, b1);
 }
 
-/// Columns 16n to 16n + 15 of some sums, rounded to be the `a` of a further product.
+/// Columns 16n to 16n + 15 of some accumulators, rounded to be the `a` of a further MMA.
 template <class T, int N>
-OPFORGE_DEVICE uint4 as_operand(const float (&sums)[N], int n = 0) {
+OPFORGE_DEVICE uint4 as_operand(const float (&acc)[N], int n = 0) {
   const auto pair = [&](int i) {
-    return simt::narrow_pair<T>(sums[8 * n + i], sums[8 * n + i + 1]);
+    return simt::convert_pair<T>(acc[8 * n + i], acc[8 * n + i + 1]);
   };
   return {pair(0), pair(2), pair(4), pair(6)};
 }
@@ -40,7 +40,7 @@ OPFORGE_DEVICE uint4 as_operand(const float (&sums)[N], int n = 0) {
 /// eight rows spans all banks. Rows of 2 or 4 chunks have the swizzles of 32 and 64 bytes.
 template <int kRows, int kChunks = 8>
 struct alignas(1024) SwizzledTile {
-  static constexpr int kDepth = 8 * kChunks;
+  static constexpr int kWidth = 8 * kChunks;
   uint4 chunks[kRows][kChunks];
 
   static OPFORGE_INLINE constexpr int place(int row, int chunk) {
@@ -140,18 +140,18 @@ OPFORGE_DEVICE void copy_async_if(bool wanted, uint32_t to, const uint4* from, u
 
 /// The two e4m3 values in the low half of `bytes`, as two T. That is exact.
 template <class T>
-OPFORGE_DEVICE uint32_t widen_fp8_pair(uint32_t bytes) {
+OPFORGE_DEVICE uint32_t dequantize_fp8_pair(uint32_t bytes) {
 #if OPFORGE_SM >= 890
   uint32_t halves;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<uint16_t>(bytes)));
   if (std::is_same_v<T, Half>) return halves;
   const auto half = [&](int shift) {
-    return simt::widen(Half{static_cast<uint16_t>(halves >> shift)});
+    return simt::as_float(Half{static_cast<uint16_t>(halves >> shift)});
   };
-  return simt::narrow_pair<T>(half(0), half(16));
+  return simt::convert_pair<T>(half(0), half(16));
 #else
-  return simt::narrow_pair<T>(widen_bits<Fp8, float>(bytes & 0xff),
-                              widen_bits<Fp8, float>(bytes >> 8 & 0xff));
+  return simt::convert_pair<T>(bits_to_float<Fp8, float>(bytes & 0xff),
+                               bits_to_float<Fp8, float>(bytes >> 8 & 0xff));
 #endif
 }
 
@@ -174,7 +174,7 @@ OPFORGE_DEVICE uint4 load_once(const void* from) {
 }
 
 /// Starts bringing a multiple of 16 bytes into the L2. Unlike a load, this is safe before
-/// await_predecessor(), which is its purpose; so it does nothing without dependent launch.
+/// pdl_wait_and_launch(), which is its purpose; so it does nothing without PDL.
 OPFORGE_DEVICE void prefetch_early([[maybe_unused]] const void* from, [[maybe_unused]] int bytes) {
 #if OPFORGE_SM >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));

@@ -1,4 +1,5 @@
-// A ring of shared-memory stages between producers and consumers.
+// Stages of shared memory between producer and consumer warps, each with a full and an empty
+// mbarrier.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
@@ -11,20 +12,20 @@
 namespace opforge::sm90 {
 
 inline constexpr auto kNoCacheHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-/// Such lines leave the L2 so soon that even a block running beside this one may miss them.
+/// Such lines leave the L2 so soon that even a CTA running beside this one may miss them.
 inline constexpr auto kReadOnce = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST);
 
-/// A thread's place in the ring.
+/// A thread's place in the pipeline.
 template <int kStages>
 struct Cursor {
   int stage = 0;
-  uint32_t lap = 0;
+  uint32_t phase = 0;
 
-  /// The ring may be cut short.
+  /// The pipeline may use fewer stages than it has.
   OPFORGE_DEVICE void advance(int stages = kStages) {
     if (++stage == stages) {
       stage = 0;
-      lap ^= 1;
+      phase ^= 1;
     }
   }
 };
@@ -34,7 +35,7 @@ class Pipeline {
   using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
  public:
-  /// By one thread. The arguments count arrivals per lap.
+  /// By one thread. The arguments count arrivals per phase.
   OPFORGE_DEVICE void init(int producers, int consumers) {
     for (int stage = 0; stage < kStages; ++stage) {
       Barrier::init(&full_[stage], producers);
@@ -44,9 +45,9 @@ class Pipeline {
   }
 
   OPFORGE_DEVICE void await_empty(Cursor<kStages> at) {
-    Barrier::wait(&empty_[at.stage], at.lap ^ 1);
+    Barrier::wait(&empty_[at.stage], at.phase ^ 1);
   }
-  OPFORGE_DEVICE void await_full(Cursor<kStages> at) { Barrier::wait(&full_[at.stage], at.lap); }
+  OPFORGE_DEVICE void await_full(Cursor<kStages> at) { Barrier::wait(&full_[at.stage], at.phase); }
 
   /// Arrives, and returns the barrier for TMA loads of `bytes` in all to complete on.
   OPFORGE_DEVICE uint64_t* expect(Cursor<kStages> at, uint32_t bytes) {
@@ -64,15 +65,15 @@ class Pipeline {
     if (threadIdx.x % 32 == 0) Barrier::arrive(&empty_[stage]);
   }
 
-  /// By a whole warp: one arrival in each of the first `blocks` of the cluster, or for 1 in this
-  /// block. Made ahead, since a warp that feeds the tensor cores has no time for branches.
+  /// By a whole warp: one arrival in each of the first `ctas` of the cluster, or for 1 in this CTA.
+  /// Made ahead, since a warp that feeds the tensor cores has no time for branches.
   class Releaser {
    public:
-    OPFORGE_DEVICE Releaser(Pipeline& pipeline, int blocks)
-        : arrives_(threadIdx.x % 32 < blocks),
+    OPFORGE_DEVICE Releaser(Pipeline& pipeline, int ctas)
+        : arrives_(threadIdx.x % 32 < ctas),
           first_(cute::set_block_rank(
               cute::cast_smem_ptr_to_uint(pipeline.empty_),
-              blocks > 1 ? threadIdx.x % blocks : cute::block_rank_in_cluster())) {}
+              ctas > 1 ? threadIdx.x % ctas : cute::block_rank_in_cluster())) {}
 
     OPFORGE_DEVICE void operator()(int stage, bool wanted = true) const {
       asm volatile(
@@ -99,13 +100,13 @@ OPFORGE_DEVICE void sync_warpgroup(int warpgroup) {
   asm volatile("bar.sync %0, 128;" ::"r"(warpgroup + 1) : "memory");
 }
 
-/// Two consumer warpgroups take turns at the tensor cores, so that each one's other work hides
-/// behind the other's products. The second begins by passing its turn.
-OPFORGE_DEVICE void await_turn(int consumer) {
+/// Ping-pong: two consumer warpgroups alternate at the tensor cores, so that each one's other work
+/// hides behind the other's MMAs. The second begins by arriving.
+OPFORGE_DEVICE void pingpong_wait(int consumer) {
   asm volatile("bar.sync %0, 256;" ::"r"(4 + consumer) : "memory");
 }
 
-OPFORGE_DEVICE void pass_turn(int consumer) {
+OPFORGE_DEVICE void pingpong_arrive(int consumer) {
   asm volatile("bar.arrive %0, 256;" ::"r"(5 - consumer) : "memory");
 }
 

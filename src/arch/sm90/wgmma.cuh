@@ -46,16 +46,16 @@ using MmaAtom =
              kTransposedA ? cute::SM90::GMMA::Major::MN : cute::SM90::GMMA::Major::K>());
 
 template <class Atom, int kSize, int... kIndex>
-OPFORGE_DEVICE void issue(float (&sums)[kSize], uint64_t a, uint64_t b, bool accumulate,
+OPFORGE_DEVICE void issue(float (&acc)[kSize], uint64_t a, uint64_t b, bool accumulate,
                           std::integer_sequence<int, kIndex...>) {
-  Atom::fma(a, b, sums[kIndex]..., static_cast<cute::SM90::GMMA::ScaleOut>(accumulate));
+  Atom::fma(a, b, acc[kIndex]..., static_cast<cute::SM90::GMMA::ScaleOut>(accumulate));
 }
 
-/// Starts sums[64, kN] (+)= a[64, 16] * b[kN, 16]^T in the first kN / 2 of `sums`. With g = lane /
-/// 4 and t = lane % 4, sums[4j + 2h + i] is row 16 * warp + 8h + g, column 8j + 2t + i.
+/// Starts acc[64, kN] (+)= a[64, 16] * b[kN, 16]^T in the first kN / 2 of `acc`. With g = lane / 4
+/// and t = lane % 4, acc[4j + 2h + i] is row 16 * warp + 8h + g, column 8j + 2t + i.
 template <class T, int kN, bool kTransposedA, int kSize>
-OPFORGE_DEVICE void wgmma(float (&sums)[kSize], uint64_t a, uint64_t b, bool accumulate) {
-  issue<MmaAtom<T, kN, kTransposedA>>(sums, a, b, accumulate,
+OPFORGE_DEVICE void wgmma(float (&acc)[kSize], uint64_t a, uint64_t b, bool accumulate) {
+  issue<MmaAtom<T, kN, kTransposedA>>(acc, a, b, accumulate,
                                       std::make_integer_sequence<int, kN / 2>{});
 }
 
@@ -64,10 +64,10 @@ using Fp8MmaAtom =
     decltype(cute::SM90::GMMA::ss_op_selector<cute::float_e4m3_t, cute::float_e4m3_t, float,
                                               cute::Shape<cute::_64, cute::Int<kN>, cute::_32>>());
 
-/// As wgmma(), for a[64, 32] and b[kN, 32] in e4m3. Its sums keep only about 14 bits.
+/// As wgmma(), for a[64, 32] and b[kN, 32] in e4m3. Its accumulators keep only about 14 bits.
 template <int kN, int kSize>
-OPFORGE_DEVICE void wgmma_fp8(float (&sums)[kSize], uint64_t a, uint64_t b, bool accumulate) {
-  issue<Fp8MmaAtom<kN>>(sums, a, b, accumulate, std::make_integer_sequence<int, kN / 2>{});
+OPFORGE_DEVICE void wgmma_fp8(float (&acc)[kSize], uint64_t a, uint64_t b, bool accumulate) {
+  issue<Fp8MmaAtom<kN>>(acc, a, b, accumulate, std::make_integer_sequence<int, kN / 2>{});
 }
 
 template <class T, int kN, bool kTransposedB>
@@ -78,34 +78,34 @@ using RegisterMmaAtom =
              kTransposedB ? cute::SM90::GMMA::Major::MN : cute::SM90::GMMA::Major::K>());
 
 template <class Atom, int kSize, int... kIndex>
-OPFORGE_DEVICE void issue(float (&sums)[kSize], uint4 a, uint64_t b, bool accumulate,
+OPFORGE_DEVICE void issue(float (&acc)[kSize], uint4 a, uint64_t b, bool accumulate,
                           std::integer_sequence<int, kIndex...>) {
-  Atom::fma(a.x, a.y, a.z, a.w, b, sums[kIndex]...,
+  Atom::fma(a.x, a.y, a.z, a.w, b, acc[kIndex]...,
             static_cast<cute::SM90::GMMA::ScaleOut>(accumulate));
 }
 
-/// Starts sums[64, n] (+)= a[64, 16] * b[n, 16]^T, or with kTransposedB a * b[16, n]. Each warp
+/// Starts acc[64, n] (+)= a[64, 16] * b[n, 16]^T, or with kTransposedB a * b[16, n]. Each warp
 /// holds its rows of `a` as for mma.sync.
 template <class T, bool kTransposedB, int kSize>
-OPFORGE_DEVICE void wgmma_from_registers(float (&sums)[kSize], uint4 a, uint64_t b,
+OPFORGE_DEVICE void wgmma_from_registers(float (&acc)[kSize], uint4 a, uint64_t b,
                                          bool accumulate = true) {
-  issue<RegisterMmaAtom<T, 2 * kSize, kTransposedB>>(sums, a, b, accumulate,
+  issue<RegisterMmaAtom<T, 2 * kSize, kTransposedB>>(acc, a, b, accumulate,
                                                      std::make_integer_sequence<int, kSize>{});
 }
 
 /// As wgmma(), with `a` in registers.
 template <class T, int kN, int kSize>
-OPFORGE_DEVICE void wgmma(float (&sums)[kSize], uint4 a, uint64_t b, bool accumulate) {
-  issue<RegisterMmaAtom<T, kN, false>>(sums, a, b, accumulate,
+OPFORGE_DEVICE void wgmma(float (&acc)[kSize], uint4 a, uint64_t b, bool accumulate) {
+  issue<RegisterMmaAtom<T, kN, false>>(acc, a, b, accumulate,
                                        std::make_integer_sequence<int, kN / 2>{});
 }
 
-/// Keeps the compiler from moving uses of the first `count` sums across this point.
+/// Keeps the compiler from moving uses of the first `count` accumulators across this point.
 template <int kSize>
-OPFORGE_DEVICE void pin(float (&sums)[kSize], int count = kSize) {
+OPFORGE_DEVICE void pin(float (&acc)[kSize], int count = kSize) {
 #pragma unroll
   for (int i = 0; i < kSize; ++i) {
-    if (i < count) cute::warpgroup_fence_operand(sums[i]);
+    if (i < count) cute::warpgroup_fence_operand(acc[i]);
   }
 }
 

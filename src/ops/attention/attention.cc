@@ -67,7 +67,7 @@ AttentionParams common_params(Call& call, const Tensor& out, const OptionalTenso
   p.num_seqs = static_cast<int>(num_seqs);
   p.num_tokens = static_cast<int>(q.size(0));
   p.num_kv_heads = static_cast<int>(keys.size(2));
-  p.group = Divisor(num_heads / keys.size(2));
+  p.gqa_ratio = Divisor(num_heads / keys.size(2));
   p.head_dim = static_cast<int>(q.size(2));
   p.out = Heads(out);
   p.lse = lse ? Heads(*lse) : Heads{};

@@ -1,5 +1,6 @@
-// The CPU's attention, in steps of keys that are staged side by side, wherever they lie.
-// With many rows a vector spans rows, so the softmax never crosses lanes. With few, it spans keys.
+// Attention on the CPU: the online softmax of FlashAttention (Dao et al., 2022), in steps of 64
+// keys that are staged side by side, wherever they lie. With many rows a vector spans rows, so the
+// softmax never crosses lanes. With few, it spans keys.
 #include <vector>
 
 #include "arch/cpu/math.h"
@@ -68,8 +69,8 @@ void attend_few(const AttentionParams& p, const RowBlock& block) {
   const int vectors = staged.vectors;
   const float scale = p.scale * p.keys.scales(block.kv_head);
   Vec q[kFewRows][kVectors] = {};
-  Vec sums[kFewRows][kVectors] = {};
-  Mass masses[kFewRows];
+  Vec acc[kFewRows][kVectors] = {};
+  OnlineSoftmax states[kFewRows];
   const Vec lanes = __builtin_convertvector(bit_cast<Ints>(lane_numbers()), Vec);
   for (int r = 0; r < block.rows; ++r) {
     const T* row = p.row_of<T>(p.q, block, r);
@@ -96,16 +97,16 @@ void attend_few(const AttentionParams& p, const RowBlock& block) {
         const auto visible = (lanes >= offset(seen.begin)) & (lanes < offset(seen.end));
         store(weights[r] + key, visible ? logits : broadcast(-kInfinity));
       }
-      Mass& mass = masses[r];
-      const float before = mass.max;
-      mass.max = greatest(before, reduce_row(weights[r], kKeys, -kInfinity,
-                                             [](Vec a, Vec b) { return larger(a, b); }));
-      corrections[r] = Math::exp(before - mass.origin());
+      OnlineSoftmax& state = states[r];
+      const float before = state.max;
+      state.max = greatest(before, reduce_row(weights[r], kKeys, -kInfinity,
+                                              [](Vec a, Vec b) { return larger(a, b); }));
+      corrections[r] = Math::exp(before - state.origin());
       transform(weights[r], 0, kKeys, [&](int64_t i, auto n) {
-        return Math::exp(load(weights[r] + i, n) - mass.origin());
+        return Math::exp(load(weights[r] + i, n) - state.origin());
       });
-      mass.sum = mass.sum * corrections[r] +
-                 reduce_row(weights[r], kKeys, 0, [](Vec a, Vec b) { return a + b; });
+      state.sum = state.sum * corrections[r] +
+                  reduce_row(weights[r], kKeys, 0, [](Vec a, Vec b) { return a + b; });
     }
     staged.read(p, p.values, block.kv_head, places);
     for (int r = 0; r < block.rows; ++r) {
@@ -118,17 +119,17 @@ void attend_few(const AttentionParams& p, const RowBlock& block) {
         }
 #pragma GCC unroll 4
         for (int i = 0; i < 4; ++i)
-          sums[r][v + i] = sums[r][v + i] * corrections[r] + (step[0][i] + step[1][i]);
+          acc[r][v + i] = acc[r][v + i] * corrections[r] + (step[0][i] + step[1][i]);
       }
     }
   });
 
   for (int r = 0; r < block.rows; ++r) {
     const float factor = p.finish<T>(p.token_of(block, r), p.head_of(block, r),
-                                     {masses[r].max * kLog2E, masses[r].sum}, true);
+                                     {states[r].max * kLog2E, states[r].sum}, true);
     T* out = p.row_of<T>(p.out, block, r);
     sweep(0, p.head_dim,
-          [&](int64_t d, auto n) { store(out + d, sums[r][d / kLanes] * factor, n); });
+          [&](int64_t d, auto n) { store(out + d, acc[r][d / kLanes] * factor, n); });
   }
 }
 
@@ -161,9 +162,9 @@ class Band {
         for (int lane = 0; lane < kLanes; ++lane) q_[v * kLanes + lane][i] = square[lane];
       }
       max_[i] = broadcast(-kInfinity);
-      mass_[i] = Vec{};
+      sum_[i] = Vec{};
     }
-    memset(sums_, 0, sizeof(Panels) * round_up(p.head_dim, 16));
+    memset(acc_, 0, sizeof(Panels) * round_up(p.head_dim, 16));
   }
 
   /// `keys` is [key][word]. `values` is [key][channel], or with kPairs [pair of keys][channel].
@@ -180,7 +181,7 @@ class Band {
     }
     for (int i = 0; i < panels_; ++i) corrections[i] = weigh(p, weights, i, first_key, count);
     for (int d = 0; d < p.head_dim; d += kStripe) {
-      multiply(sums_ + d, corrections, values + d, 1, value_stride, weights,
+      multiply(acc_ + d, corrections, values + d, 1, value_stride, weights,
                kPairs ? count / 2 : count);
     }
   }
@@ -194,11 +195,11 @@ class Band {
         const int token = p.token_of(block_, i * kLanes + lane);
         const int head = p.head_of(block_, i * kLanes + lane);
         outs[lane] = p.out.at<T>(token, head);
-        factors[lane] = p.finish<T>(token, head, {max_[i][lane] * kLog2E, mass_[i][lane]}, true);
+        factors[lane] = p.finish<T>(token, head, {max_[i][lane] * kLog2E, sum_[i][lane]}, true);
       }
       sweep(0, p.head_dim, [&](int64_t d, auto n) {
         Vec square[kLanes];
-        for (int lane = 0; lane < kLanes; ++lane) square[lane] = sums_[d + lane][i] * factors;
+        for (int lane = 0; lane < kLanes; ++lane) square[lane] = acc_[d + lane][i] * factors;
         transpose(square);
         for (int lane = 0; lane < rows; ++lane) store(outs[lane] + d, square[lane], n);
       });
@@ -226,7 +227,7 @@ class Band {
     });
   }
 
-  /// Turns panel i's products into weights, and returns the correction of its earlier sums.
+  /// Turns panel i's scores into weights, and returns the correction of its earlier accumulators.
   Vec weigh(const AttentionParams& p, Panels* s, int i, int first_key, int count) {
     float scale = p.scale * p.keys.scales(block_.kv_head);
     if (p.bends_logits() || !(scale > 0) || !p.seen_by_all(block_).has_all(first_key, count)) {
@@ -245,12 +246,12 @@ class Band {
     max = larger(max_[i], max * scale);
     const Vec origin = origin_of(max);
     const Vec correction = Math::exp(max_[i] - origin);
-    Vec mass{};
+    Vec state{};
     for (int j = 0; j < count; j += 4) {
       Vec w[4];
 #pragma GCC unroll 4
       for (int n = 0; n < 4; ++n) w[n] = Math::exp(s[j + n][i] * scale - origin);
-      mass += (w[0] + w[1]) + (w[2] + w[3]);
+      state += (w[0] + w[1]) + (w[2] + w[3]);
       if constexpr (kPairs) {
         s[j / 2][i] = round_to_pairs(w[0], w[1]);
         s[j / 2 + 1][i] = round_to_pairs(w[2], w[3]);
@@ -260,14 +261,14 @@ class Band {
       }
     }
     max_[i] = max;
-    mass_[i] = mass_[i] * correction + mass;
+    sum_[i] = sum_[i] * correction + state;
     return correction;
   }
 
   RowBlock block_;
   int panels_;
-  Panels q_[kMaxHeadDim], sums_[kMaxHeadDim];
-  Panels max_, mass_, slopes_;
+  Panels q_[kMaxHeadDim], acc_[kMaxHeadDim];
+  Panels max_, sum_, slopes_;
   Ints positions_[kPanels], begins_[kPanels], ends_[kPanels];
 };
 
@@ -301,7 +302,7 @@ void attend_many(const AttentionParams& p, const RowBlock& block) {
 template <class T, class Stored>
 void attend(const AttentionParams& p, const RowBlock& block, Isa isa) {
   // The sequence decides, not the block, so that no bit depends on how its rows were divided.
-  if (block.seq.q_len * p.group <= kFewRows) return attend_few<T, Stored>(p, block);
+  if (block.seq.q_len * p.gqa_ratio <= kFewRows) return attend_few<T, Stored>(p, block);
   if constexpr (kMayHavePairDot && std::is_same_v<Stored, BFloat16>) {
     if (isa == Isa::avx512_bf16) return attend_many<T, Stored, true>(p, block);
   }
@@ -313,7 +314,7 @@ std::vector<RowBlock> list_blocks(const AttentionParams& p, int threads) {
   std::vector<RowBlock> blocks;
   for (int index = 0; index < p.num_seqs; ++index) {
     const Sequence seq = p.sequence(index);
-    const int rows = seq.q_len * p.group;
+    const int rows = seq.q_len * p.gqa_ratio;
     const int size = least(round_up(ceil_div(rows, parts), rows <= kFewRows ? 1 : kBandRows),
                            kBands * kBandRows);
     for (int head = 0; head < p.num_kv_heads && rows > 0; ++head) {
@@ -331,7 +332,7 @@ template <class T>
 void clear_padding(const AttentionParams& p) {
   for (int token = 0; token < p.num_tokens; ++token) {
     if (token >= p.cu_seqlens_q(0) && token < p.cu_seqlens_q(p.num_seqs)) continue;
-    for (int head = 0; head < p.num_kv_heads * p.group; ++head) {
+    for (int head = 0; head < p.num_kv_heads * p.gqa_ratio; ++head) {
       memset(p.out.at<T>(token, head), 0, p.head_dim * sizeof(T));
       if (p.lse.data) *p.lse.at<float>(token, head) = -kInfinity;
     }

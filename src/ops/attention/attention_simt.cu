@@ -1,5 +1,10 @@
-// The portable kernel: any dtype, head size and alignment. A block takes a few heads of one token
-// through its keys in steps, first with a thread per key and then with a thread per channel.
+// Attention for any dtype, head size and alignment: the online softmax of FlashAttention (Dao et
+// al., 2022) on float32 multiply-adds.
+//
+//   Tile      Four query heads of one token by 128 keys, with a thread per key for Q K^T and a
+//   thread
+//             per channel for P V
+//   Pipeline  None: K passes through shared memory 32 channels at a time
 #include "arch/simt/math.cuh"
 #include "arch/simt/vector.cuh"
 #include "ops/attention/params.h"
@@ -29,30 +34,30 @@ OPFORGE_DEVICE Sequence sequence_of(const AttentionParams& p, int token) {
 template <class T, class Stored>
 __global__ __launch_bounds__(kThreads) void attention_kernel(
     const OPFORGE_GRID_CONSTANT AttentionParams p) {
-  __shared__ Pack<float, kHeads> q[kMaxHeadDim], weights[kThreads];
+  __shared__ Vector<float, kHeads> q[kMaxHeadDim], weights[kThreads];
   __shared__ float slice[kThreads][kSlice + 1];
   __shared__ const Stored *keys[kThreads], *values[kThreads];
   __shared__ float maxima[kHeads], totals[kHeads], corrections[kHeads];
 
   const int thread = threadIdx.x;
-  const int parts = ceil_div(int{p.group}, kHeads);
+  const int parts = ceil_div(int{p.gqa_ratio}, kHeads);
   const int first_head = blockIdx.x % parts * kHeads;
   const int kv_head = blockIdx.x / parts % p.num_kv_heads;
   const int token = blockIdx.x / parts / p.num_kv_heads;
-  await_predecessor();
+  pdl_wait_and_launch();
   const Sequence seq = sequence_of(p, token);
-  const RowBlock block{seq, kv_head, (token - seq.q_begin) * p.group + first_head,
-                       least(kHeads, p.group - first_head)};
+  const RowBlock block{seq, kv_head, (token - seq.q_begin) * p.gqa_ratio + first_head,
+                       least(kHeads, p.gqa_ratio - first_head)};
   const KeyRange seen = p.seen_by_any(block);
   const float scale = p.scale * p.keys.scales(kv_head);
 
   for (int h = 0; h < kHeads; ++h) {
     const T* row = p.row_of<T>(p.q, block, h);
     for (int d = thread; d < kMaxHeadDim; d += kThreads)
-      q[d][h] = d < p.head_dim ? widen(row[d]) : 0;
+      q[d][h] = d < p.head_dim ? as_float(row[d]) : 0;
   }
   if (thread < kHeads) maxima[thread] = -kInfinity, totals[thread] = 0;
-  float sums[kChannels][kHeads] = {};
+  float acc[kChannels][kHeads] = {};
 
   for (int first = seen.begin; first < seen.end; first += kThreads) {
     const KeyPlace place = p.place(seq, seen, first + thread);
@@ -60,13 +65,13 @@ __global__ __launch_bounds__(kThreads) void attention_kernel(
     keys[thread] = static_cast<const Stored*>(p.keys.at(place, kv_head));
     values[thread] = static_cast<const Stored*>(p.values.at(place, kv_head));
 
-    Pack<float, kHeads> logits{};
+    Vector<float, kHeads> logits{};
     for (int begin = 0; begin < p.head_dim; begin += kSlice) {
       __syncthreads();
       const int d = begin + thread % kSlice;
 #pragma unroll 8
       for (int key = thread / kSlice; key < kThreads; key += kThreads / kSlice) {
-        slice[key][thread % kSlice] = keys[key] && d < p.head_dim ? widen(keys[key][d]) : 0;
+        slice[key][thread % kSlice] = keys[key] && d < p.head_dim ? as_float(keys[key][d]) : 0;
       }
       __syncthreads();
 #pragma unroll
@@ -86,18 +91,19 @@ __global__ __launch_bounds__(kThreads) void attention_kernel(
     // A warp per head turns the logits into weights.
     for (int h = thread / kWarpSize; h < kHeads; h += kThreads / kWarpSize) {
       const int lane = thread % kWarpSize;
-      const Mass before = lane == 0 ? Mass{maxima[h], totals[h]} : Mass{};
-      Mass mass{before.max};
+      const OnlineSoftmax before =
+          lane == 0 ? OnlineSoftmax{maxima[h], totals[h]} : OnlineSoftmax{};
+      OnlineSoftmax state{before.max};
       for (int key = lane; key < kThreads; key += kWarpSize)
-        mass.max = fmaxf(mass.max, weights[key][h]);
-      mass.max = warp_reduce(mass.max, Larger{});
-      const float correction = exp2f(before.max - mass.origin());
-      mass.sum = before.sum * correction;
+        state.max = fmaxf(state.max, weights[key][h]);
+      state.max = warp_reduce(state.max, Larger{});
+      const float correction = exp2f(before.max - state.origin());
+      state.sum = before.sum * correction;
       for (int key = lane; key < kThreads; key += kWarpSize) {
-        mass.sum += weights[key][h] = exp2f(weights[key][h] - mass.origin());
+        state.sum += weights[key][h] = exp2f(weights[key][h] - state.origin());
       }
-      mass.sum = warp_reduce(mass.sum, Plus{});
-      if (lane == 0) maxima[h] = mass.max, totals[h] = mass.sum, corrections[h] = correction;
+      state.sum = warp_reduce(state.sum, Plus{});
+      if (lane == 0) maxima[h] = state.max, totals[h] = state.sum, corrections[h] = correction;
     }
     __syncthreads();
 
@@ -108,12 +114,12 @@ __global__ __launch_bounds__(kThreads) void attention_kernel(
       float step[kHeads] = {};
 #pragma unroll 8
       for (int key = 0; key < least(kThreads, seen.end - first); ++key) {
-        const float value = values[key] ? widen(values[key][d]) : 0;
+        const float value = values[key] ? as_float(values[key][d]) : 0;
 #pragma unroll
         for (int h = 0; h < kHeads; ++h) step[h] += weights[key][h] * value;
       }
 #pragma unroll
-      for (int h = 0; h < kHeads; ++h) sums[c][h] = sums[c][h] * corrections[h] + step[h];
+      for (int h = 0; h < kHeads; ++h) acc[c][h] = acc[c][h] * corrections[h] + step[h];
     }
   }
   __syncthreads();
@@ -122,12 +128,12 @@ __global__ __launch_bounds__(kThreads) void attention_kernel(
   for (int h = 0; h < kHeads; ++h) {
     if (h >= block.rows) break;
     const int head = p.head_of(block, h);
-    const float factor = p.finish<T>(token, head, Mass{maxima[h], totals[h]}, thread == 0);
+    const float factor = p.finish<T>(token, head, OnlineSoftmax{maxima[h], totals[h]}, thread == 0);
     if (seq.index < 0 && thread == 0 && p.lse.data) *p.lse.at<float>(token, head) = -kInfinity;
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) {
       const int d = c * kThreads + thread;
-      if (d < p.head_dim) p.out.at<T>(token, head)[d] = narrow<T>(sums[c][h] * factor);
+      if (d < p.head_dim) p.out.at<T>(token, head)[d] = round_to<T>(acc[c][h] * factor);
     }
   }
 }
@@ -135,12 +141,12 @@ __global__ __launch_bounds__(kThreads) void attention_kernel(
 }  // namespace
 
 void attention_simt(const AttentionParams& p, const Launch& launch) {
-  const int64_t blocks = int64_t{p.num_tokens} * p.num_kv_heads * ceil_div(int{p.group}, kHeads);
+  const int64_t ctas = int64_t{p.num_tokens} * p.num_kv_heads * ceil_div(int{p.gqa_ratio}, kHeads);
   dispatch_float(p.dtype, [&](auto type) {
     using T = type_of<decltype(type)>;
     using Narrower = std::conditional_t<sizeof(T) == 2, Fp8, T>;
-    launch_grid(p.is_fp8 ? attention_kernel<T, Narrower> : attention_kernel<T, T>,
-                {blocks, kThreads}, launch, p);
+    launch_grid(p.is_fp8 ? attention_kernel<T, Narrower> : attention_kernel<T, T>, {ctas, kThreads},
+                launch, p);
   });
 }
 

@@ -1,3 +1,4 @@
+// Merges two partial attention results by their LSEs, row by row.
 #include "arch/cpu/parallel.h"
 #include "arch/cpu/vec.h"
 #include "core/dispatch.h"

@@ -52,8 +52,8 @@ struct KeyRange {
   }
 };
 
-/// The queries of one sequence and KV head form a matrix, whose row query * group + g is query head
-/// g of the group. This is some of its rows.
+/// The queries of one sequence and KV head form a matrix, whose row query * gqa_ratio + g is that
+/// KV head's query head g (GQA packing). This is some of its rows.
 struct RowBlock {
   Sequence seq;
   int kv_head, first_row, rows;
@@ -64,7 +64,7 @@ struct AttentionParams {
   bool is_fp8;   ///< The cache.
   bool aligned;  ///< Every row can be moved in runs of 8 elements.
   int num_seqs, num_tokens, num_kv_heads, head_dim;
-  Divisor group;  ///< Query heads per KV head.
+  Divisor gqa_ratio;  ///< Query heads per KV head.
   Heads out, lse, q;
   Cache keys, values;
   int num_blocks, max_kv_len;
@@ -114,10 +114,10 @@ struct AttentionParams {
 
   // Of row r of a block; past its end, of its last row.
   OPFORGE_INLINE int query_of(const RowBlock& b, int r) const {
-    return group.divide(b.first_row + least(r, b.rows - 1));
+    return gqa_ratio.divide(b.first_row + least(r, b.rows - 1));
   }
   OPFORGE_INLINE int head_of(const RowBlock& b, int r) const {
-    return b.kv_head * group + group.remainder(b.first_row + least(r, b.rows - 1));
+    return b.kv_head * gqa_ratio + gqa_ratio.remainder(b.first_row + least(r, b.rows - 1));
   }
   OPFORGE_INLINE int token_of(const RowBlock& b, int r) const {
     return b.seq.q_begin + query_of(b, r);
@@ -167,34 +167,34 @@ struct AttentionParams {
     return s - slope * Math::abs(distance);
   }
 
-  /// Ends a row whose weights 2^(logit - mass.max) add up to mass.sum: adds the sink, stores the
+  /// Ends a row whose weights 2^(logit - state.max) add up to state.sum: adds the sink, stores the
   /// LSE if asked to, and returns what the weighted sum of values is to be multiplied by.
   template <class T>
-  OPFORGE_INLINE float finish(int token, int head, Mass mass, bool stores_lse) const {
+  OPFORGE_INLINE float finish(int token, int head, OnlineSoftmax state, bool stores_lse) const {
     const float sink = sinks.data ? sinks.at<T>(head * sinks.row_stride) * kLog2E : -kInfinity;
-    Mass all{greatest(mass.max, sink)};
-    const float own = exp2f(mass.max - all.origin());
-    all.sum = mass.sum * own + exp2f(sink - all.origin());
+    OnlineSoftmax all{greatest(state.max, sink)};
+    const float own = exp2f(state.max - all.origin());
+    all.sum = state.sum * own + exp2f(sink - all.origin());
     if (stores_lse && lse.data)
       *lse.at<float>(token, head) = (all.origin() + log2f(all.sum)) * kLn2;
-    return own * all.normalizer() * values.scales(group.divide(head));
+    return own * all.normalizer() * values.scales(gqa_ratio.divide(head));
   }
 };
 
-inline constexpr int kBriefRows = 16, kBriefKeys = 64;
+inline constexpr int kShortKvRows = 16, kShortKvKeys = 64;
 
-/// For a whole batch, with a block for every row block that it may have.
-struct BriefParams : AttentionParams {
+/// For a whole batch, with a CTA for every row block that it may have.
+struct ShortKvParams : AttentionParams {
   int64_t num_row_blocks;
   Divisor all_heads;  ///< Sequences times KV heads.
 };
 
-/// The most rows in one block of the split kernel.
-inline constexpr int kSplitRows = 16;
+/// The most rows in one row block of the split-KV kernel.
+inline constexpr int kSplitKvRows = 16;
 
-/// Sequences with few rows are bound by memory, and have their keys split among blocks.
+/// Sequences with few rows are bound by memory, and have their keys split among CTAs.
 OPFORGE_INLINE bool is_short(const AttentionParams& p, const Sequence& s) {
-  return s.q_len <= 1 || s.q_len * p.group <= 2 * kSplitRows;
+  return s.q_len <= 1 || s.q_len * p.gqa_ratio <= 2 * kSplitKvRows;
 }
 
 /// The head size that the tensor-core kernels pad to.
@@ -202,23 +202,22 @@ OPFORGE_INLINE int padded_head_dim(const AttentionParams& p) {
   return p.head_dim <= 64 ? 64 : p.head_dim <= 128 ? 128 : 256;
 }
 
-/// One worker's share of merging rows that were cut into `parts`, of the workers from
-/// `first_worker`.
+/// One CTA's share of merging rows that were cut into `parts`, of the CTAs from `first_cta`.
 struct Merging {
   RowBlock block;
-  int first_worker, parts;
+  int first_cta, parts;
   int rank, sharers;  ///< No sharers for no such rows.
 };
 
-/// For the short sequences. Each worker can leave two partial results: [0] for rows that an earlier
-/// worker began, and [1] for rows that it began itself.
-struct SplitParams : AttentionParams {
-  int num_workers;
-  int max_rows;          ///< Of any block.
-  Merging* mergings;     ///< [num_workers]
-  Mass* masses;          ///< [num_workers, 2, max_rows]
-  float* sums;           ///< [num_workers, 2, max_rows, head_dim]
-  bool follows_prefill;  ///< Which has other rows, and so need not finish first.
+/// For the short sequences. Each CTA can leave two partial results: [0] for rows that an earlier
+/// CTA began, and [1] for rows that it began itself.
+struct SplitKvParams : AttentionParams {
+  int num_ctas;
+  int max_rows;           ///< Of any block.
+  Merging* mergings;      ///< [num_ctas]
+  OnlineSoftmax* states;  ///< [num_ctas, 2, max_rows]
+  float* acc;             ///< [num_ctas, 2, max_rows, head_dim]
+  bool follows_prefill;   ///< Which has other rows, and so need not finish first.
 };
 
 struct TileQueue {
@@ -237,13 +236,14 @@ struct PrefillParams : AttentionParams {
   OPFORGE_INLINE bool takes_all() const { return num_seqs == 1; }
 
   OPFORGE_INLINE int num_tiles() const {
-    return queue ? queue->count : ceil_div(sequence(0).q_len * group, tile_rows);
+    return queue ? queue->count : ceil_div(sequence(0).q_len * gqa_ratio, tile_rows);
   }
 
   OPFORGE_INLINE RowBlock tile(int index) const {
     if (tiles) return tiles[index];
     const Sequence only = sequence(0);
-    return {only, 0, index * tile_rows, least(tile_rows, only.q_len * group - index * tile_rows)};
+    return {only, 0, index * tile_rows,
+            least(tile_rows, only.q_len * gqa_ratio - index * tile_rows)};
   }
 
   /// Without rows past the end.
@@ -260,7 +260,7 @@ struct PrefillParams : AttentionParams {
 
 inline constexpr int kSm80PrefillRows = 64;
 inline constexpr int kSm90PrefillRows = 128;
-inline constexpr int kSplitSharedBytes = 97 * 1024;
+inline constexpr int kSplitKvSharedBytes = 97 * 1024;
 
 struct MergeParams {
   DType dtype;
@@ -277,7 +277,7 @@ struct MergeParams {
     // FlashAttention-2 marks an empty part with +inf.
     if (a == kInfinity) a = -kInfinity;
     if (b == kInfinity) b = -kInfinity;
-    Mass both{greatest(a, b)};
+    OnlineSoftmax both{greatest(a, b)};
     const float weight_a = expf(a - both.origin());
     const float weight_b = expf(b - both.origin());
     both.sum = weight_a + weight_b;
@@ -288,8 +288,8 @@ struct MergeParams {
 
 OPFORGE_DECLARE_PORTABLE(attention, AttentionParams);
 OPFORGE_DECLARE_PORTABLE(merge_states, MergeParams);
-void attention_brief_sm80(const BriefParams&, const Launch&);
-void attention_split_sm80(const SplitParams&, const Launch&);
+void attention_short_kv_sm80(const ShortKvParams&, const Launch&);
+void attention_split_kv_sm80(const SplitKvParams&, const Launch&);
 void list_query_tiles_sm80(const PrefillParams&, const Launch&);
 void attention_prefill_sm80(const PrefillParams&, const Launch&);
 void attention_prefill_sm90(const PrefillParams&, const Launch&);

@@ -7,50 +7,54 @@ namespace opforge {
 namespace {
 
 constexpr Kernel<AttentionParams> kPortableKernels[] = {OPFORGE_PORTABLE(attention)};
-constexpr Kernel<BriefParams> kBriefKernel{OPFORGE_SM80(attention_brief_sm80)};
-constexpr Kernel<SplitParams> kSplitKernel{OPFORGE_SM80(attention_split_sm80)};
-constexpr Kernel<PrefillParams> kListKernel{OPFORGE_SM80(list_query_tiles_sm80)};
+constexpr Kernel<ShortKvParams> kShortKvKernel{"attention_brief_sm80",
+                                               OPFORGE_SM80(attention_short_kv_sm80)};
+constexpr Kernel<SplitKvParams> kSplitKvKernel{"attention_split_sm80",
+                                               OPFORGE_SM80(attention_split_kv_sm80)};
+constexpr Kernel<PrefillParams> kListKernel{"list_query_tiles_sm80",
+                                            OPFORGE_SM80(list_query_tiles_sm80)};
 
 struct PrefillKernel : Kernel<PrefillParams> {
   int tile_rows;
 };
 
 constexpr PrefillKernel kPrefillKernels[] = {
-    {{OPFORGE_SM90(attention_prefill_sm90)}, kSm90PrefillRows},
-    {{OPFORGE_SM80(attention_prefill_sm80)}, kSm80PrefillRows},
+    {{"attention_prefill_sm90", OPFORGE_SM90(attention_prefill_sm90)}, kSm90PrefillRows},
+    {{"attention_prefill_sm80", OPFORGE_SM80(attention_prefill_sm80)}, kSm80PrefillRows},
 };
 
 bool suits_tensor_cores(const AttentionParams& p, const DeviceInfo& device) {
-  return device.tier >= Tier::sm80 && device.shared_bytes >= kSplitSharedBytes &&
+  return device.tier >= Tier::sm80 && device.shared_bytes >= kSplitKvSharedBytes &&
          p.dtype != DType::float32 && p.aligned && p.num_seqs > 0;
 }
 
 /// For a batch whose table or window has few keys.
-std::optional<BriefParams> plan_brief(const AttentionParams& p, const DeviceInfo& device) {
+std::optional<ShortKvParams> plan_short_kv(const AttentionParams& p, const DeviceInfo& device) {
   const int queries = p.cu_seqlens_q.present ? p.num_tokens : 1;
   const int all_heads = p.num_seqs * p.num_kv_heads;
-  const int64_t blocks = int64_t{all_heads} * ceil_div(queries * p.group, kBriefRows);
-  const int64_t span = int64_t{p.window} * (p.causal ? 1 : 2) + std::min(queries, kBriefRows) - 1;
-  const int64_t steps = ceil_div(std::min<int64_t>(p.max_kv_len, span), kBriefKeys);
+  const int64_t ctas = int64_t{all_heads} * ceil_div(queries * p.gqa_ratio, kShortKvRows);
+  const int64_t span = int64_t{p.window} * (p.causal ? 1 : 2) + std::min(queries, kShortKvRows) - 1;
+  const int64_t steps = ceil_div(std::min<int64_t>(p.max_kv_len, span), kShortKvKeys);
   // The others are faster for each key, and slower to start: more so with several sequences.
   const bool pays = queries == 1 ? steps <= 3
-                                 : steps <= 2 && blocks * std::max<int64_t>(steps, 1) <=
+                                 : steps <= 2 && ctas * std::max<int64_t>(steps, 1) <=
                                                      4 * device.num_units * std::min(p.num_seqs, 2);
   if (!pays) return {};
-  return BriefParams{p, blocks, Divisor(all_heads)};
+  return ShortKvParams{p, ctas, Divisor(all_heads)};
 }
 
-SplitParams plan_split(const AttentionParams& p, bool may_prefill, const DeviceInfo& device,
-                       Arena& arena) {
-  const auto num_workers =
-      static_cast<int>(device.num_units * (device.shared_bytes / kSplitSharedBytes));
-  const int max_rows = p.cu_seqlens_q.present ? kSplitRows : std::min<int>(p.group, kSplitRows);
-  const size_t rows = size_t{2} * num_workers * max_rows;
+SplitKvParams plan_split_kv(const AttentionParams& p, bool may_prefill, const DeviceInfo& device,
+                            Arena& arena) {
+  const auto num_ctas =
+      static_cast<int>(device.num_units * (device.shared_bytes / kSplitKvSharedBytes));
+  const int max_rows =
+      p.cu_seqlens_q.present ? kSplitKvRows : std::min<int>(p.gqa_ratio, kSplitKvRows);
+  const size_t rows = size_t{2} * num_ctas * max_rows;
   return {p,
-          num_workers,
+          num_ctas,
           max_rows,
-          arena.take<Merging>(num_workers),
-          arena.take<Mass>(rows),
+          arena.take<Merging>(num_ctas),
+          arena.take<OnlineSoftmax>(rows),
           arena.take<float>(rows * p.head_dim),
           may_prefill};
 }
@@ -58,7 +62,7 @@ SplitParams plan_split(const AttentionParams& p, bool may_prefill, const DeviceI
 PrefillParams plan_prefill(const AttentionParams& p, int tile_rows, const DeviceInfo& device,
                            Arena& arena) {
   const auto tiles_of = [&](int rows) {
-    const int all_rows = p.num_tokens * p.group;
+    const int all_rows = p.num_tokens * p.gqa_ratio;
     return p.num_seqs == 1 ? ceil_div(all_rows, rows)
                            : all_rows / rows + std::min(p.num_seqs, p.num_tokens / 2);
   };
@@ -83,8 +87,9 @@ PrefillParams plan_prefill(const AttentionParams& p, int tile_rows, const Device
 void run_attention(const Call& call, const AttentionParams& p) {
   const DeviceInfo& device = call.device();
   if (!suits_tensor_cores(p, device)) return call.launch(kPortableKernels, p);
-  if (const std::optional<BriefParams> brief = plan_brief(p, device)) {
-    return call.launch([&](const Launch& launch) { launch_kernel(kBriefKernel, *brief, launch); });
+  if (const std::optional<ShortKvParams> short_kv = plan_short_kv(p, device)) {
+    return call.launch(
+        [&](const Launch& launch) { launch_kernel(kShortKvKernel, *short_kv, launch); });
   }
 
   Sequence longest{};
@@ -95,11 +100,12 @@ void run_attention(const Call& call, const AttentionParams& p) {
     const PrefillParams prefill =
         may_prefill ? plan_prefill(p, kernel.tile_rows, device, arena) : PrefillParams{};
     const bool may_split = !may_prefill || !prefill.takes_all();
-    const SplitParams split = may_split ? plan_split(p, may_prefill, device, arena) : SplitParams{};
+    const SplitKvParams split =
+        may_split ? plan_split_kv(p, may_prefill, device, arena) : SplitKvParams{};
     return [=, &kernel](const Launch& launch) {
       if (prefill.tiles) launch_kernel(kListKernel, prefill, launch);
       if (may_prefill) launch_kernel(kernel, prefill, launch);
-      if (may_split) launch_kernel(kSplitKernel, split, launch);
+      if (may_split) launch_kernel(kSplitKvKernel, split, launch);
     };
   });
 }

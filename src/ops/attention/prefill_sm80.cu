@@ -1,4 +1,8 @@
-// The list of work for both prefill kernels, and prefill on NVIDIA cards other than Hopper.
+// Prefill on NVIDIA cards other than Hopper, as in FlashAttention-2 (Dao, 2023), and the list of
+// work for both prefill kernels.
+//
+//   Tile      64 GQA-packed rows, 16 to a warp, by 64 keys, or 32 for heads over 128; mma.sync
+//   Pipeline  Two cp.async stages of K and V
 #include <cub/block/block_scan.cuh>
 
 #include "ops/attention/softmax.cuh"
@@ -12,7 +16,7 @@ using namespace sm80;
 
 constexpr int kBuckets = 512;
 
-/// One block sorts the row blocks of all long sequences by their keys, to a sixteenth of an octave.
+/// One CTA sorts the row blocks of all long sequences by their keys, to a sixteenth of an octave.
 /// The order within a bucket varies between runs, which changes no result.
 __global__ __launch_bounds__(kBuckets) void list_kernel(const __grid_constant__ PrefillParams p) {
   using Scan = cub::BlockScan<int, kBuckets, cub::BLOCK_SCAN_WARP_SCANS>;
@@ -20,14 +24,14 @@ __global__ __launch_bounds__(kBuckets) void list_kernel(const __grid_constant__ 
   __shared__ int cursors[kBuckets];
   cursors[threadIdx.x] = 0;
   __syncthreads();
-  await_predecessor();
+  pdl_wait_and_launch();
 
-  const int team = p.num_seqs > 1 ? 32 : kBuckets;
+  const int lanes = p.num_seqs > 1 ? 32 : kBuckets;
   const auto for_each_tile = [&](auto f) {
-    for (int index = threadIdx.x / team; index < p.num_seqs; index += kBuckets / team) {
+    for (int index = threadIdx.x / lanes; index < p.num_seqs; index += kBuckets / lanes) {
       const Sequence seq = p.sequence(index);
-      const int rows = is_short(p, seq) && !p.takes_all() ? 0 : seq.q_len * p.group;
-      for (int row = threadIdx.x % team * p.tile_rows; row < rows; row += team * p.tile_rows) {
+      const int rows = is_short(p, seq) && !p.takes_all() ? 0 : seq.q_len * p.gqa_ratio;
+      for (int row = threadIdx.x % lanes * p.tile_rows; row < rows; row += lanes * p.tile_rows) {
         const RowBlock block{seq, 0, row, least(p.tile_rows, rows - row)};
         const KeyRange seen = p.seen_by_any(block);
         const auto keys = static_cast<float>(seen.end - seen.begin + 1);
@@ -60,10 +64,10 @@ struct KeysAndValues {
 
   /// Follows load(), once this thread's copies have landed.
   template <class T, int kCount>
-  OPFORGE_DEVICE void widen(const AttentionParams& p, int first_row) {
+  OPFORGE_DEVICE void dequantize(const AttentionParams& p, int first_row) {
     if (!p.is_fp8) return;
-    widen_rows<T, kCount>(keys, first_row);
-    widen_rows<T, kCount>(values, first_row);
+    dequantize_rows<T, kCount>(keys, first_row);
+    dequantize_rows<T, kCount>(values, first_row);
   }
 };
 
@@ -80,9 +84,9 @@ OPFORGE_DEVICE void load_query(uint32_t (&words)[kWords], const T* row, int head
 /// 16 rows in one warp.
 template <class T, int kDim>
 struct WarpAttention {
-  RunningSoftmax<T> softmax;
+  WarpSoftmax<T> softmax;
   uint32_t low[kDim / 8], high[kDim / 8];
-  float sums[kDim / 2] = {};
+  float acc[kDim / 2] = {};
 
   OPFORGE_DEVICE WarpAttention(const AttentionParams& p, const RowBlock& block, int warp_row)
       : softmax(p, block, warp_row) {
@@ -106,8 +110,8 @@ struct WarpAttention {
       }
     }
     softmax.weigh(s, first_key);
-    softmax.rescale(sums);
-    add_values<T>(sums, s, tile.values);
+    softmax.rescale(acc);
+    add_values<T>(acc, s, tile.values);
   }
 };
 
@@ -126,7 +130,7 @@ __global__ __launch_bounds__(32 *
   constexpr int kShare = kKeys / kWarps;
   Stage<kDim>* stages = aligned_shared<Stage<kDim>>();
   const int warp = threadIdx.x / 32;
-  await_predecessor();
+  pdl_wait_and_launch();
   if (p.takes_all()) clear_padding<T, kWarps>(p);
   const RowBlock block = p.work(p.num_tiles(), blockIdx.x);
   if (block.rows == 0) return;
@@ -148,12 +152,12 @@ __global__ __launch_bounds__(32 *
   WarpAttention<T, kDim> attention(p, block, 16 * warp);
   for (int step = 0; step < steps.count; ++step) {
     await_copies<0>();
-    stages[step % 2].template widen<T, kShare>(p, warp * kShare);
+    stages[step % 2].template dequantize<T, kShare>(p, warp * kShare);
     __syncthreads();
     if (step + 1 < steps.count) fetch(step + 1);
     attention.attend(stages[step % 2], (steps.first + step) * kKeys);
   }
-  attention.softmax.write(attention.sums, attention.softmax.finish());
+  attention.softmax.write(attention.acc, attention.softmax.finish());
 }
 
 }  // namespace

@@ -1,8 +1,12 @@
-// Prefill on Hopper: persistent, with one producer and two consumer warpgroups of 64 rows each.
+// Prefill on Hopper, as in FlashAttention-3 (Shah et al., 2024): persistent and warp-specialised. A
+// consumer's softmax of one step runs beside its own P V of the step before, and the two consumers
+// ping-pong, so that one's softmax also hides behind the other's MMAs.
 //
-// A consumer's softmax of one step runs beside its own product with the previous step's values, and
-// the consumers take turns at the tensor cores, so that one's softmax also hides behind the other's
-// products. Where row blocks are few they have 64 rows, and one consumer works alone.
+//   Tile      128 GQA-packed rows, 64 to a consumer warpgroup, by 128 keys, or 80 for heads over
+//             128; wgmma. Where row blocks are few they have 64 rows, and one consumer works alone
+//   Pipeline  One producer warpgroup. Q, K and V have one to three stages each, filled by TMA a
+//   page
+//             at a time, or by cp.async where rows may be stale, are e4m3 or do not suit TMA
 #include <numeric>
 
 #include "arch/sm90/pipeline.cuh"
@@ -40,7 +44,7 @@ struct Tiling {
     Pipeline<kQueryStages> q_pipeline;
     Pipeline<kKeyStages> key_pipeline;
     Pipeline<kValueStages> value_pipeline;
-    /// By lap: they come with q, but stay in use after it. One without rows ends the consumers.
+    /// By phase: they come with q, but stay in use after it. One without rows ends the consumers.
     RowBlock blocks[2][kQueryStages];
     int tickets[2];
   };
@@ -59,7 +63,7 @@ class Producer {
 
   OPFORGE_DEVICE void run() {
     const int count = p_.num_tiles();
-    for (int index = blockIdx.x, turn = 0;; turn ^= 1) {
+    for (int index = blockIdx.x, parity = 0;; parity ^= 1) {
       const RowBlock block = p_.work(count, index);
       if (kQueriesLead || block.rows == 0) load_queries(block);
       if (block.rows == 0) break;
@@ -81,9 +85,9 @@ class Producer {
         load(shared_.value_pipeline, shared_.values, value_at_, p_.values, p_.value_map, by_tma,
              row, place, block.kv_head);
       }
-      if (threadIdx.x == 0) shared_.tickets[turn] = gridDim.x + ticket;
+      if (threadIdx.x == 0) shared_.tickets[parity] = gridDim.x + ticket;
       sync_warpgroup(0);
-      index = shared_.tickets[turn];
+      index = shared_.tickets[parity];
     }
     if (p_.takes_all()) clear_padding<T, 4>(p_);
     await_all_copies();
@@ -98,7 +102,7 @@ class Producer {
     const T* source = row < block.rows ? p_.template row_of<T>(p_.q, block, row) : nullptr;
     shared_.q_pipeline.await_empty(q_at_);
     if (threadIdx.x == 0) {
-      shared_.blocks[q_at_.lap][q_at_.stage] = block;
+      shared_.blocks[q_at_.phase][q_at_.stage] = block;
       shared_.q_pipeline.expect(q_at_, 0);
     }
     load_rows<32>(shared_.q[q_at_.stage], warp() * 32, source, p_.head_dim, false);
@@ -119,9 +123,9 @@ class Producer {
       uint64_t* barrier = pipeline.expect(at, row < kKeys ? p_.box_rows * Tile::kDim * 2 : 0);
       if (row < kKeys) {
 #pragma unroll
-        for (int slab = 0; slab < Tile::Keys::kSlabs; ++slab) {
-          cute::SM90_TMA_LOAD_4D::copy(&map, barrier, kNoCacheHint, tile.slabs[slab].chunks[row],
-                                       slab * 64, place.row, head, place.block);
+        for (int atom = 0; atom < Tile::Keys::kAtoms; ++atom) {
+          cute::SM90_TMA_LOAD_4D::copy(&map, barrier, kNoCacheHint, tile.atoms[atom].chunks[row],
+                                       atom * 64, place.row, head, place.block);
         }
       }
       __syncwarp();
@@ -130,7 +134,7 @@ class Producer {
     load_rows<kShare>(tile, warp() * kShare, cache.at(place, head), p_.head_dim, p_.is_fp8);
     if (p_.is_fp8) {
       await_all_copies();
-      widen_rows<T, kShare>(tile, warp() * kShare);
+      dequantize_rows<T, kShare>(tile, warp() * kShare);
       cutlass::arch::fence_view_async_shared();
       pipeline.expect(at, 0);
     } else {
@@ -154,7 +158,7 @@ class Consumer {
       : p_(p), shared_(shared), index_(index) {}
 
   OPFORGE_DEVICE void run() {
-    if (index_ == 1) pass_turn(index_);
+    if (index_ == 1) pingpong_arrive(index_);
     float s[kKeys / 2];
     bool has_rows = start_block(s);
     cute::warpgroup_wait<0>();
@@ -167,22 +171,22 @@ class Consumer {
   }
 
  private:
-  /// Starts the next block's first product, which means nothing if there is no such block.
+  /// Starts the next row block's first MMA, which means nothing if there is no such block.
   OPFORGE_DEVICE bool start_block(float (&s)[kKeys / 2]) {
     shared_.q_pipeline.await_full(q_at_);
-    const bool has_rows = shuffle(shared_.blocks[q_at_.lap][q_at_.stage].rows, 0) > 0;
+    const bool has_rows = shuffle(shared_.blocks[q_at_.phase][q_at_.stage].rows, 0) > 0;
     if (has_rows) shared_.key_pipeline.await_full(key_at_);
     start_keys(s);
     return has_rows;
   }
 
-  /// Goes on from the first product in `s`, and ends with start_block().
+  /// Goes on from the first scores in `s`, and ends with start_block().
   OPFORGE_DEVICE bool attend(float (&s)[kKeys / 2]) {
-    const RowBlock& block = shared_.blocks[q_at_.lap][q_at_.stage];
+    const RowBlock& block = shared_.blocks[q_at_.phase][q_at_.stage];
     const KeySteps steps = steps_over<kKeys>(p_.seen_by_any(block));
     const int count = shuffle(steps.count, 0);
-    RunningSoftmax<T> softmax(p_, block, index_ * 64 + threadIdx.x % kWarpgroup / 32 * 16);
-    float sums[kDim / 2] = {};
+    WarpSoftmax<T> softmax(p_, block, index_ * 64 + threadIdx.x % kWarpgroup / 32 * 16);
+    float acc[kDim / 2] = {};
     uint4 weights[kKeys / 16];
     const auto weigh = [&](int step) {
       pin(s);
@@ -195,9 +199,9 @@ class Consumer {
 #pragma unroll
       for (int n = 0; n < kKeys / 16; ++n) weights[n] = as_operand<T>(s, n);
     };
-    const auto finish_values = [&](auto later_products) {
-      cute::warpgroup_wait<later_products>();
-      pin(sums);
+    const auto finish_values = [&](auto later_mmas) {
+      cute::warpgroup_wait<later_mmas>();
+      pin(acc);
       shared_.value_pipeline.release(value_at_.stage);
       value_at_.advance();
     };
@@ -207,31 +211,31 @@ class Consumer {
 #pragma unroll 1
     for (int step = 1; step < count; ++step) {
       shared_.key_pipeline.await_full(key_at_);
-      if (p_.tile_rows > 64) await_turn(index_);
+      if (p_.tile_rows > 64) pingpong_wait(index_);
       start_keys(s);
-      start_values(sums, weights);
-      if (p_.tile_rows > 64) pass_turn(index_);
+      start_values(acc, weights);
+      if (p_.tile_rows > 64) pingpong_arrive(index_);
       cute::warpgroup_wait<1>();
       weigh(step);
       finish_values(Constant<0>{});
       round_weights();
-      softmax.rescale(sums);
+      softmax.rescale(acc);
     }
-    start_values(sums, weights);
+    start_values(acc, weights);
     q_at_.advance();
-    // If the next queries are there already, their product runs beside the writing.
+    // If the next queries are there already, their MMA runs beside the epilogue.
     constexpr bool kEarly = Tile::kQueryStages > 1;
     const bool has_more = kEarly && start_block(s);
     const auto ends = softmax.finish();
     finish_values(Constant<int{kEarly}>{});
-    softmax.write(sums, ends);
+    softmax.write(acc, ends);
     return kEarly ? has_more : start_block(s);
   }
 
   /// Starts s = q * keys^T.
   OPFORGE_DEVICE void start_keys(float (&s)[kKeys / 2]) {
-    const uint64_t q = descriptor(shared_.q[q_at_.stage].slabs[0], index_ * 64);
-    const uint64_t keys = descriptor(shared_.keys[key_at_.stage].slabs[0]);
+    const uint64_t q = descriptor(shared_.q[q_at_.stage].atoms[0], index_ * 64);
+    const uint64_t keys = descriptor(shared_.keys[key_at_.stage].atoms[0]);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int d = 0; d < kDim / 16; ++d) {
@@ -243,14 +247,14 @@ class Consumer {
     cute::warpgroup_commit_batch();
   }
 
-  /// Starts sums += weights * values.
-  OPFORGE_DEVICE void start_values(float (&sums)[kDim / 2], uint4 (&weights)[kKeys / 16]) {
-    const uint64_t values = descriptor(shared_.values[value_at_.stage].slabs[0]);
+  /// Starts acc += weights * values.
+  OPFORGE_DEVICE void start_values(float (&acc)[kDim / 2], uint4 (&weights)[kKeys / 16]) {
+    const uint64_t values = descriptor(shared_.values[value_at_.stage].atoms[0]);
     shared_.value_pipeline.await_full(value_at_);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int n = 0; n < kKeys / 16; ++n)
-      wgmma_from_registers<T, true>(sums, weights[n], values + n * kNext16Rows);
+      wgmma_from_registers<T, true>(acc, weights[n], values + n * kNext16Rows);
     cute::warpgroup_commit_batch();
   }
 
@@ -274,7 +278,7 @@ __global__ __launch_bounds__(kThreads,
     shared.value_pipeline.init(kWarpgroup, consumers * 4);
   }
   __syncthreads();
-  await_predecessor();
+  pdl_wait_and_launch();
 
   if (warpgroup == 0) {
     shrink_registers<56>();
@@ -320,12 +324,12 @@ HopperParams describe_to_tma(const PrefillParams& p, int keys_per_step) {
 }  // namespace
 
 void attention_prefill_sm90(const PrefillParams& p, const Launch& launch) {
-  const int64_t blocks =
+  const int64_t ctas =
       least<int64_t>(int64_t{p.max_tiles} * p.num_kv_heads, launch.device.num_units);
   dispatch_heads(p, [&](auto type, auto dim) {
     using Tile = Tiling<dim>;
     launch_grid(prefill_kernel<type_of<decltype(type)>, Tile>,
-                {blocks, kThreads, sizeof(typename Tile::Shared)}, launch,
+                {ctas, kThreads, sizeof(typename Tile::Shared)}, launch,
                 describe_to_tma(p, Tile::kKeys));
   });
 }

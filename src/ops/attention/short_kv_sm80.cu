@@ -1,6 +1,9 @@
-// Small batches with few keys, whose time is the length of one warp's chain of instructions. All
-// warps of a block therefore share each step of 16 rows: by keys for the scores, and by channels
-// for the values, so that nothing is merged at the end.
+// Short-KV attention: small batches with few keys, whose time is the length of one warp's chain of
+// instructions. It is FlashAttention-2 (Dao, 2023) with a CTA's warps splitting each step instead
+// of the rows: by keys for Q K^T and by channels for P V, so that nothing is merged at the end.
+//
+//   Tile      16 GQA-packed rows by 64 keys; a warp for each 32 channels; mma.sync
+//   Pipeline  cp.async, one K and one V buffer: each loads while the other is in use
 #include "ops/attention/softmax.cuh"
 #include "ops/attention/tiles.cuh"
 
@@ -10,7 +13,7 @@ namespace {
 using namespace simt;
 using namespace sm80;
 
-constexpr int kRows = kBriefRows, kKeys = kBriefKeys;
+constexpr int kRows = kShortKvRows, kKeys = kShortKvKeys;
 constexpr int kChannels = 32;  ///< Of each warp.
 
 template <int kDim>
@@ -20,18 +23,18 @@ struct Shared {
   float4 scores[kKeys / 8][32];  ///< As an MMA leaves them.
 };
 
-static_assert(sizeof(Shared<kMaxHeadDim>) <= kSplitSharedBytes);
+static_assert(sizeof(Shared<kMaxHeadDim>) <= kSplitKvSharedBytes);
 
 template <class T, int kDim>
-class Brief {
+class ShortKv {
   static constexpr int kWarps = kDim / kChannels, kShare = kKeys / kWarps;
 
  public:
-  OPFORGE_DEVICE explicit Brief(const BriefParams& p)
+  OPFORGE_DEVICE explicit ShortKv(const ShortKvParams& p)
       : p_(p), shared_(*aligned_shared<Shared<kDim>>()) {}
 
-  /// Finds the block's rows and starts its first copies. The way there leads through two loads, so
-  /// it is taken while the preceding kernel runs, and again if their values then differ.
+  /// Finds the CTA's rows and starts its first copies. The way there leads through two loads, so it
+  /// is taken while the preceding kernel runs, and again if their values then differ.
   OPFORGE_DEVICE void start() {
     // Later rows see more keys, and so come first.
     const int index = gridDim.x - 1 - blockIdx.x;
@@ -41,14 +44,14 @@ class Brief {
     for (bool is_guess = true;; is_guess = false) {
       const Sequence seq = p_.sequence(sequence);
       block_ = {seq, head - sequence * p_.num_kv_heads, first_row,
-                least(kRows, seq.q_len * p_.group - first_row)};
+                least(kRows, seq.q_len * p_.gqa_ratio - first_row)};
       seen_ = block_.rows > 0 ? p_.seen_by_any(block_) : KeyRange{};
       const KeyPlace place = look_up(seen_.begin);
       const void *key = p_.keys.at(place, block_.kv_head),
                  *value = p_.values.at(place, block_.kv_head);
       constexpr int kPerRow = kDim / kRows;
       const T* query = p_.row_of<T>(p_.q, block_, threadIdx.x / kPerRow);
-      if (is_guess) await_predecessor();
+      if (is_guess) pdl_wait_and_launch();
 #pragma unroll
       for (int chunk = threadIdx.x % kPerRow, i = 0; i < 2; ++i, chunk += kPerRow) {
         copy_async(shared_.q.at(threadIdx.x / kPerRow, chunk), query + 8 * chunk,
@@ -70,15 +73,15 @@ class Brief {
   /// The next keys load while the values are in use, and the next values while the keys are.
   OPFORGE_DEVICE void attend() {
     if (block_.rows <= 0) return;
-    RunningSoftmax<T> softmax(p_, block_, 0);
-    float sums[kChannels / 2] = {};
+    WarpSoftmax<T> softmax(p_, block_, 0);
+    float acc[kChannels / 2] = {};
 #pragma unroll 1
     for (int first = seen_.begin; first < seen_.end; first += kKeys) {
       const bool is_last = first + kKeys >= seen_.end;
       const KeyPlace next = is_last ? KeyPlace{} : look_up(first + kKeys);
       await(shared_.keys);
       __syncwarp();
-      float products[kShare / 2] = {}, odd[kShare / 2] = {};
+      float dots[kShare / 2] = {}, odd[kShare / 2] = {};
 #pragma unroll
       for (int d = 0; d < kDim / 16; d += 2) {
         const uint4 q[2] = {load_matrices(shared_.q.at(lane_ % 16, 2 * d + lane_ / 16)),
@@ -87,16 +90,16 @@ class Brief {
         for (int n = 0; n < kShare / 8; ++n) {
           const uint4 k =
               load_matrices(shared_.keys.at(own_ + 8 * n + lane_ % 8, 2 * d + lane_ / 8));
-          mma<T>(&products[4 * n], q[0], k.x, k.y);
+          mma<T>(&dots[4 * n], q[0], k.x, k.y);
           mma<T>(&odd[4 * n], q[1], k.z, k.w);
         }
       }
 #pragma unroll
-      for (int i = 0; i < kShare / 2; ++i) products[i] += odd[i];
-      const float scale = softmax.score(products, first + own_);
+      for (int i = 0; i < kShare / 2; ++i) dots[i] += odd[i];
+      const float scale = softmax.score(dots, first + own_);
 #pragma unroll
       for (int n = 0; n < kShare / 8; ++n) {
-        const float* four = &products[4 * n];
+        const float* four = &dots[4 * n];
         shared_.scores[own_ / 8 + n][lane_] = {four[0], four[1], four[2], four[3]};
       }
       __syncwarp();
@@ -112,17 +115,17 @@ class Brief {
         s[4 * n] = four.x, s[4 * n + 1] = four.y, s[4 * n + 2] = four.z, s[4 * n + 3] = four.w;
       }
       softmax.exponentiate(s, scale);
-      softmax.rescale(sums);
-      add_values<T>(sums, s, shared_.values, warp_ * (kChannels / 8));
+      softmax.rescale(acc);
+      add_values<T>(acc, s, shared_.values, warp_ * (kChannels / 8));
       if (is_last) break;
       __syncthreads();
       load(shared_.values, p_.values.at(next, block_.kv_head));
       commit_copies();
     }
     if (block_.rows <= 8) {
-      softmax.write(sums, softmax.template finish<1>(warp_ == 0), warp_ * kChannels);
+      softmax.write(acc, softmax.template finish<1>(warp_ == 0), warp_ * kChannels);
     } else {
-      softmax.write(sums, softmax.finish(warp_ == 0), warp_ * kChannels);
+      softmax.write(acc, softmax.finish(warp_ == 0), warp_ * kChannels);
     }
   }
 
@@ -137,10 +140,10 @@ class Brief {
 
   OPFORGE_DEVICE void await(HeadTile<kKeys, kDim>& tile) const {
     await_copies<1>();
-    if (p_.is_fp8) widen_rows<T, kShare>(tile, own_);
+    if (p_.is_fp8) dequantize_rows<T, kShare>(tile, own_);
   }
 
-  const BriefParams& p_;
+  const ShortKvParams& p_;
   Shared<kDim>& shared_;
   const int warp_ = threadIdx.x / 32, lane_ = threadIdx.x % 32;
   const int own_ = warp_ * kShare;  ///< The first of this warp's keys in a step.
@@ -149,19 +152,19 @@ class Brief {
 };
 
 template <class T, int kDim>
-__global__ __maxnreg__(128) void brief_kernel(const __grid_constant__ BriefParams p) {
-  Brief<T, kDim> brief(p);
-  brief.start();
-  brief.attend();
+__global__ __maxnreg__(128) void short_kv_kernel(const __grid_constant__ ShortKvParams p) {
+  ShortKv<T, kDim> short_kv(p);
+  short_kv.start();
+  short_kv.attend();
   clear_padding<T, kDim / kChannels>(p);
   await_all_copies();
 }
 
 }  // namespace
 
-void attention_brief_sm80(const BriefParams& p, const Launch& launch) {
+void attention_short_kv_sm80(const ShortKvParams& p, const Launch& launch) {
   dispatch_heads(p, [&](auto type, auto dim) {
-    launch_grid(brief_kernel<type_of<decltype(type)>, dim>,
+    launch_grid(short_kv_kernel<type_of<decltype(type)>, dim>,
                 {p.num_row_blocks, 32 * dim / kChannels, sizeof(Shared<dim>)}, launch, p);
   });
 }

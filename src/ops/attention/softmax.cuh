@@ -1,5 +1,6 @@
-// The running softmax of the tensor-core kernels, on sums as both kinds of MMA leave them: a thread
-// has two rows, 8 apart, and sums[4j + 2h + i] is its row h at column 8j + 2 * (lane % 4) + i.
+// The online softmax of the tensor-core kernels, on accumulators as both kinds of MMA leave them: a
+// thread has two rows, 8 apart, and acc[4j + 2h + i] is its row h at column 8j + 2 * (lane % 4) +
+// i.
 #pragma once
 
 #include "arch/simt/math.cuh"
@@ -9,17 +10,17 @@
 namespace opforge::sm80 {
 
 template <class T>
-class RunningSoftmax {
+class WarpSoftmax {
  public:
   /// `warp_row` is the first of the warp's 16 rows in `block`.
-  OPFORGE_DEVICE RunningSoftmax(const AttentionParams& p, const RowBlock& block, int warp_row)
+  OPFORGE_DEVICE WarpSoftmax(const AttentionParams& p, const RowBlock& block, int warp_row)
       : p_(p),
         block_(block),
         row_(warp_row + threadIdx.x % 32 / 4),
         unmasked_(p.seen_by_all(block)),
         scale_(p.scale * p.keys.scales(block.kv_head)) {}
 
-  /// Turns the products with keys from `first_key` into weights.
+  /// Turns the scores of keys from `first_key` into weights.
   template <int N>
   OPFORGE_DEVICE void weigh(float (&s)[N], int first_key) {
     exponentiate(s, score(s, first_key));
@@ -46,11 +47,11 @@ class RunningSoftmax {
       float max = fmaxf(s[2 * h], s[2 * h + 1]);
 #pragma unroll
       for (int j = 4; j < N; j += 4) max = fmaxf(max, fmaxf(s[j + 2 * h], s[j + 2 * h + 1]));
-      const float before = masses_[h].max;
-      masses_[h].max = fmaxf(before, simt::warp_reduce(max, simt::Larger{}, 4) * scale);
-      corrections_[h] = simt::fast_exp2(before - masses_[h].origin());
+      const float before = states_[h].max;
+      states_[h].max = fmaxf(before, simt::warp_reduce(max, simt::Larger{}, 4) * scale);
+      corrections_[h] = simt::fast_exp2(before - states_[h].origin());
     }
-    const float origins[2] = {masses_[0].origin(), masses_[1].origin()};
+    const float origins[2] = {states_[0].origin(), states_[1].origin()};
     // Added one by one to a large running sum, small weights would be lost.
     float added[2] = {};
 #pragma unroll
@@ -59,25 +60,25 @@ class RunningSoftmax {
       added[i / 2 % 2] += s[i];
     }
 #pragma unroll
-    for (int h = 0; h < 2; ++h) masses_[h].sum = fmaf(masses_[h].sum, corrections_[h], added[h]);
+    for (int h = 0; h < 2; ++h) states_[h].sum = fmaf(states_[h].sum, corrections_[h], added[h]);
   }
 
-  /// Brings sums of earlier values to the origin of the latest weights.
+  /// Brings accumulators of earlier values to the origin of the latest weights.
   template <int N>
-  OPFORGE_DEVICE void rescale(float (&sums)[N]) const {
+  OPFORGE_DEVICE void rescale(float (&acc)[N]) const {
 #pragma unroll
-    for (int i = 0; i < N; ++i) sums[i] *= corrections_[i / 2 % 2];
+    for (int i = 0; i < N; ++i) acc[i] *= corrections_[i / 2 % 2];
   }
 
   /// What rescale() multiplies the thread's row h by.
   OPFORGE_DEVICE float correction(int h) const { return corrections_[h]; }
 
   /// Of the thread's row h. The whole warp must call it.
-  OPFORGE_DEVICE Mass mass(int h) const {
-    return {masses_[h].max, simt::warp_reduce(masses_[h].sum, simt::Plus{}, 4)};
+  OPFORGE_DEVICE OnlineSoftmax state(int h) const {
+    return {states_[h].max, simt::warp_reduce(states_[h].sum, simt::Plus{}, 4)};
   }
 
-  /// Where each of the thread's rows goes, and what its sums are to be multiplied by.
+  /// Where each of the thread's rows goes, and what its accumulators are to be multiplied by.
   template <int kHalves>
   struct Ends {
     T* rows[kHalves];
@@ -93,15 +94,15 @@ class RunningSoftmax {
       const int r = row_ + 8 * h;
       const int token = p_.token_of(block_, r), head = p_.head_of(block_, r);
       ends.factors[h] = p_.template finish<T>(
-          token, head, mass(h), stores_lse && r < block_.rows && threadIdx.x % 4 == 0);
+          token, head, state(h), stores_lse && r < block_.rows && threadIdx.x % 4 == 0);
       ends.rows[h] = p_.out.template at<T>(token, head);
     }
     return ends;
   }
 
-  /// Normalises the sums of values, and writes them.
+  /// Normalises the accumulators of values, and writes them.
   template <int N, int kHalves>
-  OPFORGE_DEVICE void write(const float (&sums)[N], const Ends<kHalves>& ends,
+  OPFORGE_DEVICE void write(const float (&acc)[N], const Ends<kHalves>& ends,
                             int first_channel = 0) const {
     const int t = threadIdx.x % 4;
 #pragma unroll
@@ -110,11 +111,11 @@ class RunningSoftmax {
       T* out = ends.rows[h];
 #pragma unroll
       for (int j = 0; j < N / 4; j += 4) {
-        simt::Pack<uint32_t, 4> pairs;
+        simt::Vector<uint32_t, 4> pairs;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          const float* s = &sums[4 * (j + i) + 2 * h];
-          pairs[i] = simt::narrow_pair<T>(s[0] * factor, s[1] * factor);
+          const float* s = &acc[4 * (j + i) + 2 * h];
+          pairs[i] = simt::convert_pair<T>(s[0] * factor, s[1] * factor);
         }
         transpose_in_quad(pairs);
         const int column = first_channel + 8 * (j + t);
@@ -155,7 +156,7 @@ class RunningSoftmax {
   }
 
   /// Afterwards, word i of a quad's lane t is what was word t of its lane i.
-  static OPFORGE_DEVICE void transpose_in_quad(simt::Pack<uint32_t, 4>& words) {
+  static OPFORGE_DEVICE void transpose_in_quad(simt::Vector<uint32_t, 4>& words) {
 #pragma unroll
     for (int bit = 1; bit <= 2; bit *= 2) {
       const bool upper = threadIdx.x & bit;
@@ -174,7 +175,7 @@ class RunningSoftmax {
   int row_;
   KeyRange unmasked_;
   float scale_;
-  Mass masses_[2];  ///< Each sum is of this thread's columns only.
+  OnlineSoftmax states_[2];  ///< Each sum is of this thread's columns only.
   float corrections_[2];
 };
 

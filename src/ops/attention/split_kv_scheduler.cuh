@@ -1,6 +1,6 @@
-// How the split kernel's workers find their work. The keys of all short sequences, for every row
-// block, are laid end to end and cut into equal shares, so the balance follows the lengths on the
-// device.
+// How the split-KV kernel's CTAs find their work, after Stream-K (Osama et al., 2023) and
+// LeanAttention (Sanovar et al., 2024). The keys of all short sequences, for every row block, are
+// laid end to end and cut into equal shares, so the balance follows the lengths on the device.
 //
 // The unit is one step of one warp. A share can then span row blocks, and each start on one is
 // slow. So where row blocks are few, each is cut into units of at most `grain` steps, and a share
@@ -13,11 +13,10 @@ namespace opforge::sm80 {
 
 inline constexpr int kStartCost = 3;  ///< Of starting on a row block, in steps.
 
-/// For a `total` of steps. Rounding up adds less than one unit to each row block, so `workers`
-/// leaves out one for each. Small units add to the merging, which is fastest with at most half the
-/// workers.
-OPFORGE_DEVICE int grain_for(int64_t total, int workers) {
-  return total <= 2 * workers ? 4 : greatest<int>(quotient(total + workers - 1, workers), 6);
+/// For a `total` of steps. Rounding up adds less than one unit to each row block, so `ctas` leaves
+/// out one for each. Small units add to the merging, which is fastest with at most half the CTAs.
+OPFORGE_DEVICE int grain_for(int64_t total, int ctas) {
+  return total <= 2 * ctas ? 4 : greatest<int>(quotient(total + ctas - 1, ctas), 6);
 }
 
 /// From a copy in shared memory, if there is one.
@@ -46,7 +45,7 @@ struct Load {
         length(grain > 0 ? ceil_div(steps.count, grain) : kStartCost + steps.count) {}
 
   OPFORGE_DEVICE int blocks_per_head(const AttentionParams& p) const {
-    return ceil_div(seq.q_len * p.group, kSplitRows);
+    return ceil_div(seq.q_len * p.gqa_ratio, kSplitKvRows);
   }
   OPFORGE_DEVICE int64_t units() const { return int64_t{blocks} * length; }
 
@@ -57,12 +56,12 @@ struct Load {
 
   OPFORGE_DEVICE RowBlock block(const AttentionParams& p, int index) const {
     const int head = blocks == p.num_kv_heads ? index : index / blocks_per_head(p);
-    const int first_row = (index - head * blocks_per_head(p)) * kSplitRows;
-    return {seq, head, first_row, least(kSplitRows, seq.q_len * p.group - first_row)};
+    const int first_row = (index - head * blocks_per_head(p)) * kSplitKvRows;
+    return {seq, head, first_row, least(kSplitKvRows, seq.q_len * p.gqa_ratio - first_row)};
   }
 };
 
-/// A worker's place in its share. One thread moves it on, in shared memory, for all warps to read.
+/// A CTA's place in its share. One thread moves it on, in shared memory, for all warps to read.
 struct Place {
   // What is left of the share, in units from the start of block.seq.
   int64_t begin, end;
@@ -74,11 +73,11 @@ struct Place {
   int from, to, length;
   KeyRange live;
   int first_step, end_step;
-  bool idle;  ///< The worker has no share.
+  bool idle;  ///< The CTA has no share.
 
   /// By one warp, each lane adding up a run of the sequences.
   template <int kKeys>
-  OPFORGE_DEVICE void start(const SplitParams& p, Sequences sequences) {
+  OPFORGE_DEVICE void start(const SplitKvParams& p, Sequences sequences) {
     const int lane = threadIdx.x, run = ceil_div(p.num_seqs, 32);
     int64_t own, through, total;
     int coarse = 0;
@@ -90,7 +89,7 @@ struct Place {
       for (int i = lane * run; i < least((lane + 1) * run, p.num_seqs); ++i) {
         const Load<kKeys> load(p, sequences[i], coarse);
         own += load.units();
-        blocks = least(blocks + load.blocks, p.num_workers);
+        blocks = least(blocks + load.blocks, p.num_ctas);
       }
       through = own;
       for (int distance = 1; distance < least(p.num_seqs, 32); distance *= 2) {
@@ -99,13 +98,13 @@ struct Place {
       }
       total = simt::shuffle(through, least(p.num_seqs, 32) - 1);
       blocks = simt::warp_sum(blocks);
-      if (coarse > 0 || blocks == 0 || 2 * blocks > p.num_workers) break;
-      coarse = grain_for(total - kStartCost * blocks, p.num_workers - blocks);
+      if (coarse > 0 || blocks == 0 || 2 * blocks > p.num_ctas) break;
+      coarse = grain_for(total - kStartCost * blocks, p.num_ctas - blocks);
     }
     const int64_t size =
         coarse > 0
             ? 1
-            : greatest<int64_t>(quotient(total + p.num_workers - 1, p.num_workers), kStartCost + 1);
+            : greatest<int64_t>(quotient(total + p.num_ctas - 1, p.num_ctas), kStartCost + 1);
     const int64_t at = blockIdx.x * size, skipped = through - own;
     if (at >= total && lane == 0) idle = true;
     if (at >= skipped && at < through) {
@@ -116,20 +115,20 @@ struct Place {
 
   /// By one thread.
   template <int kKeys>
-  OPFORGE_DEVICE void advance(const SplitParams& p) {
+  OPFORGE_DEVICE void advance(const SplitKvParams& p) {
     take<kKeys>(p, {p, nullptr}, block.seq.index, begin, end);
   }
 
-  /// Of the worker's first part. Whoever begins a row block may have another to merge.
+  /// Of the CTA's first part. Whoever begins a row block may have another to merge.
   OPFORGE_DEVICE Merging merging() const {
-    const int worker = blockIdx.x;
+    const int cta = blockIdx.x;
     if (idle || (grain > 0 ? length == 1 : from == 0)) return {};
-    if (grain > 0) return {block, worker - from, length, from, length};
-    const auto workers_for = [&](int units) {
+    if (grain > 0) return {block, cta - from, length, from, length};
+    const auto ctas_for = [&](int units) {
       return static_cast<int>(quotient(units + share - 1, share));
     };
-    const int earlier = workers_for(from), later = workers_for(length - to);
-    return {block, worker - earlier, earlier + later + 1, earlier - 1, earlier + later};
+    const int earlier = ctas_for(from), later = ctas_for(length - to);
+    return {block, cta - earlier, earlier + later + 1, earlier - 1, earlier + later};
   }
 
  private:

@@ -1,5 +1,10 @@
-// Decode, and other short sequences. Workers take equal shares of the keys, and a second launch
-// merges, in a fixed order, the rows that were cut.
+// Split-KV attention, for decode and other sequences with few queries. As in Flash-Decoding (Dao et
+// al., 2023), CTAs share a sequence's keys, and a second launch merges their partial results, here
+// in a fixed order. The shares are scheduled as Stream-K; see split_kv_scheduler.cuh.
+//
+//   Tile      Per warp, 8 GQA-packed rows by 32 keys, or 16 keys for heads over 128; mma.sync, with
+//             swap-AB for P V. A CTA has six warps and up to 16 rows, and an SM two CTAs
+//   Pipeline  cp.async, one K and one V buffer per warp: each loads while the other is in use
 #include "ops/attention/softmax.cuh"
 #include "ops/attention/split_kv_scheduler.cuh"
 
@@ -12,7 +17,7 @@ using namespace sm80;
 // A warp's instructions are mostly waits, so the kernel has as many warps as shared memory can
 // feed, each with few registers and one step in flight.
 constexpr int kWarps = 6, kThreads = 32 * kWarps;
-constexpr int kWarpRows = 8;  ///< Blocks with more rows have two teams of warps, on the same keys.
+constexpr int kWarpRows = 8;  ///< Beyond this, pairs of warps share their keys.
 
 template <int kDim>
 constexpr int kKeysPerStep = kDim > 128 ? 16 : 32;
@@ -25,8 +30,8 @@ union Memory {
     HeadTile<kKeysPerStep<kDim>, kDim> keys, values;
   } step;
   struct {
-    float sums[kWarpRows][kDim + 4];
-    Mass masses[kWarpRows];
+    float acc[kWarpRows][kDim + 4];
+    OnlineSoftmax states[kWarpRows];
   } results;
 };
 
@@ -41,32 +46,32 @@ struct Shared {
   Place place;
 };
 
-static_assert(sizeof(Shared<kMaxHeadDim>) == kSplitSharedBytes);
+static_assert(sizeof(Shared<kMaxHeadDim>) == kSplitKvSharedBytes);
 
 /// A weighted sum of four channels, that other such sums can be added to.
 struct Partial {
-  Mass mass;
-  Pack<float, 4> sums{};
+  OnlineSoftmax state;
+  Vector<float, 4> acc{};
 
   /// Of `parts` over the lanes that are a multiple of `spacing` apart.
   template <int kCount>
   static OPFORGE_DEVICE Partial sum_of(const Partial (&parts)[kCount], int spacing = 32) {
     Partial total;
 #pragma unroll
-    for (const Partial& part : parts) total.mass.max = fmaxf(total.mass.max, part.mass.max);
+    for (const Partial& part : parts) total.state.max = fmaxf(total.state.max, part.state.max);
     for (int d = spacing; d < 32; d *= 2)
-      total.mass.max = fmaxf(total.mass.max, shuffle_xor(total.mass.max, d));
+      total.state.max = fmaxf(total.state.max, shuffle_xor(total.state.max, d));
 #pragma unroll
     for (const Partial& part : parts) {
-      const float weight = fast_exp2(part.mass.max - total.mass.origin());
-      total.mass.sum += part.mass.sum * weight;
+      const float weight = fast_exp2(part.state.max - total.state.origin());
+      total.state.sum += part.state.sum * weight;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) total.sums[i] += part.sums[i] * weight;
+      for (int i = 0; i < 4; ++i) total.acc[i] += part.acc[i] * weight;
     }
     for (int d = spacing; d < 32; d *= 2) {
-      total.mass.sum += shuffle_xor(total.mass.sum, d);
+      total.state.sum += shuffle_xor(total.state.sum, d);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) total.sums[i] += shuffle_xor(total.sums[i], d);
+      for (int i = 0; i < 4; ++i) total.acc[i] += shuffle_xor(total.acc[i], d);
     }
     return total;
   }
@@ -86,21 +91,21 @@ struct Target {
         has_lse(column == 0) {}
 
   OPFORGE_DEVICE void write(const AttentionParams& p, Partial total) const {
-    const float factor = p.finish<T>(token, head, total.mass, has_lse);
+    const float factor = p.finish<T>(token, head, total.state, has_lse);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) total.sums[i] *= factor;
-    store_floats(out, total.sums);
+    for (int i = 0; i < 4; ++i) total.acc[i] *= factor;
+    store_floats(out, total.acc);
   }
 };
 
-OPFORGE_DEVICE int partial_row(const SplitParams& p, int worker, bool began, int row) {
-  return (worker * 2 + began) * p.max_rows + row;
+OPFORGE_DEVICE int partial_row(const SplitKvParams& p, int cta, bool began, int row) {
+  return (cta * 2 + began) * p.max_rows + row;
 }
 
 /// Takes `block` through steps [begin, end), the warps in turn, and leaves each warp's results.
 /// The next keys load while the values are in use, and the next values while the keys are.
 template <class T, int kDim>
-OPFORGE_DEVICE void attend(const SplitParams& p, const RowBlock& block, const KeyRange& live,
+OPFORGE_DEVICE void attend(const SplitKvParams& p, const RowBlock& block, const KeyRange& live,
                            int begin, int end) {
   constexpr int kKeys = kKeysPerStep<kDim>;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
@@ -122,7 +127,7 @@ OPFORGE_DEVICE void attend(const SplitParams& p, const RowBlock& block, const Ke
   };
   const auto await = [&](auto& tile) {
     await_copies<1>();
-    if (p.is_fp8) widen_rows<T, kKeys>(tile, 0);
+    if (p.is_fp8) dequantize_rows<T, kKeys>(tile, 0);
     __syncwarp();
   };
 
@@ -136,9 +141,9 @@ OPFORGE_DEVICE void attend(const SplitParams& p, const RowBlock& block, const Ke
 #pragma unroll
   for (int i = 0; i < kDim / 32; ++i)
     q[i] = chunk_of(i) * 8 < p.head_dim ? query[chunk_of(i)] : uint4{};
-  RunningSoftmax<T> softmax(p, block, first_row);
+  WarpSoftmax<T> softmax(p, block, first_row);
   // Transposed, since the MMA's narrow side fits the rows: [channel][row].
-  float4 sums[kDim / 16] = {};
+  float4 acc[kDim / 16] = {};
   const int row = lane % 16, chunk = lane / 16;
 #pragma unroll 1
   for (; step < end; step += stride) {
@@ -150,7 +155,7 @@ OPFORGE_DEVICE void attend(const SplitParams& p, const RowBlock& block, const Ke
     for (int i = 0; i < kDim / 32; ++i) {
 #pragma unroll
       for (int n = 0; n < kKeys / 8; ++n) {
-        const uint4 k = *keys.slabs[i / 2].at(8 * n + lane / 4, chunk_of(i) % 8);
+        const uint4 k = *keys.atoms[i / 2].at(8 * n + lane / 4, chunk_of(i) % 8);
         mma<T>(upper[n], q[i], k.x, k.z);
         mma<T>(lower[n], q[i], k.y, k.w);
       }
@@ -169,24 +174,24 @@ OPFORGE_DEVICE void attend(const SplitParams& p, const RowBlock& block, const Ke
     await(values);
 #pragma unroll
     for (int d = 0; d < kDim / 16; ++d) {
-      sums[d] = {sums[d].x * even, sums[d].y * odd, sums[d].z * even, sums[d].w * odd};
+      acc[d] = {acc[d].x * even, acc[d].y * odd, acc[d].z * even, acc[d].w * odd};
 #pragma unroll
       for (int n = 0; n < kKeys / 16; ++n) {
         const uint4 weights = as_operand<T>(s, n);
         const uint4 v = load_transposed(values.at(16 * n + row, 2 * d + chunk));
-        mma<T>(sums[d], {v.x, v.z, v.y, v.w}, weights.x, weights.z);
+        mma<T>(acc[d], {v.x, v.z, v.y, v.w}, weights.x, weights.z);
       }
     }
     fetch(values, p.values, place, step + stride);
   }
   __syncwarp();
 
-  const Mass mass = softmax.mass(0);
-  if (lane % 4 == 0) memory.results.masses[lane / 4] = mass;
-  float* to = &memory.results.sums[lane % 4 * 2][lane / 4];
+  const OnlineSoftmax state = softmax.state(0);
+  if (lane % 4 == 0) memory.results.states[lane / 4] = state;
+  float* to = &memory.results.acc[lane % 4 * 2][lane / 4];
 #pragma unroll
   for (int d = 0; d < kDim; d += 16) {
-    const float4 sum = sums[d / 16];
+    const float4 sum = acc[d / 16];
     to[d] = sum.x, to[d + 8] = sum.z;
     to[kDim + 4 + d] = sum.y, to[kDim + 4 + d + 8] = sum.w;
   }
@@ -194,7 +199,8 @@ OPFORGE_DEVICE void attend(const SplitParams& p, const RowBlock& block, const Ke
 
 /// Adds up the warps' results, into the output if they cover all keys, or else into the workspace.
 template <class T, int kDim>
-OPFORGE_DEVICE void hand_over(const SplitParams& p, const RowBlock& block, bool began, bool ended) {
+OPFORGE_DEVICE void hand_over(const SplitKvParams& p, const RowBlock& block, bool began,
+                              bool ended) {
   const auto* memories = aligned_shared<Shared<kDim>>()->warps;
 #pragma unroll 3
   for (int i = threadIdx.x * 4; i < block.rows * kDim; i += kThreads * 4) {
@@ -206,7 +212,7 @@ OPFORGE_DEVICE void hand_over(const SplitParams& p, const RowBlock& block, bool 
       const auto& results = memories[warp].results;
       const int r = row % kWarpRows;
       if (!is_paired(block) || warp % 2 == row / kWarpRows) {
-        parts[warp] = {results.masses[r], load<4>(&results.sums[r][column])};
+        parts[warp] = {results.states[r], load<4>(&results.acc[r][column])};
       }
     }
     Partial total = Partial::sum_of(parts);
@@ -214,8 +220,8 @@ OPFORGE_DEVICE void hand_over(const SplitParams& p, const RowBlock& block, bool 
       Target<T>(p, block, row, column).write(p, total);
     } else {
       const int to = partial_row(p, blockIdx.x, began, row);
-      store(p.sums + to * p.head_dim + column, total.sums);
-      if (column == 0) p.masses[to] = total.mass;
+      store(p.acc + to * p.head_dim + column, total.acc);
+      if (column == 0) p.states[to] = total.state;
     }
   }
 }
@@ -223,7 +229,7 @@ OPFORGE_DEVICE void hand_over(const SplitParams& p, const RowBlock& block, bool 
 /// Starts bringing the queries and each warp's first step into the L2. Of a short part only two,
 /// since more would delay its loads.
 template <class T, int kDim>
-OPFORGE_DEVICE void prefetch_first_steps(const SplitParams& p, const Place& place) {
+OPFORGE_DEVICE void prefetch_first_steps(const SplitKvParams& p, const Place& place) {
   constexpr int kKeys = kKeysPerStep<kDim>;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, step = place.first_step + warp;
   if (place.idle || step >= place.end_step) return;
@@ -240,16 +246,16 @@ OPFORGE_DEVICE void prefetch_first_steps(const SplitParams& p, const Place& plac
   }
 }
 
-/// Finds the worker's place. That takes longer than a small batch can hide, so it goes ahead while
-/// the preceding kernel runs, on the lengths as they are, and again if they then change.
+/// Finds the CTA's place. That takes longer than a small batch can hide, so it goes ahead while the
+/// preceding kernel runs, on the lengths as they are, and again if they then change.
 template <class T, int kDim>
-OPFORGE_DEVICE void find_place(const SplitParams& p, Shared<kDim>& shared) {
+OPFORGE_DEVICE void find_place(const SplitKvParams& p, Shared<kDim>& shared) {
   const bool fits = p.num_seqs <= kThreads;
   bool is_guess = fits && !p.follows_prefill;
   if (p.follows_prefill) {
     forget_cached_lines();
   } else if (!is_guess) {
-    await_predecessor_only();
+    pdl_wait();
   }
   const int index = least<int>(threadIdx.x, p.num_seqs - 1);
 #pragma unroll 1
@@ -261,21 +267,21 @@ OPFORGE_DEVICE void find_place(const SplitParams& p, Shared<kDim>& shared) {
     __syncthreads();
     if (!is_guess) return;
     prefetch_first_steps<T, kDim>(p, shared.place);
-    await_predecessor_only();
+    pdl_wait();
     if (__syncthreads_and(p.sequence(index) == shared.sequences[threadIdx.x])) return;
   }
 }
 
-/// Two of these blocks and one of merge_kernel fill the registers of a multiprocessor.
+/// Two of these CTAs and one of merge_kernel fill the registers of an SM.
 template <class T, int kDim>
-__global__ __maxnreg__(152) void split_kernel(const __grid_constant__ SplitParams p) {
+__global__ __maxnreg__(152) void split_kv_kernel(const __grid_constant__ SplitKvParams p) {
   Place& place = aligned_shared<Shared<kDim>>()->place;
   find_place<T>(p, *aligned_shared<Shared<kDim>>());
   // The last warp is the one most often without a step. merge_kernel reads this before its wait.
   if (threadIdx.x == kThreads - 1) {
     p.mergings[blockIdx.x] = place.merging();
     __threadfence();
-    start_successor();
+    pdl_launch_dependents();
   }
   __syncwarp();
   while (!place.idle) {
@@ -287,59 +293,59 @@ __global__ __maxnreg__(152) void split_kernel(const __grid_constant__ SplitParam
     if (threadIdx.x == 0) place.advance<kKeysPerStep<kDim>>(p);
     __syncthreads();
   }
-  if (blockIdx.x == 0) await_predecessor_only();  // So as not to finish before a prefill.
+  if (blockIdx.x == 0) pdl_wait();  // So as not to finish before a prefill.
 }
 
 constexpr int kMergeThreads = 128;
 constexpr int kInFlight = 5;  ///< Partial results that a thread loads at once.
 
-/// The workers that had parts of some rows also share their merging, a block for each. Consecutive
-/// threads take consecutive packs of channels; the fewer packs a block has, the more threads share
-/// each one's partial results.
+/// The CTAs that had parts of some rows also share their merging, with a CTA of this kernel for
+/// each. Consecutive threads take consecutive vectors of channels; the fewer vectors a CTA has, the
+/// more threads share each one's partial results.
 template <class T>
-__global__ __maxnreg__(56) void merge_kernel(const __grid_constant__ SplitParams p) {
+__global__ __maxnreg__(56) void merge_kernel(const __grid_constant__ SplitKvParams p) {
   constexpr int kMergeWarps = kMergeThreads / 32;
   auto* exchange = aligned_shared<Partial>();
-  start_successor();
+  pdl_launch_dependents();
   forget_cached_lines();
   const Merging work = p.mergings[blockIdx.x];
   clear_padding<T, kMergeWarps>(p);
-  if (blockIdx.x == 0 && work.sharers == 0) await_predecessor_only();  // At least one block must.
+  if (blockIdx.x == 0 && work.sharers == 0) pdl_wait();  // At least one CTA must.
   if (work.sharers == 0) return;
 
-  const int packs_per_row = p.head_dim / 4;
-  const int share = round_up(ceil_div(work.block.rows * packs_per_row, work.sharers), 4);
+  const int vectors_per_row = p.head_dim / 4;
+  const int share = round_up(ceil_div(work.block.rows * vectors_per_row, work.sharers), 4);
   const int begin = work.rank * share;
-  const int end = least(begin + share, work.block.rows * packs_per_row);
+  const int end = least(begin + share, work.block.rows * vectors_per_row);
   const int bits = 32 - __clz(least(share, +kMergeThreads) - 1);
-  const int packs = 1 << bits;
-  for (int first = begin; first < end; first += packs) {
-    const int pack = first + (threadIdx.x & (packs - 1));
-    const int row = pack / packs_per_row, column = pack % packs_per_row * 4;
+  const int vectors = 1 << bits;
+  for (int first = begin; first < end; first += vectors) {
+    const int vec = first + (threadIdx.x & (vectors - 1));
+    const int row = vec / vectors_per_row, column = vec % vectors_per_row * 4;
     const Target<T> target(p, work.block, row, column);
-    await_predecessor_only();
+    pdl_wait();
     Partial own[1];
-    for (int next = threadIdx.x >> bits; next < work.parts && pack < end;) {
+    for (int next = threadIdx.x >> bits; next < work.parts && vec < end;) {
       Partial parts[1 + kInFlight] = {own[0]};
 #pragma unroll
       for (int i = 1; i <= kInFlight; ++i, next += kMergeThreads >> bits) {
-        const int from = partial_row(p, work.first_worker + next, next == 0, row);
+        const int from = partial_row(p, work.first_cta + next, next == 0, row);
         if (next < work.parts)
-          parts[i] = {p.masses[from], load<4>(p.sums + from * p.head_dim + column)};
+          parts[i] = {p.states[from], load<4>(p.acc + from * p.head_dim + column)};
       }
       own[0] = Partial::sum_of(parts);
     }
-    if (packs == kMergeThreads) {
-      if (pack < end) target.write(p, own[0]);
+    if (vectors == kMergeThreads) {
+      if (vec < end) target.write(p, own[0]);
       continue;
     }
-    exchange[threadIdx.x] = Partial::sum_of(own, packs);
+    exchange[threadIdx.x] = Partial::sum_of(own, vectors);
     __syncthreads();
-    if (threadIdx.x < packs && pack < end) {
+    if (threadIdx.x < vectors && vec < end) {
       Partial parts[kMergeWarps];
 #pragma unroll
       for (int i = 0; i < kMergeWarps; ++i) {
-        const int thread = threadIdx.x + i * greatest(packs, 32);
+        const int thread = threadIdx.x + i * greatest(vectors, 32);
         if (thread < kMergeThreads) parts[i] = exchange[thread];
       }
       target.write(p, Partial::sum_of(parts));
@@ -349,11 +355,11 @@ __global__ __maxnreg__(56) void merge_kernel(const __grid_constant__ SplitParams
 
 }  // namespace
 
-void attention_split_sm80(const SplitParams& p, const Launch& launch) {
+void attention_split_kv_sm80(const SplitKvParams& p, const Launch& launch) {
   dispatch_heads(p, [&](auto type, auto dim) {
     using T = type_of<decltype(type)>;
-    launch_grid(split_kernel<T, dim>, {p.num_workers, kThreads, sizeof(Shared<dim>)}, launch, p);
-    launch_grid(merge_kernel<T>, {p.num_workers, kMergeThreads, sizeof(Partial) * kMergeThreads},
+    launch_grid(split_kv_kernel<T, dim>, {p.num_ctas, kThreads, sizeof(Shared<dim>)}, launch, p);
+    launch_grid(merge_kernel<T>, {p.num_ctas, kMergeThreads, sizeof(Partial) * kMergeThreads},
                 launch, p);
   });
 }

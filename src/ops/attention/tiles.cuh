@@ -8,7 +8,7 @@
 namespace opforge::sm80 {
 
 /// A warp starts filling kCount rows. Lane i gives the source of row i, or null for zeros. Rows of
-/// e4m3 fill half of each slot, and need widen_rows().
+/// e4m3 fill half of each slot, and need dequantize_rows().
 template <int kCount, Reuse kReuse = Reuse::likely, class Tile>
 OPFORGE_DEVICE void load_rows(Tile& tile, int first_row, const void* source, int head_dim,
                               bool is_fp8) {
@@ -18,7 +18,7 @@ OPFORGE_DEVICE void load_rows(Tile& tile, int first_row, const void* source, int
       if (channel < 64)
         from =
             reinterpret_cast<const char*>(simt::shuffle(reinterpret_cast<uint64_t>(source), row));
-      copy_async<8 * bytes, least(Tile::kSlabs * 64 * bytes, 256), kReuse>(
+      copy_async<8 * bytes, least(Tile::kAtoms * 64 * bytes, 256), kReuse>(
           slot, from + channel * bytes, from && channel < head_dim);
     });
   };
@@ -27,35 +27,35 @@ OPFORGE_DEVICE void load_rows(Tile& tile, int first_row, const void* source, int
 
 /// In place, once this thread's own copies have landed.
 template <class T, int kCount, class Tile>
-OPFORGE_DEVICE void widen_rows(Tile& tile, int first_row) {
+OPFORGE_DEVICE void dequantize_rows(Tile& tile, int first_row) {
   for_each_slot<kCount>(tile, first_row, [](int, int, uint4* slot) {
     const uint2 bytes = *reinterpret_cast<const uint2*>(slot);
-    *slot = {widen_fp8_pair<T>(bytes.x), widen_fp8_pair<T>(bytes.x >> 16),
-             widen_fp8_pair<T>(bytes.y), widen_fp8_pair<T>(bytes.y >> 16)};
+    *slot = {dequantize_fp8_pair<T>(bytes.x), dequantize_fp8_pair<T>(bytes.x >> 16),
+             dequantize_fp8_pair<T>(bytes.y), dequantize_fp8_pair<T>(bytes.y >> 16)};
   });
 }
 
 /// Adds a warp's 16 rows of weights `s`, as an MMA left them, times the values' channels from
 /// 8 * first_chunk.
-template <class T, int kSums, int kKeys, int kDim>
-OPFORGE_DEVICE void add_values(float (&sums)[kSums], const float (&s)[kKeys / 2],
+template <class T, int kAccumulators, int kKeys, int kDim>
+OPFORGE_DEVICE void add_values(float (&acc)[kAccumulators], const float (&s)[kKeys / 2],
                                HeadTile<kKeys, kDim>& values, int first_chunk = 0) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int n = 0; n < kKeys / 16; ++n) {
     const uint4 weights = as_operand<T>(s, n);
 #pragma unroll
-    for (int d = 0; d < kSums / 8; ++d) {
+    for (int d = 0; d < kAccumulators / 8; ++d) {
       const uint4 v =
           load_transposed(values.at(16 * n + lane % 16, first_chunk + 2 * d + lane / 16));
-      mma<T>(&sums[8 * d], weights, v.x, v.y);
-      mma<T>(&sums[8 * d + 4], weights, v.z, v.w);
+      mma<T>(&acc[8 * d], weights, v.x, v.y);
+      mma<T>(&acc[8 * d + 4], weights, v.z, v.w);
     }
   }
 }
 
 /// Tokens before the first sequence and after the last are padding. By the first kWarps warps of
-/// every block.
+/// every CTA.
 template <class T, int kWarps>
 OPFORGE_DEVICE void clear_padding(const AttentionParams& p) {
   if (!p.cu_seqlens_q.present) return;
@@ -65,9 +65,9 @@ OPFORGE_DEVICE void clear_padding(const AttentionParams& p) {
   for (int token = blockIdx.x; token < p.num_tokens; token += gridDim.x) {
     if (token >= begin && token < end) continue;
 #pragma unroll 1
-    for (int head = threadIdx.x / 32; head < p.num_kv_heads * p.group; head += kWarps) {
+    for (int head = threadIdx.x / 32; head < p.num_kv_heads * p.gqa_ratio; head += kWarps) {
       const int column = threadIdx.x % 32 * 8;
-      if (column < p.head_dim) simt::store(p.out.at<T>(token, head) + column, simt::Pack<T, 8>{});
+      if (column < p.head_dim) simt::store(p.out.at<T>(token, head) + column, simt::Vector<T, 8>{});
       if (column == 0 && p.lse.data) *p.lse.at<float>(token, head) = -kInfinity;
     }
   }

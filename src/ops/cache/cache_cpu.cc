@@ -1,3 +1,4 @@
+// Writes and copies in the paged KV cache (Kwon et al., 2023).
 #include "arch/cpu/parallel.h"
 #include "core/dispatch.h"
 #include "ops/cache/store_cpu.h"

@@ -1,3 +1,4 @@
+// Writes and copies in the paged KV cache (Kwon et al., 2023), with a thread for each vector.
 #include "ops/cache/store.cuh"
 
 namespace opforge {
@@ -6,8 +7,8 @@ namespace {
 using namespace simt;
 
 template <class T, int N>
-struct WritePack {
-  static constexpr int kPack = N;
+struct WriteVector {
+  static constexpr int kVector = N;
   CacheWriteParams p;
 
   /// `row` counts tokens, then heads, then keys and values.
@@ -17,15 +18,15 @@ struct WritePack {
     if (both) row /= 2;
     const int64_t token = quotient(row, p.num_kv_heads);
     const int64_t head = row - token * p.num_kv_heads;
-    const Pack<T, N> pack = load<N>(side.source.row<T>(row) + column);
+    const Vector<T, N> vec = load<N>(side.source.row<T>(row) + column);
     const int64_t slot = p.slots(token);
-    if (in_range(slot, p.num_slots)) store_in_cache<T>(p, side, slot, head, column, pack);
+    if (in_range(slot, p.num_slots)) store_in_cache<T>(p, side, slot, head, column, vec);
   }
 };
 
 template <int N>
 struct CopyBytes {
-  static constexpr int kPack = N;
+  static constexpr int kVector = N;
   BlockCopyParams p;
 
   /// `row` counts pools, then pairs. Its width is that of the largest block.
@@ -47,8 +48,8 @@ struct CopyBytes {
 }  // namespace
 
 void cache_write_simt(const CacheWriteParams& p, const Launch& launch) {
-  map_float_packs<WritePack>(launch, p.num_tokens * p.num_kv_heads * p.num_sides, p.head_dim,
-                             common_vector(p.head_dim, p.sides[0], p.sides[1]), p);
+  map_float_vectors<WriteVector>(launch, p.num_tokens * p.num_kv_heads * p.num_sides, p.head_dim,
+                                 common_vector(p.head_dim, p.sides[0], p.sides[1]), p);
 }
 
 void block_copy_simt(const BlockCopyParams& p, const Launch& launch) {
@@ -57,7 +58,7 @@ void block_copy_simt(const BlockCopyParams& p, const Launch& launch) {
     block_bytes = greatest(block_bytes, p.layouts[i].num_runs * p.layouts[i].run_bytes);
   }
   dispatch_value<16, 8, 4, 2, 1>(p.vector, [&](auto n) {
-    map_packs(launch, p.num_pools * p.num_pairs, block_bytes, CopyBytes<decltype(n)::value>{p});
+    map_vectors(launch, p.num_pools * p.num_pairs, block_bytes, CopyBytes<decltype(n)::value>{p});
   });
 }
 

@@ -1,3 +1,4 @@
+// Elementwise functions and gated activations.
 #include "arch/cpu/math.h"
 #include "arch/cpu/parallel.h"
 #include "ops/elementwise/activation.h"

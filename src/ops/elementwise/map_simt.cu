@@ -1,3 +1,4 @@
+// Elementwise functions and gated activations, with a thread for each vector.
 #include "arch/simt/math.cuh"
 #include "arch/simt/vector.cuh"
 #include "ops/elementwise/activation.h"
@@ -27,16 +28,16 @@ struct ActAndMul {
 };
 
 template <class T, int N, class F>
-struct MapPack {
-  static constexpr int kPack = N;
+struct MapVector {
+  static constexpr int kVector = N;
   MapParams p;
   F f;
 
   OPFORGE_DEVICE void operator()(int64_t row, int64_t column) const {
-    const Pack<T, N> first = load<N>(p.a.row<T>(row) + column);
-    const Pack<T, N> second = std::is_same_v<F, Relu> ? first : load<N>(p.b.row<T>(row) + column);
-    Pack<float, N> a = widen(first);
-    const Pack<float, N> b = widen(second);
+    const Vector<T, N> first = load<N>(p.a.row<T>(row) + column);
+    const Vector<T, N> second = std::is_same_v<F, Relu> ? first : load<N>(p.b.row<T>(row) + column);
+    Vector<float, N> a = as_float(first);
+    const Vector<float, N> b = as_float(second);
 #pragma unroll
     for (int i = 0; i < N; ++i) a[i] = f(a[i], b[i]);
     store_floats(p.out.row<T>(row) + column, a);
@@ -47,8 +48,8 @@ template <class F>
 void launch_map(const MapParams& p, const Launch& launch, F f) {
   dispatch_float(p.dtype, [&](auto type) {
     using T = type_of<decltype(type)>;
-    dispatch_pack<T>(common_vector(p.width, p.out, p.a, p.b), [&](auto n) {
-      map_packs(launch, p.num_rows, p.width, MapPack<T, decltype(n)::value, F>{p, f});
+    dispatch_vector<T>(common_vector(p.width, p.out, p.a, p.b), [&](auto n) {
+      map_vectors(launch, p.num_rows, p.width, MapVector<T, decltype(n)::value, F>{p, f});
     });
   });
 }

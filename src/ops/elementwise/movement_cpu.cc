@@ -1,3 +1,4 @@
+// Copies, transposes and gathers.
 #include "arch/cpu/parallel.h"
 #include "arch/cpu/vec.h"
 #include "ops/elementwise/params.h"
@@ -19,9 +20,10 @@ void copy_run(To* out, int64_t out_step, const From* x, int64_t x_step, int64_t 
   }
 }
 
-/// turned[r * stride + c] = x[c * step + r] for a square of kLanes, moving bits through vectors.
+/// transposed[r * stride + c] = x[c * step + r] for a square of kLanes, moving bits through
+/// vectors.
 template <class T>
-void turn_square(T* turned, int64_t stride, const T* x, int64_t step) {
+void transpose_square(T* transposed, int64_t stride, const T* x, int64_t step) {
   using Narrow = typename Lanes<std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>>::type;
   Vec square[kLanes];
 #pragma GCC unroll 16
@@ -31,11 +33,11 @@ void turn_square(T* turned, int64_t stride, const T* x, int64_t step) {
   transpose(square);
 #pragma GCC unroll 16
   for (int i = 0; i < kLanes; ++i) {
-    store_raw(turned + i * stride, __builtin_convertvector(bit_cast<Bits>(square[i]), Narrow));
+    store_raw(transposed + i * stride, __builtin_convertvector(bit_cast<Bits>(square[i]), Narrow));
   }
 }
 
-/// Works in squares, turned in a small buffer, so that both sides move whole cache lines.
+/// Works in squares, transposed in a small buffer, so that both sides move whole cache lines.
 template <class From, class To>
 void copy_transposing(const CopyParams& p, const Launch& launch) {
   constexpr int64_t kSide = 64;
@@ -50,20 +52,20 @@ void copy_transposing(const CopyParams& p, const Launch& launch) {
     };
     const bool is_whole = height == kSide && width == kSide &&
                           first_row % p.x.offsets.sizes[0] + kSide <= p.x.offsets.sizes[0];
-    alignas(Vec) From turned[kSide][kSide];
+    alignas(Vec) From transposed[kSide][kSide];
     if (is_whole && (sizeof(From) == 2 || sizeof(From) == 4)) {
       const From* x = source(0);
       for (int64_t c = 0; c < kSide; c += kLanes) {
         for (int64_t r = 0; r < kSide; r += kLanes) {
-          turn_square(&turned[r][c], kSide, x + c * p.x_step + r, p.x_step);
+          transpose_square(&transposed[r][c], kSide, x + c * p.x_step + r, p.x_step);
         }
       }
     } else {
-      for (int64_t r = 0; r < height; ++r) copy_run(turned[r], 1, source(r), p.x_step, width);
+      for (int64_t r = 0; r < height; ++r) copy_run(transposed[r], 1, source(r), p.x_step, width);
     }
     for (int64_t r = 0; r < height; ++r) {
       To* out = p.out.row<To>(first_row + r) + first_column * p.out_step;
-      copy_run(out, p.out_step, turned[r], 1, width);
+      copy_run(out, p.out_step, transposed[r], 1, width);
     }
   });
 }

@@ -1,3 +1,4 @@
+// Copies and gathers, with a thread for each vector. Transposes pass through shared memory.
 #include "arch/simt/vector.cuh"
 #include "ops/elementwise/params.h"
 
@@ -7,17 +8,17 @@ namespace {
 using namespace simt;
 
 template <class To, class From, int N>
-OPFORGE_DEVICE Pack<To, N> convert(const Pack<From, N>& pack) {
+OPFORGE_DEVICE Vector<To, N> convert(const Vector<From, N>& vec) {
   if constexpr (std::is_same_v<From, To>) {
-    return pack;
+    return vec;
   } else {
-    return narrow<To>(widen(pack));
+    return round_to<To>(as_float(vec));
   }
 }
 
 template <class From, class To, int N>
-struct CopyPack {
-  static constexpr int kPack = N;
+struct CopyVector {
+  static constexpr int kVector = N;
   CopyParams p;
 
   OPFORGE_DEVICE void operator()(int64_t row, int64_t column) const {
@@ -29,17 +30,17 @@ struct CopyPack {
 constexpr int kSide = 64;
 constexpr int kLinesAtOnce = 4;
 
-/// A block reads a square down its columns and writes it along its rows.
+/// A CTA reads a square down its columns and writes it along its rows.
 template <class From, class To>
 __global__ __launch_bounds__(kSide* kLinesAtOnce) void transpose_kernel(
     const OPFORGE_GRID_CONSTANT CopyParams p) {
-  __shared__ Pack<To, 1> square[kSide][kSide + ceil_div(4, sizeof(To))];
+  __shared__ Vector<To, 1> square[kSide][kSide + ceil_div(4, sizeof(To))];
   const auto across = static_cast<unsigned>(ceil_div(p.width, kSide));
   const int64_t first_row = int64_t{blockIdx.x / across} * kSide;
   const int64_t first_column = int64_t{blockIdx.x % across} * kSide;
   const int64_t height = p.num_rows - first_row;
   const int64_t width = p.width - first_column;
-  await_predecessor();
+  pdl_wait_and_launch();
 
   if (threadIdx.x < height) {
     const From* x = p.x.row<From>(first_row + threadIdx.x) + first_column * p.x_step;
@@ -58,23 +59,23 @@ __global__ __launch_bounds__(kSide* kLinesAtOnce) void transpose_kernel(
 }
 
 template <class T, int N>
-struct GatherPack {
-  static constexpr int kPack = N;
+struct GatherVector {
+  static constexpr int kVector = N;
   GatherParams p;
 
   OPFORGE_DEVICE void operator()(int64_t row, int64_t column) const {
     const int64_t index = p.indices.at(p.index_offsets(row));
-    Pack<T, N> pack{};
+    Vector<T, N> vec{};
     if (in_range(index, p.num_sources * p.divisor)) {
-      pack = load<N>(p.x.row<T>(quotient(index, p.divisor)) + column);
+      vec = load<N>(p.x.row<T>(quotient(index, p.divisor)) + column);
     }
-    store(p.out.row<T>(row) + column, pack);
+    store(p.out.row<T>(row) + column, vec);
   }
 };
 
 template <class T>
 struct GatherColumn {
-  static constexpr int kPack = 1;
+  static constexpr int kVector = 1;
   GatherColumnsParams p;
 
   OPFORGE_DEVICE void operator()(int64_t row, int64_t column) const { p.move<T>(row, column); }
@@ -92,8 +93,8 @@ void copy_simt(const CopyParams& p, const Launch& launch) {
                          p);
     }
     const bool dense = p.out_step == 1 && p.x_step == 1;
-    dispatch_pack<From>(dense ? common_vector(p.width, p.out, p.x) : 1, [&](auto n) {
-      map_packs(launch, p.num_rows, p.width, CopyPack<From, To, decltype(n)::value>{p});
+    dispatch_vector<From>(dense ? common_vector(p.width, p.out, p.x) : 1, [&](auto n) {
+      map_vectors(launch, p.num_rows, p.width, CopyVector<From, To, decltype(n)::value>{p});
     });
   });
 }
@@ -101,15 +102,15 @@ void copy_simt(const CopyParams& p, const Launch& launch) {
 void gather_simt(const GatherParams& p, const Launch& launch) {
   dispatch_size(p.element_bytes, [&](auto type) {
     using T = type_of<decltype(type)>;
-    dispatch_pack<T>(common_vector(p.width, p.out, p.x), [&](auto n) {
-      map_packs(launch, p.num_rows, p.width, GatherPack<T, decltype(n)::value>{p});
+    dispatch_vector<T>(common_vector(p.width, p.out, p.x), [&](auto n) {
+      map_vectors(launch, p.num_rows, p.width, GatherVector<T, decltype(n)::value>{p});
     });
   });
 }
 
 void gather_columns_simt(const GatherColumnsParams& p, const Launch& launch) {
   dispatch_size(p.element_bytes, [&](auto type) {
-    map_packs(launch, p.num_rows, p.width, GatherColumn<type_of<decltype(type)>>{p});
+    map_vectors(launch, p.num_rows, p.width, GatherColumn<type_of<decltype(type)>>{p});
   });
 }
 

@@ -1,4 +1,5 @@
-// The pass over a sequence's chunks. For a chunk's rows Q, K and V, and the state S before it:
+// The inter-chunk recurrence of Gated DeltaNet (Yang, Kautz and Hatamizadeh, 2024). For a chunk's
+// rows Q, K and V, and the state S before it:
 //
 //   U    = solve (V + read K S)       what each token writes: the delta rule, solved at once
 //   out  = query Q S + scores U
@@ -11,8 +12,8 @@
 // `solve` would add up over the chunk. So what each row's sum `lost` to rounding joins its
 // diagonal, in float32.
 //
-// Everything is computed transposed. Four warps hold 64 rows of S^T as the sums of an MMA, and each
-// product takes its left operand from the registers of the one before.
+// Everything is computed transposed. Four warps hold 64 rows of S^T as the accumulators of an MMA,
+// and each MMA takes its left operand from the registers of the one before.
 #pragma once
 
 #include "arch/simt/vector.cuh"
@@ -26,10 +27,10 @@ struct ChunkStage {
   KeyTile keys, queries;
   SquareTile solve, scores;
   SquareTile values[kTiles];  ///< The results take their place.
-  ChunkTerms::Factors factors;
+  ChunkWy::Factors factors;
 };
 
-/// One block's share: some columns of one head of one sequence.
+/// One CTA's share: some columns of one head of one sequence.
 struct ChunkTask {
   Run run;
   int first_chunk, head, first_column;
@@ -61,7 +62,7 @@ class ChunkMover {
   /// Starts the copies for a chunk. Only a stage's first use need write the zeros of the matrices.
   OPFORGE_DEVICE void load(Stage& stage, int index, bool is_first_use) const {
     const Chunk chunk = chunk_of(task_.run, index);
-    const int k_head = p_.group.divide(task_.head);
+    const int k_head = p_.gva_ratio.divide(task_.head);
     load_chunk<T>(stage.keys, p_.keys, chunk, k_head, 0, p_.key_dim);
     load_chunk<T>(stage.queries, p_.q, chunk, k_head, 0, p_.key_dim);
 #pragma unroll
@@ -69,13 +70,12 @@ class ChunkMover {
       load_chunk<T>(stage.values[i], p_.v, chunk, task_.head, task_.first_column + i * kChunk,
                     p_.value_dim);
     }
-    const ChunkTerms& terms =
-        p_.terms[int64_t{task_.first_chunk + index} * p_.num_v_heads + task_.head];
-    load_matrix(stage.solve, terms.solve, chunk_warp(), is_first_use);
-    load_matrix(stage.scores, terms.scores, kChunkWarps - 1 - chunk_warp(), is_first_use);
-    if (const int i = threadIdx.x % (32 * kChunkWarps); i < sizeof(terms.factors) / 16) {
+    const ChunkWy& wy = p_.wy[int64_t{task_.first_chunk + index} * p_.num_v_heads + task_.head];
+    load_matrix(stage.solve, wy.solve, chunk_warp(), is_first_use);
+    load_matrix(stage.scores, wy.scores, kChunkWarps - 1 - chunk_warp(), is_first_use);
+    if (const int i = threadIdx.x % (32 * kChunkWarps); i < sizeof(wy.factors) / 16) {
       copy_async(reinterpret_cast<uint4*>(&stage.factors) + i,
-                 reinterpret_cast<const uint4*>(&terms.factors) + i, true);
+                 reinterpret_cast<const uint4*>(&wy.factors) + i, true);
     }
   }
 
@@ -114,7 +114,7 @@ enum class Operand {
 
 /// 64 columns of a state, in the registers of four warps. `Mma` supplies
 ///   start<Operand>(sums, a, tile, accumulate), which may return before the sums are there,
-///   finish<kPending>(sums), which awaits all but the latest kPending products, and
+///   finish<kPending>(sums), which awaits all but the latest kPending MMAs, and
 ///   store_transposed(address, matrices).
 template <class T, class Mma>
 class ChunkState {
@@ -134,7 +134,7 @@ class ChunkState {
 
   template <class Stage>
   OPFORGE_DEVICE void advance(Stage& stage) {
-    const ChunkTerms::Factors& factors = stage.factors;
+    const ChunkWy::Factors& factors = stage.factors;
     SquareTile& values = stage.values[tile_];
     float u[kChunk / 2], out[kChunk / 2];
     uint4 rounded_state[kChunkKeyDim / 16], rounded[kChunk / 16], written[kChunk / 16];
@@ -144,11 +144,11 @@ class ChunkState {
     const float decay = factors.decay;
 #pragma unroll
     for (float& value : state_) value *= decay;
-    simt::Pack<uint4, kChunk / 16> v;
+    simt::Vector<uint4, kChunk / 16> v;
 #pragma unroll
     for (int n = 0; n < kChunk / 16; ++n)
       v[n] = load_transposed(across_first(values, n, chunk_warp()));
-    const auto residual = simt::widen(bit_cast<simt::Pack<T, kChunk / 2>>(v));
+    const auto residual = simt::as_float(bit_cast<simt::Vector<T, kChunk / 2>>(v));
     // Shared memory is busy with the next chunks, so factors are read well before their use.
     const TokenFactors read(factors.read);
 
@@ -181,14 +181,14 @@ class ChunkState {
 
  private:
   template <int kSteps>
-  static OPFORGE_DEVICE void round(uint4 (&operands)[kSteps], const float (&sums)[8 * kSteps]) {
+  static OPFORGE_DEVICE void round(uint4 (&operands)[kSteps], const float (&acc)[8 * kSteps]) {
 #pragma unroll
-    for (int n = 0; n < kSteps; ++n) operands[n] = as_operand<T>(sums, n);
+    for (int n = 0; n < kSteps; ++n) operands[n] = as_operand<T>(acc, n);
   }
 
-  /// A factor for each sum of a product whose columns are tokens.
+  /// A factor for each accumulator of an MMA whose columns are tokens.
   struct TokenFactors {
-    simt::Pack<float, 2> pairs[kChunk / 8];
+    simt::Vector<float, 2> pairs[kChunk / 8];
 
     OPFORGE_DEVICE explicit TokenFactors(const float* all) {
 #pragma unroll
@@ -196,9 +196,9 @@ class ChunkState {
         pairs[j] = simt::load<2>(all + 8 * j + threadIdx.x % 4 * 2);
     }
 
-    OPFORGE_DEVICE void scale(float (&sums)[kChunk / 2]) const {
+    OPFORGE_DEVICE void scale(float (&acc)[kChunk / 2]) const {
 #pragma unroll
-      for (int i = 0; i < kChunk / 2; ++i) sums[i] *= pairs[i / 4][i % 2];
+      for (int i = 0; i < kChunk / 2; ++i) acc[i] *= pairs[i / 4][i % 2];
     }
   };
 

@@ -47,14 +47,14 @@ OPFORGE_DEVICE void load_chunk(Tile& tile, const Heads& heads, Chunk chunk, int 
                                int head_dim) {
   for_each_in_chunk<T>(tile, heads, chunk, head, first, head_dim,
                        [](uint4* slot, const T* from, bool exists) {
-                         copy_async<16, 128 * Tile::kSlabs>(slot, from, exists);
+                         copy_async<16, 128 * Tile::kAtoms>(slot, from, exists);
                        });
 }
 
 /// A place in a 16 x 16 block. Spelled so that the compiler sees all blocks share four addresses.
 template <class Tile>
 OPFORGE_DEVICE uint4* in_block(Tile& tile, int row, int column, unsigned line, unsigned half) {
-  return &tile.slabs[column / 4].chunks[16 * row][0] +
+  return &tile.atoms[column / 4].chunks[16 * row][0] +
          (8 * line + ((2 * (column % 4) + half) ^ line % 8));
 }
 

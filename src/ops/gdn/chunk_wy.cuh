@@ -1,5 +1,5 @@
-// All of a chunk that does not depend on the state: the ChunkTerms of chunk_recurrence.cuh. A warp
-// makes one triangular matrix, in rows of 16 x 16 blocks, without leaving its registers.
+// A chunk's WY representation: all that does not depend on the state. A warp makes one triangular
+// matrix, in rows of 16 x 16 blocks, without leaving its registers.
 #pragma once
 
 #include "arch/simt/math.cuh"
@@ -8,22 +8,22 @@
 
 namespace opforge::sm80 {
 
-/// A 16 x 16 block, in the sums of two MMAs.
+/// A 16 x 16 block, in the accumulators of two MMAs.
 struct Block {
-  float sums[8] = {};
+  float acc[8] = {};
 
   static OPFORGE_DEVICE int row(int i) { return threadIdx.x % 32 / 4 + i / 2 % 2 * 8; }
   static OPFORGE_DEVICE int column(int i) { return threadIdx.x % 4 * 2 + i % 2 + i / 4 * 8; }
 
   template <class T>
-  OPFORGE_DEVICE Block& add_product(uint4 a, uint4 b) {
-    mma<T>(sums, a, b.x, b.y);
-    mma<T>(sums + 4, a, b.z, b.w);
+  OPFORGE_DEVICE Block& add_mma(uint4 a, uint4 b) {
+    mma<T>(acc, a, b.x, b.y);
+    mma<T>(acc + 4, a, b.z, b.w);
     return *this;
   }
 
   // The inverse is built in float16 whatever the inputs are: its entries are at most about 1.
-  OPFORGE_DEVICE uint4 left() const { return as_operand<Half>(sums); }
+  OPFORGE_DEVICE uint4 left() const { return as_operand<Half>(acc); }
   OPFORGE_DEVICE uint4 right() const { return transpose_matrices(left()); }
 };
 
@@ -34,16 +34,15 @@ OPFORGE_DEVICE Block invert(const Block& n) {
     Block m;
 #pragma unroll
     for (int i = 0; i < 8; ++i)
-      m.sums[i] = (Block::row(i) ^ Block::column(i)) / size == 1 ? n.sums[i] : 0;
+      m.acc[i] = (Block::row(i) ^ Block::column(i)) / size == 1 ? n.acc[i] : 0;
     return m;
   };
   Block t = joining(1);
 #pragma unroll
-  for (int i = 0; i < 8; ++i) t.sums[i] += Block::row(i) == Block::column(i);
+  for (int i = 0; i < 8; ++i) t.acc[i] += Block::row(i) == Block::column(i);
 #pragma unroll
   for (int size = 2; size < 16; size *= 2) {
-    t.add_product<Half>(Block().add_product<Half>(t.left(), joining(size).right()).left(),
-                        t.right());
+    t.add_mma<Half>(Block().add_mma<Half>(t.left(), joining(size).right()).left(), t.right());
   }
   return t;
 }
@@ -57,7 +56,7 @@ struct alignas(16) Gate {
 };
 
 /// The shared memory of four warps, which take two value heads of one key head.
-struct alignas(1024) TermInputs {
+struct alignas(1024) WyInputs {
   KeyTile rows[2];  ///< Keys, then queries.
   float scales[2][kChunk];
   Gate gates[kChunkWarps][kChunk];
@@ -74,20 +73,20 @@ OPFORGE_DEVICE float power_below(float x) {
 }
 
 template <class T>
-class TermWriter {
+class WyWriter {
  public:
-  OPFORGE_DEVICE TermWriter(TermInputs& shared, LaneGates gates) : shared_(shared), gates_(gates) {}
+  OPFORGE_DEVICE WyWriter(WyInputs& shared, LaneGates gates) : shared_(shared), gates_(gates) {}
 
   /// Either `solve` and what it lost, or `scores` and the other factors.
-  OPFORGE_DEVICE void write(ChunkTerms& terms, bool solves, bool keys_are_scaled) {
-    share_gates(solves, terms.factors, keys_are_scaled);
-    write_rows(solves, solves ? terms.solve : terms.scores, terms.factors.lost);
+  OPFORGE_DEVICE void write(ChunkWy& wy, bool solves, bool keys_are_scaled) {
+    share_gates(solves, wy.factors, keys_are_scaled);
+    write_rows(solves, solves ? wy.solve : wy.scores, wy.factors.lost);
   }
 
  private:
   static OPFORGE_DEVICE int lane() { return threadIdx.x % 32; }
 
-  OPFORGE_DEVICE void share_gates(bool solves, ChunkTerms::Factors& factors, bool keys_are_scaled) {
+  OPFORGE_DEVICE void share_gates(bool solves, ChunkWy::Factors& factors, bool keys_are_scaled) {
     float coarse[2], fine[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -132,7 +131,7 @@ class TermWriter {
       const uint4 a = load_left(shared_.rows[solves ? 0 : 1], kRow, d);
 #pragma unroll
       for (int j = 0; j <= kRow; ++j)
-        blocks[j].template add_product<T>(a, load_right(shared_.rows[0], j, d));
+        blocks[j].template add_mma<T>(a, load_right(shared_.rows[0], j, d));
     }
     const Gate* gates = shared_.gates[chunk_warp()];
 #pragma unroll
@@ -142,7 +141,7 @@ class TermWriter {
         const Gate to = gates[16 * kRow + Block::row(i)], from = gates[16 * j + Block::column(i)];
         const float decay = simt::fast_exp2((to.coarse - from.coarse) + (to.fine - from.fine));
         const bool is_inside = j < kRow || Block::row(i) >= Block::column(i) + solves;
-        float& value = blocks[j].sums[i];
+        float& value = blocks[j].acc[i];
         value = is_inside ? value * to.row_scale * from.key_scale * decay : 0;
       }
     }
@@ -157,8 +156,8 @@ class TermWriter {
       if (j < kRow) {
         Block sum;
 #pragma unroll
-        for (int m = j; m < kRow; ++m) sum.add_product<Half>(blocks[m].left(), inverse_[m][j]);
-        blocks[j] = Block().add_product<Half>(blocks[kRow].left(), sum.right());
+        for (int m = j; m < kRow; ++m) sum.add_mma<Half>(blocks[m].left(), inverse_[m][j]);
+        blocks[j] = Block().add_mma<Half>(blocks[kRow].left(), sum.right());
       }
       if constexpr (kRow < 3) inverse_[kRow][j] = blocks[j].right();
     }
@@ -166,20 +165,20 @@ class TermWriter {
     for (int j = 0; j <= kRow; ++j) {
 #pragma unroll
       for (int i = 0; i < 8; ++i)
-        blocks[j].sums[i] *= shared_.betas[chunk_warp()][16 * j + Block::column(i)];
+        blocks[j].acc[i] *= shared_.betas[chunk_warp()][16 * j + Block::column(i)];
     }
   }
 
   /// For each of 16 rows, its sum less that of its rounded entries.
   template <int kBlocks>
   static OPFORGE_DEVICE void write_lost(const Block (&blocks)[kBlocks], float* lost) {
-    const uint32_t minus_ones = simt::narrow_pair<T>(-1, -1);
+    const uint32_t minus_ones = simt::convert_pair<T>(-1, -1);
     float exact[2] = {}, rounded[4] = {};
 #pragma unroll
     for (const Block& block : blocks) {
-      mma<T>(rounded, as_operand<T>(block.sums), minus_ones, minus_ones);
+      mma<T>(rounded, as_operand<T>(block.acc), minus_ones, minus_ones);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) exact[i / 2 % 2] += block.sums[i];
+      for (int i = 0; i < 8; ++i) exact[i / 2 % 2] += block.acc[i];
     }
     // Even lanes take the upper row and odd lanes the lower.
     const bool is_lower = lane() % 2;
@@ -200,14 +199,14 @@ class TermWriter {
     }
 #pragma unroll
     for (int j = 0; j <= kRow; ++j) {
-      const auto matrices = bit_cast<simt::Pack<uint32_t, 4>>(as_operand<T>(blocks[j].sums));
+      const auto matrices = bit_cast<simt::Vector<uint32_t, 4>>(as_operand<T>(blocks[j].acc));
 #pragma unroll
       for (int m = 0; m < 4; ++m) to[j][m][lane()] = matrices[m];
     }
     if constexpr (kRow < 3) write_rows<kRow + 1>(solves, to + kRow + 1, lost);
   }
 
-  TermInputs& shared_;
+  WyInputs& shared_;
   LaneGates gates_;
   uint4 inverse_[3][3] = {};  ///< The rows done so far, as right operands.
 };

@@ -1,4 +1,7 @@
-// The pass over chunks on mma.sync. The same four warps move and multiply.
+// Chunked Gated DeltaNet, second step: the inter-chunk recurrence of chunk_recurrence.cuh.
+//
+//   Tile      Per CTA of four warps, 128 x 64 of the state and 64 tokens; mma.sync
+//   Pipeline  One or two cp.async stages, which the same warps fill
 #include "ops/gdn/chunk_recurrence.cuh"
 
 namespace opforge {
@@ -12,18 +15,18 @@ using Stage = ChunkStage<1>;
 template <class T>
 struct WarpMma {
   template <Operand kOperand, int kSize, int kSteps, class Tile>
-  static OPFORGE_DEVICE void start(float (&sums)[kSize], const uint4 (&a)[kSteps], Tile& tile,
+  static OPFORGE_DEVICE void start(float (&acc)[kSize], const uint4 (&a)[kSteps], Tile& tile,
                                    bool accumulate) {
 #pragma unroll
-    for (float& sum : sums) sum = accumulate ? sum : 0;
+    for (float& sum : acc) sum = accumulate ? sum : 0;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
       for (int n = kOperand == Operand::lower_rows ? step : 0; n < kSize / 8; ++n) {
         const uint4 b = kOperand == Operand::columns ? load_transposed(down_first(tile, step, n))
                                                      : load_right(tile, n, step);
-        mma<T>(sums + 8 * n, a[step], b.x, b.y);
-        mma<T>(sums + 8 * n + 4, a[step], b.z, b.w);
+        mma<T>(acc + 8 * n, a[step], b.x, b.y);
+        mma<T>(acc + 8 * n + 4, a[step], b.z, b.w);
       }
     }
   }
@@ -32,7 +35,7 @@ struct WarpMma {
   static OPFORGE_DEVICE void finish(float (&)[kSize]) {}
 
   static OPFORGE_DEVICE void store_transposed(uint4* row, uint4 matrices) {
-    const auto words = bit_cast<Pack<uint32_t, 4>>(transpose_matrices(matrices));
+    const auto words = bit_cast<Vector<uint32_t, 4>>(transpose_matrices(matrices));
     const int lane = threadIdx.x % 32;
     const auto offset = static_cast<int>(row - aligned_shared<uint4>());
     __syncwarp();
@@ -45,7 +48,7 @@ struct WarpMma {
 template <class T, int kStages>
 __global__ __launch_bounds__(32 * kChunkWarps) void chunks_kernel(
     const __grid_constant__ ChunkParams p) {
-  await_predecessor();
+  pdl_wait_and_launch();
   const ChunkTask task(p, kChunk);
   const int count = task.num_chunks();
   if (count == 0) return;
@@ -72,14 +75,14 @@ __global__ __launch_bounds__(32 * kChunkWarps) void chunks_kernel(
 }  // namespace
 
 void delta_chunks_sm80(const ChunkParams& p, const Launch& launch) {
-  // With blocks to spare, those that share a multiprocessor cover each other's loads.
-  const int64_t blocks = ChunkTask::count(p, kChunk);
+  // With CTAs to spare, those that share an SM cover each other's loads.
+  const int64_t ctas = ChunkTask::count(p, kChunk);
   const bool overlaps =
-      blocks <= launch.device.num_units && 2 * sizeof(Stage) <= launch.device.shared_bytes;
+      ctas <= launch.device.num_units && 2 * sizeof(Stage) <= launch.device.shared_bytes;
   dispatch_16_bit(p.dtype, [&](auto type) {
     dispatch_value<1, 2>(overlaps ? 2 : 1, [&](auto stages) {
       launch_grid(chunks_kernel<type_of<decltype(type)>, stages>,
-                  {blocks, 32 * kChunkWarps, stages * sizeof(Stage)}, launch, p);
+                  {ctas, 32 * kChunkWarps, stages * sizeof(Stage)}, launch, p);
     });
   });
 }

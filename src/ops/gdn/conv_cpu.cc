@@ -1,3 +1,4 @@
+// The causal depthwise convolution, with a vector across channels.
 #include "arch/cpu/math.h"
 #include "arch/cpu/parallel.h"
 #include "ops/elementwise/activation.h"

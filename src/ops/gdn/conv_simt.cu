@@ -1,5 +1,7 @@
-// A run's first kHistory tokens need its old state, so one thread computes them and then writes the
-// new state. All later tokens need only x, and are computed in tiles that ignore the runs' bounds.
+// The causal depthwise convolution, with a thread for each vector of channels and run of tokens. A
+// sequence's first kHistory tokens need its old state, so one thread computes them and then writes
+// the new state. All later tokens need only x, and are computed in tiles that ignore the sequences'
+// bounds.
 #include "arch/simt/math.cuh"
 #include "arch/simt/vector.cuh"
 #include "ops/elementwise/activation.h"
@@ -17,7 +19,7 @@ template <class T, int N>
 class Filter {
  public:
   OPFORGE_DEVICE Filter(const ConvParams& p, int64_t channel) : p_(p), channel_(channel) {
-    bias_ = p.bias.data ? load_floats<N, T>(p.bias, channel) : Pack<float, N>{};
+    bias_ = p.bias.data ? load_floats<N, T>(p.bias, channel) : Vector<float, N>{};
     if (p.taps == kMaxTaps && p.weight.row_stride == kMaxTaps && p.weight.vector >= kMaxTaps) {
 #pragma unroll
       for (int i = 0; i < N; ++i)
@@ -34,18 +36,18 @@ class Filter {
   }
 
   /// Writes the result for `token`, the last of the kMaxTaps inputs in `window`.
-  OPFORGE_DEVICE void apply(const Pack<T, N>* window, int token, bool is_padding) const {
-    Pack<float, N> sums = bias_;
+  OPFORGE_DEVICE void apply(const Vector<T, N>* window, int token, bool is_padding) const {
+    Vector<float, N> sums = bias_;
 #pragma unroll
     for (int tap = 0; tap < kMaxTaps; ++tap) {
       if (!has(tap)) continue;
-      const Pack<float, N> x = widen(window[tap]);
+      const Vector<float, N> x = as_float(window[tap]);
 #pragma unroll
       for (int i = 0; i < N; ++i) sums[i] += x[i] * taps_[i][tap];
     }
 #pragma unroll
     for (int i = 0; i < N && p_.activates; ++i) sums[i] = activate<Activation::silu, Math>(sums[i]);
-    store(p_.out.row<T>(token) + channel_, is_padding ? Pack<T, N>{} : narrow<T>(sums));
+    store(p_.out.row<T>(token) + channel_, is_padding ? Vector<T, N>{} : round_to<T>(sums));
   }
 
  private:
@@ -54,13 +56,13 @@ class Filter {
 
   const ConvParams& p_;
   int64_t channel_;
-  Pack<float, kMaxTaps> taps_[N];
-  Pack<float, N> bias_;
+  Vector<float, kMaxTaps> taps_[N];
+  Vector<float, N> bias_;
 };
 
 template <class T, int N>
 struct Convolve {
-  static constexpr int kPack = N;
+  static constexpr int kVector = N;
   ConvParams p;
 
   /// `row` counts the runs, and then the tiles.
@@ -75,15 +77,15 @@ struct Convolve {
     const auto input = [&](int position) {
       if (in_range(position, run.length))
         return load<N>(p.x.row<T>(run.begin + position) + channel);
-      Pack<T, N> pack{};
-      if (position >= 0 || -position >= p.taps || run.slot < 0 || !run.has_state) return pack;
+      Vector<T, N> vec{};
+      if (position >= 0 || -position >= p.taps || run.slot < 0 || !run.has_state) return vec;
       const T* from = p.history<T>(run.slot, -position, channel);
       if (p.state_vector >= N) return load<N>(from);
 #pragma unroll
-      for (int i = 0; i < N; ++i) pack[i] = from[i * p.channel_stride];
-      return pack;
+      for (int i = 0; i < N; ++i) vec[i] = from[i * p.channel_stride];
+      return vec;
     };
-    Pack<T, N> window[2 * kHistory], latest[kHistory];
+    Vector<T, N> window[2 * kHistory], latest[kHistory];
 #pragma unroll
     for (int i = 0; i < 2 * kHistory; ++i) window[i] = input(i - kHistory);
 #pragma unroll
@@ -104,7 +106,7 @@ struct Convolve {
 
   OPFORGE_DEVICE void tile(const Filter<T, N>& filter, int first, int64_t channel) const {
     const int last = p.batch.num_tokens - 1;
-    Pack<T, N> window[kHistory + kTile];
+    Vector<T, N> window[kHistory + kTile];
 #pragma unroll
     for (int i = 0; i < kHistory + kTile; ++i) {
       window[i] = load<N>(p.x.row<T>(least(greatest(first + i - kHistory, 0), last)) + channel);
@@ -131,8 +133,8 @@ struct Convolve {
 
 void conv_simt(const ConvParams& p, const Launch& launch) {
   const int tiles = p.batch.cu_seqlens.present ? ceil_div(p.batch.num_tokens, kTile) : 0;
-  map_float_packs<Convolve>(launch, p.batch.num_runs() + tiles, p.channels,
-                            common_vector(p.channels, p.out, p.x, p.bias), p);
+  map_float_vectors<Convolve>(launch, p.batch.num_runs() + tiles, p.channels,
+                              common_vector(p.channels, p.out, p.x, p.bias), p);
 }
 
 }  // namespace opforge

@@ -11,9 +11,11 @@ constexpr int64_t kAny = Argument::kAny;
 constexpr int kLongestRecurrent = 8;
 
 constexpr Kernel<DeltaParams> kRecurrentKernels[] = {OPFORGE_PORTABLE(delta_recurrent)};
-constexpr Kernel<ChunkParams> kPrepareKernel{OPFORGE_SM80(delta_prepare_sm80)};
-constexpr Kernel<ChunkParams> kChunkKernels[] = {{OPFORGE_SM90(delta_chunks_sm90)},
-                                                 {OPFORGE_SM80(delta_chunks_sm80)}};
+constexpr Kernel<ChunkParams> kPrepareKernel{"delta_prepare_sm80",
+                                             OPFORGE_SM80(delta_prepare_sm80)};
+constexpr Kernel<ChunkParams> kChunkKernels[] = {
+    {"delta_chunks_sm90", OPFORGE_SM90(delta_chunks_sm90)},
+    {"delta_chunks_sm80", OPFORGE_SM80(delta_chunks_sm80)}};
 
 bool suits_chunks(const DeltaParams& p, const DeviceInfo& device) {
   return device.tier >= Tier::sm80 && p.dtype != DType::float32 && p.vector >= 8 &&
@@ -21,13 +23,14 @@ bool suits_chunks(const DeltaParams& p, const DeviceInfo& device) {
          p.batch.num_tokens > kLongestRecurrent;
 }
 
-/// The pass over one sequence has little to do in parallel, and is the slower kernel even if the
-/// terms are made on half of the card. So they leave it room, and it follows them chunk by chunk.
-int preparing_units(const DeltaParams& p, int max_runs, const DeviceInfo& device) {
-  const int passing = p.num_v_heads * ceil_div(p.value_dim, kChunk);
+/// One sequence's inter-chunk recurrence has little to do in parallel, and is the slower kernel
+/// even if its WY representations are made on half of the card. So they leave it room, and it
+/// follows them chunk by chunk.
+int preparing_sms(const DeltaParams& p, int max_runs, const DeviceInfo& device) {
+  const int recurrence_ctas = p.num_v_heads * ceil_div(p.value_dim, kChunk);
   const bool follows = device.tier == Tier::sm90 && device.dependent_launch && max_runs == 1 &&
-                       2 * passing <= device.num_units;
-  return device.num_units - (follows ? passing : 0);
+                       2 * recurrence_ctas <= device.num_units;
+  return device.num_units - (follows ? recurrence_ctas : 0);
 }
 
 ChunkParams plan_chunks(const DeltaParams& p, const DeviceInfo& device, Arena& arena) {
@@ -41,10 +44,10 @@ ChunkParams plan_chunks(const DeltaParams& p, const DeviceInfo& device, Arena& a
       max_chunks,
       arena.take<ChunkedRun>(max_runs),
       arena.take<Chunk>(max_chunks),
-      arena.take<ChunkTerms>(int64_t{max_chunks} * p.num_v_heads),
+      arena.take<ChunkWy>(int64_t{max_chunks} * p.num_v_heads),
       arena.take<int>(int64_t{max_chunks} * p.num_k_heads),
       scales_keys ? Heads(arena.take_tensor(p.dtype, {num_tokens, p.num_k_heads, p.key_dim})) : p.k,
-      preparing_units(p, max_runs, device)};
+      preparing_sms(p, max_runs, device)};
 }
 
 void run_delta_rule(const Call& call, DeltaParams p) {
@@ -79,7 +82,7 @@ DeltaParams delta_params(const Tensor& out, int64_t num_k_heads, const Tensor& s
   p.num_v_heads = static_cast<int>(state.size(1));
   p.key_dim = static_cast<int>(state.size(2));
   p.value_dim = static_cast<int>(state.size(3));
-  p.group = Divisor(p.num_v_heads / num_k_heads);
+  p.gva_ratio = Divisor(p.num_v_heads / num_k_heads);
   p.out = Heads(out);
   p.vector = least(vector_dividing(p.key_dim | p.value_dim), vector_of(out));
   p.states = static_cast<float*>(state.data);

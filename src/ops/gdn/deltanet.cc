@@ -7,7 +7,7 @@ namespace opforge {
 namespace {
 
 constexpr int64_t kAny = Argument::kAny;
-constexpr Kernel<StepParams> kStepKernel{OPFORGE_SM90(deltanet_step_sm90)};
+constexpr Kernel<StepParams> kStepKernel{"deltanet_step_sm90", OPFORGE_SM90(deltanet_step_sm90)};
 
 bool suits_one_launch(const StepParams& p, const DeviceInfo& device) {
   const DeltaParams& rule = p.rule;
@@ -16,7 +16,7 @@ bool suits_one_launch(const StepParams& p, const DeviceInfo& device) {
   const bool is_small = int64_t{rule.batch.num_seqs} * rule.num_v_heads <= 4 * device.num_units;
   return device.tier >= kStepKernel.tier && is_small && rule.dtype != DType::float32 &&
          !rule.batch.cu_seqlens.present && rule.key_dim == kStepHeadDim &&
-         rule.value_dim == kStepHeadDim && rule.group <= kMostStepGroup &&
+         rule.value_dim == kStepHeadDim && rule.gva_ratio <= kMostStepGvaRatio &&
          p.conv.taps == kMaxTaps && !taps.is_float && taps.row_stride == kMaxTaps &&
          std::min(
              {taps.vector, rule.vector, rule.state_vector, p.z.vector, p.norm_weight.vector}) >= 4;

@@ -1,3 +1,4 @@
+// Gated DeltaNet's log decay and beta, with a vector across heads.
 #include "arch/cpu/math.h"
 #include "arch/cpu/parallel.h"
 #include "ops/gdn/gating.h"

@@ -1,3 +1,4 @@
+// Gated DeltaNet's log decay and beta, with a thread for each token and head.
 #include "arch/simt/math.cuh"
 #include "arch/simt/vector.cuh"
 #include "ops/gdn/gating.h"
@@ -10,12 +11,12 @@ using namespace simt;
 
 template <class T>
 struct Gate {
-  static constexpr int kPack = 1;
+  static constexpr int kVector = 1;
   GatingParams p;
 
   OPFORGE_DEVICE void operator()(int64_t row, int64_t head) const {
-    const float x = widen(p.a.row<T>(row)[head]) + p.dt_bias.at<T>(head);
-    const float beta = sigmoid<Math>(widen(p.b.row<T>(row)[head]));
+    const float x = as_float(p.a.row<T>(row)[head]) + p.dt_bias.at<T>(head);
+    const float beta = sigmoid<Math>(as_float(p.b.row<T>(row)[head]));
     p.g.row<float>(row)[head] = log_decay<Math>(p.a_log.at<T>(head), x);
     p.beta.row<float>(row)[head] = beta;
   }
@@ -25,7 +26,7 @@ struct Gate {
 
 void gating_simt(const GatingParams& p, const Launch& launch) {
   dispatch_float(p.dtype, [&](auto type) {
-    map_packs(launch, p.num_rows, p.num_heads, Gate<type_of<decltype(type)>>{p});
+    map_vectors(launch, p.num_rows, p.num_heads, Gate<type_of<decltype(type)>>{p});
   });
 }
 

@@ -41,7 +41,7 @@ struct DeltaParams {
   DType dtype;
   Batch batch;
   int num_k_heads, num_v_heads, key_dim, value_dim;
-  Divisor group;  ///< Value heads per key head.
+  Divisor gva_ratio;  ///< Value heads per key head.
   Heads out, q, k, v;
   int vector;  ///< The longest that divides both head sizes and suits these four.
   Coefficients g, beta;
@@ -66,8 +66,9 @@ inline constexpr float kNormEpsilon = 1e-6f;
 inline constexpr int kChunk = 64;
 inline constexpr int kChunkKeyDim = 128;  ///< Shorter keys are padded with zeros.
 
-/// What one chunk of one value head needs beside q, k, v and the state; see chunk_recurrence.cuh.
-struct alignas(128) ChunkTerms {
+/// The WY representation of one chunk of one value head, which is all that it needs beside q, k, v
+/// and the state; see chunk_recurrence.cuh.
+struct alignas(128) ChunkWy {
   /// The 16 x 16 blocks on and below the diagonal, row by row, each as ldmatrix would give it.
   static constexpr int kBlocks = 10;
 
@@ -93,18 +94,18 @@ struct ChunkParams : DeltaParams {
   int max_runs, max_chunks;
   ChunkedRun* runs;  ///< Spare entries here and in `chunks` have length 0.
   Chunk* chunks;
-  ChunkTerms* terms;  ///< [max_chunks, num_v_heads]
-  int* pairs_done;    ///< [max_chunks, num_k_heads]: pairs of value heads whose terms are written.
+  ChunkWy* wy;      ///< [max_chunks, num_v_heads]
+  int* pairs_done;  ///< [max_chunks, num_k_heads]: pairs of value heads whose WY is written.
   /// Either k, or room for a copy with each row scaled by a power of two to a length near 1. That
   /// keeps what is divided by the length inside the range of float16.
   Heads keys;
-  int preparing_units;  ///< The multiprocessors that make the terms.
+  int preparing_sms;  ///< The SMs that make the WY representations.
 
-  OPFORGE_INLINE int pairs_per_key() const { return ceil_div(int{group}, 2); }
+  OPFORGE_INLINE int pairs_per_key() const { return ceil_div(int{gva_ratio}, 2); }
 };
 
 inline constexpr int kStepHeadDim = 128;
-inline constexpr int kMostStepGroup = 4;
+inline constexpr int kMostStepGvaRatio = 4;
 
 /// gated_deltanet in one launch. What would pass between its parts is left out of theirs.
 struct StepParams {

@@ -1,6 +1,11 @@
-// Lists the chunks, and prepares their terms. A team of four warps takes one chunk of two value
-// heads at a time. A block of teams fills a multiprocessor, so that a smaller grid leaves whole
-// ones to the pass.
+// Chunked Gated DeltaNet (Yang, Kautz and Hatamizadeh, 2024), first step: lists the chunks, and
+// makes the WY representation of each (Yang et al., 2024), all in parallel.
+//
+//   Tile      Per warpgroup, a chunk of 64 tokens of two value heads, with a warp for each
+//   triangular
+//             matrix; mma.sync
+//   Pipeline  Persistent, with up to four warpgroups out of step in a CTA. That fills an SM, so a
+//             smaller grid leaves whole ones to the recurrence
 #include "ops/gdn/chunk_wy.cuh"
 
 namespace opforge {
@@ -10,8 +15,8 @@ using namespace simt;
 using namespace sm80;
 
 constexpr int kListThreads = 256;
-constexpr int kTeamThreads = 32 * kChunkWarps;
-constexpr int kMostTeams = 4;  ///< With more, registers spill.
+constexpr int kWarpgroupThreads = 32 * kChunkWarps;
+constexpr int kMostWarpgroups = 4;  ///< With more, registers spill.
 constexpr int kStaggerNanoseconds = 2000;
 
 /// The order of the lists depends on timing, but no result depends on that order.
@@ -20,7 +25,7 @@ __global__ __launch_bounds__(kListThreads) void list_kernel(const __grid_constan
   __shared__ unsigned long long num_chunks;
   if (threadIdx.x == 0) num_runs = 0, num_chunks = 0;
   __syncthreads();
-  await_predecessor();
+  pdl_wait_and_launch();
   for (int index = threadIdx.x; index < p.batch.num_runs(); index += kListThreads) {
     const Run run = p.batch.run(index);
     if (!p.is_chunked(run)) continue;
@@ -51,20 +56,21 @@ OPFORGE_INLINE int64_t count_tasks(const ChunkParams& p) {
   return int64_t{p.max_chunks} * p.num_k_heads * p.pairs_per_key();
 }
 
-OPFORGE_DEVICE int team() { return threadIdx.x / kTeamThreads; }
-OPFORGE_DEVICE TermInputs& inputs() { return aligned_shared<TermInputs>()[team()]; }
+OPFORGE_DEVICE int warpgroup() { return threadIdx.x / kWarpgroupThreads; }
+OPFORGE_DEVICE WyInputs& inputs() { return aligned_shared<WyInputs>()[warpgroup()]; }
 
-OPFORGE_DEVICE void sync_team() {
-  asm volatile("bar.sync %0, %1;" ::"r"(team()), "n"(kTeamThreads) : "memory");
+OPFORGE_DEVICE void sync_warpgroup() {
+  asm volatile("bar.sync %0, %1;" ::"r"(warpgroup()), "n"(kWarpgroupThreads) : "memory");
 }
 
 /// Inlined, its addresses would be hoisted out of the loop over tasks, and spill.
 template <class T>
-__device__ __noinline__ void write_terms(ChunkTerms* terms, LaneGates gates, bool keys_are_scaled) {
-  __builtin_assume(__isGlobal(terms));
-  // Neighbouring teams swap the kinds, or the longer one would always load the same schedulers.
-  const bool solves = (chunk_warp() + team()) % 2 == 0;
-  TermWriter<T>(inputs(), gates).write(*terms, solves, keys_are_scaled);
+__device__ __noinline__ void write_wy(ChunkWy* wy, LaneGates gates, bool keys_are_scaled) {
+  __builtin_assume(__isGlobal(wy));
+  // Neighbouring warpgroups swap the kinds, or the longer one would always load the same
+  // schedulers.
+  const bool solves = (chunk_warp() + warpgroup()) % 2 == 0;
+  WyWriter<T>(inputs(), gates).write(*wy, solves, keys_are_scaled);
 }
 
 template <class T>
@@ -84,7 +90,7 @@ class Task {
   }
 
   OPFORGE_DEVICE void prefetch() const {
-    const int row = threadIdx.x % kTeamThreads / 2, channel = threadIdx.x % 2 * 64;
+    const int row = threadIdx.x % kWarpgroupThreads / 2, channel = threadIdx.x % 2 * 64;
     if (row >= chunk_.length || channel >= p_.key_dim) return;
     prefetch_line(p_.k.at<T>(chunk_.begin + row, k_head_) + channel);
     prefetch_line(p_.q.at<T>(chunk_.begin + row, k_head_) + channel);
@@ -96,7 +102,7 @@ class Task {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int row = threadIdx.x % 32 * 2 + i, token = chunk_.begin + row;
-      const bool exists = row < chunk_.length && member_ < p_.group;
+      const bool exists = row < chunk_.length && member_ < p_.gva_ratio;
       gates_.g[i] = exists ? p_.g.at<T>(token * p_.g.row_stride + head()) : 0;
       gates_.beta[i] = exists ? p_.beta.at<T>(token * p_.beta.row_stride + head()) : 0;
     }
@@ -104,20 +110,20 @@ class Task {
 
   /// Once the loads have landed.
   OPFORGE_DEVICE void finish() {
-    sync_team();
+    sync_warpgroup();
     measure(0, 1);
     measure(1, p_.scale);
-    sync_team();
+    sync_warpgroup();
     const bool scales_keys = std::is_same_v<T, Half> && p_.normalizes;
     if (scales_keys && member_ < 2) write_scaled_keys();
-    if (member_ < p_.group) {
-      write_terms<T>(p_.terms + int64_t{index_} * p_.num_v_heads + head(), gates_, scales_keys);
+    if (member_ < p_.gva_ratio) {
+      write_wy<T>(p_.wy + int64_t{index_} * p_.num_v_heads + head(), gates_, scales_keys);
     }
-    sync_team();
+    sync_warpgroup();
   }
 
  private:
-  OPFORGE_DEVICE int head() const { return k_head_ * p_.group + member_; }
+  OPFORGE_DEVICE int head() const { return k_head_ * p_.gva_ratio + member_; }
 
   /// The factors that normalise this warp's 16 rows, from the diagonal of their Gram matrix.
   OPFORGE_DEVICE void measure(int which, float scale) {
@@ -125,13 +131,13 @@ class Task {
 #pragma unroll
     for (int d = 0; d < kChunkKeyDim / 16; ++d) {
       const uint4 a = load_left(inputs().rows[which], chunk_warp(), d);
-      gram.add_product<T>(a, {a.x, a.z, a.y, a.w});
+      gram.add_mma<T>(a, {a.x, a.z, a.y, a.w});
     }
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       if (Block::row(i) != Block::column(i)) continue;
       inputs().scales[which][16 * chunk_warp() + Block::row(i)] =
-          p_.normalizes ? scale * rsqrtf(gram.sums[i] + kNormEpsilon) : scale;
+          p_.normalizes ? scale * rsqrtf(gram.acc[i] + kNormEpsilon) : scale;
     }
   }
 
@@ -139,7 +145,7 @@ class Task {
     for_each_slot<16>(inputs().rows[0], 16 * chunk_warp(), [&](int row, int channel, uint4* slot) {
       row += 16 * chunk_warp();
       if (row >= chunk_.length || channel >= p_.key_dim) return;
-      Pack<float, 8> key = load_floats<8>(reinterpret_cast<const T*>(slot));
+      Vector<float, 8> key = load_floats<8>(reinterpret_cast<const T*>(slot));
 #pragma unroll
       for (int i = 0; i < 8; ++i) key[i] *= power_below(inputs().scales[0][row]);
       store_floats(p_.keys.at<T>(chunk_.begin + row, k_head_) + channel, key);
@@ -154,22 +160,22 @@ class Task {
 };
 
 template <class T>
-__global__ __launch_bounds__(kMostTeams* kTeamThreads,
+__global__ __launch_bounds__(kMostWarpgroups* kWarpgroupThreads,
                              1) void prepare_kernel(const __grid_constant__ ChunkParams p) {
-  await_predecessor();
-  // Teams that kept in step would all load at once, and then all multiply.
-  if (team() > 0) __nanosleep(team() * kStaggerNanoseconds);
-  const unsigned all_teams = blockDim.x / kTeamThreads * gridDim.x;
+  pdl_wait_and_launch();
+  // warpgroups that kept in step would all load at once, and then all multiply.
+  if (warpgroup() > 0) __nanosleep(warpgroup() * kStaggerNanoseconds);
+  const unsigned all_warpgroups = blockDim.x / kWarpgroupThreads * gridDim.x;
   int* unannounced = nullptr;
   const auto announce = [&] {
-    if (unannounced && threadIdx.x % kTeamThreads == 0) count_released(unannounced);
+    if (unannounced && threadIdx.x % kWarpgroupThreads == 0) count_released(unannounced);
   };
 #pragma unroll 1
-  for (unsigned number = team() * gridDim.x + blockIdx.x; number < count_tasks(p);
-       number += all_teams) {
+  for (unsigned number = warpgroup() * gridDim.x + blockIdx.x; number < count_tasks(p);
+       number += all_warpgroups) {
     Task<T> task(p, number);
     if (!task.exists()) continue;
-    const Task<T> next(p, number + all_teams);
+    const Task<T> next(p, number + all_warpgroups);
     task.start_loads();
     announce();  // Its fence now waits along with the loads.
     unannounced = task.count();
@@ -184,12 +190,12 @@ __global__ __launch_bounds__(kMostTeams* kTeamThreads,
 
 void delta_prepare_sm80(const ChunkParams& p, const Launch& launch) {
   launch_grid(list_kernel, {1, kListThreads}, launch, p);
-  const int64_t blocks = least<int64_t>(count_tasks(p), p.preparing_units);
-  const int room = least<int>(kMostTeams, launch.device.shared_bytes / sizeof(TermInputs));
-  const auto teams = static_cast<int>(least<int64_t>(ceil_div(count_tasks(p), blocks), room));
+  const int64_t ctas = least<int64_t>(count_tasks(p), p.preparing_sms);
+  const int room = least<int>(kMostWarpgroups, launch.device.shared_bytes / sizeof(WyInputs));
+  const auto warpgroups = static_cast<int>(least<int64_t>(ceil_div(count_tasks(p), ctas), room));
   dispatch_16_bit(p.dtype, [&](auto type) {
     launch_grid(prepare_kernel<type_of<decltype(type)>>,
-                {blocks, teams * kTeamThreads, room * sizeof(TermInputs)}, launch, p);
+                {ctas, warpgroups * kWarpgroupThreads, room * sizeof(WyInputs)}, launch, p);
   });
 }
 

@@ -1,6 +1,6 @@
 // The recurrence, one token at a time.
 //
-// Columns of the state are independent, so a block keeps 32 of them in registers. A token needs one
+// Columns of the state are independent, so a CTA keeps 32 of them in registers. A token needs one
 // exchange among its threads, because the output follows from the state before the update:
 //   u = beta (v - decay S^T k),   out = decay S^T q + (k . q) u.
 #pragma once
@@ -21,22 +21,22 @@ inline constexpr int kPatchRows =
 
 /// Four elements of a row that has `count` left. The others read as zeros.
 template <bool kAligned, class T>
-OPFORGE_DEVICE Pack<T, 4> load_four(const T* from, int count) {
-  Pack<T, 4> pack{};
-  if (kAligned && count > 0) pack = load<4>(from);
+OPFORGE_DEVICE Vector<T, 4> load_four(const T* from, int count) {
+  Vector<T, 4> vec{};
+  if (kAligned && count > 0) vec = load<4>(from);
 #pragma unroll
   for (int i = 0; i < 4 && !kAligned; ++i) {
-    if (i < count) pack[i] = from[i];
+    if (i < count) vec[i] = from[i];
   }
-  return pack;
+  return vec;
 }
 
 template <bool kAligned, class T>
-OPFORGE_DEVICE void store_four(T* to, const Pack<T, 4>& pack, int count) {
-  if (kAligned && count > 0) store(to, pack);
+OPFORGE_DEVICE void store_four(T* to, const Vector<T, 4>& vec, int count) {
+  if (kAligned && count > 0) store(to, vec);
 #pragma unroll
   for (int i = 0; i < 4 && !kAligned; ++i) {
-    if (i < count) to[i] = pack[i];
+    if (i < count) to[i] = vec[i];
   }
 }
 
@@ -44,7 +44,7 @@ template <class T, int kPatches, bool kAligned>
 class Recurrence {
  public:
   struct Token {
-    Pack<T, 4> q[kPatches], k[kPatches], v;
+    Vector<T, 4> q[kPatches], k[kPatches], v;
     float g, beta;
   };
 
@@ -63,7 +63,7 @@ class Recurrence {
   OPFORGE_DEVICE void clear_results(const Run& run) const {
     for (int token = run.begin + row_ / 4; token < run.end();
          token += kRecurrenceThreads / kAcross) {
-      store_four<kAligned>(p_.out.at<T>(token, head_) + column_, Pack<T, 4>{}, columns_left());
+      store_four<kAligned>(p_.out.at<T>(token, head_) + column_, Vector<T, 4>{}, columns_left());
     }
   }
 
@@ -93,14 +93,14 @@ class Recurrence {
     if (!is_transposed()) return;
 #pragma unroll
     for (auto& patch : state_) {
-      const Pack<float, 4> lines[4] = {patch[0], patch[1], patch[2], patch[3]};
+      const Vector<float, 4> lines[4] = {patch[0], patch[1], patch[2], patch[3]};
 #pragma unroll
       for (int i = 0; i < 4; ++i) patch[i] = {{lines[0][i], lines[1][i], lines[2][i], lines[3][i]}};
     }
   }
 
   OPFORGE_DEVICE Token read(int t) const {
-    const int k_head = p_.group.divide(head_);
+    const int k_head = p_.gva_ratio.divide(head_);
     Token token;
 #pragma unroll
     for (int patch = 0; patch < kPatches; ++patch) {
@@ -114,13 +114,13 @@ class Recurrence {
   }
 
   /// Takes token number `t`, and returns its results for this thread's columns.
-  OPFORGE_DEVICE Pack<T, 4> step(const Token& token, int t) {
+  OPFORGE_DEVICE Vector<T, 4> step(const Token& token, int t) {
     Sums sums{};
-    Pack<float, 4> keys[kPatches];
+    Vector<float, 4> keys[kPatches];
 #pragma unroll
     for (int patch = 0; patch < kPatches; ++patch) {
-      const Pack<float, 4> q = widen(token.q[patch]);
-      const Pack<float, 4> k = keys[patch] = widen(token.k[patch]);
+      const Vector<float, 4> q = as_float(token.q[patch]);
+      const Vector<float, 4> k = keys[patch] = as_float(token.k[patch]);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         sums[kKK] += k[i] * k[i];
@@ -139,7 +139,7 @@ class Recurrence {
     const float k_scale = p_.normalizes ? rsqrtf(sums[kKK] + kNormEpsilon) : 1;
     const float q_scale = p_.scale * (p_.normalizes ? rsqrtf(sums[kQQ] + kNormEpsilon) : 1);
 
-    Pack<float, 4> u = widen(token.v), out;
+    Vector<float, 4> u = as_float(token.v), out;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       u[j] = (u[j] - decay * k_scale * sums[kStateK + j]) * (token.beta * k_scale);
@@ -151,17 +151,17 @@ class Recurrence {
           state_[patch][i][j] = decay * state_[patch][i][j] + keys[patch][i] * u[j];
       }
     }
-    return narrow<T>(out);
+    return round_to<T>(out);
   }
 
-  OPFORGE_DEVICE void write_result(const Pack<T, 4>& result, int t) const {
+  OPFORGE_DEVICE void write_result(const Vector<T, 4>& result, int t) const {
     if (row_ == 0) store_four<kAligned>(p_.out.at<T>(t, head_) + column_, result, columns_left());
   }
 
  private:
   // What is summed over the rows: S^T k and S^T q for four columns, and three dot products.
   enum { kStateK = 0, kStateQ = 4, kKK = 8, kQQ, kKQ, kSums };
-  using Sums = Pack<float, 12>;
+  using Sums = Vector<float, 12>;
 
   OPFORGE_DEVICE int columns_left() const { return p_.value_dim - column_; }
   OPFORGE_DEVICE int rows_left(int patch) const { return p_.key_dim - row(patch); }
@@ -208,14 +208,14 @@ class Recurrence {
 
   const DeltaParams& p_;
   int head_, across_, row_, column_;
-  Pack<float, 4> state_[kPatches][4];
+  Vector<float, 4> state_[kPatches][4];
 };
 
-/// Before await_predecessor(): the likely slot of a sequence whose state is worth prefetching, or
+/// Before pdl_wait_and_launch(): the likely slot of a sequence whose state is worth prefetching, or
 /// -1. It is for the first blocks of decode, which would otherwise wait idly.
 OPFORGE_DEVICE int64_t guess_slot(const DeltaParams& p, int index) {
-  constexpr int kMostBlocks = 512;
-  if (p.batch.cu_seqlens.present || gridDim.x > kMostBlocks) return -1;
+  constexpr int kMostCtas = 512;
+  if (p.batch.cu_seqlens.present || gridDim.x > kMostCtas) return -1;
   const int64_t slot = p.batch.slots.present ? peek(p.batch.slots, index) : index;
   return in_range(slot, p.batch.num_slots) ? slot : -1;
 }

@@ -80,8 +80,8 @@ class Recurrence {
   }
 
   void read(Token& token, int t) const {
-    normalize(token.q, p_.q.at<T>(t, head_ / p_.group), p_.scale);
-    normalize(token.k, p_.k.at<T>(t, head_ / p_.group), 1);
+    normalize(token.q, p_.q.at<T>(t, head_ / p_.gva_ratio), p_.scale);
+    normalize(token.k, p_.k.at<T>(t, head_ / p_.gva_ratio), 1);
     const float g = p_.g.at<T>(t * p_.g.row_stride + head_);
     token.decay = g < -87 ? 0 : Math::exp(g);  // A subnormal would be slow.
     token.beta = p_.beta.at<T>(t * p_.beta.row_stride + head_);

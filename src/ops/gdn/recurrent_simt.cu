@@ -1,4 +1,8 @@
-// Decode, and every sequence that the chunk kernels do not take.
+// The gated delta rule token by token, as in recurrence.cuh: for decode, and every sequence that
+// the chunked kernels do not take.
+//
+//   Tile      Per CTA of 128 threads, 32 columns of one head's state, in registers
+//   Pipeline  The next token loads while this one is applied
 #include "ops/gdn/recurrence.cuh"
 
 namespace opforge {
@@ -18,7 +22,7 @@ __global__ __launch_bounds__(kRecurrenceThreads, kPatches == 2 ? 5 : 2) void rec
   Recurrence<T, kPatches, kAligned> state(p, p.heads.remainder(pair),
                                           p.tiles.remainder(blockIdx.x));
   if (const int64_t slot = guess_slot(p, index); slot >= 0) state.prefetch(slot);
-  await_predecessor();
+  pdl_wait_and_launch();
   const Run run = p.batch.run(index);
   if (run.length == 0 || p.is_chunked(run)) return;
   if (run.slot < 0) return state.clear_results(run);

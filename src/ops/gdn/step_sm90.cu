@@ -1,6 +1,10 @@
-// gated_deltanet for one token per sequence, in one launch. The blocks that share a key head form a
-// cluster: they all read its convolution state before one of them replaces it, and those of a value
-// head add up the squares for its norm.
+// gated_deltanet for one token per sequence, in one launch: convolution, gates, the step of
+// recurrence.cuh and the gated norm. The CTAs that share a key head form a cluster: they all read
+// its convolution state before one of them replaces it, and those of a value head add up the
+// squares for its norm through distributed shared memory.
+//
+//   Tile      Per CTA of 128 threads, 128 x 32 of one head's state; clusters of up to 16
+//   Pipeline  The state is prefetched into the L2 before the PDL wait
 #include "arch/sm80/mma.cuh"
 #include "arch/sm90/cluster.cuh"
 #include "arch/sm90/pipeline.cuh"
@@ -12,7 +16,7 @@ namespace {
 
 using namespace simt;
 
-/// A coefficient on its way from memory. Widening it at once would wait for it.
+/// A coefficient on its way from memory. Converting it at once would wait for it.
 template <class T>
 struct Pending {
   uint32_t bits;
@@ -25,11 +29,11 @@ struct Pending {
   }
 
   OPFORGE_DEVICE float value() const {
-    return is_float ? __uint_as_float(bits) : widen(T{static_cast<uint16_t>(bits)});
+    return is_float ? __uint_as_float(bits) : as_float(T{static_cast<uint16_t>(bits)});
   }
 };
 
-/// One sum over each run of kCount blocks of a cluster.
+/// One sum over each run of kCount CTAs of a cluster.
 template <int kCount>
 class ClusterSum {
   using Barrier = cutlass::arch::ClusterTransactionBarrier;
@@ -94,9 +98,9 @@ class Channel {
 #pragma unroll
     for (int tap = 0; tap < kMaxTaps; ++tap) {
       if (tap < kHistory && !has_state) window_[tap] = T{};
-      sum += widen(window_[tap]) * widen(taps_[tap]);
+      sum += as_float(window_[tap]) * as_float(taps_[tap]);
     }
-    return narrow<T>(activate<Activation::silu, Math>(sum));
+    return round_to<T>(activate<Activation::silu, Math>(sum));
   }
 
   OPFORGE_DEVICE void save() const {
@@ -108,7 +112,7 @@ class Channel {
   const ConvParams& p_;
   const T *input_, *weights_;
   T* history_;
-  Pack<T, kMaxTaps> taps_;
+  Vector<T, kMaxTaps> taps_;
   T window_[kMaxTaps];
 };
 
@@ -118,14 +122,14 @@ __global__ __launch_bounds__(kRecurrenceThreads,
   using State = Recurrence<T, 2, true>;
   constexpr int kTiles = kStepHeadDim / kRecurrenceColumns;
   static_assert(kStepHeadDim == kRecurrenceThreads);
-  __shared__ Pack<T, 4> convolved[3][kStepHeadDim / 4];
+  __shared__ Vector<T, 4> convolved[3][kStepHeadDim / 4];
   __shared__ ClusterSum<kTiles> squares;
 
   const DeltaParams& rule = p.rule;
   const int index = blockIdx.x / kTiles / rule.num_v_heads,
             head = blockIdx.x / kTiles % rule.num_v_heads;
   const int tile = blockIdx.x % kTiles, thread = threadIdx.x;
-  const int k_head = rule.group.divide(head);
+  const int k_head = rule.gva_ratio.divide(head);
   const T* row = p.conv.x.row<T>(index);
   Channel<T> channels[3] = {{p.conv, row, k_head * kStepHeadDim + thread},
                             {p.conv, row, (rule.num_k_heads + k_head) * kStepHeadDim + thread},
@@ -149,14 +153,14 @@ __global__ __launch_bounds__(kRecurrenceThreads,
     }
   }
   squares.init();
-  await_predecessor();
+  pdl_wait_and_launch();
 
   const Run run = rule.batch.run(index);
   if (run.slot < 0) return state.clear_results(run);
 #pragma unroll
   for (auto& channel : channels) channel.read(run.slot);
   const T a = *a_at, b = *b_at;
-  const Pack<T, 4> z = load<4>(z_at);
+  const Vector<T, 4> z = load<4>(z_at);
   state.load(run);
   const Pending<T> a_log(p.gating.a_log, head), dt_bias(p.gating.dt_bias, head);
   Pending<T> weight[4];
@@ -166,8 +170,8 @@ __global__ __launch_bounds__(kRecurrenceThreads,
   for (int i = 0; i < 3; ++i)
     convolved[i][thread / 4][thread % 4] = channels[i].convolve(run.has_state);
   typename State::Token token;
-  token.g = log_decay<Math>(a_log.value(), widen(a) + dt_bias.value());
-  token.beta = sigmoid<Math>(widen(b));
+  token.g = log_decay<Math>(a_log.value(), as_float(a) + dt_bias.value());
+  token.beta = sigmoid<Math>(as_float(b));
   __syncthreads();
   cute::cluster_arrive_relaxed();  // The old convolution state has been read.
 #pragma unroll
@@ -177,7 +181,7 @@ __global__ __launch_bounds__(kRecurrenceThreads,
   }
   token.v = convolved[2][state.column() % kRecurrenceColumns / 4];
   state.orient();
-  Pack<float, 4> out = widen(state.step(token, 0));
+  Vector<float, 4> out = as_float(state.step(token, 0));
 
   if (thread < 32) {
     const float own = out[0] * out[0] + out[1] * out[1] + out[2] * out[2] + out[3] * out[3];
@@ -193,14 +197,14 @@ __global__ __launch_bounds__(kRecurrenceThreads,
   const float scale = rsqrtf(squares.total() / kStepHeadDim + p.eps);
 #pragma unroll
   for (int i = 0; i < 4; ++i)
-    out[i] = out[i] * scale * weight[i].value() * activate<Activation::silu, Math>(widen(z[i]));
-  state.write_result(narrow<T>(out), index);
+    out[i] = out[i] * scale * weight[i].value() * activate<Activation::silu, Math>(as_float(z[i]));
+  state.write_result(round_to<T>(out), index);
 }
 
 Grid grid_of(const StepParams& p) {
   constexpr int kTiles = kStepHeadDim / kRecurrenceColumns;
   return {int64_t{p.rule.batch.num_seqs} * p.rule.num_v_heads * kTiles, kRecurrenceThreads, 0,
-          p.rule.group * kTiles};
+          p.rule.gva_ratio * kTiles};
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// From sums to outputs, one element at a time.
+// The epilogue of every GPU kernel but Hopper's: bias or gated activation, one element at a time.
 #pragma once
 
 #include "arch/simt/math.cuh"
@@ -16,7 +16,7 @@ OPFORGE_DEVICE auto with_activation(Activation kind, F f) {
   return f(Constant<Activation::gelu_tanh>{});
 }
 
-OPFORGE_DEVICE float gate_product(Activation activation, float gate, float up) {
+OPFORGE_DEVICE float gated(Activation activation, float gate, float up) {
   return with_activation(activation, [&](auto kind) { return activate<kind, Math>(gate) * up; });
 }
 
@@ -38,18 +38,19 @@ OPFORGE_DEVICE const T* input_row(const GemmParams& p, RowTile tile, int r) {
   return p.x.row<T>(tile.group, p.source(tile.begin + least(r, tile.rows - 1)));
 }
 
-/// Kernels hold sums in pairs: a gate and its up product, or else two columns `distance` apart.
+/// Kernels hold accumulators in pairs: a gate and its up product, or else two columns `distance`
+/// apart.
 template <class T>
 OPFORGE_DEVICE void write_pair(const GemmParams& p, T* row, int column, int distance, float first,
                                float second) {
   if (row == nullptr || column >= p.n) return;
   if (p.gated) {
-    row[column] = narrow<T>(gate_product(p.activation, first, second));
+    row[column] = round_to<T>(gated(p.activation, first, second));
     return;
   }
-  row[column] = narrow<T>(first + bias_at<T>(p, column));
+  row[column] = round_to<T>(first + bias_at<T>(p, column));
   column += distance;
-  if (column < p.n) row[column] = narrow<T>(second + bias_at<T>(p, column));
+  if (column < p.n) row[column] = round_to<T>(second + bias_at<T>(p, column));
 }
 
 /// The weight row behind one sum of such a pair.
@@ -65,16 +66,16 @@ OPFORGE_INLINE int columns_of(const GemmParams& p, int weight_rows) {
   return p.gated ? weight_rows / 2 : weight_rows;
 }
 
-/// For kernels with one block per row tile and run of `weight_rows`, the runs counting fastest.
-inline int64_t count_blocks(const GemmParams& p, int weight_rows) {
+/// For kernels with one CTA per row tile and run of `weight_rows`, the runs counting fastest.
+inline int64_t count_ctas(const GemmParams& p, int weight_rows) {
   return int64_t{p.max_tiles} * ceil_div(p.n, columns_of(p, weight_rows));
 }
 
-struct BlockPlace {
+struct CtaPlace {
   int tile, column;
 };
 
-OPFORGE_DEVICE BlockPlace place_block(const GemmParams& p, int weight_rows) {
+OPFORGE_DEVICE CtaPlace place_cta(const GemmParams& p, int weight_rows) {
   const unsigned across = ceil_div(p.n, columns_of(p, weight_rows));
   return {static_cast<int>(blockIdx.x / across),
           static_cast<int>(blockIdx.x % across) * columns_of(p, weight_rows)};

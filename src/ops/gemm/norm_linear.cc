@@ -9,10 +9,10 @@
 namespace opforge {
 namespace {
 
-constexpr Kernel<NormLinearParams> kKernel{OPFORGE_SM80(norm_linear_sm80)};
+constexpr Kernel<NormLinearParams> kKernel{"norm_linear_sm80", OPFORGE_SM80(norm_linear_sm80)};
 
 bool suits_one_launch(const NormLinearParams& p, const DeviceInfo& device) {
-  // Above half the widest row a block fills a multiprocessor, which is slow over several waves.
+  // Above half the widest row a CTA fills an SM, which is slow over several waves.
   const bool is_one_wave = ceil_div(p.n, 16) <= device.num_units;
   return device.tier >= kKernel.tier && suits_tensor_cores(p) && p.n > 0 && p.num_rows == 1 &&
          !p.norm_weight.is_float && p.k <= NormLinearParams::kWidest / (is_one_wave ? 1 : 2) &&

@@ -1,4 +1,4 @@
-// One problem description serves linear, batched_gemm, group_gemm and both products of fused_moe.
+// One problem description serves linear, batched_gemm, group_gemm and both GEMMs of fused_moe.
 #pragma once
 
 #include "core/kernel.h"
@@ -25,12 +25,12 @@ struct Tiles {
   TileTotals* totals = nullptr;
 };
 
-/// How a Hopper kernel cuts up a product.
+/// How a Hopper kernel cuts up a GEMM.
 struct HopperTile {
   int weight_rows = 0, tokens = 0;  ///< What the kernel has room for.
   int cluster = 1;                  ///< Blocks that share one token tile: 1 or 2.
   int rows = tokens;                ///< The tokens of a whole tile.
-  int split = 1;                    ///< Blocks that share one whole tile, each taking a part of k.
+  int split_k = 1;                  ///< Blocks that share one whole tile, each taking a part of k.
   int width = weight_rows;          ///< The weight rows of a whole tile.
 };
 
@@ -47,7 +47,7 @@ struct GemmParams : Tiles {
   /// The weights are [k, n], where takes_transposed_weights() allows it.
   bool transposed = false;
 
-  /// The weights have 2n rows, and out = activation(first n products) * the other n.
+  /// The weights have 2n rows, and out = activation(first n results) * the other n.
   bool gated = false;
   Activation activation = Activation::silu;
 
@@ -109,13 +109,13 @@ OPFORGE_INLINE RowTile split_group(const Tiles& t, int32_t group, int32_t begin,
   return {group, begin + index * size, least(size, count - index * size)};
 }
 
-/// Zeroes the rows of a grouped product's output that nothing lands in.
+/// Zeroes the rows of a grouped GEMM's output that nothing lands in.
 struct ZeroUnreachedParams {
   GemmParams gemm;
   uint8_t* reached;  ///< Scratch, one per row.
 };
 
-/// A product whose rows are first added to a residual and normalised.
+/// A GEMM whose rows are first added to a residual and normalised.
 struct NormLinearParams : GemmParams {
   static constexpr int kWidest = 4096;
 
@@ -137,9 +137,9 @@ struct QuantizeParams {
 
 inline constexpr int kCpuTileRows = 256;
 inline constexpr int kSimtTileRows = 64;
-inline constexpr int kSimtStreamRows = 4;
-/// A block of the int4 kernel keeps a sum for each run of 16 weight rows and each 8 tokens.
-inline constexpr int kMostInt4Sums = 8, kMostInt4Warps = 8;
+inline constexpr int kSimtGemvRows = 4;
+/// A CTA of the int4 kernel keeps a sum for each run of 16 weight rows and each 8 tokens.
+inline constexpr int kMostInt4Accumulators = 8, kMostInt4Warps = 8;
 inline constexpr int kInt4SharedBytes = 96 * 1024;
 inline constexpr int kSm80TileRows = 128;
 inline constexpr int kSm80SharedBytes = 64 * 1024;
@@ -148,13 +148,13 @@ OPFORGE_DECLARE_PORTABLE(list_tiles, GemmParams);
 OPFORGE_DECLARE_PORTABLE(zero_unreached, ZeroUnreachedParams);
 OPFORGE_DECLARE_PORTABLE(gemm, GemmParams);
 OPFORGE_DECLARE_PORTABLE(quantize, QuantizeParams);
-void gemm_stream_simt(const GemmParams&, const Launch&);
-void gemm_stream_sm80(const GemmParams&, const Launch&);
-void gemm_int4_sm80(const GemmParams&, const Launch&);
+void gemv_simt(const GemmParams&, const Launch&);
+void gemv_sm80(const GemmParams&, const Launch&);
+void gemv_int4_sm80(const GemmParams&, const Launch&);
 void norm_linear_sm80(const NormLinearParams&, const Launch&);
 void gemm_sm80(const GemmParams&, const Launch&);
 void gemm_fp8_sm90(const GemmParams&, const Launch&);
-void gemm_widening_sm90(const GemmParams&, const Launch&);
+void gemm_dequant_sm90(const GemmParams&, const Launch&);
 void gemm_sm90(const GemmParams&, const Launch&);
 
 }  // namespace opforge

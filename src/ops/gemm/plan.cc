@@ -21,11 +21,11 @@ int always(const GemmParams& /*p*/) {
 int hopper_tile_rows(const GemmParams& p) { return p.hopper.rows; }
 
 bool accepts_int4_sm80(const GemmParams& p, const DeviceInfo& device) {
-  return suits_tensor_cores(p) && prefers_int4_ring(p, device);
+  return suits_tensor_cores(p) && prefers_int4_gemv(p, device);
 }
 
-bool accepts_stream_sm80(const GemmParams& p, const DeviceInfo& device) {
-  return suits_tensor_cores(p) && !p.transposed && prefers_streaming(p, device);
+bool accepts_gemv_sm80(const GemmParams& p, const DeviceInfo& device) {
+  return suits_tensor_cores(p) && !p.transposed && prefers_gemv(p, device);
 }
 
 bool suits_tma(const GemmParams& p) {
@@ -46,7 +46,7 @@ bool accepts_fp8_sm90(const GemmParams& p, const DeviceInfo& /*device*/) {
   return p.weight.quantizes_activations && suits_tma(p);
 }
 
-bool accepts_widening_sm90(const GemmParams& p, const DeviceInfo& /*device*/) {
+bool accepts_dequant_sm90(const GemmParams& p, const DeviceInfo& /*device*/) {
   return p.weight.format != Format::plain && suits_tma(p);
 }
 
@@ -54,30 +54,31 @@ bool accepts_sm80(const GemmParams& p, const DeviceInfo& device) {
   return suits_tensor_cores(p) && device.shared_bytes >= kSm80SharedBytes;
 }
 
-bool accepts_stream_simt(const GemmParams& p, const DeviceInfo& /*device*/) {
-  return typical_rows(p) <= 4 * kSimtStreamRows;
+bool accepts_gemv_simt(const GemmParams& p, const DeviceInfo& /*device*/) {
+  return typical_rows(p) <= 4 * kSimtGemvRows;
 }
 
 constexpr GemmKernel kKernels[] = {
-    {{OPFORGE_SM80(gemm_int4_sm80), accepts_int4_sm80}, int4_tile_rows},
-    {{OPFORGE_SM80(gemm_stream_sm80), accepts_stream_sm80}, stream_tile_rows},
-    {{OPFORGE_SM90(gemm_sm90), accepts_sm90}, hopper_tile_rows},
-    {{OPFORGE_SM90(gemm_fp8_sm90), accepts_fp8_sm90}, hopper_tile_rows},
-    {{OPFORGE_SM90(gemm_widening_sm90), accepts_widening_sm90}, hopper_tile_rows},
-    {{OPFORGE_SM80(gemm_sm80), accepts_sm80}, always<kSm80TileRows>},
-    {{OPFORGE_SIMT(gemm_stream_simt), accepts_stream_simt}, always<kSimtStreamRows>},
-    {{OPFORGE_SIMT(gemm_simt)}, always<kSimtTileRows>},
-    {{OPFORGE_CPU(gemm_cpu)}, always<kCpuTileRows>},
+    {{"gemm_int4_sm80", OPFORGE_SM80(gemv_int4_sm80), accepts_int4_sm80}, int4_tile_rows},
+    {{"gemm_stream_sm80", OPFORGE_SM80(gemv_sm80), accepts_gemv_sm80}, gemv_tile_rows},
+    {{"gemm_sm90", OPFORGE_SM90(gemm_sm90), accepts_sm90}, hopper_tile_rows},
+    {{"gemm_fp8_sm90", OPFORGE_SM90(gemm_fp8_sm90), accepts_fp8_sm90}, hopper_tile_rows},
+    {{"gemm_widening_sm90", OPFORGE_SM90(gemm_dequant_sm90), accepts_dequant_sm90},
+     hopper_tile_rows},
+    {{"gemm_sm80", OPFORGE_SM80(gemm_sm80), accepts_sm80}, always<kSm80TileRows>},
+    {{"gemm_stream_simt", OPFORGE_SIMT(gemv_simt), accepts_gemv_simt}, always<kSimtGemvRows>},
+    {{"gemm_simt", OPFORGE_SIMT(gemm_simt)}, always<kSimtTileRows>},
+    {{"gemm_cpu", OPFORGE_CPU(gemm_cpu)}, always<kCpuTileRows>},
 };
 
 constexpr Kernel<GemmParams> kListKernels[] = {OPFORGE_PORTABLE(list_tiles)};
 
 /// Room for the CPU to pack all rows, or else about 4 MiB of them and one tile at least.
 int64_t floats_to_pack(const GemmParams& p) {
-  const int64_t depth = round_up(int64_t{p.k}, 16);
+  const int64_t padded_k = round_up(int64_t{p.k}, 16);
   const int64_t all_rows = p.grouped() ? p.num_rows + int64_t{p.max_tiles} * 16
                                        : round_up(int64_t{p.num_rows}, 16) * p.num_groups;
-  return std::min(all_rows * depth, std::max(kCpuTileRows * depth, int64_t{1} << 20));
+  return std::min(all_rows * padded_k, std::max(kCpuTileRows * padded_k, int64_t{1} << 20));
 }
 
 }  // namespace

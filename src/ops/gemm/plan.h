@@ -1,5 +1,5 @@
-// A product with its kernel chosen and its scratch memory set aside: the building block that the
-// GEMM operators and fused_moe share.
+// A GEMM with its kernel chosen and its scratch memory set aside: the building block that the GEMM
+// operators and fused_moe share.
 #pragma once
 
 #include "core/call.h"
@@ -7,7 +7,7 @@
 
 namespace opforge {
 
-/// Sizes of a product stay below this, so that kernels can count rows and columns in 32 bits.
+/// Sizes of a GEMM stay below this, so that kernels can count rows and columns in 32 bits.
 inline constexpr int64_t kMaxGemmSize = int64_t{1} << 30;
 
 /// For `rows` in all, and weights whose last two sizes are n and k in either order.
@@ -30,7 +30,7 @@ class GemmPlan {
   /// The tiles that are still to be listed, which the caller then does before run().
   Tiles hand_over_listing();
 
-  /// If `next` reads this product's output and would first round it to e4m3, does that here instead
+  /// If `next` reads this GEMM's output and would first round it to e4m3, does that here instead
   /// where the kernel can. The output itself is then never written.
   void quantize_for(GemmPlan& next);
 

@@ -1,3 +1,4 @@
+// The weighted sum of each token's slots, in slot order.
 #include "arch/cpu/parallel.h"
 #include "arch/cpu/vec.h"
 #include "core/dispatch.h"

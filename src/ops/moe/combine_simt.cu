@@ -1,3 +1,5 @@
+// The weighted sum of each token's slots, in slot order. A thread takes one vector of channels,
+// with several slots' loads in flight.
 #include "arch/simt/vector.cuh"
 #include "ops/moe/params.h"
 
@@ -8,28 +10,28 @@ using namespace simt;
 
 /// Gathers in a fixed order, so that the sum repeats bit for bit.
 template <class T, int N>
-struct CombinePack {
-  static constexpr int kPack = N;
+struct CombineVector {
+  static constexpr int kVector = N;
   static constexpr int kInFlight = 4;
   CombineParams p;
 
   OPFORGE_DEVICE void operator()(int64_t token, int64_t column) const {
     const int top_k = p.routing.top_k;
-    Pack<float, N> sum{};
-    const auto add = [&](const Pack<T, N>& pack, float weight) {
-      const Pack<float, N> values = widen(pack);
+    Vector<float, N> sum{};
+    const auto add = [&](const Vector<T, N>& vec, float weight) {
+      const Vector<float, N> values = as_float(vec);
 #pragma unroll
       for (int i = 0; i < N; ++i) sum[i] = fmaf(values[i], weight, sum[i]);
     };
     const int64_t stride = p.y.offsets.strides[0];
     const T* y = static_cast<const T*>(p.y.data) + token * top_k * stride + column;
     for (int first = 0; first < top_k; first += kInFlight) {
-      Pack<T, N> packs[kInFlight];
+      Vector<T, N> vectors[kInFlight];
       float weights[kInFlight];
       int experts[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i)
-        packs[i] = load<N>(y + least(first + i, top_k - 1) * stride);
+        vectors[i] = load<N>(y + least(first + i, top_k - 1) * stride);
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i)
         weights[i] = p.weights.of_slot<T>(token, least(first + i, top_k - 1));
@@ -38,7 +40,7 @@ struct CombinePack {
         experts[i] = p.routing.expert(token, least(first + i, top_k - 1));
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        if (first + i < top_k && experts[i] >= 0) add(packs[i], weights[i]);
+        if (first + i < top_k && experts[i] >= 0) add(vectors[i], weights[i]);
       }
     }
     if (p.shared_y.data)
@@ -50,8 +52,8 @@ struct CombinePack {
 }  // namespace
 
 void combine_simt(const CombineParams& p, const Launch& launch) {
-  map_float_packs<CombinePack>(launch, p.num_tokens, p.width,
-                               common_vector(p.width, p.out, p.y, p.shared_y), p);
+  map_float_vectors<CombineVector>(launch, p.num_tokens, p.width,
+                                   common_vector(p.width, p.out, p.y, p.shared_y), p);
 }
 
 }  // namespace opforge

@@ -1,5 +1,10 @@
-// fused_moe for a few tokens, in two launches that stream weights. Blocks find their experts in the
-// ids, so there is no sort; the activation ends the first product and the weighted sum the second.
+// fused_moe for a few tokens, as two GEMV launches. CTAs find their experts in the ids, or route
+// for themselves from the logits, so there is no sort. The activation is the first one's epilogue,
+// and the weighted sum over experts the second's.
+//
+//   Tile      Up: 8 gate and 8 up rows of one slot. Down: 16 outputs of one token, over all its
+//             experts. Per warp and step, 256 of K; swap-AB mma.sync
+//   Pipeline  None, but the down kernel loads its first weights before its PDL wait
 #include "ops/gemm/epilogue.cuh"
 #include "ops/gemm/gemv/warp_tile.cuh"
 #include "ops/moe/router.cuh"
@@ -13,7 +18,7 @@ using namespace sm80;
 /// The weights of a layer are all of one format, or else each is looked at.
 template <Format kOnly, bool kMixed = false>
 struct Formats {
-  static constexpr int kRegisters = kStreamRegisters<kOnly>;
+  static constexpr int kRegisters = kGemvRegisters<kOnly>;
 
   template <class F>
   static OPFORGE_DEVICE void select(const Weights& weights, F f) {
@@ -30,7 +35,7 @@ OPFORGE_INLINE int choices_per_token(const DirectParams& p) {
   return p.routing.top_k + (p.shared.width > 0);
 }
 
-/// The local expert of a choice, from the logits. One block of each token `publishes` all choices,
+/// The local expert of a choice, from the logits. One CTA of each token `publishes` all choices,
 /// which the second kernel reads before its wait.
 template <class T>
 OPFORGE_DEVICE int route(const DirectParams& p, int token, int choice, bool publishes) {
@@ -51,23 +56,23 @@ OPFORGE_DEVICE int route(const DirectParams& p, int token, int choice, bool publ
   return p.routing.local(id);
 }
 
-/// Starts bringing a matrix into the L2, the first blocks taking its rows in turn.
+/// Starts bringing a matrix into the L2, the first CTAs taking its rows in turn.
 OPFORGE_DEVICE void prefetch_matrix(const Weights& weights, int rows, int k) {
-  constexpr int kBlocks = 128;
-  if (blockIdx.x >= kBlocks || threadIdx.x >= 32) return;
+  constexpr int kCtas = 128;
+  if (blockIdx.x >= kCtas || threadIdx.x >= 32) return;
   const int64_t stride = weights.row_stride * (weights.format == Format::plain ? 2 : 1);
-  for (int row = threadIdx.x * kBlocks + blockIdx.x; row < rows; row += 32 * kBlocks)
+  for (int row = threadIdx.x * kCtas + blockIdx.x; row < rows; row += 32 * kCtas)
     prefetch_early(static_cast<const char*>(weights.data) + row * stride, weights.bytes_of(k));
 }
 
-/// A block's eight activations.
+/// A CTA's eight activations.
 struct UpWork {
   int token, choice, first_column;
 
   /// Choices count fastest, so that tokens with the same expert read it at about the same time, and
   /// all but one find it in the L2. A lone token's shared expert goes first: it needs no routing.
   OPFORGE_DEVICE explicit UpWork(const DirectParams& p) {
-    const int leading = leading_blocks(p);
+    const int leading = leading_ctas(p);
     const bool leads = blockIdx.x < leading;
     const unsigned index = leads ? blockIdx.x : blockIdx.x - leading;
     const unsigned choices = leads ? 1 : leading > 0 ? p.routing.top_k : choices_per_token(p);
@@ -76,12 +81,12 @@ struct UpWork {
     first_column = index / choices / p.num_tokens * 8;
   }
 
-  static OPFORGE_INLINE int leading_blocks(const DirectParams& p) {
+  static OPFORGE_INLINE int leading_ctas(const DirectParams& p) {
     return p.num_tokens == 1 ? p.shared.width / 8 : 0;
   }
 
   static int64_t count(const DirectParams& p) {
-    if (leading_blocks(p) > 0) return p.activations_per_token() / 8;
+    if (leading_ctas(p) > 0) return p.activations_per_token() / 8;
     return int64_t{p.num_tokens} * choices_per_token(p) * greatest(p.routed.width, p.shared.width) /
            8;
   }
@@ -90,7 +95,7 @@ struct UpWork {
 template <class T, class Kinds, bool kWhole>
 __global__ __maxnreg__(Kinds::kRegisters) void up_kernel(const __grid_constant__ DirectParams p) {
   const UpWork work(p);
-  const int token = work.token, choice = work.choice, column = work.first_column + stream_row();
+  const int token = work.token, choice = work.choice, column = work.first_column + fragment_row();
   const bool is_shared = choice == p.routing.top_k;
   const Experts& experts = is_shared ? p.shared : p.routed;
   const T* const x[1] = {p.x.row<T>(token)};
@@ -98,55 +103,55 @@ __global__ __maxnreg__(Kinds::kRegisters) void up_kernel(const __grid_constant__
     prefetch_matrix(p.shared.w13, 2 * p.shared.width, p.hidden_size);
     prefetch_matrix(p.shared.w2, p.hidden_size, p.shared.width);
   }
-  await_predecessor_only();
+  pdl_wait();
   int expert = 0;
   if (!is_shared) {
     const bool publishes = choice == p.routing.top_k - 1 && column < 8;
     expert = p.topk.logits.data ? route<T>(p, token, choice, publishes)
                                 : p.routing.expert(token, choice);
   }
-  start_successor();
+  pdl_launch_dependents();
   if (expert < 0 || column >= experts.width) return;
 
-  float4 sums[1] = {};
+  float4 acc[1] = {};
   Kinds::select(experts.w13, [&](auto format) {
     const WeightRow gate = experts.w13.at<T, format>(expert, column);
     const WeightRow up = experts.w13.at<T, format>(expert, experts.width + column);
 #pragma unroll 1
-    for (int k = threadIdx.x / 32 * kSlabDepth; k < p.hidden_size;
-         k += blockDim.x / 32 * kSlabDepth) {
-      Slab<T, format, kWhole>(experts.w13, gate, up, k, p.hidden_size).multiply(sums, x);
+    for (int k = threadIdx.x / 32 * kWarpTileK; k < p.hidden_size;
+         k += blockDim.x / 32 * kWarpTileK) {
+      WarpTile<T, format, kWhole>(experts.w13, gate, up, k, p.hidden_size).multiply(acc, x);
     }
   });
-  sum_over_warps(sums, [&](int, float4 total) {
+  sum_over_warps(acc, [&](int, float4 total) {
     if (threadIdx.x % 4 != 0) return;
     T* row = static_cast<T*>(p.activations) + token * p.activations_per_token();
-    row[choice * p.routed.width + column] = narrow<T>(gate_product(p.activation, total.x, total.z));
+    row[choice * p.routed.width + column] = round_to<T>(gated(p.activation, total.x, total.z));
   });
 }
 
-/// A block makes 16 outputs of one token; its warps share the slabs of all the token's experts.
+/// A CTA makes 16 outputs of one token; its warps share the warp tiles of all the token's experts.
 /// Only the activations come from the preceding kernel, so the first weights are on their way
 /// before the wait.
 template <class T, class Kinds, bool kWhole>
 __global__ __maxnreg__(Kinds::kRegisters) void down_kernel(const __grid_constant__ DirectParams p) {
   const int top_k = p.routing.top_k;
   const int token = blockIdx.x % p.num_tokens;
-  const int first_column = blockIdx.x / p.num_tokens * kSlabRows;
+  const int first_column = blockIdx.x / p.num_tokens * kWarpTileRows;
   const int lane = threadIdx.x % 32;
   forget_cached_lines();
   // Lane c holds the expert and the weight of choice c.
   const int lane_expert = lane < top_k ? p.routing.expert(token, lane) : 0;
   const float lane_weight =
       lane < top_k ? p.weights.of_slot<T>(token, lane) : p.weights.of_shared<T>(token);
-  const int slabs_per_choice = ceil_div(p.routed.width, kSlabDepth);
-  const int slabs = top_k * slabs_per_choice + ceil_div(p.shared.width, kSlabDepth);
+  const int tiles_per_choice = ceil_div(p.routed.width, kWarpTileK);
+  const int warp_tiles = top_k * tiles_per_choice + ceil_div(p.shared.width, kWarpTileK);
   const T* activations = static_cast<const T*>(p.activations) + token * p.activations_per_token();
 
-  float4 sums[1] = {};
+  float4 acc[1] = {};
 #pragma unroll 1
-  for (int index = threadIdx.x / 32; index < slabs; index += blockDim.x / 32) {
-    const int choice = least(index / slabs_per_choice, top_k);
+  for (int index = threadIdx.x / 32; index < warp_tiles; index += blockDim.x / 32) {
+    const int choice = least(index / tiles_per_choice, top_k);
     const int expert = shuffle(lane_expert, choice);
     if (expert < 0) continue;
     const Experts& experts = choice < top_k ? p.routed : p.shared;
@@ -157,22 +162,22 @@ __global__ __maxnreg__(Kinds::kRegisters) void down_kernel(const __grid_constant
         return experts.w2.at<T, decltype(format)::value>(
             expert, least(first_column + r, p.hidden_size - 1));
       };
-      const Slab<T, format, kWhole> slab(experts.w2, row(stream_row()), row(stream_row() + 8),
-                                         (index - choice * slabs_per_choice) * kSlabDepth,
-                                         experts.width);
-      await_predecessor();
-      slab.multiply(part, inputs);
+      const WarpTile<T, format, kWhole> warp_tile(
+          experts.w2, row(fragment_row()), row(fragment_row() + 8),
+          (index - choice * tiles_per_choice) * kWarpTileK, experts.width);
+      pdl_wait_and_launch();
+      warp_tile.multiply(part, inputs);
     });
     const float weight = shuffle(lane_weight, choice);
-    sums[0].x += weight * part[0].x;
-    sums[0].z += weight * part[0].z;
+    acc[0].x += weight * part[0].x;
+    acc[0].z += weight * part[0].z;
   }
-  await_predecessor();  // For a warp that had no slab.
-  sum_over_warps(sums, [&](int, float4 total) {
-    // All eight tokens of the MMA are the same one, so every lane has its rows' sums.
-    const int column = first_column + stream_row() + lane % 4 * 8;
+  pdl_wait_and_launch();  // For a warp that had no warp tile.
+  sum_over_warps(acc, [&](int, float4 total) {
+    // All eight tokens of the MMA are the same one, so every lane has its rows' accumulators.
+    const int column = first_column + fragment_row() + lane % 4 * 8;
     if (lane % 4 < 2 && column < p.hidden_size) {
-      p.out.row<T>(token)[column] = narrow<T>(lane % 4 == 0 ? total.x : total.z);
+      p.out.row<T>(token)[column] = round_to<T>(lane % 4 == 0 ? total.x : total.z);
     }
   });
 }
@@ -181,7 +186,7 @@ __global__ __maxnreg__(Kinds::kRegisters) void down_kernel(const __grid_constant
 
 void moe_direct_sm80(const DirectParams& p, const Launch& launch) {
   const int64_t tokens = p.num_tokens;
-  const bool whole = (p.hidden_size | p.routed.width | p.shared.width) % kSlabDepth == 0;
+  const bool whole = (p.hidden_size | p.routed.width | p.shared.width) % kWarpTileK == 0;
   const Format format = p.routed.w13.format;
   const bool is_mixed =
       p.routed.w2.format != format ||
@@ -191,13 +196,13 @@ void moe_direct_sm80(const DirectParams& p, const Launch& launch) {
       using T = type_of<decltype(type)>;
       using Kinds = decltype(formats);
       launch_grid(whole ? up_kernel<T, Kinds, true> : up_kernel<T, Kinds, false>,
-                  stream_grid(launch.device, is_mixed ? Format::plain : format, UpWork::count(p),
-                              p.hidden_size),
+                  gemv_grid(launch.device, is_mixed ? Format::plain : format, UpWork::count(p),
+                            p.hidden_size),
                   launch, p);
       launch_grid(
           whole ? down_kernel<T, Kinds, true> : down_kernel<T, Kinds, false>,
-          stream_grid(launch.device, is_mixed ? Format::plain : format,
-                      tokens * ceil_div(p.hidden_size, kSlabRows), p.activations_per_token()),
+          gemv_grid(launch.device, is_mixed ? Format::plain : format,
+                    tokens * ceil_div(p.hidden_size, kWarpTileRows), p.activations_per_token()),
           launch, p);
     };
     if (is_mixed) return start(Formats<Format::plain, true>{});

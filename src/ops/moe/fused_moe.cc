@@ -20,8 +20,8 @@ struct Layer {
   int64_t num_tokens() const { return x.size(0); }
   int64_t hidden_size() const { return x.size(1); }
   int64_t top_k() const { return topk_ids.size(1); }
-  int64_t width() const { return depth_of(w2); }
-  int64_t shared_width() const { return options.shared ? depth_of(options.shared->w2) : 0; }
+  int64_t width() const { return k_of(w2); }
+  int64_t shared_width() const { return options.shared ? k_of(options.shared->w2) : 0; }
   Routing routing() const { return routing_of(topk_ids, w13.size(0), options.expert_offset); }
 
   SlotWeights weights() const {
@@ -56,7 +56,7 @@ class SortedPipeline {
     y_ = arena.take_tensor(dtype, {num_slots, layer.hidden_size()});
     sort_ = plan_sort(layer.routing(), nullptr, order_, counts, device, arena);
 
-    GemmParams up = gated_product(activations, layer.x, layer.w13);
+    GemmParams up = gated_gemm(activations, layer.x, layer.w13);
     up.counts = Indices(counts);
     // Tiles read each row once per run of weight rows. Where that is often, it pays to lay the rows
     // out in order first, in the memory that y does not need yet, and have TMA load them.
@@ -71,27 +71,27 @@ class SortedPipeline {
     GemmParams down = gemm_params(y_, activations, layer.w2);
     down.counts = up.counts;
     down.scatter = Indices(order_);
-    products_.reserve(4);
-    const auto add_products = [&](const GemmParams& gated, const GemmParams& plain) {
-      GemmPlan& first = products_.emplace_back(gated, device, arena);
-      first.quantize_for(products_.emplace_back(plain, device, arena, &first));
+    gemms_.reserve(4);
+    const auto add_gemms = [&](const GemmParams& gated, const GemmParams& plain) {
+      GemmPlan& first = gemms_.emplace_back(gated, device, arena);
+      first.quantize_for(gemms_.emplace_back(plain, device, arena, &first));
     };
-    add_products(up, down);
+    add_gemms(up, down);
     for (int i = 0; i < 2 && device.tier != Tier::cpu; ++i)
-      sort_.lists[i] = products_[i].hand_over_listing();
+      sort_.lists[i] = gemms_[i].hand_over_listing();
 
     if (const auto& shared = layer.options.shared) {
       const Tensor inner = arena.take_tensor(dtype, {layer.num_tokens(), layer.shared_width()});
       shared_y_ = arena.take_tensor(dtype, shape_of(layer.out));
-      add_products(gated_product(inner, layer.x, shared->w13),
-                   gemm_params(*shared_y_, inner, shared->w2));
+      add_gemms(gated_gemm(inner, layer.x, shared->w13),
+                gemm_params(*shared_y_, inner, shared->w2));
     }
   }
 
   void run(const Launch& launch) const {
     launch_best(kSortKernels, sort_, launch);
     if (expands_) launch_gather(launch, y_, layer_.x, order_, layer_.top_k());
-    for (const GemmPlan& product : products_) product.run(launch);
+    for (const GemmPlan& gemm : gemms_) gemm.run(launch);
     launch_best(kCombineKernels,
                 CombineParams{y_.dtype, layer_.num_tokens(), layer_.hidden_size(), Rows(layer_.out),
                               Rows(y_), layer_.routing(), layer_.weights(), Rows(shared_y_)},
@@ -99,7 +99,7 @@ class SortedPipeline {
   }
 
  private:
-  GemmParams gated_product(const Tensor& out, const Tensor& x, const Weight& w13) const {
+  GemmParams gated_gemm(const Tensor& out, const Tensor& x, const Weight& w13) const {
     GemmParams p = gemm_params(out, x, w13);
     p.gated = true;
     p.activation = layer_.options.activation;
@@ -111,7 +111,7 @@ class SortedPipeline {
   OptionalTensor shared_y_;
   SortParams sort_{};
   bool expands_ = false;
-  std::vector<GemmPlan> products_;
+  std::vector<GemmPlan> gemms_;
 };
 
 /// The longest equal pieces whose intermediate rows stay within a fixed budget.
@@ -143,13 +143,13 @@ void run_sorted(const Call& call, const Layer& layer) {
 }
 
 Experts experts_of(const Weight& w13, const Weight& w2, bool& aligned) {
-  const Experts experts{Weights(w13), Weights(w2), static_cast<int>(depth_of(w2))};
-  aligned &= experts.w13.is_aligned(static_cast<int>(depth_of(w13))) &&
-             experts.w2.is_aligned(experts.width);
+  const Experts experts{Weights(w13), Weights(w2), static_cast<int>(k_of(w2))};
+  aligned &=
+      experts.w13.is_aligned(static_cast<int>(k_of(w13))) && experts.w2.is_aligned(experts.width);
   return experts;
 }
 
-constexpr Kernel<DirectParams> kDirectKernel{OPFORGE_SM80(moe_direct_sm80)};
+constexpr Kernel<DirectParams> kDirectKernel{"moe_direct_sm80", OPFORGE_SM80(moe_direct_sm80)};
 
 /// Without a sort, an expert is read again for each token that takes it. That is the faster way
 /// while slots are few beside the experts.

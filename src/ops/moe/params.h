@@ -50,11 +50,11 @@ struct SortParams {
   int32_t* dst_to_src;
   int32_t* counts;
 
-  /// A GPU gives each block one chunk of the slots.
+  /// A GPU gives each CTA one chunk of the slots.
   static constexpr int kChunkStep = 1024, kShortChunk = 256;
   int32_t num_chunks, chunk_slots;
   int32_t* histograms;  ///< [num_chunks, num_experts + 1], or null for few slots.
-  /// For up to two products by expert, one more block lists the tiles.
+  /// For up to two GEMMs by expert, one more CTA lists the tiles.
   Tiles lists[2] = {};
 };
 

@@ -19,7 +19,8 @@ class Router {
     for (int i = 0; i < kPerLane; ++i) logits[i] = row[least(expert(i), p.num_experts - 1)];
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      keys_[i] = expert(i) < p.num_experts ? (key_of(widen(logits[i])) | kIdBits) - expert(i) : 0;
+      keys_[i] =
+          expert(i) < p.num_experts ? (key_of(as_float(logits[i])) | kIdBits) - expert(i) : 0;
     }
   }
 
@@ -39,14 +40,14 @@ class Router {
 
   /// The ids and weights, after choosing them all.
   OPFORGE_DEVICE void write() const {
-    const float origin = Mass{logit_in(shuffle(own_, 0))}.origin();
+    const float origin = OnlineSoftmax{logit_in(shuffle(own_, 0))}.origin();
     const auto share = [&](uint32_t key) {
       return key == 0 ? 0 : Math::exp(logit_in(key) - origin);
     };
     float sum = p_.renormalize ? share(own_) : 0;
 #pragma unroll
     for (int i = 0; i < kPerLane && !p_.renormalize; ++i) sum += share(keys_[i]);
-    const float normalizer = Mass{0, warp_reduce(sum, Plus{})}.normalizer();
+    const float normalizer = OnlineSoftmax{0, warp_reduce(sum, Plus{})}.normalizer();
     if (const int choice = threadIdx.x % 32; choice < p_.top_k) {
       p_.ids.row<int32_t>(token_)[choice] = static_cast<int>(~own_ & kIdBits);
       p_.weights.row<float>(token_)[choice] = share(own_) * normalizer;

@@ -1,3 +1,4 @@
+// A stable counting sort of slots by expert.
 #include <algorithm>
 #include <numeric>
 

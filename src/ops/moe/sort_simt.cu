@@ -1,6 +1,6 @@
-// A stable counting sort of slots by expert. Each block counts one chunk, and then places it behind
-// what the earlier chunks put in each bucket. Few slots take a single launch, in which every
-// block counts them all.
+// A stable counting sort of slots by expert. Each CTA counts one chunk, and then places it behind
+// what the earlier chunks put in each bucket. Few slots take a single launch, in which every CTA
+// counts them all.
 #include <cub/block/block_scan.cuh>
 
 #include "arch/simt/launch.cuh"
@@ -16,7 +16,7 @@ using namespace simt;
 constexpr size_t kSharedBytes = 46 * 1024;  // The scans have the rest.
 constexpr int kMostThreads = SortParams::kChunkStep;
 
-/// Of this block's chunk, or with `next` of the following one.
+/// Of this CTA's chunk, or with `next` of the following one.
 OPFORGE_DEVICE int chunk_begin(const SortParams& p, bool next = false) {
   return least<int>((blockIdx.x + next) * p.chunk_slots, p.num_slots);
 }
@@ -47,7 +47,7 @@ __global__ __launch_bounds__(kMostThreads) void count_kernel(
   int* counters = dynamic_shared<int>();
   const int buckets = p.routing.num_experts + 1;
   clear(counters, buckets);
-  await_predecessor();
+  pdl_wait_and_launch();
   count_slots(p, chunk_begin(p), chunk_begin(p, true), counters);
   __syncthreads();
   for (int i = threadIdx.x; i < buckets; i += blockDim.x) {
@@ -71,7 +71,7 @@ __global__ __launch_bounds__(kThreads) void place_kernel(const OPFORGE_GRID_CONS
   int* cursors = counters + buckets;
   auto* warp_counts = reinterpret_cast<uint8_t*>(cursors + buckets);
   clear(counters, place_bytes(buckets, kThreads) / sizeof(int));
-  await_predecessor();
+  pdl_wait_and_launch();
 
   if (!p.histograms) {
     count_slots(p, 0, p.num_slots, totals);

@@ -11,7 +11,7 @@ constexpr Kernel<TopkParams> kTopkKernels[] = {OPFORGE_PORTABLE(topk)};
 
 SortParams plan_sort(const Routing& routing, void* src_to_dst, const Tensor& dst_to_src,
                      const Tensor& counts, const DeviceInfo& device, Arena& arena) {
-  // Every block reads every chunk's histogram, so there must not be many.
+  // Every CTA reads every chunk's histogram, so there must not be many.
   constexpr int kMostChunks = 64;
   SortParams p{};
   p.routing = routing;

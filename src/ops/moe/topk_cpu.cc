@@ -1,3 +1,4 @@
+// The router, token by token: scores, the best groups if there are any, and then top-k.
 #include <algorithm>
 
 #include "arch/cpu/math.h"
@@ -37,14 +38,15 @@ void select(const TopkParams& p, const uint32_t* keys, int32_t* ids) {
   }
 }
 
-Mass mass_of(const float* logits, int count) {
-  Mass mass{reduce_row(logits, count, -kInfinity, [](Vec a, Vec b) { return a > b ? a : b; })};
+OnlineSoftmax softmax_of(const float* logits, int count) {
+  OnlineSoftmax state{
+      reduce_row(logits, count, -kInfinity, [](Vec a, Vec b) { return a > b ? a : b; })};
   Vec sum{};
   sweep(0, count, [&](int64_t i, auto n) {
-    sum += Math::exp(load(logits + i, n, -kInfinity) - mass.origin());
+    sum += Math::exp(load(logits + i, n, -kInfinity) - state.origin());
   });
-  mass.sum = sum_lanes(sum);
-  return mass;
+  state.sum = sum_lanes(sum);
+  return state;
 }
 
 template <class T>
@@ -58,14 +60,14 @@ void route_token(const TopkParams& p, int64_t token) {
   for (int i = 0; i < count; ++i) logits[i] = tame(scores[i]);
 
   // What divides a score: 1 for a sigmoid, and the sum over all experts for a softmax.
-  Mass mass{0, 1};
-  if (!p.is_sigmoid && (p.bias.data || !p.renormalize)) mass = mass_of(logits, count);
+  OnlineSoftmax state{0, 1};
+  if (!p.is_sigmoid && (p.bias.data || !p.renormalize)) state = softmax_of(logits, count);
   // Without a bias, logits order as their scores do, and no rounding makes them tie.
   if (p.bias.data) {
     sweep(0, count, [&](int64_t i, auto n) {
       const Vec x = load(logits + i, n);
       const Vec score = p.is_sigmoid ? 1.0f / (1.0f + Math::exp(-x))
-                                     : Math::exp(x - mass.origin()) * mass.normalizer();
+                                     : Math::exp(x - state.origin()) * state.normalizer();
       store(scores + i, score + load<T>(p.bias, i, n));
     });
   }
@@ -76,10 +78,10 @@ void route_token(const TopkParams& p, int64_t token) {
   auto* weights = p.weights.row<float>(token);
   select(p, keys, ids);
   for (int k = 0; k < p.top_k; ++k) scores[k] = log_score(logits[ids[k]], p.is_sigmoid);
-  if (p.renormalize) mass = mass_of(scores, p.top_k);
+  if (p.renormalize) state = softmax_of(scores, p.top_k);
   sweep(0, p.top_k, [&](int64_t k, auto n) {
-    store(weights + k, Math::exp(load(scores + k, n) - mass.origin()) * mass.normalizer() * p.scale,
-          n);
+    store(weights + k,
+          Math::exp(load(scores + k, n) - state.origin()) * state.normalizer() * p.scale, n);
   });
 }
 

@@ -1,3 +1,5 @@
+// The router, with a warp per token: scores, the best groups if there are any, and then top-k by
+// repeated argmax.
 #include "arch/simt/math.cuh"
 #include "arch/simt/vector.cuh"
 #include "core/online_softmax.h"
@@ -11,13 +13,13 @@ using namespace simt;
 
 /// Of value(i) for i in [0, count), where each lane takes every kWarpSize-th.
 template <class F>
-OPFORGE_DEVICE Mass mass_of(int count, F value) {
-  Mass mass;
-  for (int i = threadIdx.x; i < count; i += kWarpSize) mass.max = fmaxf(mass.max, value(i));
-  mass.max = warp_reduce(mass.max, Larger{});
-  for (int i = threadIdx.x; i < count; i += kWarpSize) mass.sum += expf(value(i) - mass.origin());
-  mass.sum = warp_reduce(mass.sum, Plus{});
-  return mass;
+OPFORGE_DEVICE OnlineSoftmax softmax_of(int count, F value) {
+  OnlineSoftmax state;
+  for (int i = threadIdx.x; i < count; i += kWarpSize) state.max = fmaxf(state.max, value(i));
+  state.max = warp_reduce(state.max, Larger{});
+  for (int i = threadIdx.x; i < count; i += kWarpSize) state.sum += expf(value(i) - state.origin());
+  state.sum = warp_reduce(state.sum, Plus{});
+  return state;
 }
 
 OPFORGE_DEVICE void drop_losing_groups(const TopkParams& p, uint32_t* keys, uint32_t* group_keys) {
@@ -41,24 +43,24 @@ __global__ void topk_kernel(const OPFORGE_GRID_CONSTANT TopkParams p) {
   const int64_t wanted = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   const int64_t token = least(wanted, p.num_tokens - 1);
   const T* row = p.logits.row<T>(token);
-  const auto logit = [&](int expert) { return tame(widen(row[expert])); };
-  await_predecessor();
+  const auto logit = [&](int expert) { return tame(as_float(row[expert])); };
+  pdl_wait_and_launch();
 
   // What divides a score: 1 for a sigmoid, and the sum over all experts for a softmax.
-  Mass mass{0, 1};
-  if (!p.is_sigmoid && (p.bias.data || !p.renormalize)) mass = mass_of(p.num_experts, logit);
+  OnlineSoftmax state{0, 1};
+  if (!p.is_sigmoid && (p.bias.data || !p.renormalize)) state = softmax_of(p.num_experts, logit);
   if (p.bias.data) {
     for (int expert = lane; expert < p.num_experts; expert += kWarpSize) {
       const float x = logit(expert);
       const float score =
-          p.is_sigmoid ? 1 / (1 + expf(-x)) : expf(x - mass.origin()) * mass.normalizer();
+          p.is_sigmoid ? 1 / (1 + expf(-x)) : expf(x - state.origin()) * state.normalizer();
       keys[expert] = key_of(score + p.bias.at<T>(expert));
     }
   } else {
     // Logits order as their scores do, and no rounding makes them tie.
 #pragma unroll 8
     for (int expert = lane; expert < p.num_experts; expert += kWarpSize) {
-      keys[expert] = key_of(widen(row[expert]));
+      keys[expert] = key_of(as_float(row[expert]));
     }
   }
   if (p.top_groups < p.num_groups) drop_losing_groups(p, keys, keys + p.num_experts);
@@ -84,9 +86,10 @@ __global__ void topk_kernel(const OPFORGE_GRID_CONSTANT TopkParams p) {
   const auto chosen = [&](int k) {
     return log_score(logit(k < kWarpSize ? first_choice : ids[k]), p.is_sigmoid);
   };
-  if (p.renormalize) mass = mass_of(p.top_k, chosen);
+  if (p.renormalize) state = softmax_of(p.top_k, chosen);
   for (int k = lane; k < p.top_k; k += kWarpSize) {
-    p.weights.row<float>(token)[k] = expf(chosen(k) - mass.origin()) * mass.normalizer() * p.scale;
+    p.weights.row<float>(token)[k] =
+        expf(chosen(k) - state.origin()) * state.normalizer() * p.scale;
   }
 }
 

@@ -1,3 +1,5 @@
+// RMSNorm (Zhang and Sennrich, 2019), plain, after a residual add, or gated, in two passes over a
+// row.
 #include "arch/cpu/math.h"
 #include "arch/cpu/parallel.h"
 #include "ops/elementwise/activation.h"

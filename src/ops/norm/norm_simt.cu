@@ -1,3 +1,5 @@
+// RMSNorm (Zhang and Sennrich, 2019), plain, after a residual add, or gated. A thread group takes a
+// row, and holds up to four vectors per thread of it in registers.
 #include "arch/simt/thread_group.cuh"
 #include "ops/elementwise/activation.h"
 #include "ops/norm/params.h"
@@ -9,70 +11,72 @@ using namespace simt;
 
 /// The first span stays in registers; a longer row is read twice. Nothing is written before the
 /// second pass, and only by the thread that read it, so outputs may be the inputs.
-template <class T, int N, int kPacks, NormKind kKind>
-__global__ __launch_bounds__(kMaxTeam) void norm_kernel(const OPFORGE_GRID_CONSTANT NormParams p) {
-  using RowSpan = Span<N, kPacks>;
-  const int64_t row = team_index();
+template <class T, int N, int kVectors, NormKind kKind>
+__global__ __launch_bounds__(kMaxThreadGroup) void norm_kernel(
+    const OPFORGE_GRID_CONSTANT NormParams p) {
+  using RowSpan = Span<N, kVectors>;
+  const int64_t row = thread_group_index();
   const RowSpan first{0, row < p.num_rows ? p.width : 0};
   const T* x = p.x.row<T>(row);
   const T* other = (kKind == NormKind::gated ? p.gate : p.residual).template row<T>(row);
   T* out = p.out.row<T>(row);
   T* residual_out = kKind == NormKind::residual ? p.residual_out.row<T>(row) : nullptr;
-  if (kPacks == 1 && threadIdx.x % 4 == 0) {
+  if (kVectors == 1 && threadIdx.x % 4 == 0) {
     first.for_each([&](int, int64_t column) { prefetch_line(x + column); });
   }
-  await_predecessor();
+  pdl_wait_and_launch();
 
   const auto read = [&](RowSpan span) {
-    auto packs = span.read(x);
+    auto vectors = span.read(x);
     if constexpr (kKind == NormKind::residual) {
       const auto residual = RowSpan{span.begin, other ? span.end : 0}.read(other);
       span.for_each([&](int i, int64_t column) {
-        Pack<float, N> sum = widen(packs[i]);
-        const auto bias = p.bias.data ? load_floats<N, T>(p.bias, column) : Pack<float, N>{};
-        const Pack<float, N> addend = widen(residual[i]);
+        Vector<float, N> sum = as_float(vectors[i]);
+        const auto bias = p.bias.data ? load_floats<N, T>(p.bias, column) : Vector<float, N>{};
+        const Vector<float, N> addend = as_float(residual[i]);
 #pragma unroll
         for (int j = 0; j < N; ++j) sum[j] = sum[j] + bias[j] + addend[j];
-        packs[i] = narrow<T>(sum);
+        vectors[i] = round_to<T>(sum);
       });
     }
-    return packs;
+    return vectors;
   };
   const auto read_gates = [&](RowSpan span) {
     return RowSpan{span.begin, kKind == NormKind::gated ? span.end : 0}.read(other);
   };
   const auto add_square = [](float sum, float value) { return sum + value * value; };
 
-  // With one pack a thread latency is all that counts, so the weights start loading now.
-  Pack<float, N> weight;
+  // With one vector a thread latency is all that counts, so the weights start loading now.
+  Vector<float, N> weight;
   const auto read_weights = [&](int, int64_t column) {
     weight = load_floats<N, T>(p.weight, column);
   };
-  auto packs = read(first);
-  if (kPacks == 1) first.for_each(read_weights);
+  auto vectors = read(first);
+  if (kVectors == 1) first.for_each(read_weights);
   auto gates = read_gates(first);
-  float squares = fold(packs, 0, add_square);
+  float squares = fold(vectors, 0, add_square);
   for (RowSpan span = first.next(); RowSpan::kRepeats && !span.empty(); span = span.next()) {
     squares += fold(read(span), 0, add_square);
   }
-  const float scale = rsqrtf(team_reduce(squares, Plus{}, 0) / static_cast<float>(p.width) + p.eps);
+  const float scale =
+      rsqrtf(thread_group_reduce(squares, Plus{}, 0) / static_cast<float>(p.width) + p.eps);
 
   for (RowSpan span = first;;) {
     span.for_each([&](int i, int64_t column) {
-      if (kPacks > 1) read_weights(i, column);
-      const Pack<float, N> gate = widen(gates[i]);
-      Pack<float, N> values = widen(packs[i]);
+      if (kVectors > 1) read_weights(i, column);
+      const Vector<float, N> gate = as_float(gates[i]);
+      Vector<float, N> values = as_float(vectors[i]);
 #pragma unroll
       for (int j = 0; j < N; ++j) {
         values[j] = values[j] * scale * (weight[j] + p.weight_offset);
         if (kKind == NormKind::gated) values[j] *= activate<Activation::silu, Math>(gate[j]);
       }
-      if (kKind == NormKind::residual) store(residual_out + column, packs[i]);
+      if (kKind == NormKind::residual) store(residual_out + column, vectors[i]);
       store_floats(out + column, values);
     });
     span = span.next();
     if (!RowSpan::kRepeats || span.empty()) break;
-    packs = read(span);
+    vectors = read(span);
     gates = read_gates(span);
   }
 }
@@ -83,11 +87,12 @@ void norm_simt(const NormParams& p, const Launch& launch) {
   const int vector =
       common_vector(p.width, p.out, p.x, p.weight, p.residual_out, p.residual, p.gate, p.bias);
   dispatch_norm(p.kind, [&](auto kind) {
-    dispatch_teams(p.dtype, p.num_rows, p.width, vector, launch.device,
-                   [&](auto type, auto n, auto packs, const Grid& grid) {
-                     using T = type_of<decltype(type)>;
-                     launch_grid(norm_kernel<T, n, packs, decltype(kind)::value>, grid, launch, p);
-                   });
+    dispatch_thread_groups(p.dtype, p.num_rows, p.width, vector, launch.device,
+                           [&](auto type, auto n, auto vectors, const Grid& grid) {
+                             using T = type_of<decltype(type)>;
+                             launch_grid(norm_kernel<T, n, vectors, decltype(kind)::value>, grid,
+                                         launch, p);
+                           });
   });
 }
 

@@ -6,7 +6,7 @@
 
 namespace opforge {
 
-/// Long rows are cut into segments, so that many threads or blocks can share one.
+/// Long rows are cut into segments, so that many threads or CTAs can share one.
 struct Segments {
   int64_t num_rows, width;
   int64_t per_row, length;
@@ -41,14 +41,14 @@ struct ReduceParams {
 };
 
 struct SoftmaxParams {
-  /// Rows of several segments take two launches: `measure` fills `masses`, and `write` reads them.
+  /// Rows of several segments take two launches: `measure` fills `states`, and `write` reads them.
   enum class Pass : uint8_t { whole, measure, write };
 
   Pass pass;
   DType dtype;
   Segments segments;
   Rows out, x;
-  Mass* masses;
+  OnlineSoftmax* states;
 };
 
 OPFORGE_DECLARE_PORTABLE(reduce, ReduceParams);

@@ -15,13 +15,13 @@ Segments whole_rows(const Tensor& x) { return {count_rows(x), x.size(-1), 1, x.s
 
 Segments plan_segments(const Tensor& x, const DeviceInfo& device) {
   const int64_t width = x.size(-1);
-  const int64_t units = device.num_units;
+  const int64_t sms = device.num_units;
   int64_t length = kCpuSegment;
   if (width <= length) return whole_rows(x);
   if (device.tier != Tier::cpu) {
-    if (count_rows(x) >= 8 * units) return whole_rows(x);
-    // Two blocks per multiprocessor at least, short enough to balance, and few enough to merge.
-    length = std::clamp<int64_t>(x.numel() / (2 * units), 2048, 32768);
+    if (count_rows(x) >= 8 * sms) return whole_rows(x);
+    // Two CTAs per SM at least, short enough to balance, and few enough to merge.
+    length = std::clamp<int64_t>(x.numel() / (2 * sms), 2048, 32768);
     length = round_up(std::max(length, width / 4096), 2048);
   }
   return {count_rows(x), width, ceil_div(width, length), length};
@@ -62,14 +62,14 @@ void softmax(const Context& ctx, const Tensor& out, const Tensor& x) {
   call.input("x", x).floating().rows();
   call.output("out", out).like(x).rows().may_alias(x);
   const Segments segments = plan_segments(x, call.device());
-  const auto pass = [&](Pass which, Mass* masses) {
-    return SoftmaxParams{which, x.dtype, segments, Rows(out), Rows(x), masses};
+  const auto pass = [&](Pass which, OnlineSoftmax* states) {
+    return SoftmaxParams{which, x.dtype, segments, Rows(out), Rows(x), states};
   };
   if (segments.per_row == 1) return call.launch(kSoftmaxKernels, pass(Pass::whole, nullptr));
   call.run([&](Arena& arena) {
-    return [&, masses = arena.take<Mass>(segments.count())](const Launch& launch) {
-      launch_best(kSoftmaxKernels, pass(Pass::measure, masses), launch);
-      launch_best(kSoftmaxKernels, pass(Pass::write, masses), launch);
+    return [&, states = arena.take<OnlineSoftmax>(segments.count())](const Launch& launch) {
+      launch_best(kSoftmaxKernels, pass(Pass::measure, states), launch);
+      launch_best(kSoftmaxKernels, pass(Pass::write, states), launch);
     };
   });
 }

@@ -1,3 +1,5 @@
+// Sums, maxima and softmax, over segments of a fixed length, so that the number of threads changes
+// no bit.
 #include "arch/cpu/math.h"
 #include "arch/cpu/parallel.h"
 #include "core/dispatch.h"
@@ -64,21 +66,21 @@ void reduce_segments(const ReduceParams& p, const Launch& launch, float identity
 
 /// Also leaves the exponentials in `kept`.
 template <class T>
-Mass measure(const T* x, int64_t count, float* kept) {
-  Mass mass{reduce_row(x, count, -kInfinity, kLarger)};
-  transform(kept, 0, count, [=, origin = mass.origin()](int64_t i, auto n) {
+OnlineSoftmax measure(const T* x, int64_t count, float* kept) {
+  OnlineSoftmax state{reduce_row(x, count, -kInfinity, kLarger)};
+  transform(kept, 0, count, [=, origin = state.origin()](int64_t i, auto n) {
     prefetch_ahead(x + count + i, 0);  // Most often the next segment.
     return Math::exp(load(x + i, n) - origin);
   });
-  mass.sum = reduce_row(kept, count, 0, kAdd);
-  return mass;
+  state.sum = reduce_row(kept, count, 0, kAdd);
+  return state;
 }
 
-Mass merge(const Mass* masses, int64_t count) {
-  Mass total;
-  for (int64_t i = 0; i < count; ++i) total.max = greatest(total.max, masses[i].max);
+OnlineSoftmax merge(const OnlineSoftmax* states, int64_t count) {
+  OnlineSoftmax total;
+  for (int64_t i = 0; i < count; ++i) total.max = greatest(total.max, states[i].max);
   for (int64_t i = 0; i < count; ++i) {
-    total.sum += masses[i].sum * Math::exp(masses[i].max - total.origin());
+    total.sum += states[i].sum * Math::exp(states[i].max - total.origin());
   }
   return total;
 }
@@ -90,18 +92,18 @@ void softmax_segment(const SoftmaxParams& p, int64_t segment, Stores stores) {
   const T* x = p.x.row<T>(s.row(segment)) + s.begin(segment);
   T* out = p.out.row<T>(s.row(segment)) + s.begin(segment);
   if (p.pass == SoftmaxParams::Pass::write) {
-    const Mass mass = merge(p.masses + s.row(segment) * s.per_row, s.per_row);
+    const OnlineSoftmax state = merge(p.states + s.row(segment) * s.per_row, s.per_row);
     return transform(out, 0, count,
-                     [=, origin = mass.origin(), scale = mass.normalizer()](int64_t i, auto n) {
+                     [=, origin = state.origin(), scale = state.normalizer()](int64_t i, auto n) {
                        return Math::exp(load(x + i, n) - origin) * scale;
                      });
   }
   alignas(Vec) float kept[kCpuSegment];
-  const Mass mass = measure(x, count, kept);
+  const OnlineSoftmax state = measure(x, count, kept);
   if (p.pass == SoftmaxParams::Pass::measure) {
-    p.masses[segment] = mass;
+    p.states[segment] = state;
   } else {
-    const auto result = [&, scale = mass.normalizer()](int64_t i, auto) {
+    const auto result = [&, scale = state.normalizer()](int64_t i, auto) {
       return load(kept + i) * scale;
     };
     transform(out, 0, count, result, stores);

@@ -14,7 +14,7 @@ struct Rotary {
   Indices positions;      ///< [num_axes, num_tokens]
   Indices position_axes;  ///< Absent with one axis.
 
-  /// The offset of a frequency's cosine in the table, or -1 if the pair is not to turn.
+  /// The offset of a frequency's cosine in the table, or -1 if the pair is not to rotate.
   OPFORGE_INLINE int64_t cosine_offset(int64_t token, int64_t frequency) const {
     const int64_t axis = position_axes.present ? position_axes(frequency) : 0;
     const int64_t position = in_range(axis, num_axes) ? positions(axis, token) : -1;

@@ -1,5 +1,6 @@
-// A team of lanes takes a few query, key or value heads of one token, which share their angles and
-// weights. Turning is linear, so the norm's factor comes last, and no load waits for it.
+// Attention's prologue: QK-norm, RoPE and the cache write. A thread group within a warp takes one
+// or four query, key or value heads of one token, which share their angles and weights. Rotation is
+// linear, so the norm's factor comes last, and no load waits for it.
 #include "arch/simt/thread_group.cuh"
 #include "ops/cache/store.cuh"
 #include "ops/rope/params.h"
@@ -13,35 +14,35 @@ using namespace simt;
 template <class T, int N>
 struct Mixer {
   int partner;
-  uint32_t turning = 0;  ///< A bit per channel.
-  Pack<float, N> own, mate;
+  uint32_t rotating = 0;  ///< A bit per channel.
+  Vector<float, N> own, mate;
 
-  OPFORGE_DEVICE Mixer(const PrologueParams& p, const Coefficients& weight, bool turns,
+  OPFORGE_DEVICE Mixer(const PrologueParams& p, const Coefficients& weight, bool rotates,
                        int64_t token, int column)
       : partner(column) {
     const Rotary& rotary = p.rotary;
     const auto half = static_cast<int>(rotary.num_frequencies);
-    turns &= column < 2 * half;
-    if (turns)
+    rotates &= column < 2 * half;
+    if (rotates)
       partner =
           rotary.is_neox ? (column < half ? column + half : column - half) : column ^ (N == 1);
     const auto factors = [&](int at) {
-      Pack<float, N> values = weight.data ? load_floats<N, T>(weight, at) : Pack<float, N>{};
+      Vector<float, N> values = weight.data ? load_floats<N, T>(weight, at) : Vector<float, N>{};
 #pragma unroll
       for (int i = 0; i < N; ++i) values[i] += weight.data ? p.weight_offset : 1;
       return values;
     };
     own = mate = factors(column);
-    if (!turns) return;
+    if (!rotates) return;
     mate = facing(factors(partner), rotary.is_neox);
 
-    Pack<float, N> cos{}, sin{};
+    Vector<float, N> cos{}, sin{};
     if (rotary.is_neox && !rotary.position_axes.present) {
       const int64_t at = rotary.cosine_offset(token, least(column, partner));
       if (at < 0) return;
       cos = load_floats<N, T>(rotary.table, at);
       sin = load_floats<N, T>(rotary.table, at + half);
-      turning = ~0u;
+      rotating = ~0u;
     } else {
       int64_t at[N];
 #pragma unroll
@@ -53,7 +54,7 @@ struct Mixer {
       for (int i = 0; i < N; ++i) {
         cos[i] = at[i] < 0 ? 1 : rotary.table.at<T>(at[i]);
         sin[i] = at[i] < 0 ? 0 : rotary.table.at<T>(at[i] + half);
-        turning |= (at[i] >= 0) << i;
+        rotating |= (at[i] >= 0) << i;
       }
     }
 #pragma unroll
@@ -64,11 +65,11 @@ struct Mixer {
     }
   }
 
-  /// The pack at `partner`, with each channel opposite its mate.
-  static OPFORGE_DEVICE Pack<float, N> facing(const Pack<float, N>& pack, bool is_neox) {
-    Pack<float, N> result;
+  /// The vector at `partner`, with each channel opposite its mate.
+  static OPFORGE_DEVICE Vector<float, N> facing(const Vector<float, N>& vec, bool is_neox) {
+    Vector<float, N> result;
 #pragma unroll
-    for (int i = 0; i < N; ++i) result[i] = is_neox ? pack[i] : pack[(i ^ 1) % N];
+    for (int i = 0; i < N; ++i) result[i] = is_neox ? vec[i] : vec[(i ^ 1) % N];
     return result;
   }
 };
@@ -79,15 +80,15 @@ template <class T, int N, int kHeads>
 __global__ __launch_bounds__(kThreads) void prologue_kernel(
     const OPFORGE_GRID_CONSTANT PrologueParams p) {
   const CacheWriteParams& cache = p.cache;
-  // Each token has teams for its queries, then its keys, then its values. A team past the last
-  // token repeats it, to take part in the shuffles.
-  const auto q_teams = static_cast<int>(ceil_div(p.num_heads, kHeads));
-  const auto kv_teams = static_cast<int>(ceil_div(cache.num_kv_heads, kHeads));
-  const int64_t wanted = quotient(team_index(), q_teams + 2 * kv_teams);
+  // Each token has thread groups for its queries, then its keys, then its values. A thread group
+  // past the last token repeats it, to take part in the shuffles.
+  const auto q_groups = static_cast<int>(ceil_div(p.num_heads, kHeads));
+  const auto kv_groups = static_cast<int>(ceil_div(cache.num_kv_heads, kHeads));
+  const int64_t wanted = quotient(thread_group_index(), q_groups + 2 * kv_groups);
   const int64_t token = least(wanted, cache.num_tokens - 1);
-  const auto team = static_cast<int>(team_index() - wanted * (q_teams + 2 * kv_teams));
-  const bool is_query = team < q_teams, is_value = team >= q_teams + kv_teams;
-  const int first_head = kHeads * (team - (is_query ? 0 : q_teams) - (is_value ? kv_teams : 0));
+  const auto group = static_cast<int>(thread_group_index() - wanted * (q_groups + 2 * kv_groups));
+  const bool is_query = group < q_groups, is_value = group >= q_groups + kv_groups;
+  const int first_head = kHeads * (group - (is_query ? 0 : q_groups) - (is_value ? kv_groups : 0));
   const int64_t num_heads = is_query ? p.num_heads : cache.num_kv_heads;
   const auto count = static_cast<int>(least<int64_t>(num_heads - first_head, kHeads));
   const CacheSide& side = cache.sides[is_value];
@@ -100,7 +101,7 @@ __global__ __launch_bounds__(kThreads) void prologue_kernel(
   }
   const auto width = static_cast<int>(cache.head_dim);
   const int step = blockDim.x * N;
-  await_predecessor();
+  pdl_wait_and_launch();
 
   const int64_t slot = cache.slots(token);
   const bool is_padding = !in_range(slot, cache.num_slots);
@@ -109,8 +110,8 @@ __global__ __launch_bounds__(kThreads) void prologue_kernel(
   for (int begin = 0; begin < width; begin += step) {
     const bool exists = begin + threadIdx.x * N < width;
     const int column = exists ? begin + threadIdx.x * N : 0;
-    Pack<Pack<T, N>, 1> own[kHeads];
-    Pack<T, N> mates[kHeads];
+    Vector<Vector<T, N>, 1> own[kHeads];
+    Vector<T, N> mates[kHeads];
 #pragma unroll
     for (int h = 0; h < kHeads; ++h) own[h][0] = load<N>(x[h] + column);
     const Mixer<T, N> mixer(p, weight, !is_value, token, column);
@@ -124,23 +125,23 @@ __global__ __launch_bounds__(kThreads) void prologue_kernel(
         float squares = exists ? fold(own[h], 0, add_square) : 0;
 #pragma unroll 1
         for (int rest = (blockDim.x + threadIdx.x) * N; rest < width; rest += step) {
-          squares = fold(Pack<Pack<T, N>, 1>{load<N>(x[h] + rest)}, squares, add_square);
+          squares = fold(Vector<Vector<T, N>, 1>{load<N>(x[h] + rest)}, squares, add_square);
         }
         squares = warp_reduce(squares, Plus{}, blockDim.x);
         scales[h] = weight.data ? rsqrtf(__fdividef(squares, width) + p.eps) : 1;
       }
-      Pack<float, N> values = widen(own[h][0]);
-      const Pack<float, N> others = mixer.facing(widen(mates[h]), p.rotary.is_neox);
+      Vector<float, N> values = as_float(own[h][0]);
+      const Vector<float, N> others = mixer.facing(as_float(mates[h]), p.rotary.is_neox);
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         values[i] *= mixer.own[i];
-        if (mixer.turning >> i & 1) values[i] += others[i] * mixer.mate[i];
+        if (mixer.rotating >> i & 1) values[i] += others[i] * mixer.mate[i];
         values[i] *= scales[h];
       }
       if (!exists || h >= count || wanted != token) continue;
       if (is_query) {
         store(p.out.row<T>(token * num_heads + first_head + h) + column,
-              is_padding ? Pack<T, N>{} : narrow<T>(values));
+              is_padding ? Vector<T, N>{} : round_to<T>(values));
       } else if (!is_padding) {
         store_in_cache<T>(cache, side, slot, first_head + h, column, values);
       }
@@ -160,15 +161,15 @@ void prologue_simt(const PrologueParams& p, const Launch& launch) {
     const auto start = [&](auto n, auto heads) {
       const auto lanes =
           static_cast<unsigned>(least<int64_t>(next_power_of_two(cache.head_dim / n), kWarpSize));
-      const int64_t teams = cache.num_tokens * (ceil_div(p.num_heads, heads()) +
-                                                2 * ceil_div(cache.num_kv_heads, heads()));
+      const int64_t groups = cache.num_tokens * (ceil_div(p.num_heads, heads()) +
+                                                 2 * ceil_div(cache.num_kv_heads, heads()));
       launch_grid(prologue_kernel<T, n, heads>,
-                  {ceil_div(teams, kThreads / lanes), dim3(lanes, kThreads / lanes)}, launch, p);
+                  {ceil_div(groups, kThreads / lanes), dim3(lanes, kThreads / lanes)}, launch, p);
     };
-    if (vector < kFullPack<T>) return start(Constant<1>{}, Constant<1>{});
+    if (vector < kFullVector<T>) return start(Constant<1>{}, Constant<1>{});
     const bool fills_device = cache.num_tokens * p.num_heads >= 32 * launch.device.num_units;
     dispatch_value<4, 1>(fills_device ? 4 : 1,
-                         [&](auto heads) { start(Constant<kFullPack<T>>{}, heads); });
+                         [&](auto heads) { start(Constant<kFullVector<T>>{}, heads); });
   });
 }
 

@@ -1,3 +1,4 @@
+// RoPE (Su et al., 2021) with a vector across frequencies, alone or in attention's prologue.
 #include <vector>
 
 #include "arch/cpu/parallel.h"
@@ -8,55 +9,55 @@
 namespace opforge::OPFORGE_ISA {
 namespace {
 
-/// The turn of one vector of frequencies, which all heads of a token share.
-struct Turn {
+/// The rotation of one vector of frequencies, which all heads of a token share.
+struct Rotation {
   Vec cos{}, sin{};
   Vec active{};  ///< 0 in lanes that stay as they are.
 
   Vec apply(Vec self, Vec partner) const { return active != 0 ? self * cos + partner * sin : self; }
-  Turn reversed() const { return {cos, -sin, active}; }
+  Rotation reversed() const { return {cos, -sin, active}; }
 
   /// For half of the frequencies, with each pair in adjacent lanes.
   template <int kHalf>
-  Turn paired() const {
+  Rotation paired() const {
     return {interleave<kHalf>(cos, cos), interleave<kHalf>(-sin, sin),
             interleave<kHalf>(active, active)};
   }
 };
 
 template <class T, class Count>
-Turn look_up(const Rotary& p, int64_t token, int64_t first, Count count) {
+Rotation look_up(const Rotary& p, int64_t token, int64_t first, Count count) {
   if (!p.position_axes.present) {
     const int64_t at = p.cosine_offset(token, first);
     if (at < 0) return {};
     return {load<T>(p.table, at, count), load<T>(p.table, at + p.num_frequencies, count),
             broadcast(1)};
   }
-  Turn turn;
+  Rotation rotation;
   for (int lane = 0; lane < count; ++lane) {
     const int64_t at = p.cosine_offset(token, first + lane);
     if (at < 0) continue;
-    turn.cos[lane] = p.table.at<T>(at);
-    turn.sin[lane] = p.table.at<T>(at + p.num_frequencies);
-    turn.active[lane] = 1;
+    rotation.cos[lane] = p.table.at<T>(at);
+    rotation.sin[lane] = p.table.at<T>(at + p.num_frequencies);
+    rotation.active[lane] = 1;
   }
-  return turn;
+  return rotation;
 }
 
-/// Turns head_at(0) to head_at(num_heads - 1) in place. The table is of T or float.
+/// Rotates head_at(0) to head_at(num_heads - 1) in place. The table is of T or float.
 template <class T, class HeadAt>
 void rotate_token(const Rotary& p, int64_t token, int64_t num_heads, HeadAt head_at) {
   const int64_t half = p.num_frequencies;
   sweep(0, half, [&](int64_t first, auto n) {
-    const Turn turn = look_up<T>(p, token, first, n);
-    const Turn paired[2] = {turn.paired<0>(), turn.paired<1>()};
+    const Rotation rotation = look_up<T>(p, token, first, n);
+    const Rotation paired[2] = {rotation.paired<0>(), rotation.paired<1>()};
     for (int64_t head = 0; head < num_heads; ++head) {
       auto* x = head_at(head);
       if (p.is_neox) {
         const Vec a = load(x + first, n);
         const Vec b = load(x + half + first, n);
-        store(x + first, turn.reversed().apply(a, b), n);
-        store(x + half + first, turn.apply(b, a), n);
+        store(x + first, rotation.reversed().apply(a, b), n);
+        store(x + half + first, rotation.apply(b, a), n);
       } else {
         sweep(0, 2 * n, [&](int64_t i, auto m) {
           const Vec pairs = load(x + 2 * first + i, m);

@@ -1,3 +1,4 @@
+// Gumbel-max sampling without a sort, by the rule of rule.h.
 #include <algorithm>
 #include <functional>
 #include <vector>

@@ -1,5 +1,6 @@
-// One kernel summarises every segment, with a warp each. Then a block per row applies the rule, and
-// reads again only those segments that hold a token still in the running.
+// Gumbel-max sampling without a sort, by the rule of rule.h. One kernel summarises every segment of
+// 256 tokens, with a warp each. Then a CTA of 1,024 threads per row applies the rule, with a radix
+// select for top-k, and reads again only those segments that hold a token still in the running.
 #include "arch/simt/math.cuh"
 #include "arch/simt/vector.cuh"
 #include "ops/sampling/rule.h"
@@ -31,9 +32,10 @@ struct Tokens {
     T raw[kPerLane];
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i)
-      raw[i] = token(i) < vocabulary ? from[i * kWarpSize] : narrow<T>(-kInfinity);
+      raw[i] = token(i) < vocabulary ? from[i * kWarpSize] : round_to<T>(-kInfinity);
 #pragma unroll
-    for (int i = 0; i < kPerLane; ++i) logits[i] = fminf(fmaxf(widen(raw[i]), -kInfinity), FLT_MAX);
+    for (int i = 0; i < kPerLane; ++i)
+      logits[i] = fminf(fmaxf(as_float(raw[i]), -kInfinity), FLT_MAX);
   }
 
   OPFORGE_DEVICE int token(int i) const { return first + i * kWarpSize; }
@@ -60,10 +62,10 @@ constexpr int kSummaryWarps = kSummaryThreads / kWarpSize;
 template <class T>
 __global__ __launch_bounds__(kSummaryThreads) void summarize_kernel(
     const OPFORGE_GRID_CONSTANT SampleParams p) {
-  const int blocks_per_row = ceil_div(p.num_segments, kSummaryWarps);
-  const int row = blockIdx.x / blocks_per_row;
-  const int index = blockIdx.x % blocks_per_row * kSummaryWarps + threadIdx.x / kWarpSize;
-  await_predecessor();
+  const int ctas_per_row = ceil_div(p.num_segments, kSummaryWarps);
+  const int row = blockIdx.x / ctas_per_row;
+  const int index = blockIdx.x % ctas_per_row * kSummaryWarps + threadIdx.x / kWarpSize;
+  pdl_wait_and_launch();
   if (index >= p.num_segments) return;
   const Tokens tokens(p.logits.row<T>(row), p.vocabulary, index);
   const bool draws = Rule::draws_from_all(p, row);
@@ -96,9 +98,9 @@ constexpr int kRowThreads = 1024;
 constexpr int kMostListed = 256;
 constexpr int kRowWarps = kRowThreads / kWarpSize;
 
-/// Combines `value` over the block, given of_warp(value) which does so over a warp.
+/// Combines `value` over the CTA, given of_warp(value) which does so over a warp.
 template <class Value, class OfWarp>
-OPFORGE_DEVICE Value over_block(Value value, OfWarp of_warp) {
+OPFORGE_DEVICE Value over_cta(Value value, OfWarp of_warp) {
   __shared__ Word<sizeof(Value)> partials[kRowWarps];
   value = of_warp(value);
   __syncthreads();
@@ -144,7 +146,7 @@ OPFORGE_DEVICE Rank select_best(int k, Rank floor, int most_digits, ForEach for_
   return greatest(floor, prefix);
 }
 
-/// What Rule::choose() asks of a row, answered by a whole block.
+/// What Rule::choose() asks of a row, answered by a whole CTA.
 template <class T>
 class Row {
  public:
@@ -156,7 +158,7 @@ class Row {
     Rank best = 0;
     for (int i = threadIdx.x; i < p.num_segments; i += kRowThreads)
       best = greatest(best, segments_[i].best);
-    best_ = over_block(best, [](Rank rank) { return warp_best(rank); });
+    best_ = over_cta(best, [](Rank rank) { return warp_best(rank); });
   }
 
   OPFORGE_DEVICE Rank best() const { return best_; }
@@ -205,7 +207,7 @@ class Row {
           return is_summarised;
         },
         [&](float logit, int) { sum += Math::exp(log_weight(logit)); });
-    return over_block(sum, [](float part) { return warp_reduce(part, Plus{}); });
+    return over_cta(sum, [](float part) { return warp_reduce(part, Plus{}); });
   }
 
   OPFORGE_DEVICE Rank draw(Rank floor) const {
@@ -221,7 +223,7 @@ class Row {
         [&](float logit, int token) {
           leader.meet(log_weight(logit) + rule_.noise(token), rank_of(key_of(logit), token));
         });
-    return over_block(leader, [](const Leader& part) { return part.of_warp(); }).rank;
+    return over_cta(leader, [](const Leader& part) { return part.of_warp(); }).rank;
   }
 
  private:
@@ -267,7 +269,7 @@ class Row {
 template <class T>
 __global__ __launch_bounds__(kRowThreads) void choose_kernel(
     const OPFORGE_GRID_CONSTANT SampleParams p) {
-  await_predecessor();
+  pdl_wait_and_launch();
   const Rule rule(p, blockIdx.x);
   Row<T> row(p, rule);
   const int token = rule.choose(row, row.best());

@@ -13,7 +13,7 @@
 #define __device__
 #define __forceinline__ inline __attribute__((always_inline))
 #define __launch_bounds__(...)
-#define __shared__ static  // One block runs at a time.
+#define __shared__ static  // One CTA runs at a time.
 
 // clang-format off
 struct alignas(8) uint2 { uint32_t x, y; };

@@ -1,6 +1,11 @@
-// The CPU's product. Rows of x are packed once, transposed into *panels* of kLanes rows, so that a
-// vector spans rows and the weights are broadcast from the layout that they come in. Tiles of a few
-// rows take dot products instead, which stream the weights.
+// GEMM on the CPU, after Goto and van de Geijn (2008). Rows of x are packed once, transposed into
+// panels of kLanes rows, so that a vector spans rows and the weights are broadcast from the layout
+// that they come in. Tiles of a few rows are a GEMV of dot products instead.
+//
+//   Tile      Per task, up to 256 tokens by 96 weight rows, 256 words of K at a time. The
+//   micro-kernel
+//             has two panels by 6 weight rows, or by 12 with 32 registers
+//   Pipeline  Software prefetch of the next weights
 #include <array>
 
 #include "arch/cpu/math.h"
@@ -14,7 +19,7 @@ namespace opforge::OPFORGE_ISA {
 namespace {
 
 constexpr int kBlock = 96;   ///< Weight rows of one task; when gated, half of them gate rows.
-constexpr int kDepth = 256;  ///< Words along k whose weights are staged at once.
+constexpr int kTileK = 256;  ///< Words along k whose weights are staged at once.
 constexpr int kStripe = kRegisters == 32 ? 12 : 6;  ///< Weight rows of the panel micro-kernel.
 constexpr int kDotRows = kRegisters == 32 ? 4 : 2;  ///< Rows of x of the dot micro-kernel.
 constexpr int kPrefetched = 16;  ///< kStripe, rounded up to the words in a cache line.
@@ -23,21 +28,23 @@ constexpr int kDotSpacing = kBlock / kDotStripe;
 constexpr int kMostDotRows = kLanes / 2 + 2;
 constexpr int kPrefetchBytes = 2048;  ///< Ahead of each row that the dot micro-kernel streams.
 
-/// Sums of one task: [kBlock weight rows][panels of the tile].
-struct Sums {
+/// Of one task: [kBlock weight rows][panels of the tile].
+struct Accumulators {
   int panels;
   Vec values[kBlock * kCpuTileRows / kLanes];
 
-  explicit Sums(int panels) : panels(panels) { memset(values, 0, sizeof(Vec) * kBlock * panels); }
+  explicit Accumulators(int panels) : panels(panels) {
+    memset(values, 0, sizeof(Vec) * kBlock * panels);
+  }
   Vec* row(int weight_row) { return values + int64_t{weight_row} * panels; }
 };
 
 template <class W, Format kFormat = Format::plain>
-class Product {
+class Gemm {
   using T = typename W::Element;
 
  public:
-  explicit Product(const GemmParams& p)
+  explicit Gemm(const GemmParams& p)
       : p_(p), vectors_(ceil_div(p.k, W::kValues)), columns_(p.gated ? kBlock / 2 : kBlock) {}
 
   /// Works in waves of as many tiles as the packing buffer holds.
@@ -84,8 +91,8 @@ class Product {
     if constexpr (kFormat == Format::plain) {
       return [row](int v) { return W::whole(row.as<T>() + int64_t{v} * W::kValues); };
     } else {
-      const Widener<kFormat> widen(p_.weight, row, first * kLanes);
-      return [widen](int v) { return widen(v * kLanes); };
+      const Dequantizer<kFormat> dequantize(p_.weight, row, first * kLanes);
+      return [dequantize](int v) { return dequantize(v * kLanes); };
     }
   }
 
@@ -136,34 +143,34 @@ class Product {
       weights[j] = p_.weight_row<T, kFormat>(tile.group, column, j >= columns_ && j < kBlock);
     }
     const int width = least(columns_, p_.n - first_column);
-    Sums sums(ceil_div(tile.rows, kLanes));
+    Accumulators acc(ceil_div(tile.rows, kLanes));
     if (kFormat == Format::plain && p_.transposed) {
-      multiply_transposed(sums, x, p_.weight.row<T>(tile.group, 0) + first_column, width);
+      multiply_transposed(acc, x, p_.weight.row<T>(tile.group, 0) + first_column, width);
     } else if (takes_dots(tile)) {
-      multiply_rows(sums, x, tile.rows, weights, width);
+      multiply_rows(acc, x, tile.rows, weights, width);
     } else {
-      multiply_panels(sums, x, weights, width);
+      multiply_panels(acc, x, weights, width);
     }
     dispatch_activation(p_.activation, [&](auto kind) {
-      write<decltype(kind)::value>(sums, tile, first_column, width);
+      write<decltype(kind)::value>(acc, tile, first_column, width);
     });
   }
 
   /// The rows of a stripe lie far apart, so that each stripe goes on where the last one ended. The
   /// hardware prefetches such streams, but not neighbouring rows that are read by turns.
-  void multiply_rows(Sums& sums, const Vec* x, int rows, const WeightRow* weights,
+  void multiply_rows(Accumulators& acc, const Vec* x, int rows, const WeightRow* weights,
                      int width) const {
     for (int j = 0; j < least(kDotSpacing, width); ++j) {
       for (int r = 0; r < rows; r += kDotRows) {
         dispatch_value<1, 2, kDotRows - 1, kDotRows>(least(kDotRows, rows - r), [&](auto count) {
-          dot<decltype(count)::value>(sums.row(j), r, x + r, rows, weights + j);
+          dot<decltype(count)::value>(acc.row(j), r, x + r, rows, weights + j);
         });
       }
     }
   }
 
   template <int kRows>
-  void dot(Vec* sums, int first_row, const Vec* x, int rows, const WeightRow* weights) const {
+  void dot(Vec* acc, int first_row, const Vec* x, int rows, const WeightRow* weights) const {
     Vec partial[kDotStripe][kRows] = {};
     const auto step = [&](int v, auto vector_of_row) __attribute__((always_inline)) {
 #pragma GCC unroll 4
@@ -194,14 +201,14 @@ class Product {
     for (int j = 0; j < kDotStripe; ++j) {
 #pragma GCC unroll 4
       for (int r = 0; r < kRows; ++r)
-        sums[j * kDotSpacing][first_row + r] = sum_lanes(partial[j][r]);
+        acc[j * kDotSpacing][first_row + r] = sum_lanes(partial[j][r]);
     }
   }
 
-  void multiply_panels(Sums& sums, const Vec* x, const WeightRow* weights, int width) const {
-    alignas(Vec) float staged[kStripe][kDepth];
-    for (int first = 0; first < vectors_; first += kDepth / kLanes) {
-      const int count = least(kDepth / kLanes, vectors_ - first);
+  void multiply_panels(Accumulators& acc, const Vec* x, const WeightRow* weights, int width) const {
+    alignas(Vec) float staged[kStripe][kTileK];
+    for (int first = 0; first < vectors_; first += kTileK / kLanes) {
+      const int count = least(kTileK / kLanes, vectors_ - first);
       for (int j = 0; j < kBlock; j += kStripe) {
         if (j % columns_ >= width) continue;
         // After a block's last stripe comes its first, one step further along k.
@@ -216,15 +223,14 @@ class Product {
             store(&staged[i][int64_t{v} * kLanes], read(weights[j + i], first + v));
           }
         }
-        multiply_stripe<kDepth, 1>(sums, j, x + int64_t{first} * kLanes, staged[0], count,
-                                   upcoming);
+        multiply_stripe<kTileK, 1>(acc, j, x + int64_t{first} * kLanes, staged[0], count, upcoming);
       }
     }
   }
 
   /// For weights [k, n], which are staged as [word][column].
-  void multiply_transposed(Sums& sums, const Vec* x, const T* weights, int width) const {
-    constexpr int kWords = kDepth / 4;
+  void multiply_transposed(Accumulators& acc, const Vec* x, const T* weights, int width) const {
+    constexpr int kWords = kTileK / 4;
     constexpr int kPerWord = W::kValues / kLanes;
     const auto row = [&](int k) { return weights + least(k, p_.k - 1) * p_.weight.row_stride; };
     alignas(Vec) float staged[kWords][kBlock];
@@ -247,7 +253,7 @@ class Product {
           upcoming[i] = row((first * kLanes + kWords) * kPerWord + half * kPerWord / 2) +
                         (kPerWord == 1 ? half % 2 * kBlock / 2 : 0);
         }
-        multiply_stripe<1, kBlock>(sums, j, x + int64_t{first} * kLanes, staged[0] + j, count,
+        multiply_stripe<1, kBlock>(acc, j, x + int64_t{first} * kLanes, staged[0] + j, count,
                                    upcoming);
       }
     }
@@ -255,11 +261,11 @@ class Product {
 
   /// Weight row j of the stripe has its word w at staged[j * kRowStep + w * kWordStep].
   template <int kRowStep, int kWordStep>
-  void multiply_stripe(Sums& sums, int first, const Vec* x, const float* staged, int vectors,
+  void multiply_stripe(Accumulators& acc, int first, const Vec* x, const float* staged, int vectors,
                        const T* const* upcoming) const {
-    for (int panel = 0; panel < sums.panels; panel += 2) {
-      dispatch_value<1, 2>(sums.panels - panel, [&](auto panels) {
-        outer<decltype(panels)::value, kRowStep, kWordStep>(sums.row(first) + panel, sums.panels,
+    for (int panel = 0; panel < acc.panels; panel += 2) {
+      dispatch_value<1, 2>(acc.panels - panel, [&](auto panels) {
+        outer<decltype(panels)::value, kRowStep, kWordStep>(acc.row(first) + panel, acc.panels,
                                                             x + panel * panel_size(), staged,
                                                             vectors, upcoming);
       });
@@ -268,7 +274,7 @@ class Product {
 
   /// The register micro-kernel: kStripe weight rows by kPanels panels.
   template <int kPanels, int kRowStep, int kWordStep>
-  __attribute__((noinline)) void outer(Vec* sums, int64_t stride, const Vec* x, const float* staged,
+  __attribute__((noinline)) void outer(Vec* acc, int64_t stride, const Vec* x, const float* staged,
                                        int vectors, const T* const* upcoming) const {
     const int64_t next_panel = panel_size();
     Vec partial[kStripe][kPanels] = {};
@@ -282,20 +288,20 @@ class Product {
 #pragma GCC unroll 12
     for (int j = 0; j < kStripe; ++j) {
 #pragma GCC unroll 2
-      for (int i = 0; i < kPanels; ++i) sums[j * stride + i] += partial[j][i];
+      for (int i = 0; i < kPanels; ++i) acc[j * stride + i] += partial[j][i];
     }
   }
 
   template <Activation kKind>
-  void write(Sums& sums, RowTile tile, int first_column, int width) const {
-    for (int panel = 0; panel < sums.panels; ++panel) {
+  void write(Accumulators& acc, RowTile tile, int first_column, int width) const {
+    for (int panel = 0; panel < acc.panels; ++panel) {
       sweep(0, width, [&](int64_t column, auto n) {
         Vec square[kLanes];
         for (int j = 0; j < kLanes; ++j) {
           const int index = static_cast<int>(column) + j;
-          square[j] = sums.row(index)[panel];
+          square[j] = acc.row(index)[panel];
           if (p_.gated) {
-            square[j] = activate<kKind, Math>(square[j]) * sums.row(index + columns_)[panel];
+            square[j] = activate<kKind, Math>(square[j]) * acc.row(index + columns_)[panel];
           }
         }
         transpose(square);
@@ -319,13 +325,12 @@ class Product {
 void gemm_cpu(const GemmParams& p, const Launch& launch) {
   dispatch_float(p.dtype, [&](auto type) {
     using T = type_of<decltype(type)>;
-    if (p.weight.format == Format::fp8) return Product<Words<T, false>, Format::fp8>(p).run(launch);
-    if (p.weight.format == Format::int4)
-      return Product<Words<T, false>, Format::int4>(p).run(launch);
+    if (p.weight.format == Format::fp8) return Gemm<Words<T, false>, Format::fp8>(p).run(launch);
+    if (p.weight.format == Format::int4) return Gemm<Words<T, false>, Format::int4>(p).run(launch);
     if constexpr (kMayHavePairDot && std::is_same_v<T, BFloat16>) {
-      if (launch.device.isa == Isa::avx512_bf16) return Product<Words<T, true>>(p).run(launch);
+      if (launch.device.isa == Isa::avx512_bf16) return Gemm<Words<T, true>>(p).run(launch);
     }
-    Product<Words<T, false>>(p).run(launch);
+    Gemm<Words<T, false>>(p).run(launch);
   });
 }
 

@@ -17,19 +17,19 @@ OPFORGE_DEVICE uint32_t fma_pair(uint32_t a, uint32_t b, uint32_t c) {
   return a;
 }
 
-/// Widens the weights of one scale, eight at a time. It moves bits where conversion instructions
-/// would be too slow to keep up with the memory, so an e4m3 NaN reads as 480.
+/// Dequantises the weights of one scale, eight at a time. It moves bits where conversion
+/// instructions would be too slow to keep up with the memory, so an e4m3 NaN reads as 480.
 template <class T, Format kFormat>
-class Widener {
+class Dequantizer {
   static constexpr bool kHalf = std::is_same_v<T, Half>;
 
  public:
   static constexpr int kWords = kFormat == Format::fp8 ? 2 : 1;  ///< Of eight weights.
 
-  OPFORGE_DEVICE explicit Widener(Scale scale) {
+  OPFORGE_DEVICE explicit Dequantizer(Scale scale) {
     // Moved into a T, an e4m3 value is too small by the difference of the exponents' biases.
     const float factor = scale.factor * (kFormat == Format::int4 ? 1 : kHalf ? 0x1p8f : 0x1p120f);
-    factor_ = simt::narrow_pair<T>(factor, factor);
+    factor_ = simt::convert_pair<T>(factor, factor);
     minus_zero_ = scale.zero * 0x10001u + (kUnits | kSigns);
   }
 

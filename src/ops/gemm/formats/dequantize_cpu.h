@@ -6,16 +6,16 @@
 
 namespace opforge::OPFORGE_ISA {
 
-/// Made for weight `first` of a row, it widens any that share that one's scale: a call gives the
-/// kLanes weights from `k`, a multiple of that.
+/// Made for weight `first` of a row, it dequantises any that share that one's scale: a call gives
+/// the kLanes weights from `k`, a multiple of that.
 template <Format kFormat>
-class Widener;
+class Dequantizer;
 
 template <>
-class Widener<Format::fp8> {
+class Dequantizer<Format::fp8> {
  public:
   /// As a float16, an e4m3 value is 256 times too small. Like the GPU, this reads a NaN as 480.
-  OPFORGE_INLINE Widener(const Weights& weights, WeightRow row, int first)
+  OPFORGE_INLINE Dequantizer(const Weights& weights, WeightRow row, int first)
       : data_(row.data),
         factor_(broadcast(weights.scale_at<Format::fp8>(row, first).factor * 256)) {}
 
@@ -31,9 +31,9 @@ class Widener<Format::fp8> {
 };
 
 template <>
-class Widener<Format::int4> {
+class Dequantizer<Format::int4> {
  public:
-  OPFORGE_INLINE Widener(const Weights& weights, WeightRow row, int first) : data_(row.data) {
+  OPFORGE_INLINE Dequantizer(const Weights& weights, WeightRow row, int first) : data_(row.data) {
     const Scale scale = weights.scale_at<Format::int4>(row, first);
     factor_ = broadcast(scale.factor);
     offset_ = broadcast(-static_cast<float>(scale.zero)) * factor_;

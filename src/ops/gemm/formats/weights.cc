@@ -15,7 +15,7 @@ Format format_of(const Weight& weight) {
 /// The log of the least size of group that needs no more scales than there are.
 int int4_group_shift(const Weight& weight) {
   int shift = 5;
-  while (shift < 30 && ceil_div(depth_of(weight), int64_t{1} << shift) > weight.scale->size(-1))
+  while (shift < 30 && ceil_div(k_of(weight), int64_t{1} << shift) > weight.scale->size(-1))
     ++shift;
   return shift;
 }
@@ -31,7 +31,7 @@ Weights::Weights(const Weight& weight) : Matrices(weight), format(format_of(weig
   scales = Matrices(*weight.scale);
 }
 
-int64_t depth_of(const Weight& weight) {
+int64_t k_of(const Weight& weight) {
   return weight.size(-1) * (format_of(weight) == Format::int4 ? 2 : 1);
 }
 
@@ -43,10 +43,10 @@ void check_weight(Call& call, const char* name, const char* scale_name, const We
     data.dtype(x.dtype).shape(shape).rows();
     return;
   }
-  const int64_t depth = shape.back();
+  const int64_t k = shape.back();
   if (format == Format::int4) {
-    call.require(depth % kLeastInt4Group == 0, name, " must have a K that ", kLeastInt4Group,
-                 " divides to be int4, got ", depth);
+    call.require(k % kLeastInt4Group == 0, name, " must have a K that ", kLeastInt4Group,
+                 " divides to be int4, got ", k);
     shape.back() /= 2;
   }
   data.dtype({DType::float8_e4m3, DType::uint8}).shape(shape).rows();
@@ -54,13 +54,13 @@ void check_weight(Call& call, const char* name, const char* scale_name, const We
   Argument& scale = call.input(scale_name, weight.scale).rank(weight.rank).rows();
   shape = shape_of(weight);
   if (format == Format::int4) {
-    shape.back() = ceil_div(depth, int64_t{1} << int4_group_shift(weight));
+    shape.back() = ceil_div(k, int64_t{1} << int4_group_shift(weight));
     scale.dtype(DType::float32).shape(shape);
     return;
   }
   if (weight.scale->size(-2) != weight.size(-2))
     shape[weight.rank - 2] = ceil_div(weight.size(-2), kFp8Block);
-  shape.back() = ceil_div(depth, kFp8Block);
+  shape.back() = ceil_div(k, kFp8Block);
   scale.dtype({DType::float32, DType::bfloat16}).shape(shape);
 }
 

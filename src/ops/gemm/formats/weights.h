@@ -121,7 +121,7 @@ void dispatch_format(Format format, F&& f) {
 }
 
 /// The K of weights [..., N, K].
-int64_t depth_of(const Weight& weight);
+int64_t k_of(const Weight& weight);
 
 /// Checks weights for activations `x`, and that they stand for `shape`.
 void check_weight(Call& call, const char* name, const char* scale_name, const Weight& weight,

@@ -1,6 +1,10 @@
-// The product for few tokens and int4 weights in groups of 128 or more. Widening them takes most of
-// a warp's time, so all else is kept short: it holds its share of the tokens in registers while
-// runs of 16 weight rows pass through a ring of its own, and it scales sums instead of weights.
+// GEMV for int4 weights in scale groups of 128 or more. As Marlin (Frantar et al., 2024) found,
+// dequantising takes most of a warp's time, so all else is kept short: it holds its share of the
+// tokens in registers while runs of 16 weight rows pass, and it scales accumulators, not weights.
+//
+//   Tile      Up to eight runs of 16 weight rows by 8 or 16 tokens; per warp and step, 256 of K;
+//             swap-AB mma.sync
+//   Pipeline  Three cp.async stages for each warp, with no barrier between warps
 #include "ops/gemm/epilogue.cuh"
 #include "ops/gemm/gemv/tuning.h"
 #include "ops/gemm/gemv/warp_tile.cuh"
@@ -12,22 +16,23 @@ using namespace simt;
 using namespace sm80;
 
 constexpr int kStages = 3;
-constexpr int kChunks = kSlabDepth / 32;  ///< Of 16 bytes, in a slab's row.
+constexpr int kChunks = kWarpTileK / 32;  ///< Of 16 bytes, in a warp tile's row.
 
 struct Int4Params : GemmParams {
-  int runs;  ///< That a block takes in turn.
+  int runs;  ///< That a CTA takes in turn.
 };
 
-/// A slab in shared memory. The padding spreads its rows over the banks.
+/// A warp tile in shared memory. The padding spreads its rows over the banks.
 struct Stage {
-  uint4 rows[kSlabRows][kChunks + 1];
-  uint2 scales[8][2];  ///< Of rows r and r + 8, for each half of the slab.
+  uint4 rows[kWarpTileRows][kChunks + 1];
+  uint2 scales[8][2];  ///< Of rows r and r + 8, for each half of the warp tile.
 };
 
-static_assert(kMostInt4Warps * (kMostInt4Sums * 32 * sizeof(float4) + kStages * sizeof(Stage)) <=
+static_assert(kMostInt4Warps *
+                  (kMostInt4Accumulators * 32 * sizeof(float4) + kStages * sizeof(Stage)) <=
               kInt4SharedBytes);
 
-/// Copies a warp's slab of each run in turn.
+/// Copies a warp's warp tile of each run in turn.
 class Loader {
  public:
   OPFORGE_DEVICE Loader(const GemmParams& p, int group, int column, int k) : p_(p) {
@@ -36,20 +41,20 @@ class Loader {
     };
     weights_ = row(lane_ / kChunks, false).data + k / 2 + lane_ % kChunks * 16;
     scale_ = reinterpret_cast<const uint32_t*>(row(lane_ / 4, lane_ % 2).scales) +
-             ((k + lane_ / 2 % 2 * kSlabDepth / 2) >> p.weight.column_shift);
+             ((k + lane_ / 2 % 2 * kWarpTileK / 2) >> p.weight.column_shift);
   }
 
   OPFORGE_DEVICE void load(Stage& stage) {
     const int64_t stride = p_.weight.row_stride;
 #pragma unroll
-    for (int r = 0; r < kSlabRows; r += 32 / kChunks) {
+    for (int r = 0; r < kWarpTileRows; r += 32 / kChunks) {
       const char* from = weights_ + (r / 8 * (p_.gated ? p_.n : 8) + r % 8) * stride;
       copy_async<16, 256, Reuse::none>(&stage.rows[r + lane_ / kChunks][lane_ % kChunks], from,
                                        true);
     }
     copy_async<4, 64>(reinterpret_cast<uint32_t*>(stage.scales) + lane_, scale_, true);
-    weights_ += columns_of(p_, kSlabRows) * stride;
-    scale_ += columns_of(p_, kSlabRows) * p_.weight.scales.row_stride;
+    weights_ += columns_of(p_, kWarpTileRows) * stride;
+    scale_ += columns_of(p_, kWarpTileRows) * p_.weight.scales.row_stride;
   }
 
  private:
@@ -60,26 +65,26 @@ class Loader {
 };
 
 /// A lane has the same eight values of each chunk, of the weights and of its tokens.
-template <class T, int kEights>
-OPFORGE_DEVICE void multiply(float4 (&sums)[kEights], const Weights& weights, const Stage& stage,
-                             const uint4 (&tokens)[kEights][kChunks]) {
+template <class T, int kFragments>
+OPFORGE_DEVICE void multiply(float4 (&acc)[kFragments], const Weights& weights, const Stage& stage,
+                             const uint4 (&tokens)[kFragments][kChunks]) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const uint2 bits = stage.scales[stream_row()][half];
+    const uint2 bits = stage.scales[fragment_row()][half];
     const Scale low = weights.decode_scale<Format::int4>(bits.x),
                 high = weights.decode_scale<Format::int4>(bits.y);
-    const Widener<T, Format::int4> widen_low(low), widen_high(high);
-    float4 parts[kEights] = {};
+    const Dequantizer<T, Format::int4> low_codes(low), high_codes(high);
+    float4 parts[kFragments] = {};
     const auto add_chunk = [&](int chunk, uint32_t low_word, uint32_t high_word) {
       const auto operand = [&](int j) -> uint4 {
-        return {widen_low.unscaled_pair(&low_word, j), widen_high.unscaled_pair(&high_word, j),
-                widen_low.unscaled_pair(&low_word, j + 1),
-                widen_high.unscaled_pair(&high_word, j + 1)};
+        return {low_codes.unscaled_pair(&low_word, j), high_codes.unscaled_pair(&high_word, j),
+                low_codes.unscaled_pair(&low_word, j + 1),
+                high_codes.unscaled_pair(&high_word, j + 1)};
       };
       const uint4 first = operand(0), second = operand(2);
 #pragma unroll
-      for (int n = 0; n < kEights; ++n) {
+      for (int n = 0; n < kFragments; ++n) {
         mma<T>(parts[n], first, tokens[n][chunk].x, tokens[n][chunk].y);
         mma<T>(parts[n], second, tokens[n][chunk].z, tokens[n][chunk].w);
       }
@@ -91,77 +96,81 @@ OPFORGE_DEVICE void multiply(float4 (&sums)[kEights], const Weights& weights, co
       add_chunk(chunk + 1, words.z, words.w);
     }
 #pragma unroll
-    for (int n = 0; n < kEights; ++n) {
-      sums[n] = {sums[n].x + parts[n].x * low.factor, sums[n].y + parts[n].y * low.factor,
-                 sums[n].z + parts[n].z * high.factor, sums[n].w + parts[n].w * high.factor};
+    for (int n = 0; n < kFragments; ++n) {
+      acc[n] = {acc[n].x + parts[n].x * low.factor, acc[n].y + parts[n].y * low.factor,
+                acc[n].z + parts[n].z * high.factor, acc[n].w + parts[n].w * high.factor};
     }
   }
 }
 
-/// For tiles of 8 * kEights rows. Shared memory has each thread's sums, and then each warp's ring.
-template <class T, int kEights>
-__global__ __maxnreg__(kEights == 1 ? 96
-                                    : 128) void int4_kernel(const __grid_constant__ Int4Params p) {
-  const BlockPlace place = place_block(p, kSlabRows * p.runs);
+/// For tiles of 8 * kFragments rows. Shared memory has each thread's accumulators, and then each
+/// warp's stages.
+template <class T, int kFragments>
+__global__ __maxnreg__(kFragments == 1
+                           ? 96
+                           : 128) void int4_kernel(const __grid_constant__ Int4Params p) {
+  const CtaPlace place = place_cta(p, kWarpTileRows * p.runs);
   const RowTile tile = find_tile(p, place.tile);
-  if (!p.grouped() || tile.rows == 0) await_predecessor();
+  if (!p.grouped() || tile.rows == 0) pdl_wait_and_launch();
   if (tile.rows == 0) return;
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, turn = blockDim.x / 32 * kSlabDepth;
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, stride = blockDim.x / 32 * kWarpTileK;
   const int runs = least(p.runs, (p.n - place.column) >> (p.gated ? 3 : 4));
   float4* kept = dynamic_shared<float4>();
-  Stage* ring = reinterpret_cast<Stage*>(kept + p.runs * kEights * blockDim.x) + warp * kStages;
+  Stage* stages =
+      reinterpret_cast<Stage*>(kept + p.runs * kFragments * blockDim.x) + warp * kStages;
 
 #pragma unroll 1
-  for (int k = warp * kSlabDepth; k < p.k; k += turn) {
+  for (int k = warp * kWarpTileK; k < p.k; k += stride) {
     Loader loader(p, tile.group, place.column, k);
     const auto load = [&](int run, int stage) {
-      if (run < runs) loader.load(ring[stage]);
+      if (run < runs) loader.load(stages[stage]);
       commit_copies();
     };
 #pragma unroll
     for (int run = 0; run < kStages; ++run) load(run, run);
-    await_predecessor();  // With awaits_only_x, for the first time.
-    uint4 tokens[kEights][kChunks];
+    pdl_wait_and_launch();  // With awaits_only_x, for the first time.
+    uint4 tokens[kFragments][kChunks];
 #pragma unroll
-    for (int n = 0; n < kEights; ++n) {
-      const T* x = input_row<T>(p, tile, 8 * n + stream_row()) + k + lane % 4 * 8;
+    for (int n = 0; n < kFragments; ++n) {
+      const T* x = input_row<T>(p, tile, 8 * n + fragment_row()) + k + lane % 4 * 8;
 #pragma unroll
       for (int i = 0; i < kChunks; ++i) tokens[n][i] = *reinterpret_cast<const uint4*>(x + 32 * i);
     }
 #pragma unroll 1
     for (int run = 0, stage = 0; run < runs; ++run, stage = stage + 1 < kStages ? stage + 1 : 0) {
-      float4* own = kept + run * kEights * blockDim.x + threadIdx.x;
-      float4 sums[kEights];
+      float4* own = kept + run * kFragments * blockDim.x + threadIdx.x;
+      float4 acc[kFragments];
 #pragma unroll
-      for (int n = 0; n < kEights; ++n) sums[n] = k < turn ? float4{} : own[n * blockDim.x];
+      for (int n = 0; n < kFragments; ++n) acc[n] = k < stride ? float4{} : own[n * blockDim.x];
       await_copies<kStages - 1>();
       __syncwarp();
-      multiply<T>(sums, p.weight, ring[stage], tokens);
+      multiply<T>(acc, p.weight, stages[stage], tokens);
       __syncwarp();
       load(run + kStages, stage);
 #pragma unroll
-      for (int n = 0; n < kEights; ++n) own[n * blockDim.x] = sums[n];
+      for (int n = 0; n < kFragments; ++n) own[n * blockDim.x] = acc[n];
     }
   }
-  sum_over_warps(runs * kEights, [&](int i, float4 total) {
-    const int column = place.column + i / kEights * columns_of(p, kSlabRows) + stream_row();
-    write_sums<T>(p, tile, i % kEights * 8, column, total);
+  sum_over_warps(runs * kFragments, [&](int i, float4 total) {
+    const int column =
+        place.column + i / kFragments * columns_of(p, kWarpTileRows) + fragment_row();
+    write_fragment<T>(p, tile, i % kFragments * 8, column, total);
   });
 }
 
 }  // namespace
 
-void gemm_int4_sm80(const GemmParams& p, const Launch& launch) {
-  const Int4Block block = int4_block(p, launch.device);
-  const unsigned threads = threads_sharing(p.k, block.warps);
+void gemv_int4_sm80(const GemmParams& p, const Launch& launch) {
+  const Int4Cta cta = int4_cta(p, launch.device);
+  const unsigned threads = threads_sharing(p.k, cta.warps);
   dispatch_16_bit(p.dtype, [&](auto type) {
-    dispatch_value<1, 2>(p.tile_rows / 8, [&](auto eights) {
+    dispatch_value<1, 2>(p.tile_rows / 8, [&](auto fragments) {
       const size_t bytes =
-          sizeof(float4) * block.runs * eights * threads + sizeof(Stage) * kStages * threads / 32;
-      Grid grid{count_blocks(p, kSlabRows * block.runs), dim3(threads), bytes};
+          sizeof(float4) * cta.runs * fragments * threads + sizeof(Stage) * kStages * threads / 32;
+      Grid grid{count_ctas(p, kWarpTileRows * cta.runs), dim3(threads), bytes};
       grid.most_shared_bytes = kInt4SharedBytes;
-      launch_grid(int4_kernel<type_of<decltype(type)>, eights>, grid, launch,
-                  Int4Params{p, block.runs});
+      launch_grid(int4_kernel<type_of<decltype(type)>, fragments>, grid, launch,
+                  Int4Params{p, cta.runs});
     });
   });
 }

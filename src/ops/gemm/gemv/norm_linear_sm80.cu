@@ -1,5 +1,8 @@
-// norm_linear for one token, in one launch. Every block normalises the token for itself while
-// its weights are on their way. A warp has one slab, and normalises just the columns that it needs.
+// norm_linear for one token: a GEMV with the residual add and RMSNorm as its prologue. Every CTA
+// normalises the token for itself while its weights are on their way.
+//
+//   Tile      16 weight rows; each warp has 256 of K, and normalises just those; swap-AB mma.sync
+//   Pipeline  None: all of a CTA's weights are in flight at once, in registers
 #include "ops/gemm/epilogue.cuh"
 #include "ops/gemm/gemv/tuning.h"
 #include "ops/gemm/gemv/warp_tile.cuh"
@@ -10,20 +13,20 @@ namespace {
 using namespace simt;
 using namespace sm80;
 
-constexpr int kThreads = 32 * kMaxStreamWarps;
-static_assert(NormLinearParams::kWidest == kMaxStreamWarps * kSlabDepth);
+constexpr int kThreads = 32 * kMaxGemvWarps;
+static_assert(NormLinearParams::kWidest == kMaxGemvWarps * kWarpTileK);
 
-struct StreamParams : NormLinearParams {
+struct GemvParams : NormLinearParams {
   Prefetch prefetch;
 };
 
 template <class T, Format kFormat, bool kWhole>
 __global__ __launch_bounds__(kThreads, kFormat == Format::plain ? 1 : 2) void norm_linear_kernel(
-    const __grid_constant__ StreamParams p) {
-  __shared__ Pack<T, 8> token[kThreads], residuals[kThreads], norm_weights[kThreads];
-  __shared__ float partials[kMaxStreamWarps];
+    const __grid_constant__ GemvParams p) {
+  __shared__ Vector<T, 8> token[kThreads], residuals[kThreads], norm_weights[kThreads];
+  __shared__ float partials[kMaxGemvWarps];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  const int column = blockIdx.x * kSlabRows + stream_row();
+  const int column = blockIdx.x * kWarpTileRows + fragment_row();
   const WeightRow low = paired_weights<T, kFormat>(p, 0, column, 8, false);
   const WeightRow high = paired_weights<T, kFormat>(p, 0, column, 8, true);
   const bool is_inside = kWhole || 8 * threadIdx.x < p.k;
@@ -32,35 +35,35 @@ __global__ __launch_bounds__(kThreads, kFormat == Format::plain ? 1 : 2) void no
   const T* residual_row = p.residual.data ? p.residual.row<T>(0) + channel : x;
   const T* norm_weight = static_cast<const T*>(p.norm_weight.data) + channel;
   prefetch_rows(low, high, p.prefetch);
-  if (blockIdx.x < p.prefetch.blocks && lane % 8 == 0) prefetch_line(norm_weight);
-  await_predecessor();
+  if (blockIdx.x < p.prefetch.ctas && lane % 8 == 0) prefetch_line(norm_weight);
+  pdl_wait_and_launch();
 
-  // The compiler sinks the slab's loads as far as it can. It cannot take them past a barrier, nor
-  // bring the norm up past one if the token comes through shared memory.
+  // The compiler sinks the warp tile's loads as far as it can. It cannot take them past a barrier,
+  // nor bring the norm up past one if the token comes through shared memory.
   copy_async(&token[threadIdx.x], x, true);
   copy_async(&residuals[threadIdx.x], residual_row, p.residual.data != nullptr);
   copy_async(&norm_weights[threadIdx.x], norm_weight, true);
-  const Slab<T, kFormat, kWhole> slab(p.weight, low, high, warp * kSlabDepth, p.k);
+  const WarpTile<T, kFormat, kWhole> warp_tile(p.weight, low, high, warp * kWarpTileK, p.k);
   __syncthreads();
   await_all_copies();
 
-  Pack<T, 8> sum = token[threadIdx.x];
-  const Pack<T, 8> residual = residuals[threadIdx.x], factors = norm_weights[threadIdx.x];
-  Pack<float, 8> values = widen(sum);
+  Vector<T, 8> sum = token[threadIdx.x];
+  const Vector<T, 8> residual = residuals[threadIdx.x], factors = norm_weights[threadIdx.x];
+  Vector<float, 8> values = as_float(sum);
 #pragma unroll
-  for (int i = 0; i < 8; ++i) values[i] += widen(residual[i]);
-  values = widen(sum = narrow<T>(values));
+  for (int i = 0; i < 8; ++i) values[i] += as_float(residual[i]);
+  values = as_float(sum = round_to<T>(values));
   float squares = 0;
 #pragma unroll
   for (int i = 0; i < 8; ++i) squares += values[i] * values[i];
   squares = warp_reduce(is_inside ? squares : 0, Plus{});
   if (lane == 0) partials[warp] = squares;
   __syncthreads();
-  squares = lane % kMaxStreamWarps < blockDim.x / 32 ? partials[lane % kMaxStreamWarps] : 0;
-  const float scale =
-      rsqrtf(__fdividef(warp_reduce(squares, Plus{}, kMaxStreamWarps), p.k) + p.eps);
+  squares = lane % kMaxGemvWarps < blockDim.x / 32 ? partials[lane % kMaxGemvWarps] : 0;
+  const float scale = rsqrtf(__fdividef(warp_reduce(squares, Plus{}, kMaxGemvWarps), p.k) + p.eps);
 #pragma unroll
-  for (int i = 0; i < 8; ++i) values[i] = values[i] * scale * (widen(factors[i]) + p.weight_offset);
+  for (int i = 0; i < 8; ++i)
+    values[i] = values[i] * scale * (as_float(factors[i]) + p.weight_offset);
   store_floats(token[threadIdx.x].values, values);
   if (blockIdx.x == 0 && is_inside) {
     store_floats(p.normed.row<T>(0) + channel, values);
@@ -68,10 +71,10 @@ __global__ __launch_bounds__(kThreads, kFormat == Format::plain ? 1 : 2) void no
   }
   __syncwarp();
 
-  float4 products[1] = {};
+  float4 acc[1] = {};
   const T* const tokens[1] = {token[0].values};
-  slab.multiply(products, tokens);
-  sum_over_warps(products, [&](int, float4 total) {
+  warp_tile.multiply(acc, tokens);
+  sum_over_warps(acc, [&](int, float4 total) {
     if (lane % 4 == 0) write_pair(p, p.out.row<T>(0, 0), column, 8, total.x, total.z);
   });
 }
@@ -79,14 +82,15 @@ __global__ __launch_bounds__(kThreads, kFormat == Format::plain ? 1 : 2) void no
 }  // namespace
 
 void norm_linear_sm80(const NormLinearParams& p, const Launch& launch) {
-  const StreamParams params{p, plan_prefetch(p, launch.device)};
-  const auto threads = static_cast<unsigned>(32 * ceil_div(p.k, kSlabDepth));
+  const GemvParams params{p, plan_prefetch(p, launch.device)};
+  const auto threads = static_cast<unsigned>(32 * ceil_div(p.k, kWarpTileK));
   dispatch_16_bit(p.dtype, [&](auto type) {
     using T = type_of<decltype(type)>;
     dispatch_format(p.weight.format, [&](auto format) {
-      launch_grid(p.k % kSlabDepth == 0 ? norm_linear_kernel<T, format, true>
+      launch_grid(p.k % kWarpTileK == 0 ? norm_linear_kernel<T, format, true>
                                         : norm_linear_kernel<T, format, false>,
-                  {ceil_div(p.n, kSlabRows), threads, sizeof(float4) * threads}, launch, params);
+                  {ceil_div(p.n, kWarpTileRows), threads, sizeof(float4) * threads}, launch,
+                  params);
     });
   });
 }

@@ -6,11 +6,11 @@
 namespace opforge {
 namespace {
 
-/// What one multiprocessor can read through registers per cycle, while all the others do too.
+/// What one SM can read through registers per cycle, while all the others do too.
 constexpr double kStreamedBytesPerCycle = 18;
 
-int64_t streaming_blocks(const GemmParams& p) {
-  return active_groups(p) * ceil_div(typical_rows(p), stream_tile_rows(p)) *
+int64_t gemv_ctas(const GemmParams& p) {
+  return active_groups(p) * ceil_div(typical_rows(p), gemv_tile_rows(p)) *
          ceil_div(p.weight_rows(), 16);
 }
 
@@ -22,10 +22,10 @@ double sm80_cycles(const GemmParams& p, const DeviceInfo& device) {
 }
 
 /// Streaming reads the rows again for every 16 weight rows.
-double streaming_cycles(const GemmParams& p, const DeviceInfo& device) {
-  const int row_tiles = ceil_div(typical_rows(p), stream_tile_rows(p));
+double gemv_cycles(const GemmParams& p, const DeviceInfo& device) {
+  const int row_tiles = ceil_div(typical_rows(p), gemv_tile_rows(p));
   const double bytes = (16.0 + ceil_div(typical_rows(p), row_tiles)) * p.k * 2;
-  return static_cast<double>(ceil_div(streaming_blocks(p), device.num_units)) * bytes /
+  return static_cast<double>(ceil_div(gemv_ctas(p), device.num_units)) * bytes /
          kStreamedBytesPerCycle;
 }
 
@@ -48,10 +48,10 @@ bool suits_tensor_cores(const GemmParams& p) {
   return p.dtype != DType::float32 && p.k > 0 && p.x.vector >= 8 && p.weight.is_aligned(p.k);
 }
 
-bool prefers_streaming(const GemmParams& p, const DeviceInfo& device) {
+bool prefers_gemv(const GemmParams& p, const DeviceInfo& device) {
   if (device.tier != Tier::sm90)
-    return busy_rows(p) <= 8 || streaming_cycles(p, device) < sm80_cycles(p, device);
-  const bool is_one_wave = streaming_blocks(p) <= device.num_units;
+    return busy_rows(p) <= 8 || gemv_cycles(p, device) < sm80_cycles(p, device);
+  const bool is_one_wave = gemv_ctas(p) <= device.num_units;
   if (!p.grouped() && p.weight.format == Format::plain)
     return p.num_rows <= 8 || (is_one_wave && p.num_rows <= 16 && p.k <= 4096);
   if (is_one_wave) return true;
@@ -61,46 +61,47 @@ bool prefers_streaming(const GemmParams& p, const DeviceInfo& device) {
   return busy_rows(p) <= 6 && p.k % 256 == 0;
 }
 
-int stream_tile_rows(const GemmParams& p) {
+int gemv_tile_rows(const GemmParams& p) {
   return static_cast<int>(std::clamp<int64_t>(next_power_of_two(busy_rows(p)), 8, 32));
 }
 
-bool prefers_int4_ring(const GemmParams& p, const DeviceInfo& device) {
+bool prefers_int4_gemv(const GemmParams& p, const DeviceInfo& device) {
   const bool fits = p.weight.format == Format::int4 && p.weight.column_shift >= 7 &&
                     p.k % 256 == 0 && p.weight_rows() % 16 == 0 &&
                     device.shared_bytes >= kInt4SharedBytes;
-  const int64_t slabs = active_groups(p) * (p.weight_rows() / 16) * (p.k / 256);
+  const int64_t warp_tiles = active_groups(p) * (p.weight_rows() / 16) * (p.k / 256);
   const bool is_short = p.grouped() ? typical_rows(p) <= 14 : p.num_rows <= 16 && p.k >= 4096;
-  return fits && is_short && slabs >= int64_t{28} * device.num_units;
+  return fits && is_short && warp_tiles >= int64_t{28} * device.num_units;
 }
 
 int int4_tile_rows(const GemmParams& p) {
   return typical_rows(p) <= (p.grouped() ? 6 : 8) ? 8 : 16;
 }
 
-Int4Block int4_block(const GemmParams& p, const DeviceInfo& device) {
-  const int64_t per_unit = ceil_div(active_groups(p) * (p.weight_rows() / 16), device.num_units);
-  const int most_runs = p.grouped() || int4_tile_rows(p) > 8 ? kMostInt4Sums / 2 : kMostInt4Sums;
+Int4Cta int4_cta(const GemmParams& p, const DeviceInfo& device) {
+  const int64_t per_sm = ceil_div(active_groups(p) * (p.weight_rows() / 16), device.num_units);
+  const int most_runs =
+      p.grouped() || int4_tile_rows(p) > 8 ? kMostInt4Accumulators / 2 : kMostInt4Accumulators;
   const auto runs =
-      static_cast<int>(std::min<int64_t>(next_power_of_two(ceil_div(per_unit, 2)), most_runs));
-  // Where blocks abound, smaller ones cover each other's start and end.
-  return {runs, per_unit > int64_t{4} * runs && p.k <= 4096 ? kMostInt4Warps / 2 : kMostInt4Warps};
+      static_cast<int>(std::min<int64_t>(next_power_of_two(ceil_div(per_sm, 2)), most_runs));
+  // Where CTAs abound, smaller ones cover each other's start and end.
+  return {runs, per_sm > int64_t{4} * runs && p.k <= 4096 ? kMostInt4Warps / 2 : kMostInt4Warps};
 }
 
 Prefetch plan_prefetch(const GemmParams& p, const DeviceInfo& device) {
   if (!device.dependent_launch || p.grouped()) return {};
-  const int64_t blocks = std::clamp<int64_t>(streaming_blocks(p), 1, int64_t{2} * device.num_units);
-  const int64_t row_bytes = device.l2_bytes / 12 / (16 * blocks) / 256 * 256;
-  return {static_cast<int>(blocks),
+  const int64_t ctas = std::clamp<int64_t>(gemv_ctas(p), 1, int64_t{2} * device.num_units);
+  const int64_t row_bytes = device.l2_bytes / 12 / (16 * ctas) / 256 * 256;
+  return {static_cast<int>(ctas),
           static_cast<int>(std::min<int64_t>(row_bytes, p.weight.bytes_of(p.k)))};
 }
 
-int stream_repeats(const GemmParams& p, const DeviceInfo& device) {
-  if (!p.grouped() || stream_tile_rows(p) > 8 || p.k % 256 != 0) return 1;
-  // Longer blocks make for a longer tail, so there must be plenty.
-  const int64_t per_unit = streaming_blocks(p) / device.num_units;
+int gemv_repeats(const GemmParams& p, const DeviceInfo& device) {
+  if (!p.grouped() || gemv_tile_rows(p) > 8 || p.k % 256 != 0) return 1;
+  // Longer CTAs make for a longer tail, so there must be plenty.
+  const int64_t per_sm = gemv_ctas(p) / device.num_units;
   const int plenty = p.weight.format == Format::plain ? 40 : 100;
-  return per_unit >= 200 && p.k <= 1024 ? 4 : per_unit >= plenty && p.k <= 2048 ? 2 : 1;
+  return per_sm >= 200 && p.k <= 1024 ? 4 : per_sm >= plenty && p.k <= 2048 ? 2 : 1;
 }
 
 }  // namespace opforge

@@ -1,7 +1,7 @@
-// Weight streaming, for few tokens. Weights go from global memory straight into the 16-row operand
-// of the MMA, and tokens into the 8-row one. A sum over k may take its terms in any order, so each
-// lane loads 16 consecutive bytes of weights, and the tokens' values for them, and no shuffle or
-// shared memory is needed.
+// The mainloop of the GEMV kernels, which take up to 32 tokens. It is swap-AB: weights go from
+// global memory straight into the 16-row operand of the MMA, and tokens into the 8-row one. A sum
+// over K may take its terms in any order, so each lane loads 16 consecutive bytes of weights, and
+// the tokens' values for them, and no shuffle or shared memory is needed.
 #pragma once
 
 #include "opforge/runtime.h"
@@ -11,23 +11,23 @@
 
 namespace opforge::sm80 {
 
-inline constexpr int kSlabRows = 16;
-inline constexpr int kSlabDepth = 256;
-inline constexpr int kMaxStreamWarps = 16;
+inline constexpr int kWarpTileRows = 16;
+inline constexpr int kWarpTileK = 256;
+inline constexpr int kMaxGemvWarps = 16;
 
-/// The row of either operand that this lane loads. It also loads weight row stream_row() + 8.
-OPFORGE_DEVICE int stream_row() { return threadIdx.x % 32 / 4; }
+/// The row of either operand that this lane loads. It also loads weight row fragment_row() + 8.
+OPFORGE_DEVICE int fragment_row() { return threadIdx.x % 32 / 4; }
 
-/// Starts bringing the start of a block's 16 rows into the L2, given this lane's two.
+/// Starts bringing the start of a CTA's 16 rows into the L2, given this lane's two.
 OPFORGE_DEVICE void prefetch_rows(WeightRow low, WeightRow high, Prefetch plan) {
-  if (blockIdx.x < plan.blocks && plan.row_bytes > 0 && threadIdx.x < 32 && threadIdx.x % 4 < 2)
+  if (blockIdx.x < plan.ctas && plan.row_bytes > 0 && threadIdx.x < 32 && threadIdx.x % 4 < 2)
     prefetch_early(threadIdx.x % 2 ? high.data : low.data, plan.row_bytes);
 }
 
-/// Only a grouped product may need the preceding kernel's results to find its operands.
+/// Only a grouped GEMM may need the preceding kernel's results to find its operands.
 OPFORGE_DEVICE RowTile find_tile(const GemmParams& p, int index) {
   if (!p.grouped()) return p.tile(index);
-  if (!p.awaits_only_x) simt::await_predecessor();
+  if (!p.awaits_only_x) simt::pdl_wait_and_launch();
   // Not through the L1, which may hold the list as earlier kernels saw it.
   const int4 words = __ldcg(reinterpret_cast<const int4*>(p.tiles + index));
   return {words.x, words.y, words.z};
@@ -35,10 +35,10 @@ OPFORGE_DEVICE RowTile find_tile(const GemmParams& p, int index) {
 
 /// One warp's 16 weight rows by 256 values of k. Without kWhole, the rows may end inside it.
 template <class T, Format kFormat, bool kWhole>
-class Slab {
+class WarpTile {
  public:
   /// Starts loading values from `begin` of this lane's two rows, which are `k` long.
-  OPFORGE_DEVICE Slab(const Weights& weights, WeightRow low, WeightRow high, int begin, int k)
+  OPFORGE_DEVICE WarpTile(const Weights& weights, WeightRow low, WeightRow high, int begin, int k)
       : weights_(weights), first_(begin + threadIdx.x % 4 * kRun), k_(k) {
     const WeightRow rows[2] = {low, high};
 #pragma unroll
@@ -55,28 +55,28 @@ class Slab {
     }
   }
 
-  /// Adds the products with kCount times 8 tokens, of which `tokens` are this lane's.
+  /// Multiplies by kCount times 8 tokens, of which `tokens` are this lane's.
   template <int kCount>
-  OPFORGE_DEVICE void multiply(float4 (&sums)[kCount], const T* const (&tokens)[kCount]) const {
+  OPFORGE_DEVICE void multiply(float4 (&acc)[kCount], const T* const (&tokens)[kCount]) const {
 #pragma unroll
     for (int n = 0; n < kCount; ++n) {
 #pragma unroll
-      for (int first = 0; first < kEights; first += kAtOnce)
-        multiply_part(sums[n], tokens[n], first);
+      for (int first = 0; first < kFragments; first += kAtOnce)
+        multiply_part(acc[n], tokens[n], first);
     }
   }
 
  private:
   /// The weights in the 16 bytes that a lane loads in each step.
   static constexpr int kRun = kFormat == Format::plain ? 8 : kFormat == Format::fp8 ? 16 : 32;
-  static constexpr int kSteps = kSlabDepth / (4 * kRun),
+  static constexpr int kSteps = kWarpTileK / (4 * kRun),
                        kStepsPerScale = kFormat == Format::int4 ? 1 : kSteps / 2;
-  static constexpr int kPerRun = kRun / 8, kEights = kSteps * kPerRun;
-  static constexpr int kAtOnce = kFormat == Format::plain ? kEights : kEights / 2;
+  static constexpr int kPerRun = kRun / 8, kFragments = kSteps * kPerRun;
+  static constexpr int kAtOnce = kFormat == Format::plain ? kFragments : kFragments / 2;
 
   OPFORGE_DEVICE bool inside(int step) const { return kWhole || first_ + step * 4 * kRun < k_; }
 
-  OPFORGE_DEVICE void multiply_part(float4& sums, const T* token, int first) const {
+  OPFORGE_DEVICE void multiply_part(float4& acc, const T* token, int first) const {
     uint4 x[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
@@ -88,8 +88,8 @@ class Slab {
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const uint4 low = eight(0, first + i), high = eight(1, first + i);
-      mma<T>(sums, {low.x, high.x, low.y, high.y}, x[i].x, x[i].y);
-      mma<T>(sums, {low.z, high.z, low.w, high.w}, x[i].z, x[i].w);
+      mma<T>(acc, {low.x, high.x, low.y, high.y}, x[i].x, x[i].y);
+      mma<T>(acc, {low.z, high.z, low.w, high.w}, x[i].z, x[i].w);
     }
   }
 
@@ -98,11 +98,11 @@ class Slab {
     if constexpr (kFormat == Format::plain) {
       return runs_[row][step];
     } else {
-      const Widener<T, kFormat> widen(
+      const Dequantizer<T, kFormat> dequantize(
           weights_.decode_scale<kFormat>(scales_[row][step / kStepsPerScale]));
       const uint4 run = runs_[row][step];
       const uint32_t words[4] = {run.x, run.y, run.z, run.w};
-      return widen(words + index % kPerRun * widen.kWords);
+      return dequantize(words + index % kPerRun * dequantize.kWords);
     }
   }
 
@@ -114,35 +114,35 @@ class Slab {
 
 /// Per thread, for 8 tokens. Narrow weights need more warps to keep as many bytes in flight.
 template <Format kFormat>
-inline constexpr int kStreamRegisters = kFormat == Format::plain ? 128
-                                        : kFormat == Format::fp8 ? 96
-                                                                 : 80;
+inline constexpr int kGemvRegisters = kFormat == Format::plain ? 128
+                                      : kFormat == Format::fp8 ? 96
+                                                               : 80;
 
-/// Of the fewest warps that need no more turns over rows of `k` than the `most` would.
+/// Of the fewest warps that need no more steps over rows of `k` than the `most` would.
 inline unsigned threads_sharing(int64_t k, int64_t most) {
-  const int64_t slabs = ceil_div(k, kSlabDepth);
-  return static_cast<unsigned>(32 * ceil_div(slabs, ceil_div(slabs, most)));
+  const int64_t warp_tiles = ceil_div(k, kWarpTileK);
+  return static_cast<unsigned>(32 * ceil_div(warp_tiles, ceil_div(warp_tiles, most)));
 }
 
-/// For blocks whose rows are `k` long and that pass `count` sums to sum_over_warps(). The memory is
-/// fastest when whole rows are read at once, so many warps share them, equally. Two blocks of
-/// eight warps fit in a multiprocessor, and one covers the other's start and end.
-/// Quantised slabs are short, so where blocks abound a warp takes up to four.
-inline simt::Grid stream_grid(const DeviceInfo& device, Format format, int64_t blocks, int64_t k,
-                              int count = 1) {
-  const int64_t slabs = ceil_div(k, kSlabDepth);
-  int64_t most = blocks <= device.num_units && count == 1 ? kMaxStreamWarps : kMaxStreamWarps / 2;
+/// For CTAs whose rows are `k` long and that pass `count` accumulators to sum_over_warps(). The
+/// memory is fastest when whole rows are read at once, so many warps share them, equally. Two CTAs
+/// of eight warps fit in an SM, and one covers the other's start and end. Quantised warp tiles are
+/// short, so where CTAs abound a warp takes up to four.
+inline simt::Grid gemv_grid(const DeviceInfo& device, Format format, int64_t ctas, int64_t k,
+                            int count = 1) {
+  const int64_t warp_tiles = ceil_div(k, kWarpTileK);
+  int64_t most = ctas <= device.num_units && count == 1 ? kMaxGemvWarps : kMaxGemvWarps / 2;
   if (format != Format::plain) {
     constexpr int kResidentWarps = 20;
-    most = least(most, greatest(ceil_div(slabs, 4),
-                                kResidentWarps * device.num_units / greatest<int64_t>(blocks, 1)));
+    most = least(most, greatest(ceil_div(warp_tiles, 4),
+                                kResidentWarps * device.num_units / greatest<int64_t>(ctas, 1)));
   }
   const unsigned threads = threads_sharing(k, most);
-  return {blocks, dim3(threads), sizeof(float4) * threads * count};
+  return {ctas, dim3(threads), sizeof(float4) * threads * count};
 }
 
-/// Every thread has left `count` sums, a block's worth apart, in the dynamic shared memory. Adds up
-/// the warps' in a fixed order, and calls done(i, total) in one warp for each.
+/// Every thread has left `count` accumulators, a CTA's worth apart, in the dynamic shared memory.
+/// Adds up the warps' in a fixed order, and calls done(i, total) in one warp for each.
 template <class F>
 OPFORGE_DEVICE void sum_over_warps(int count, F done) {
   const float4* exchange = simt::dynamic_shared<float4>();
@@ -158,24 +158,24 @@ OPFORGE_DEVICE void sum_over_warps(int count, F done) {
   }
 }
 
-/// The same, of sums in registers.
+/// The same, of accumulators in registers.
 template <int kCount, class F>
-OPFORGE_DEVICE void sum_over_warps(const float4 (&sums)[kCount], F done) {
+OPFORGE_DEVICE void sum_over_warps(const float4 (&acc)[kCount], F done) {
   float4* exchange = simt::dynamic_shared<float4>();
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) exchange[i * blockDim.x + threadIdx.x] = sums[i];
+  for (int i = 0; i < kCount; ++i) exchange[i * blockDim.x + threadIdx.x] = acc[i];
   sum_over_warps(kCount, done);
 }
 
 /// Of one MMA, with the eight rows of `tile` from `first`. `column` is this lane's.
 template <class T>
-OPFORGE_DEVICE void write_sums(const GemmParams& p, RowTile tile, int first, int column,
-                               float4 sums) {
+OPFORGE_DEVICE void write_fragment(const GemmParams& p, RowTile tile, int first, int column,
+                                   float4 acc) {
   const int r = first + threadIdx.x % 4 * 2;
   T* even = simt::output_row<T>(p, tile, r);
   T* odd = simt::output_row<T>(p, tile, r + 1);
-  simt::write_pair(p, even, column, 8, sums.x, sums.z);
-  simt::write_pair(p, odd, column, 8, sums.y, sums.w);
+  simt::write_pair(p, even, column, 8, acc.x, acc.z);
+  simt::write_pair(p, odd, column, 8, acc.y, acc.w);
 }
 
 }  // namespace opforge::sm80

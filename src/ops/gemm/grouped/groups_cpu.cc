@@ -1,4 +1,4 @@
-// The bookkeeping around a grouped product.
+// Around a grouped GEMM: lists its tiles from the counts, and zeroes the rows that none reaches.
 #include "arch/cpu/parallel.h"
 #include "ops/gemm/params.h"
 

@@ -1,4 +1,5 @@
-// The bookkeeping around a grouped product.
+// Around a grouped GEMM: one CTA lists its tiles from the counts with a scan, and a warp per row
+// zeroes those that no tile reaches.
 #include "arch/simt/vector.cuh"
 #include "ops/gemm/grouped/list_tiles.cuh"
 
@@ -11,19 +12,19 @@ constexpr int kThreads = 256;
 
 __global__ __launch_bounds__(kThreads) void list_tiles_kernel(
     const OPFORGE_GRID_CONSTANT GemmParams p) {
-  await_predecessor();
+  pdl_wait_and_launch();
   list_tiles<kThreads>(p, p.num_groups, p.num_rows, [&](int group) { return p.counts(group); });
 }
 
 struct ClearReached {
-  static constexpr int kPack = 1;
+  static constexpr int kVector = 1;
   uint8_t* reached;
 
   OPFORGE_DEVICE void operator()(int64_t row, int64_t) const { reached[row] = 0; }
 };
 
 struct MarkReached {
-  static constexpr int kPack = 1;
+  static constexpr int kVector = 1;
   ZeroUnreachedParams p;
 
   OPFORGE_DEVICE void operator()(int64_t row, int64_t) const {
@@ -36,7 +37,7 @@ struct MarkReached {
 /// A warp for each row, since nearly all rows are left alone.
 template <class T>
 struct ZeroRow {
-  static constexpr int kPack = 1;
+  static constexpr int kVector = 1;
   ZeroUnreachedParams p;
 
   OPFORGE_DEVICE void operator()(int64_t row, int64_t lane) const {
@@ -53,11 +54,11 @@ void list_tiles_simt(const GemmParams& p, const Launch& launch) {
 
 void zero_unreached_simt(const ZeroUnreachedParams& p, const Launch& launch) {
   if (p.gemm.scatter.present) {
-    map_packs(launch, p.gemm.num_rows, 1, ClearReached{p.reached});
-    map_packs(launch, p.gemm.num_rows, 1, MarkReached{p});
+    map_vectors(launch, p.gemm.num_rows, 1, ClearReached{p.reached});
+    map_vectors(launch, p.gemm.num_rows, 1, MarkReached{p});
   }
   dispatch_float(p.gemm.dtype, [&](auto type) {
-    map_packs(launch, p.gemm.num_rows, kWarpSize, ZeroRow<type_of<decltype(type)>>{p});
+    map_vectors(launch, p.gemm.num_rows, kWarpSize, ZeroRow<type_of<decltype(type)>>{p});
   });
 }
 

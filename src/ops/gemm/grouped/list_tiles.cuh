@@ -7,7 +7,7 @@
 
 namespace opforge::simt {
 
-/// By one block. Counts are clamped so that no tile reaches past `limit` rows.
+/// By one CTA. Counts are clamped so that no tile reaches past `limit` rows.
 template <int kThreads, class F>
 OPFORGE_DEVICE void list_tiles(const Tiles& p, int num_groups, int64_t limit, F count_of) {
   using RowScan = cub::BlockScan<int64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;

@@ -1,5 +1,5 @@
-// The Hopper product's epilogues. Sums come out of the MMAs as [column, token], and are turned on
-// their way through shared memory.
+// The Hopper GEMM's epilogues. Under swap-AB the accumulators are [column, token], so they are
+// transposed on their way through shared memory.
 #pragma once
 
 #include <cute/arch/copy_sm90.hpp>
@@ -8,7 +8,7 @@
 
 namespace opforge::sm90 {
 
-using TurningStore = cute::SM90_U16x4_STSM_T;
+using TransposingStore = cute::SM90_U16x4_STSM_T;
 
 /// GemmParams::destination() in two steps, since checking an index would wait for its load. It is
 /// held through a main loop, which has no register to spare for an Indices::Pending.
@@ -56,31 +56,31 @@ OPFORGE_DEVICE void store_if(bool wanted, void* top, uint32_t row, uint32_t row_
 
 /// Writes one consumer's share of one tile.
 template <class T, class Tile>
-class Writer {
-  static constexpr int kBlocks = Tile::kBlocks, kTokens = Tile::kTokens, kRound = Tile::kRound;
-  using Sums = typename Tile::Sums;
+class Epilogue {
+  static constexpr int kMmas = Tile::kMmas, kTokens = Tile::kTokens, kRound = Tile::kRound;
+  using Accumulators = typename Tile::Accumulators;
 
  public:
-  /// Made before the products, which hide the latency of its loads.
-  OPFORGE_DEVICE Writer(const HopperParams& p, typename Tile::Shared& shared, int index,
-                        RowTile tile)
+  /// Made before the mainloop, which hides the latency of its loads.
+  OPFORGE_DEVICE Epilogue(const HopperParams& p, typename Tile::Shared& shared, int index,
+                          RowTile tile)
       : p_(p), shared_(shared), index_(index) {
 #pragma unroll
     for (int i = 0; i < ceil_div(kTokens, kWarpgroup); ++i)
       destinations_[i] = {p, tile, i * kWarpgroup + thread()};
   }
 
-  OPFORGE_DEVICE void write(const Sums& sums, const Work& work) {
+  OPFORGE_DEVICE void write(const Accumulators& acc, const Work& work) {
     share_destinations();
-    store(sums, work);
+    store(acc, work);
   }
 
-  /// The blocks of a split each take some runs of eight tokens, and send each other their sums of
-  /// them. They have no further tile, and their producers have left.
-  OPFORGE_DEVICE void add_up_and_write(const float (&sums)[kTokens / 2], Work work) {
+  /// The CTAs of a split-K each take some runs of eight tokens, and send each other their
+  /// accumulators of them. They have no further tile, and their producers have left.
+  OPFORGE_DEVICE void add_up_and_write(const float (&acc)[kTokens / 2], Work work) {
     const int rank = cute::block_rank_in_cluster(), share = p_.split_share;
     const auto slot = [&](int sender, int j) {
-      return &shared_.partial_sums[sender * share + j][index_ * kWarpgroup + thread()];
+      return &shared_.partial_acc[sender * share + j][index_ * kWarpgroup + thread()];
     };
     cute::cluster_arrive_relaxed();  // The stages are free.
     share_destinations();
@@ -89,20 +89,20 @@ class Writer {
 #pragma unroll
     for (int j = 0; j < kTokens / 8; ++j) {
       if (8 * j >= work.tile.rows) break;
-      const float4 four{sums[4 * j], sums[4 * j + 1], sums[4 * j + 2], sums[4 * j + 3]};
+      const float4 four{acc[4 * j], acc[4 * j + 1], acc[4 * j + 2], acc[4 * j + 3]};
       if (owner == rank) {
         *slot(rank, place) = four;
       } else {
-        store_in_block(owner, slot(rank, place), four);
+        store_in_cta(owner, slot(rank, place), four);
       }
       if (++place == share) place = 0, ++owner;
     }
     cute::cluster_sync();
 
     constexpr int kMostShare = round_up(kTokens / 2, 16) / 8;
-    float totals[kBlocks][4 * kMostShare] = {};
+    float totals[kMmas][4 * kMostShare] = {};
 #pragma unroll 1
-    for (int sender = 0; sender < p_.split; ++sender) {
+    for (int sender = 0; sender < p_.split_k; ++sender) {
 #pragma unroll
       for (int j = 0; j < kMostShare; ++j) {
         const float4 part = j < share ? *slot(sender, j) : float4{};
@@ -126,62 +126,64 @@ class Writer {
   }
 
   /// Of the tile's tokens after the `skipped`.
-  template <int kSums>
-  OPFORGE_DEVICE void store(const float (&sums)[kBlocks][kSums], const Work& work,
+  template <int kAccumulators>
+  OPFORGE_DEVICE void store(const float (&acc)[kMmas][kAccumulators], const Work& work,
                             int skipped = 0) {
     if (!Tile::kTransposed && p_.gated) {
-      with_activation(p_.activation,
-                      [&](auto kind) { turn_and_store<true, true, kind>(sums, work, skipped); });
+      with_activation(p_.activation, [&](auto kind) {
+        transpose_and_store<true, true, kind>(acc, work, skipped);
+      });
     } else if (p_.out_row_bytes > 0) {
-      turn_and_store<true>(sums, work, skipped);
+      transpose_and_store<true>(acc, work, skipped);
     } else {
-      turn_and_store<false>(sums, work, skipped);
+      transpose_and_store<false>(acc, work, skipped);
     }
   }
 
   /// In rounds of kRound tokens: transpose into a buffer, then store its rows 16 bytes a thread.
   /// When gated, a thread's rows g and g + 8 are a gate and its up product. kEven is
   /// has_even_rows().
-  template <bool kEven, bool kGated = false, Activation kKind = Activation::silu, int kSums>
-  OPFORGE_DEVICE void turn_and_store(const float (&sums)[kBlocks][kSums], const Work& work,
-                                     int skipped) {
+  template <bool kEven, bool kGated = false, Activation kKind = Activation::silu, int kAccumulators>
+  OPFORGE_DEVICE void transpose_and_store(const float (&acc)[kMmas][kAccumulators],
+                                          const Work& work, int skipped) {
     constexpr int kHalves = kGated ? 1 : 2;
-    constexpr int kChunks = kBlocks * 4 * kHalves;  // Of 8 columns, in a token's row.
+    constexpr int kChunks = kMmas * 4 * kHalves;  // Of 8 columns, in a token's row.
     const auto slot = [](int token, int chunk) {
       return token * kChunks + (chunk ^ (kChunks == 4 ? token / 2 % 4 : token % 8));
     };
     const int warp = thread() / 32, lane = thread() % 32;
-    float bias[kBlocks][2] = {};
+    float bias[kMmas][2] = {};
 #pragma unroll
-    for (int i = 0; i < kBlocks * 2 && !kGated; ++i) {
+    for (int i = 0; i < kMmas * 2 && !kGated; ++i) {
       bias[i / 2][i % 2] =
           simt::bias_at<T>(p_, work.column + i / 2 * 64 + warp * 16 + i % 2 * 8 + lane / 4);
     }
     // Two tokens' results, of the eight from `token`.
     const auto results = [&](int b, int half, int token) {
-      const float* s = &sums[b][token / 2];
+      const float* s = &acc[b][token / 2];
       if (kGated) {
-        return simt::narrow_pair<T>(activate<kKind, simt::Math>(s[0]) * s[2],
-                                    activate<kKind, simt::Math>(s[1]) * s[3]);
+        return simt::convert_pair<T>(activate<kKind, simt::Math>(s[0]) * s[2],
+                                     activate<kKind, simt::Math>(s[1]) * s[3]);
       }
-      return simt::narrow_pair<T>(s[2 * half] + bias[b][half], s[2 * half + 1] + bias[b][half]);
+      return simt::convert_pair<T>(s[2 * half] + bias[b][half], s[2 * half + 1] + bias[b][half]);
     };
     const int column = work.column + thread() % kChunks * 8;
     const bool is_own = (index_ * kChunks + thread() % kChunks) * 8 < p_.columns && column < p_.n;
     T* out = p_.out.row<T>(work.tile.group, 0) + column;
 
 #pragma unroll
-    for (int first = 0; first < 2 * kSums; first += kRound) {
+    for (int first = 0; first < 2 * kAccumulators; first += kRound) {
       if (first >= work.tile.rows) break;
-      uint4* buffer = shared_.turning[index_][first / kRound % 2];
+      uint4* buffer = shared_.transposed[index_][first / kRound % 2];
 #pragma unroll
-      for (int token = 0; token < least(kRound, 2 * kSums - first); token += 16) {
+      for (int token = 0; token < least(kRound, 2 * kAccumulators - first); token += 16) {
 #pragma unroll
-        for (int i = 0; i < kBlocks * kHalves; ++i) {
+        for (int i = 0; i < kMmas * kHalves; ++i) {
           const int b = i / kHalves, half = i % kHalves;
           uint4& to = buffer[slot(token + lane % 16, (b * 4 + warp) * kHalves + half)];
-          TurningStore::copy(results(b, half, first + token), results(b, half, first + token + 8),
-                             reinterpret_cast<cute::uint128_t&>(to));
+          TransposingStore::copy(results(b, half, first + token),
+                                 results(b, half, first + token + 8),
+                                 reinterpret_cast<cute::uint128_t&>(to));
         }
       }
       sync_warpgroup(index_);
@@ -201,7 +203,7 @@ class Writer {
     }
   }
 
-  static OPFORGE_DEVICE void store_in_block(int rank, const float4* own, float4 values) {
+  static OPFORGE_DEVICE void store_in_cta(int rank, const float4* own, float4 values) {
     asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(
                      cute::set_block_rank(sm80::shared_address(own), rank)),
                  "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w)

@@ -1,4 +1,4 @@
-// The Hopper product on e4m3 weights and tokens.
+// The Hopper GEMM of kernel.cuh on e4m3 weights and tokens.
 #include "ops/gemm/hopper/kernel.cuh"
 
 namespace opforge {
@@ -7,7 +7,7 @@ using namespace sm90;
 
 void gemm_fp8_sm90(const GemmParams& p, const Launch& launch) {
   dispatch_value<128, 256>(p.hopper.weight_rows, [&](auto weight_rows) {
-    start_product<Tiling<weight_rows, kFp8TileRows, Operands::fp8>>(p, launch);
+    launch_gemm<Tiling<weight_rows, kFp8TileRows, Operands::fp8>>(p, launch);
   });
 }
 

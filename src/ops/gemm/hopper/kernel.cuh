@@ -1,9 +1,13 @@
-// The product on Hopper: persistent, with one producer and up to three consumer warpgroups.
+// GEMM on Hopper: persistent and warp-specialised, after CUTLASS's cooperative kernel and DeepGEMM.
 //
-// Weights are the MMA's 64-row operand and tokens its other one, whose size each tile picks at run
-// time. A group is therefore padded to 8 rows, not to a whole tile. Where tiles are too few
-// for the card, a cluster splits each one along k. With e4m3 on both sides, the consumers are those
-// of mainloop_fp8.cuh instead.
+// It is swap-AB: weights are wgmma's 64-row operand and tokens the other, whose width each tile
+// picks at run time. An expert is therefore padded to 8 rows, not to a whole tile. Where tiles are
+// too few for the card, a cluster does split-K and adds up through distributed shared memory.
+//
+//   Tile      64 to 256 weight rows by 16 to 256 tokens by 64 to 256 of K, as tuning.cc chooses
+//   Pipeline  One producer warpgroup and up to three consumers, with 4 to 12 stages. Weights come
+//   by
+//             TMA; tokens by TMA, multicast across a cluster of two, or gathered by cp.async
 #pragma once
 
 #include "ops/gemm/hopper/epilogue.cuh"
@@ -15,22 +19,22 @@ namespace opforge::sm90 {
 
 template <class T, class Tile>
 OPFORGE_DEVICE void consume(const HopperParams& p, typename Tile::Shared& shared, int index,
-                            Schedule& schedule) {
-  Multiplier<T, Tile> multiplier(p, shared, index);
-  typename Tile::Sums sums = {};
-  const int offset = columns_of(p, index * Tile::kBlocks * 64);
+                            TileScheduler& scheduler) {
+  Mainloop<T, Tile> mainloop(p, shared, index);
+  typename Tile::Accumulators acc = {};
+  const int offset = columns_of(p, index * Tile::kMmas * 64);
   const auto prepare = [&](const Work& work) {
-    multiplier.prepare(work.tile.group, work.column + offset);
+    mainloop.prepare(work.tile.group, work.column + offset);
   };
-  prepare(schedule.work());
-  for (; schedule.has_work(); schedule.advance()) {
-    const RowTile tile = schedule.work().tile;
-    Writer<T, Tile> writer(p, shared, index, tile);
-    multiplier.multiply(sums, simt::shuffle(tile.rows, 0));
-    const Work own{tile, schedule.work().column + offset};
-    if (Tile::kSplits && p.split > 1) return writer.add_up_and_write(sums[0], own);
-    prepare(schedule.ahead());
-    writer.write(sums, own);
+  prepare(scheduler.work());
+  for (; scheduler.has_work(); scheduler.advance()) {
+    const RowTile tile = scheduler.work().tile;
+    Epilogue<T, Tile> epilogue(p, shared, index, tile);
+    mainloop.multiply(acc, simt::shuffle(tile.rows, 0));
+    const Work own{tile, scheduler.work().column + offset};
+    if (Tile::kSplitsK && p.split_k > 1) return epilogue.add_up_and_write(acc[0], own);
+    prepare(scheduler.ahead());
+    epilogue.write(acc, own);
   }
 }
 
@@ -49,30 +53,30 @@ __global__ __launch_bounds__(Tile::kThreads,
         Tile::kConsumers * (Tile::kFormat == Format::plain ? 4 * p.cluster : kWarpgroup));
   }
   guess_weights<T, Tile>(p);
-  // Only a grouped product needs the preceding kernel's results to find its operands.
-  if (p.grouped()) simt::await_predecessor();
-  Schedule schedule(p);
+  // Only a grouped GEMM needs the preceding kernel's results to find its operands.
+  if (p.grouped()) simt::pdl_wait_and_launch();
+  TileScheduler scheduler(p);
   p.cluster > 1 ? cute::cluster_sync() : __syncthreads();
-  if (!p.grouped()) simt::await_predecessor();
+  if (!p.grouped()) simt::pdl_wait_and_launch();
 
   constexpr int kProducerRegisters = Tile::kFp8 ? 40 : 56;
   if (warpgroup == 0) {
     if constexpr (Tile::kConsumers > 1) shrink_registers<kProducerRegisters>();
     if (all_produce) {
-      produce_gathering<Tile>(p, shared, schedule);
+      produce_gathering<Tile>(p, shared, scheduler);
     } else if (warp_index() < Tile::kLoaders) {
-      produce<Tile>(p, shared, schedule);
+      produce<Tile>(p, shared, scheduler);
     }
   } else {
     if constexpr (Tile::kConsumers > 1)
       grow_registers<(512 - kProducerRegisters) / Tile::kConsumers / 8 * 8>();
     if constexpr (Tile::kFp8) {
-      Fp8Consumer<T, Tile>(p, shared, warpgroup - 1).run(schedule);
+      Fp8Consumer<T, Tile>(p, shared, warpgroup - 1).run(scheduler);
     } else {
-      consume<T, Tile>(p, shared, warpgroup - 1, schedule);
+      consume<T, Tile>(p, shared, warpgroup - 1, scheduler);
     }
   }
-  // The other block may still be arriving on this one's barriers.
+  // The other CTA may still be arriving on this one's barriers.
   if (p.cluster > 1) cute::cluster_sync();
 }
 
@@ -83,22 +87,21 @@ HopperParams describe_to_tma(const GemmParams& p, const DeviceInfo& device) {
   // The strides of quantised values count bytes.
   const int x_unit = Tile::kFp8 ? 2 : 1, weight_unit = Tile::kFormat == Format::plain ? 1 : 2;
   params.length = p.k / x_unit;
-  params.part_length = round_up(ceil_div(params.length, tile.split), Tile::kDepth);
-  params.split = ceil_div(params.length, params.part_length);
-  params.split_share = ceil_div(tile.rows, 8 * params.split);
+  params.part_length = round_up(ceil_div(params.length, tile.split_k), Tile::kTileK);
+  params.split_k = ceil_div(params.length, params.part_length);
+  params.split_share = ceil_div(tile.rows, 8 * params.split_k);
   params.cluster = tile.cluster;
   params.lone_rows = lone_tile_rows(p, tile);
   params.guessed_bytes = guessed_row_bytes(p, tile, device);
   params.stage_stride = sizeof(typename Tile::Stage);
-  if (Tile::kTrims)
-    params.stage_stride -= (Tile::kTokens - std::max(tile.rows, 16)) * kSlabDepth * 2;
-  params.stages = std::min(Tile::kRingBytes / params.stage_stride, Tile::kStages);
+  if (Tile::kTrims) params.stage_stride -= (Tile::kTokens - std::max(tile.rows, 16)) * kAtomK * 2;
+  params.stages = std::min(Tile::kPipelineBytes / params.stage_stride, Tile::kStages);
   params.share = tile.rows / tile.cluster;
   params.stage_bytes = sizeof(Tile::Stage::weights) / Tile::kWeightRows * tile.width;
   params.columns = columns_of(p, tile.width);
   params.across = ceil_div(p.n, params.columns * tile.cluster);
-  params.band = band_height(p, tile, device);
-  params.band_size = Divisor(params.band * params.across);
+  params.raster_group = raster_group_of(p, tile, device);
+  params.raster_tiles = Divisor(params.raster_group * params.across);
   params.gathers = gathers_tokens(p, tile);
   params.row_chunks = static_cast<uint32_t>(p.x.row_stride / x_unit / 8);
   params.slots_per_row = Divisor(p.gather_divisor);
@@ -107,35 +110,34 @@ HopperParams describe_to_tma(const GemmParams& p, const DeviceInfo& device) {
   const auto groups = [&](const Matrices& m, int unit) {
     return TensorMapDim{m.group_stride ? p.num_groups : 1, m.group_stride / unit, 1};
   };
-  const TensorMapDim depth{params.length / Tile::kPacking, 1,
-                           Tile::kDepth / Tile::kPacking / Tile::kWeightSlabs};
+  const TensorMapDim along_k{params.length / Tile::kPacking, 1,
+                             Tile::kTileK / Tile::kPacking / Tile::kWeightAtoms};
   const TensorMapDim experts = groups(p.weight, weight_unit);
   const int64_t row = p.weight.row_stride / weight_unit;
   if (p.transposed) {
-    params.weight_map =
-        make_tensor_map(p.weight.data, {{p.n, 1, 64}, {p.k, row, kSlabDepth}, experts});
+    params.weight_map = make_tensor_map(p.weight.data, {{p.n, 1, 64}, {p.k, row, kAtomK}, experts});
   } else if (p.gated) {
     const TensorMapDim runs{p.n / kGateRun, kGateRun * row, tile.width / (2 * kGateRun)};
     params.weight_map = make_tensor_map(
-        p.weight.data, {depth, {kGateRun, row, kGateRun}, {2, p.n * row, 2}, runs, experts});
+        p.weight.data, {along_k, {kGateRun, row, kGateRun}, {2, p.n * row, 2}, runs, experts});
   } else {
-    params.weight_map = make_tensor_map(p.weight.data, {depth, {p.n, row, tile.width}, experts});
+    params.weight_map = make_tensor_map(p.weight.data, {along_k, {p.n, row, tile.width}, experts});
   }
   if (!params.gathers) {
-    params.stage_bytes += tile.rows * Tile::kDepth * 2;
+    params.stage_bytes += tile.rows * Tile::kTileK * 2;
     const TensorMapDim rows{p.num_rows, p.x.row_stride / x_unit, params.share};
     params.x_map =
-        make_tensor_map(p.x.data, {{params.length, 1, kSlabDepth}, rows, groups(p.x, x_unit)});
+        make_tensor_map(p.x.data, {{params.length, 1, kAtomK}, rows, groups(p.x, x_unit)});
   }
   return params;
 }
 
 template <class Tile>
-void start_product(const GemmParams& p, const Launch& launch) {
+void launch_gemm(const GemmParams& p, const Launch& launch) {
   const HopperParams params = describe_to_tma<Tile>(p, launch.device);
-  const int cluster = params.cluster * params.split;
+  const int cluster = params.cluster * params.split_k;
   int64_t clusters = int64_t{p.max_tiles} * params.across;
-  if (params.split == 1) clusters = least<int64_t>(clusters, launch.device.num_units / cluster);
+  if (params.split_k == 1) clusters = least<int64_t>(clusters, launch.device.num_units / cluster);
   dispatch_16_bit(p.dtype, [&](auto type) {
     simt::launch_grid(gemm_kernel<type_of<decltype(type)>, Tile>,
                       {clusters * cluster, Tile::kThreads, sizeof(typename Tile::Shared), cluster},

@@ -1,4 +1,4 @@
-// The Hopper product's main loops for 16-bit tokens.
+// The Hopper GEMM's mainloops for 16-bit tokens.
 #pragma once
 
 #include "ops/gemm/formats/dequantize.cuh"
@@ -8,41 +8,41 @@ namespace opforge::sm90 {
 
 /// One consumer's share of each tile.
 template <class T, class Tile>
-class Multiplier {
-  static constexpr int kBlocks = Tile::kBlocks, kTokens = Tile::kTokens, kDepth = Tile::kDepth;
-  using Sums = typename Tile::Sums;
+class Mainloop {
+  static constexpr int kMmas = Tile::kMmas, kTokens = Tile::kTokens, kTileK = Tile::kTileK;
+  using Accumulators = typename Tile::Accumulators;
 
  public:
-  OPFORGE_DEVICE Multiplier(const HopperParams& p, typename Tile::Shared& shared, int index)
-      : p_(p), shared_(shared), index_(index), span_(p) {}
+  OPFORGE_DEVICE Mainloop(const HopperParams& p, typename Tile::Shared& shared, int index)
+      : p_(p), shared_(shared), index_(index), range_(p) {}
 
   /// Starts loading the next tile's first scales, which an epilogue can then hide.
   OPFORGE_DEVICE void prepare([[maybe_unused]] int group, [[maybe_unused]] int column) {
-    if constexpr (Tile::kWidens) {
+    if constexpr (Tile::kDequantizes) {
       column += columns_of(p_, thread() / 32 * 16) + thread() / 4 % 8;
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         rows_[h] = simt::paired_weights<T, Tile::kFormat>(p_, group, column, 8, h);
-        load_scales(h, span_.begin);
+        load_scales(h, range_.begin);
       }
     }
   }
 
   /// Runs the main loop with the narrowest MMA that covers `rows`.
   template <int kN = kTokens>
-  OPFORGE_DEVICE void multiply(Sums& sums, int rows) {
+  OPFORGE_DEVICE void multiply(Accumulators& acc, int rows) {
     if constexpr (kN > 16) {
-      if (rows <= kN - kStep) return multiply<kN - kStep>(sums, rows);
+      if (rows <= kN - kStep) return multiply<kN - kStep>(acc, rows);
     }
-    if constexpr (Tile::kWidens) {
-      multiply_widening<kN>(sums[0]);
+    if constexpr (Tile::kDequantizes) {
+      multiply_dequantizing<kN>(acc[0]);
     } else {
-      multiply_16_bit<kN>(sums);
+      multiply_16_bit<kN>(acc);
     }
   }
 
  private:
-  static constexpr int kStep = Tile::kWidens ? 16 : 8;  ///< Between widths of the MMA.
+  static constexpr int kStep = Tile::kDequantizes ? 16 : 8;  ///< Between widths of the MMA.
   /// In a stage, for each row.
   static constexpr int kScales = Tile::kFormat == Format::int4 ? 2 : 1;
 
@@ -51,7 +51,7 @@ class Multiplier {
     __builtin_assume(__isGlobal(rows_[h].scales));
 #pragma unroll
     for (int i = 0; i < kScales; ++i) {
-      const int at = least(k + i * (kDepth / kScales), p_.length - 1);
+      const int at = least(k + i * (kTileK / kScales), p_.length - 1);
       scales_[i][h] = p_.weight.template load_scale<Tile::kFormat>(rows_[h], at);
     }
   }
@@ -61,100 +61,100 @@ class Multiplier {
   }
 
   template <int kN>
-  OPFORGE_DEVICE void multiply_16_bit(Sums& sums) {
+  OPFORGE_DEVICE void multiply_16_bit(Accumulators& acc) {
     const typename Pipeline<Tile::kStages>::Releaser release(shared_.pipeline, p_.cluster);
     const auto& first = shared_.stage(p_, 0);
-    const uint64_t weights = descriptor(first.weights[0], index_ * kBlocks * 64),
+    const uint64_t weights = descriptor(first.weights[0], index_ * kMmas * 64),
                    tokens = descriptor(first.tokens[0]);
     int in_use = 0;
 #pragma unroll
-    for (auto& block : sums) pin(block, kN / 2);
+    for (auto& mma_acc : acc) pin(mma_acc, kN / 2);
 #pragma unroll 1
-    for (int k = span_.begin; k < span_.end; k += kDepth, at_.advance(p_.stages)) {
+    for (int k = range_.begin; k < range_.end; k += kTileK, at_.advance(p_.stages)) {
       const int stage = at_.stage * (p_.stage_stride >> 4);
       shared_.pipeline.await_full(at_);
       cute::warpgroup_arrive();
 #pragma unroll
-      for (int step = 0; step < kDepth / 16; ++step) {
+      for (int step = 0; step < kTileK / 16; ++step) {
         const int down_weights = step / 4 * (sizeof(first.weights[0]) / 16) +
                                  step % 4 * (Tile::kTransposed ? kNext16Rows : kNext16Columns);
         const int down_tokens =
             step / 4 * (sizeof(first.tokens[0]) / 16) + step % 4 * kNext16Columns;
 #pragma unroll
-        for (int b = 0; b < kBlocks; ++b) {
+        for (int b = 0; b < kMmas; ++b) {
           wgmma<T, kN, Tile::kTransposed>(
-              sums[b], moved(weights, stage + down_weights + 4 * b * kNext16Rows),
-              moved(tokens, stage + down_tokens), k > span_.begin || step > 0);
+              acc[b], moved(weights, stage + down_weights + 4 * b * kNext16Rows),
+              moved(tokens, stage + down_tokens), k > range_.begin || step > 0);
         }
       }
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<1>();
-      release(in_use, k > span_.begin);
+      release(in_use, k > range_.begin);
       in_use = at_.stage;
     }
     cute::warpgroup_wait<0>();
 #pragma unroll
-    for (auto& block : sums) pin(block, kN / 2);
+    for (auto& mma_acc : acc) pin(mma_acc, kN / 2);
     release(in_use);
   }
 
-  /// Weights pass through registers, and are widened while earlier ones are multiplied.
+  /// Weights pass through registers, and are dequantised while earlier ones are multiplied.
   template <int kN>
-  OPFORGE_DEVICE void multiply_widening(float (&sums)[kTokens / 2]) {
-    using Widener = sm80::Widener<T, Tile::kFormat>;
-    pin(sums, kN / 2);
+  OPFORGE_DEVICE void multiply_dequantizing(float (&acc)[kTokens / 2]) {
+    using Dequantizer = sm80::Dequantizer<T, Tile::kFormat>;
+    pin(acc, kN / 2);
 #pragma unroll 1
-    for (int k = span_.begin; k < span_.end; k += kDepth, at_.advance()) {
+    for (int k = range_.begin; k < range_.end; k += kTileK, at_.advance()) {
       auto& stage = shared_.stage(p_, at_.stage);
-      const Widener wideners[2][2] = {{Widener(scale(0, 0)), Widener(scale(1, 0))},
-                                      {Widener(scale(0, 1)), Widener(scale(1, 1))}};
-      load_scales(0, k + kDepth), load_scales(1, k + kDepth);
+      const Dequantizer dequantizers[2][2] = {{Dequantizer(scale(0, 0)), Dequantizer(scale(1, 0))},
+                                              {Dequantizer(scale(0, 1)), Dequantizer(scale(1, 1))}};
+      load_scales(0, k + kTileK), load_scales(1, k + kTileK);
       shared_.pipeline.await_full(at_);
 #pragma unroll
-      for (int slab = 0; slab < Tile::kSlabs; ++slab) {
+      for (int atom = 0; atom < Tile::kAtoms; ++atom) {
         uint4 weights[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          const int step = 4 * slab + i;
-          const uint2 low = widen(stage, wideners[step / (kDepth / 32)][0], 0, step);
-          const uint2 high = widen(stage, wideners[step / (kDepth / 32)][1], 8, step);
+          const int step = 4 * atom + i;
+          const uint2 low = dequantize(stage, dequantizers[step / (kTileK / 32)][0], 0, step);
+          const uint2 high = dequantize(stage, dequantizers[step / (kTileK / 32)][1], 8, step);
           weights[i] = {low.x, high.x, low.y, high.y};
         }
         pin(weights);
         cute::warpgroup_arrive();
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          wgmma<T, kN>(sums, weights[i], descriptor(stage.tokens[slab]) + i * kNext16Columns,
-                       k > span_.begin || slab > 0 || i > 0);
+          wgmma<T, kN>(acc, weights[i], descriptor(stage.tokens[atom]) + i * kNext16Columns,
+                       k > range_.begin || atom > 0 || i > 0);
         }
         cute::warpgroup_commit_batch();
       }
       cute::warpgroup_wait<0>();
       shared_.pipeline.release_own(at_.stage);
     }
-    pin(sums, kN / 2);
+    pin(acc, kN / 2);
   }
 
   /// This thread's two pairs of the 16 weights of `step`, in its first row or the one 8 below.
-  template <class Widener>
-  OPFORGE_DEVICE uint2 widen(typename Tile::Stage& stage, const Widener& widener, int below,
-                             int step) const {
+  template <class Dequantizer>
+  OPFORGE_DEVICE uint2 dequantize(typename Tile::Stage& stage, const Dequantizer& dequantizer,
+                                  int below, int step) const {
     const int row = index_ * 64 + thread() / 32 * 16 + below + thread() % 32 / 4, t = thread() % 4;
     if constexpr (Tile::kFormat == Format::int4) {
       const uint4 run = *stage.weights[0].at(row, step / 2);
       const uint32_t words[2] = {step % 2 ? run.z : run.x, step % 2 ? run.w : run.y};
-      return {widener.pair(&words[0], t), widener.pair(&words[1], t)};
+      return {dequantizer.pair(&words[0], t), dequantizer.pair(&words[1], t)};
     } else {
       const auto* pairs = reinterpret_cast<const uint16_t*>(stage.weights[0].at(row, step));
       const uint32_t words[2] = {pairs[t], pairs[t + 4]};
-      return {widener.pair(&words[0], 0), widener.pair(&words[1], 0)};
+      return {dequantizer.pair(&words[0], 0), dequantizer.pair(&words[1], 0)};
     }
   }
 
   const HopperParams& p_;
   typename Tile::Shared& shared_;
   int index_;
-  Span span_;
+  KRange range_;
   Cursor<Tile::kStages> at_;
   WeightRow rows_[2];            ///< Behind this thread's two rows of the sums.
   uint32_t scales_[kScales][2];  ///< Of the coming stage, not yet decoded.

@@ -1,7 +1,8 @@
-// The Hopper product's consumers for e4m3 on both sides.
+// The Hopper GEMM's consumers for e4m3 on both sides, with the block scales and the promotion to
+// float32 of DeepSeek-V3 (DeepSeek-AI, 2024).
 //
-// Here tokens are the MMA's 64-row operand. A thread then needs only two tokens' scales, and a warp
-// holds whole runs of 128 results, which it can round to e4m3 for a further product.
+// This is not swap-AB: tokens are wgmma's 64-row operand. A thread then needs only two tokens'
+// scales, and a warp holds whole runs of 128 results, which it can quantise for a further GEMM.
 #pragma once
 
 #include "ops/gemm/hopper/epilogue.cuh"
@@ -10,7 +11,7 @@ namespace opforge::sm90 {
 
 template <class T, class Tile>
 class Fp8Consumer {
-  static constexpr int kHalves = Tile::kWeightRows / 128, kDepth = Tile::kDepth;
+  static constexpr int kHalves = Tile::kWeightRows / 128, kTileK = Tile::kTileK;
   /// The stages whose weights' scales a warp holds: four for each, one to a lane.
   static constexpr int kBatch = 8;
 
@@ -18,18 +19,18 @@ class Fp8Consumer {
   OPFORGE_DEVICE Fp8Consumer(const HopperParams& p, typename Tile::Shared& shared, int index)
       : p_(p), shared_(shared), index_(index) {}
 
-  OPFORGE_DEVICE void run(Schedule& schedule) {
-    load_weight_scales(schedule.work(), 0);
-    for (; schedule.has_work(); schedule.advance()) {
-      const Work& work = schedule.work();
+  OPFORGE_DEVICE void run(TileScheduler& scheduler) {
+    load_weight_scales(scheduler.work(), 0);
+    for (; scheduler.has_work(); scheduler.advance()) {
+      const Work& work = scheduler.work();
       if (64 * index_ >= simt::shuffle(work.tile.rows, 0)) {
-        load_weight_scales(schedule.ahead(), 0);
+        load_weight_scales(scheduler.ahead(), 0);
         sit_out();
         continue;
       }
       const Destination destination(p_, work.tile, warp_row() + lane() % 16);
       multiply(work);
-      load_weight_scales(schedule.ahead(), 0);
+      load_weight_scales(scheduler.ahead(), 0);
       p_.gated ? apply_gates() : add_bias(work.column);
       if (kHalves == 2 && p_.out_scales) {
         store_quantised(work, destination.row(p_));
@@ -44,28 +45,28 @@ class Fp8Consumer {
   OPFORGE_DEVICE int warp_row() const { return 64 * index_ + thread() / 32 * 16; }
 
   /// Starts loading a batch from `k`. Each half of the tile has one scale for its even runs of
-  /// eight rows and one for its odd runs, which are the up rows of a gated product.
+  /// eight rows and one for its odd runs, which are the up rows of a gated GEMM.
   OPFORGE_DEVICE void load_weight_scales(const Work& work, int k) {
     const WeightRow row = p_.weight_row<Fp8, Format::fp8>(
         work.tile.group, work.column + columns_of(p_, lane() / 16 * 128),
         p_.gated && lane() / kBatch % 2);
     __builtin_assume(__isGlobal(row.scales));
     next_scale_ = p_.weight.load_scale<Format::fp8>(
-        row, 2 * least(k + lane() % kBatch * kDepth, p_.length - 1));
+        row, 2 * least(k + lane() % kBatch * kTileK, p_.length - 1));
   }
 
-  /// The tensor cores' sums are too coarse to run on, so each stage's are scaled and added in
-  /// float32, while the other consumer multiplies.
+  /// The tensor cores' accumulators are too coarse to run on, so each stage's are scaled and added
+  /// in float32, while the other consumer multiplies.
   OPFORGE_DEVICE void multiply(const Work& work) {
 #pragma unroll
-    for (float& sum : sums_) sum = 0;
+    for (float& sum : acc_) sum = 0;
     float weight_scale = 0;
 #pragma unroll 1
-    for (int step = 0; step * kDepth < p_.length; ++step, at_.advance()) {
+    for (int step = 0; step * kTileK < p_.length; ++step, at_.advance()) {
       if (step % kBatch == 0) {
         weight_scale = p_.weight.decode_scale<Format::fp8>(next_scale_).factor;
-        if ((step + kBatch) * kDepth < p_.length)
-          load_weight_scales(work, (step + kBatch) * kDepth);
+        if ((step + kBatch) * kTileK < p_.length)
+          load_weight_scales(work, (step + kBatch) * kTileK);
       }
       if (step % 4 == 0) scales_at_.advance();
       const auto& stage = shared_.stage(p_, at_.stage);
@@ -92,27 +93,27 @@ class Fp8Consumer {
         if (half == kHalves - 1) shared_.pipeline.release_own(at_.stage);
 #pragma unroll
         for (int i = 0; i < 64; ++i)
-          sums_[64 * half + i] += part[i] * (by_token[i / 2 % 2] * by_run[i / 4 % 2]);
+          acc_[64 * half + i] += part[i] * (by_token[i / 2 % 2] * by_run[i / 4 % 2]);
       }
     }
   }
 
   /// For a tile that has no rows for this consumer.
   OPFORGE_DEVICE void sit_out() {
-    for (int step = 0; step * kDepth < p_.length; ++step, at_.advance()) {
+    for (int step = 0; step * kTileK < p_.length; ++step, at_.advance()) {
       if (step % 4 == 0) scales_at_.advance();
       shared_.pipeline.await_full(at_);
       shared_.pipeline.release_own(at_.stage);
     }
   }
 
-  /// Leaves the results in the first half of the sums.
+  /// Leaves the results in the first half of the accumulators.
   OPFORGE_DEVICE void apply_gates() {
     with_activation(p_.activation, [&](auto kind) {
 #pragma unroll
       for (int i = 0; i < 32 * kHalves; ++i) {
         const int gate = i / 4 * 8 + i % 4;
-        sums_[i] = activate<kind, simt::Math>(sums_[gate]) * sums_[gate + 4];
+        acc_[i] = activate<kind, simt::Math>(acc_[gate]) * acc_[gate + 4];
       }
     });
   }
@@ -122,8 +123,8 @@ class Fp8Consumer {
 #pragma unroll
     for (int i = 0; i < 32 * kHalves; ++i) {
       const float bias = simt::bias_at<T>(p_, column + i / 2 * 8 + lane() % 4 * 2 + i % 2);
-      sums_[i / 2 * 4 + i % 2] += bias;
-      sums_[i / 2 * 4 + i % 2 + 2] += bias;
+      acc_[i / 2 * 4 + i % 2] += bias;
+      acc_[i / 2 * 4 + i % 2 + 2] += bias;
     }
   }
 
@@ -132,7 +133,7 @@ class Fp8Consumer {
   /// 4i + lane / 8.
   template <class Word, class Use>
   OPFORGE_DEVICE void regroup(Word word, Use use) {
-    auto* buffer = reinterpret_cast<SwizzledTile<16>*>(shared_.turning[index_]) + thread() / 32;
+    auto* buffer = reinterpret_cast<SwizzledTile<16>*>(shared_.transposed[index_]) + thread() / 32;
     __syncwarp();
 #pragma unroll
     for (int chunk = 0; chunk < 8; chunk += 2) {
@@ -163,8 +164,8 @@ class Fp8Consumer {
       const bool whole = p_.out.vector >= 8 && column + 8 <= p_.n;
       regroup(
           [&](int chunk, int h) {
-            const float* s = &sums_[first / 2 + 4 * chunk + 2 * h];
-            return simt::narrow_pair<T>(s[0], s[1]);
+            const float* s = &acc_[first / 2 + 4 * chunk + 2 * h];
+            return simt::convert_pair<T>(s[0], s[1]);
           },
           [&](int i, uint4 chunk) {
             if (rows[i]) store_chunk(rows[i] + column, chunk, whole, p_.n - column);
@@ -180,7 +181,7 @@ class Fp8Consumer {
       float largest = 0;
 #pragma unroll
       for (int i = 2 * h; i < 64; i += 4)
-        largest = fmaxf(largest, fmaxf(fabsf(sums_[i]), fabsf(sums_[i + 1])));
+        largest = fmaxf(largest, fmaxf(fabsf(acc_[i]), fabsf(acc_[i + 1])));
       const float scale = QuantizeParams::scale_for(simt::warp_reduce(largest, simt::Larger{}, 4));
       inverses[h] = 1 / scale;
       const int64_t row = simt::shuffle(destination, 8 * h + lane() / 4);
@@ -191,9 +192,9 @@ class Fp8Consumer {
     regroup(
         [&](int chunk, int h) {
           const auto pair = [&](const float* s) -> uint32_t {
-            return simt::narrow_fp8_pair(s[0] * inverses[h], s[1] * inverses[h]);
+            return simt::convert_fp8_pair(s[0] * inverses[h], s[1] * inverses[h]);
           };
-          return pair(&sums_[8 * chunk + 2 * h]) | pair(&sums_[8 * chunk + 2 * h + 4]) << 16;
+          return pair(&acc_[8 * chunk + 2 * h]) | pair(&acc_[8 * chunk + 2 * h + 4]) << 16;
         },
         [&](int i, uint4 c) {
           const int row = simt::shuffle(destination, 4 * i + lane() / 8);
@@ -210,7 +211,7 @@ class Fp8Consumer {
   int index_;
   Cursor<Tile::kStages> at_, scales_at_;
   uint32_t next_scale_ = 0;  ///< Not yet decoded.
-  float sums_[64 * kHalves];
+  float acc_[64 * kHalves];
 };
 
 }  // namespace opforge::sm90

@@ -1,4 +1,4 @@
-// How the Hopper product's tiles reach shared memory.
+// The Hopper GEMM's producer warpgroup, which brings tiles into shared memory.
 #pragma once
 
 #include "ops/gemm/hopper/tiling.cuh"
@@ -20,47 +20,47 @@ class TileLoader {
 
   OPFORGE_DEVICE void load_weights(typename Tile::Stage& stage, uint64_t* barrier, int k) const {
     const int group = p_.weight.group_stride ? group_ : 0;
-    const auto for_each_slab = [&](auto load) {
+    const auto for_each_atom = [&](auto load) {
 #pragma unroll
-      for (int slab = 0; slab < Tile::kWeightSlabs; ++slab)
-        load(stage.weights[slab], k / Tile::kPacking + slab * kSlabDepth);
+      for (int atom = 0; atom < Tile::kWeightAtoms; ++atom)
+        load(stage.weights[atom], k / Tile::kPacking + atom * kAtomK);
     };
     if constexpr (Tile::kTransposed) {
-      for_each_slab([&](auto& to, int from) {
+      for_each_atom([&](auto& to, int from) {
         for (int row = 0; row < Tile::kWeightRows; row += 64) {
           cute::SM90_TMA_LOAD_3D::copy(&p_.weight_map, barrier, hint_, to.chunks[row],
                                        column_ + row, from, group);
         }
       });
     } else if (p_.gated) {
-      for_each_slab([&](auto& to, int from) {
+      for_each_atom([&](auto& to, int from) {
         cute::SM90_TMA_LOAD_5D::copy(&p_.weight_map, barrier, hint_, &to, from, 0, 0,
                                      static_cast<unsigned>(column_) / kGateRun, group);
       });
     } else {
-      for_each_slab([&](auto& to, int from) {
+      for_each_atom([&](auto& to, int from) {
         cute::SM90_TMA_LOAD_3D::copy(&p_.weight_map, barrier, hint_, &to, from, column_, group);
       });
     }
   }
 
-  /// Each block of a cluster loads its share for all.
+  /// Each CTA of a cluster loads its share for all.
   OPFORGE_DEVICE void load_tokens(typename Tile::Stage& stage, uint64_t* barrier, int k) const {
     const int group = p_.x.group_stride ? group_ : 0;
     if (p_.cluster == 1) {
 #pragma unroll
-      for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-        cute::SM90_TMA_LOAD_3D::copy(&p_.x_map, barrier, kNoCacheHint, &stage.tokens[slab],
-                                     k + slab * kSlabDepth, row_, group);
+      for (int atom = 0; atom < Tile::kAtoms; ++atom) {
+        cute::SM90_TMA_LOAD_3D::copy(&p_.x_map, barrier, kNoCacheHint, &stage.tokens[atom],
+                                     k + atom * kAtomK, row_, group);
       }
       return;
     }
     const int share = (blockIdx.x & (p_.cluster - 1)) * p_.share;
 #pragma unroll
-    for (int slab = 0; slab < Tile::kSlabs; ++slab) {
+    for (int atom = 0; atom < Tile::kAtoms; ++atom) {
       cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&p_.x_map, barrier, (1 << p_.cluster) - 1,
-                                             kNoCacheHint, stage.tokens[slab].chunks[share],
-                                             k + slab * kSlabDepth, row_ + share, group);
+                                             kNoCacheHint, stage.tokens[atom].chunks[share],
+                                             k + atom * kAtomK, row_ + share, group);
     }
   }
 
@@ -70,7 +70,7 @@ class TileLoader {
   uint64_t hint_;
 };
 
-/// Prefetches this block's share of the first groups' weights.
+/// Prefetches this CTA's share of the first groups' weights.
 template <class T, class Tile>
 OPFORGE_DEVICE void guess_weights(const HopperParams& p) {
   if (p.guessed_bytes == 0 || threadIdx.x >= Tile::kWeightRows) return;
@@ -82,14 +82,14 @@ OPFORGE_DEVICE void guess_weights(const HopperParams& p) {
 /// By the first kLoaders warps, which take the stages in turn.
 template <class Tile>
 OPFORGE_DEVICE void produce(const HopperParams& p, typename Tile::Shared& shared,
-                            Schedule& schedule) {
-  const Span span(p);
+                            TileScheduler& scheduler) {
+  const KRange range(p);
   Cursor<Tile::kStages> at;
-  for (unsigned turn = warp_index(); schedule.has_work(); schedule.advance()) {
-    const TileLoader<Tile> loader(p, schedule.work());
+  for (unsigned count = warp_index(); scheduler.has_work(); scheduler.advance()) {
+    const TileLoader<Tile> loader(p, scheduler.work());
 #pragma unroll 1
-    for (int k = span.begin; k < span.end; k += Tile::kDepth, at.advance(p.stages)) {
-      if (turn++ % Tile::kLoaders != 0) continue;
+    for (int k = range.begin; k < range.end; k += Tile::kTileK, at.advance(p.stages)) {
+      if (count++ % Tile::kLoaders != 0) continue;
       shared.pipeline.await_empty(at);
       if (cute::elect_one_sync()) {
         uint64_t* barrier = shared.pipeline.expect(at, p.stage_bytes);
@@ -105,22 +105,22 @@ using GatherThreads =
     cute::Layout<cute::Shape<cute::_16, cute::_8>, cute::Stride<cute::_8, cute::_1>>;
 
 /// The whole warpgroup gathers tokens, or their scales, or both. Rows past the tile's end keep what
-/// they held, which only reaches sums that are never stored. One warp per scheduler issues slowly,
-/// so each copy has its address ready but for one addition.
+/// they held, which only reaches accumulators that are never stored. One warp per scheduler issues
+/// slowly, so each copy has its address ready but for one addition.
 template <class Tile>
 OPFORGE_DEVICE void produce_gathering(const HopperParams& p, typename Tile::Shared& shared,
-                                      Schedule& schedule) {
+                                      TileScheduler& scheduler) {
   constexpr int kRowsAtOnce = cute::size<0>(GatherThreads{}),
                 kChunks = cute::size<1>(GatherThreads{});
   constexpr int kCopies = Tile::kTokens / kRowsAtOnce;
   const bool gathers = !Tile::kFp8 || p.gathers;
-  const Span span(p);
+  const KRange range(p);
   const bool is_first_warp = warp_index() == 0;
   const int chunk = threadIdx.x % kChunks;
   const int first_row = threadIdx.x / kChunks;
   Cursor<Tile::kStages> at, scales_at;
-  for (; schedule.has_work(); schedule.advance()) {
-    const Work& work = schedule.work();
+  for (; scheduler.has_work(); scheduler.advance()) {
+    const Work& work = scheduler.work();
     const TileLoader<Tile> loader(p, work);
     const auto slot_of = [&](int r) -> uint32_t {
       const int row = work.tile.begin + least(r, work.tile.rows - 1);
@@ -138,7 +138,7 @@ OPFORGE_DEVICE void produce_gathering(const HopperParams& p, typename Tile::Shar
     const int copies = ceil_div(work.tile.rows - first_row, kRowsAtOnce);
 
 #pragma unroll 1
-    for (int k = span.begin; k < span.end; k += Tile::kDepth, at.advance(p.stages)) {
+    for (int k = range.begin; k < range.end; k += Tile::kTileK, at.advance(p.stages)) {
       auto& stage = shared.stage(p, at.stage);
       shared.pipeline.await_empty(at);
       if (is_first_warp && cute::elect_one_sync()) {
@@ -147,16 +147,16 @@ OPFORGE_DEVICE void produce_gathering(const HopperParams& p, typename Tile::Shar
         if (!gathers) loader.load_tokens(stage, barrier, k);
       }
 #pragma unroll
-      for (int slab = 0; slab < Tile::kSlabs && gathers; ++slab) {
-        const uint4* x = static_cast<const uint4*>(p.x.data) + k / 8 + slab * 8;
-        const uint32_t to = sm80::shared_address(stage.tokens[slab].at(first_row, chunk));
-        const bool inside = k + slab * kSlabDepth + chunk * 8 < p.length;
+      for (int atom = 0; atom < Tile::kAtoms && gathers; ++atom) {
+        const uint4* x = static_cast<const uint4*>(p.x.data) + k / 8 + atom * 8;
+        const uint32_t to = sm80::shared_address(stage.tokens[atom].at(first_row, chunk));
+        const bool inside = k + atom * kAtomK + chunk * 8 < p.length;
 #pragma unroll
         for (int i = 0; i < kCopies; ++i) {
           sm80::copy_async_if(i < copies, to + i * kRowsAtOnce * 128, x, rows[i], inside);
         }
       }
-      if (const int step = k / Tile::kDepth; Tile::kFp8 && step % 4 == 0) {
+      if (const int step = k / Tile::kTileK; Tile::kFp8 && step % 4 == 0) {
         scales_at.advance();
         sm80::copy_async(&shared.token_scales[scales_at.stage][threadIdx.x], scales + step, true);
       }

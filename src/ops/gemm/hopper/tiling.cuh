@@ -1,4 +1,4 @@
-// The Hopper product's tiles, their place in shared memory, and their order.
+// The Hopper GEMM's parameters, its tile shapes, and their place in shared memory.
 //
 // With e4m3 on both sides, the loads see each pair of values as one of 16 bits, and a stage is one
 // block of scales.
@@ -15,29 +15,30 @@ namespace opforge::sm90 {
 using simt::columns_of;
 using simt::with_activation;
 
-inline constexpr int kSlabDepth = SwizzledTile<8>::kDepth;
-/// Gate rows alternate with their up rows in runs of so many, so that a thread's sums have both.
+inline constexpr int kAtomK = SwizzledTile<8>::kWidth;
+/// Gate rows alternate with their up rows in runs of so many, so that a thread's accumulators have
+/// both.
 inline constexpr int kGateRun = 8;
 
 /// Within its warpgroup.
 OPFORGE_DEVICE int thread() { return threadIdx.x % kWarpgroup; }
 
-/// Within the block, in a way that tells the compiler that all lanes agree.
+/// Within the CTA, in a way that tells the compiler that all lanes agree.
 OPFORGE_DEVICE int warp_index() { return simt::shuffle(threadIdx.x / 32, 0); }
 
 struct HopperParams : GemmParams {
   CUtensorMap weight_map, x_map;
-  int cluster, split;
-  int share;          ///< The tokens that each block of a cluster loads.
-  int columns;        ///< Of the output, in one tile.
-  int across;         ///< The runs of columns, one to a cluster.
-  int band;           ///< The row tiles that pass over them together.
-  Divisor band_size;  ///< The product of the two.
-  int length;         ///< Of a row of x, in 16-bit units.
-  int part_length;    ///< What one block of a split takes of it.
-  int split_share;    ///< The runs of eight tokens that it adds up.
-  int lone_rows;      ///< A tile with no more rows is taken to be its group's only one.
-  int guessed_bytes;  ///< See guessed_row_bytes().
+  int cluster, split_k;
+  int share;             ///< The tokens that each block of a cluster loads.
+  int columns;           ///< Of the output, in one tile.
+  int across;            ///< The runs of columns, one to a cluster.
+  int raster_group;      ///< The row tiles that pass over them together.
+  Divisor raster_tiles;  ///< The product of the two.
+  int length;            ///< Of a row of x, in 16-bit units.
+  int part_length;       ///< What one block of a split takes of it.
+  int split_share;       ///< The runs of eight tokens that it adds up.
+  int lone_rows;         ///< A tile with no more rows is taken to be its group's only one.
+  int guessed_bytes;     ///< See guessed_row_bytes().
   int stages;
   int stage_stride;     ///< In bytes.
   int stage_bytes;      ///< That come by TMA.
@@ -51,8 +52,8 @@ enum class Operands {
   plain,
   transposed,  ///< Each 64 lines of the weights' tile are 64 values of k, for 64 weight rows.
   fp8,         ///< Tokens too.
-  widened_fp8,
-  widened_int4,
+  dequantized_fp8,
+  dequantized_int4,
 };
 
 template <int kWeightRows_, int kTokens_, Operands kOperands = Operands::plain>
@@ -60,59 +61,60 @@ struct Tiling {
   static constexpr int kWeightRows = kWeightRows_, kTokens = kTokens_;
   static constexpr bool kTransposed = kOperands == Operands::transposed;
   static constexpr bool kFp8 = kOperands == Operands::fp8;
-  static constexpr bool kWidens = kOperands >= Operands::widened_fp8;
-  static constexpr Format kFormat = kOperands == Operands::widened_int4 ? Format::int4
-                                    : kFp8 || kWidens                   ? Format::fp8
-                                                                        : Format::plain;
+  static constexpr bool kDequantizes = kOperands >= Operands::dequantized_fp8;
+  static constexpr Format kFormat = kOperands == Operands::dequantized_int4 ? Format::int4
+                                    : kFp8 || kDequantizes                  ? Format::fp8
+                                                                            : Format::plain;
   /// How many times shorter than a token's row a weight row is.
-  static constexpr int kPacking = !kWidens ? 1 : kFormat == Format::fp8 ? 2 : 4;
-  static constexpr int kDepth = kFp8 ? kSlabDepth : stage_depth(kFormat, kWeightRows, kTokens);
+  static constexpr int kPacking = !kDequantizes ? 1 : kFormat == Format::fp8 ? 2 : 4;
+  static constexpr int kTileK = kFp8 ? kAtomK : tile_k_of(kFormat, kWeightRows, kTokens);
   static constexpr int kConsumers = kWeightRows == 256 ? 2 : kWeightRows / 64;
   static constexpr int kThreads = (1 + kConsumers) * kWarpgroup;
-  static constexpr int kSlabs = kDepth / kSlabDepth, kWeightSlabs = kWidens ? 1 : kSlabs;
+  static constexpr int kAtoms = kTileK / kAtomK, kWeightAtoms = kDequantizes ? 1 : kAtoms;
   /// Warps that start TMA loads. One alone cannot keep up with the smallest stages.
-  static constexpr int kLoaders = kConsumers == 1 && kSlabs == 1 ? 2 : 1;
+  static constexpr int kLoaders = kConsumers == 1 && kAtoms == 1 ? 2 : 1;
   /// MMAs side by side per consumer.
-  static constexpr int kBlocks = kWeightRows / kConsumers / 64;
-  static constexpr int kRound = 32 / kBlocks;  ///< Tokens that the epilogue turns at once.
-  static constexpr bool kSplits = kWeightRows <= 128 && !kTransposed && !kFp8;
+  static constexpr int kMmas = kWeightRows / kConsumers / 64;
+  static constexpr int kRound = 32 / kMmas;  ///< Tokens that the epilogue transposes at once.
+  static constexpr bool kSplitsK = kWeightRows <= 128 && !kTransposed && !kFp8;
 
-  using Sums = float[kBlocks][kTokens / 2];
+  using Accumulators = float[kMmas][kTokens / 2];
 
   struct Stage {
-    SwizzledTile<kWeightRows, kDepth / kPacking / kWeightSlabs / 8> weights[kWeightSlabs];
-    SwizzledTile<kTokens> tokens[kSlabs];
+    SwizzledTile<kWeightRows, kTileK / kPacking / kWeightAtoms / 8> weights[kWeightAtoms];
+    SwizzledTile<kTokens> tokens[kAtoms];
   };
-  static constexpr int kRingBytes = (kFp8 || kConsumers > 2 ? 192 : 208) * 1024;
+  static constexpr int kPipelineBytes = (kFp8 || kConsumers > 2 ? 192 : 208) * 1024;
   /// Whether a stage ends with the last token of a whole tile, so that more stages fit.
-  static constexpr bool kTrims = kSlabs == 1 && kFormat == Format::plain;
-  static constexpr int kStages = kTrims ? 12 : kRingBytes / sizeof(Stage);  ///< At the most.
+  static constexpr bool kTrims = kAtoms == 1 && kFormat == Format::plain;
+  static constexpr int kStages = kTrims ? 12 : kPipelineBytes / sizeof(Stage);  ///< At the most.
 
   struct Shared {
     OPFORGE_DEVICE Stage& stage(const HopperParams& p, int index) {
-      return *reinterpret_cast<Stage*>(ring + index * (kTrims ? p.stage_stride : sizeof(Stage)));
+      return *reinterpret_cast<Stage*>(stage_memory +
+                                       index * (kTrims ? p.stage_stride : sizeof(Stage)));
     }
 
     union {
-      alignas(1024) uint8_t ring[kRingBytes];
-      float4 partial_sums[kSplits ? kTokens / 8 + kMostSplit - 1 : 1]
-                         [kConsumers * kWarpgroup];  ///< At the end of a split.
+      alignas(1024) uint8_t stage_memory[kPipelineBytes];
+      float4 partial_acc[kSplitsK ? kTokens / 8 + kMostSplitK - 1 : 1]
+                        [kConsumers * kWarpgroup];  ///< At the end of a split-K.
     };
-    alignas(1024) uint4 turning[kConsumers][2][kRound * kBlocks * 8];
+    alignas(1024) uint4 transposed[kConsumers][2][kRound * kMmas * 8];
     int32_t destinations[kConsumers][round_up(kTokens, kRound)];
-    /// A ring of its own, which moves on at a tile's first stage and at every fourth after it.
-    simt::Pack<float, 4> token_scales[kStages][kFp8 ? kTokens : 1];
+    /// Stages of their own, which move on at a tile's first stage and at every fourth after it.
+    simt::Vector<float, 4> token_scales[kStages][kFp8 ? kTokens : 1];
     Pipeline<kStages> pipeline;
   };
-  static_assert(kRingBytes >= 4 * sizeof(Stage) && sizeof(Shared) <= 227 * 1024);
+  static_assert(kPipelineBytes >= 4 * sizeof(Stage) && sizeof(Shared) <= 227 * 1024);
 };
 
-/// The part of every row that this block multiplies.
-struct Span {
+/// The part of every row that this CTA multiplies.
+struct KRange {
   int begin, end;
 
-  OPFORGE_DEVICE explicit Span(const HopperParams& p)
-      : begin(p.split > 1 ? cute::block_rank_in_cluster() * p.part_length : 0),
+  OPFORGE_DEVICE explicit KRange(const HopperParams& p)
+      : begin(p.split_k > 1 ? cute::block_rank_in_cluster() * p.part_length : 0),
         end(least(begin + p.part_length, p.length)) {}
 };
 
@@ -122,9 +124,9 @@ struct Work {
 };
 
 /// Deals tiles to the clusters in turn, reading each one ahead.
-class Schedule {
+class TileScheduler {
  public:
-  OPFORGE_DEVICE explicit Schedule(const HopperParams& p)
+  OPFORGE_DEVICE explicit TileScheduler(const HopperParams& p)
       : p_(p),
         row_tiles_(p.num_tiles()),
         index_(cute::cluster_id_in_grid().x),
@@ -142,8 +144,9 @@ class Schedule {
     const int index = index_;
     index_ += cute::cluster_grid_dims().x;
     if (index >= row_tiles_ * p_.across) return {};
-    const int first = p_.band_size.divide(index) * p_.band;
-    const unsigned height = least(p_.band, row_tiles_ - first), within = index - first * p_.across;
+    const int first = p_.raster_tiles.divide(index) * p_.raster_group;
+    const unsigned height = least(p_.raster_group, row_tiles_ - first),
+                   within = index - first * p_.across;
     const int down = first + within % height, rank = blockIdx.x & (p_.cluster - 1);
     const int column = (within / height * p_.cluster + rank) * p_.columns;
     // threadIdx.y is zero. Without it the tile would go to uniform registers at once, and stall.

@@ -1,5 +1,5 @@
 // The tile with the least predicted time wins. The constants are cycles, fitted to an H100's times:
-// for dense products of 9 to 8,193 rows, and for expert layers of 16 to 2,048 rows a group.
+// for dense GEMMs of 9 to 8,193 rows, and for expert layers of 16 to 2,048 rows a group.
 #include "ops/gemm/hopper/tuning.h"
 
 #include <algorithm>
@@ -11,9 +11,9 @@
 namespace opforge {
 namespace {
 
-constexpr double kMemoryBytesPerCycle = 13.25;  ///< For each multiprocessor.
+constexpr double kMemoryBytesPerCycle = 13.25;  ///< For each SM.
 constexpr double kRowCycles = 2.7;              ///< To bring in 64 values that no neighbour wants.
-constexpr double kStageCycles = 110, kTileCycles = 1100, kSplitCycles = 5000;
+constexpr double kStageCycles = 110, kTileCycles = 1100, kSplitKCycles = 5000;
 
 double fourth_power(double x) { return x * x * x * x; }
 
@@ -41,94 +41,94 @@ double multiply_cycles(HopperTile tile, double rows) {
   return tile.weight_rows * rows / (tile.weight_rows > 128 ? 31 : 32);
 }
 
-/// Of one block for one tile of `rows` tokens.
+/// Of one CTA for one tile of `rows` tokens.
 double tile_cycles(const GemmParams& p, HopperTile tile, double rows) {
   const bool is_fp8 = p.weight.quantizes_activations;
-  const int depth = is_fp8 ? 128 : stage_depth(p.weight.format, tile.weight_rows, tile.tokens);
-  const double slabs = depth / 64.0, multiply = multiply_cycles(tile, rows);
+  const int tile_k = is_fp8 ? 128 : tile_k_of(p.weight.format, tile.weight_rows, tile.tokens);
+  const double atoms = tile_k / 64.0, multiply = multiply_cycles(tile, rows);
   double stage = 0;
   if (is_fp8) {
     stage = 650 + 0.75 * multiply_cycles(tile, kFp8TileRows);
   } else if (p.weight.format != Format::plain) {
-    stage = 450 + slabs * (330 + 0.65 * multiply);
+    stage = 450 + atoms * (330 + 0.65 * multiply);
   } else {
     const double tokens =
         gathers_tokens(p, tile) ? rows : tile.rows * (tile.cluster > 1 ? 0.75 : 1);
     stage =
-        std::max(slabs * multiply, kStageCycles + slabs * (tile.weight_rows + tokens) * kRowCycles);
+        std::max(atoms * multiply, kStageCycles + atoms * (tile.weight_rows + tokens) * kRowCycles);
   }
   const double epilogue = (tile.weight_rows > 128 ? 4.5 : 3.5) * multiply;
-  const double exchange = tile.split > 1 ? kSplitCycles + 7 * multiply : 0;
-  return ceil_div(p.k, depth * tile.split) * stage + epilogue + kTileCycles + exchange;
+  const double exchange = tile.split_k > 1 ? kSplitKCycles + 7 * multiply : 0;
+  return ceil_div(p.k, tile_k * tile.split_k) * stage + epilogue + kTileCycles + exchange;
 }
 
-/// Rises with the predicted time: the fourth powers of the blocks' and the memory's, added.
+/// Rises with the predicted time: the fourth powers of the CTAs' and the memory's, added.
 double cost(const GemmParams& p, HopperTile tile, const DeviceInfo& device) {
   const double down = tiles_down(p, tile);
   const double waves = waves_of(p, tile, device);
-  const double blocks = p.grouped()
-                            ? (waves + 0.75) * tile_cycles(p, tile, typical_rows(p) / down + 8)
-                            : std::ceil(waves) * tile_cycles(p, tile, tile.rows);
+  const double ctas = p.grouped()
+                          ? (waves + 0.75) * tile_cycles(p, tile, typical_rows(p) / down + 8)
+                          : std::ceil(waves) * tile_cycles(p, tile, tile.rows);
 
   // Short runs of many rows suit the memory less, and a second tile's weights can miss the L2.
-  const int depth = stage_depth(p.weight.format, tile.weight_rows, tile.tokens);
-  const double waste = 0.025 * tile.weight_rows / depth + 0.16 * std::min(down - 1, 0.75);
+  const int tile_k = tile_k_of(p.weight.format, tile.weight_rows, tile.tokens);
+  const double waste = 0.025 * tile.weight_rows / tile_k + 0.16 * std::min(down - 1, 0.75);
   const double bytes = static_cast<double>(active_groups(p) * p.weight_rows()) *
                        (p.weight.bytes_of(p.k) + 2.0 * typical_rows(p));
-  return fourth_power(blocks) +
+  return fourth_power(ctas) +
          fourth_power(bytes * (1 + waste) / (kMemoryBytesPerCycle * device.num_units));
 }
 
-/// Whether neighbouring blocks share a tile's tokens, and not its weights. They take what they
-/// share from the L2 together, so that should be the larger operand.
+/// Whether neighbouring CTAs share a tile's tokens, and not its weights. They take what they share
+/// from the L2 together, so that should be the larger operand.
 bool neighbours_share_tokens(const GemmParams& p, HopperTile tile) {
   const int across = ceil_div(p.weight_rows(), tile.width);
   return across <= 16 && ceil_div(p.num_rows, tile.rows) > across;
 }
 
 /// As cost(), for plain weights without groups. The L2 then sets the pace of small tiles, by the
-/// rows that all blocks take from it together.
+/// rows that all CTAs take from it together.
 double dense_cost(const GemmParams& p, HopperTile tile, const DeviceInfo& device) {
-  const double needed = waves_of(p, tile, device) * tile.split;
+  const double needed = waves_of(p, tile, device) * tile.split_k;
   const double waves = std::ceil(needed), use = needed / waves;
-  const int depth = stage_depth(Format::plain, tile.weight_rows, tile.tokens);
+  const int tile_k = tile_k_of(Format::plain, tile.weight_rows, tile.tokens);
   const int loaded = tile.width + tile.rows;
   const int awaited = neighbours_share_tokens(p, tile) ? tile.rows
                       : p.num_rows > tile.rows         ? tile.width
                                                        : 0;
   // Few and large stages leave less in flight.
-  const bool is_coarse = depth > 64 && tile.weight_rows + tile.tokens > 128;
+  const bool is_coarse = tile_k > 64 && tile.weight_rows + tile.tokens > 128;
   const double load =
       (0.76 * loaded + (1.5 * loaded + 0.59 * awaited) * use) * (is_coarse ? 1.155 : 1);
   const double multiply = multiply_cycles(tile, std::max(tile.rows, 16));
-  const double slab =
+  const double atom =
       std::sqrt(std::sqrt(fourth_power(multiply) + fourth_power(load) + fourth_power(168)));
-  const double slabs = ceil_div(p.k, depth * tile.split) * (depth / 64.0);
-  const double exchange = tile.split > 1 ? 2300 + 15 * multiply : 0;
+  const double atoms = ceil_div(p.k, tile_k * tile.split_k) * (tile_k / 64.0);
+  const double exchange = tile.split_k > 1 ? 2300 + 15 * multiply : 0;
 
   const double rows = p.num_rows, weight_rows = p.weight_rows();
   const double bytes = 2.0 * p.num_groups * ((rows + weight_rows) * p.k + rows * p.n);
-  return fourth_power(waves * (slabs * slab + 5.2 * multiply) + exchange) +
+  return fourth_power(waves * (atoms * atom + 5.2 * multiply) + exchange) +
          fourth_power(bytes * (1.22 - 0.22 * use) / (12.6 * device.num_units));
 }
 
-/// The largest that lets all tiles run at once. A cluster lies within a group of about 16
-/// multiprocessors, so those of more than two blocks leave some out.
-int widest_split(const GemmParams& p, HopperTile tile, const DeviceInfo& device) {
+/// The largest that lets all tiles run at once. A cluster lies within a group of about 16 SMs, so
+/// those of more than two CTAs leave some out.
+int widest_split_k(const GemmParams& p, HopperTile tile, const DeviceInfo& device) {
   if (tile.weight_rows > 128 || tile.cluster > 1 || p.transposed || p.weight.quantizes_activations)
     return 1;
   const int64_t tiles = tiles_across(p, tile) * ceil_div(busy_rows(p), tile.rows);
-  const auto fits = [&](int split) {
-    const int left_out = split == 2 ? 0 : std::max(split - 2, 2) * (device.num_units / 16);
-    return tiles * split <= device.num_units - left_out;
+  const auto fits = [&](int split_k) {
+    const int left_out = split_k == 2 ? 0 : std::max(split_k - 2, 2) * (device.num_units / 16);
+    return tiles * split_k <= device.num_units - left_out;
   };
-  int split = 1;
-  while (split < kMostSplit && fits(split + 1)) ++split;
-  return split;
+  int split_k = 1;
+  while (split_k < kMostSplitK && fits(split_k + 1)) ++split_k;
+  return split_k;
 }
 
 /// The fewest weight rows that need no more waves. Where the weights are read only once or twice,
-/// that spreads their loads over all multiprocessors.
+/// that spreads their loads over all SMs.
 int narrowest_width(const GemmParams& p, HopperTile tile, const DeviceInfo& device) {
   const int down = ceil_div(typical_rows(p), tile.rows);
   if (down > 2 || tile.weight_rows > 128 || tile.cluster > 1 || p.transposed) return tile.width;
@@ -145,7 +145,7 @@ void for_each_shape(const GemmParams& p, F f) {
     for (const int tokens : {32, 128, 256}) {
       // A stage has two int4 scales for each row.
       const bool has_scales =
-          stage_depth(p.weight.format, 128, tokens) / 2 <= int64_t{1} << p.weight.column_shift;
+          tile_k_of(p.weight.format, 128, tokens) / 2 <= int64_t{1} << p.weight.column_shift;
       if (p.weight.format == Format::int4 ? has_scales : tokens > 32) f({128, tokens});
     }
     return;
@@ -195,8 +195,8 @@ HopperTile choose_hopper_tile(const GemmParams& p, const DeviceInfo& device) {
       if (is_dense && (narrow.width = narrowest_width(p, tile, device)) < tile.width)
         consider(narrow);
       // The widest, and the powers of two below it, which divide most k.
-      for (tile.split = widest_split(p, tile, device); tile.split > 1;
-           tile.split = static_cast<int>(next_power_of_two(tile.split)) / 2)
+      for (tile.split_k = widest_split_k(p, tile, device); tile.split_k > 1;
+           tile.split_k = static_cast<int>(next_power_of_two(tile.split_k)) / 2)
         consider(tile);
     });
   });
@@ -208,11 +208,11 @@ bool prefers_fp8_tokens(const GemmParams& p, const DeviceInfo& device) {
   const bool has_block_scales = p.weight.row_shift > 0 && (!p.gated || p.n % 64 == 0);
   if (device.tier != Tier::sm90 || !p.weight.quantizes_activations || !has_block_scales)
     return false;
-  GemmParams widened = p;
-  widened.weight.quantizes_activations = false;
+  GemmParams dequantized = p;
+  dequantized.weight.quantizes_activations = false;
   // Few rows are not worth the launch that rounds them, and these tiles cannot be split.
   return p.grouped() ||
-         (p.num_rows > kFp8TileRows / 2 && choose_hopper_tile(widened, device).split == 1);
+         (p.num_rows > kFp8TileRows / 2 && choose_hopper_tile(dequantized, device).split_k == 1);
 }
 
 bool can_gather(const GemmParams& p) {
@@ -229,21 +229,21 @@ bool gathers_tokens(const GemmParams& p, HopperTile tile) {
 
 int lone_tile_rows(const GemmParams& p, HopperTile tile) {
   // The L2 fetches 256 bytes at once, and would drop what a shallower stage leaves to the next.
-  const int depth = stage_depth(p.weight.format, tile.weight_rows, tile.tokens);
-  const bool is_deep = p.weight.bytes_of(depth) >= 256;
+  const int tile_k = tile_k_of(p.weight.format, tile.weight_rows, tile.tokens);
+  const bool is_deep = p.weight.bytes_of(tile_k) >= 256;
   return is_deep && p.grouped() && busy_rows(p) <= tile.rows ? tile.rows * 7 / 8 : 0;
 }
 
 int guessed_row_bytes(const GemmParams& p, HopperTile tile, const DeviceInfo& device) {
   const bool has_one_tile_each =
       p.grouped() && p.num_rows >= int64_t{2} * p.num_groups && busy_rows(p) <= tile.rows;
-  // A product that scatters follows another, which keeps memory busy to its end.
+  // A GEMM that scatters follows another, which keeps memory busy to its end.
   if (!device.dependent_launch || !has_one_tile_each || p.scatter.present) return 0;
   const int64_t share = device.l2_bytes / 6 / device.num_units / tile.width;
   return static_cast<int>(std::min<int64_t>(share, p.weight.bytes_of(p.k)) / 256 * 256);
 }
 
-int band_height(const GemmParams& p, HopperTile tile, const DeviceInfo& device) {
+int raster_group_of(const GemmParams& p, HopperTile tile, const DeviceInfo& device) {
   const int down = ceil_div(busy_rows(p), tile.rows);
   const int64_t across = ceil_div(p.weight_rows(), tile.width);
   // If all of a group's tiles run at once, it is enough that neighbours share their weights.

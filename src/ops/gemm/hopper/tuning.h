@@ -1,4 +1,4 @@
-// Tuning rules of the sm90 product: plain functions of a problem and a device.
+// Tuning rules of the sm90 GEMM: plain functions of a problem and a device.
 #pragma once
 
 #include "ops/gemm/params.h"
@@ -6,11 +6,11 @@
 namespace opforge {
 
 inline constexpr int kFp8TileRows = 128;
-inline constexpr int kMostSplit = 8;
+inline constexpr int kMostSplitK = 8;
 
 /// The values of k in one stage, for 16-bit tokens. Every stage costs time, so they are as deep as
 /// leaves room for four.
-constexpr int stage_depth(Format format, int weight_rows, int tokens) {
+constexpr int tile_k_of(Format format, int weight_rows, int tokens) {
   const int packing = format == Format::plain ? 1 : format == Format::fp8 ? 2 : 4;
   const int rows = weight_rows / packing + tokens;
   return rows <= 96 ? 256 : rows <= 192 ? 128 : 64;
@@ -18,8 +18,8 @@ constexpr int stage_depth(Format format, int weight_rows, int tokens) {
 
 HopperTile choose_hopper_tile(const GemmParams& p, const DeviceInfo& device);
 
-/// Whether rounding the tokens to e4m3, where that is allowed, is possible and faster than widening
-/// the weights.
+/// Whether rounding the tokens to e4m3, where that is allowed, is possible and faster than
+/// dequantising the weights.
 bool prefers_fp8_tokens(const GemmParams& p, const DeviceInfo& device);
 
 /// Gathering counts the 16-byte chunks of x in 32 bits.
@@ -36,7 +36,7 @@ bool gathers_tokens(const GemmParams& p, HopperTile tile);
 int lone_tile_rows(const GemmParams& p, HopperTile tile);
 
 /// The row tiles that pass over all weights together, which keeps both in the L2.
-int band_height(const GemmParams& p, HopperTile tile, const DeviceInfo& device);
+int raster_group_of(const GemmParams& p, HopperTile tile, const DeviceInfo& device);
 
 /// Where nearly every group has one tile, the first wave's weights are known before the list of
 /// tiles is. This much of each of their rows is fetched while the preceding kernel finishes.

@@ -1,3 +1,4 @@
+// Repacks int4 weights in tiles of 8 rows by 32 columns.
 #include "arch/cpu/parallel.h"
 #include "ops/gemm/quantize/pack_int4.h"
 

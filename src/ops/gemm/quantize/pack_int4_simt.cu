@@ -1,12 +1,13 @@
+// Repacks int4 weights with a thread for each tile of 8 rows by 32 columns.
 #include "arch/simt/vector.cuh"
 #include "ops/gemm/quantize/pack_int4.h"
 
 namespace opforge {
 namespace {
 
-/// A thread for each tile. Neighbours go down N, as GPTQ's and AWQ's words do.
+/// Neighbouring threads go down N, as GPTQ's and AWQ's words do.
 struct PackTile {
-  static constexpr int kPack = 1;
+  static constexpr int kVector = 1;
   PackInt4Params p;
 
   OPFORGE_DEVICE void operator()(int64_t across, int64_t down) const {
@@ -17,8 +18,8 @@ struct PackTile {
 }  // namespace
 
 void pack_int4_simt(const PackInt4Params& p, const Launch& launch) {
-  simt::map_packs(launch, p.k / PackInt4Params::kTileColumns,
-                  ceil_div(p.n, PackInt4Params::kTileRows), PackTile{p});
+  simt::map_vectors(launch, p.k / PackInt4Params::kTileColumns,
+                    ceil_div(p.n, PackInt4Params::kTileRows), PackTile{p});
 }
 
 }  // namespace opforge

@@ -1,3 +1,4 @@
+// Quantises activations to e4m3 with a scale for each 128 channels.
 #include "arch/cpu/math.h"
 #include "arch/cpu/parallel.h"
 #include "ops/gemm/params.h"

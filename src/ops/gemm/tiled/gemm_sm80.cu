@@ -1,5 +1,8 @@
-// The product for many tokens on NVIDIA cards other than Hopper: 128 rows by 128 weight rows per
-// block, a quarter per warp, through a ring of cp.async stages.
+// GEMM for many tokens on NVIDIA cards other than Hopper, after CUTLASS's multistage kernel.
+// Quantised weights are dequantised on their way into shared memory.
+//
+//   Tile      128 tokens by 128 weight rows by 32 of K, a quarter to each warp; mma.sync
+//   Pipeline  Four cp.async stages, in 64 KiB
 #include "ops/gemm/epilogue.cuh"
 #include "ops/gemm/formats/dequantize.cuh"
 
@@ -11,7 +14,7 @@ using namespace sm80;
 
 constexpr int kThreads = 128;
 constexpr int kWeightRows = 128;
-constexpr int kDepth = 32;
+constexpr int kTileK = 32;
 constexpr int kStages = 4;
 constexpr int kLines = kSm80TileRows + kWeightRows;  ///< Rows of x, then of the weights.
 
@@ -27,7 +30,7 @@ static_assert(sizeof(Stage) * kStages == kSm80SharedBytes);
 /// Brings a thread's eight weights of one line into the stages, step after step.
 template <class T, Format kFormat>
 struct WeightLoader {
-  using Words = Pack<uint32_t, Widener<T, kFormat>::kWords>;
+  using Words = Vector<uint32_t, Dequantizer<T, kFormat>::kWords>;
 
   WeightRow row;
   Words words = {};
@@ -39,7 +42,7 @@ struct WeightLoader {
     if constexpr (kFormat == Format::plain) {
       copy_async(slot, row.as<T>() + (inside ? k : 0), inside);
     } else {
-      *previous = Widener<T, kFormat>(p.weight.decode_scale<kFormat>(scale))(words.values);
+      *previous = Dequantizer<T, kFormat>(p.weight.decode_scale<kFormat>(scale))(words.values);
       words = inside ? row.as<Words>()[k / 8] : Words{};
       scale = inside ? p.weight.load_scale<kFormat>(row, k) : 0;
     }
@@ -49,15 +52,16 @@ struct WeightLoader {
 template <class T, Format kFormat>
 __global__ __launch_bounds__(kThreads, 2) void gemm_kernel(const __grid_constant__ GemmParams p) {
   extern __shared__ Stage stages[];
-  const BlockPlace place = place_block(p, kWeightRows);
+  const CtaPlace place = place_cta(p, kWeightRows);
   const int lane = threadIdx.x % 32;
   const int warp_row = threadIdx.x / 64 * 64;
   const int warp_line = threadIdx.x / 32 % 2 * 64;
-  await_predecessor();
+  pdl_wait_and_launch();
   const RowTile tile = p.tile(place.tile);
   if (tile.rows == 0) return;
 
-  // Weight lines come in sixteens: eight first sums of pairs, then their eight second sums.
+  // Weight lines come in sixteens: eight first accumulators of pairs, then their eight second
+  // accumulators.
   const auto column_of = [&](int line) { return place.column + columns_of(p, line / 16 * 16); };
   const T* rows[4];
   WeightLoader<T, kFormat> weights[4];
@@ -69,7 +73,7 @@ __global__ __launch_bounds__(kThreads, 2) void gemm_kernel(const __grid_constant
         paired_weights<T, kFormat>(p, tile.group, column_of(line) + line % 8, 8, line % 16 >= 8);
   }
   const auto fetch = [&](int step) {
-    const int k = step * kDepth + lane % 4 * 8;
+    const int k = step * kTileK + lane % 4 * 8;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const auto slot = [&](int of_step, int first_line) {
@@ -81,9 +85,9 @@ __global__ __launch_bounds__(kThreads, 2) void gemm_kernel(const __grid_constant
     commit_copies();
   };
 
-  float4 sums[4][4][2] = {};
+  float4 acc[4][4][2] = {};
   for (int step = 0; step < kStages - 1; ++step) fetch(step);
-  for (int step = 0; step < ceil_div(p.k, kDepth); ++step) {
+  for (int step = 0; step < ceil_div(p.k, kTileK); ++step) {
     await_copies<kStages - 2>();
     __syncthreads();
     Stage& stage = stages[step % kStages];
@@ -104,8 +108,8 @@ __global__ __launch_bounds__(kThreads, 2) void gemm_kernel(const __grid_constant
       for (int i = 0; i < 4; ++i) {
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
-          mma<T>(sums[i][j][0], x[half][i], w[half][j].x, w[half][j].z);
-          mma<T>(sums[i][j][1], x[half][i], w[half][j].y, w[half][j].w);
+          mma<T>(acc[i][j][0], x[half][i], w[half][j].x, w[half][j].z);
+          mma<T>(acc[i][j][1], x[half][i], w[half][j].y, w[half][j].w);
         }
       }
     }
@@ -119,7 +123,7 @@ __global__ __launch_bounds__(kThreads, 2) void gemm_kernel(const __grid_constant
   for (int i = 0; i < 4; ++i) {
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      const float4 first = sums[i][j][0], second = sums[i][j][1];
+      const float4 first = acc[i][j][0], second = acc[i][j][1];
       const int row = warp_row + i * 16 + lane / 4;
       const int pair = (warp_line / 2 + j * 8 + lane % 4 * 2) ^ (row % 2 * 8);
       *reinterpret_cast<float4*>(&pairs[row][pair]) = {first.x, second.x, first.y, second.y};
@@ -141,7 +145,7 @@ void gemm_sm80(const GemmParams& p, const Launch& launch) {
   dispatch_16_bit(p.dtype, [&](auto type) {
     dispatch_format(p.weight.format, [&](auto format) {
       launch_grid(gemm_kernel<type_of<decltype(type)>, format>,
-                  {count_blocks(p, kWeightRows), kThreads, kSm80SharedBytes}, launch, p);
+                  {count_ctas(p, kWeightRows), kThreads, kSm80SharedBytes}, launch, p);
     });
   });
 }
