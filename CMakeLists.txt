@@ -5,6 +5,7 @@ set(OPFORGE_CUDA AUTO CACHE STRING "Build the GPU tiers: AUTO (wherever nvcc is 
 set(OPFORGE_VENDOR nvidia CACHE STRING "Whose GPUs to build for: nvidia, corex or maca")
 set(OPFORGE_CUTE AUTO CACHE STRING "Build the tiers that need CuTe: AUTO, ON or OFF")
 set(CUTLASS_ROOT "" CACHE PATH "A CUTLASS tree; by default, that of the nvidia-cutlass wheel")
+option(OPFORGE_GPU_FLOAT16 "Build the GPU kernels for float16, which are half of the work" ON)
 option(OPFORGE_TORCH "Build the binding for PyTorch 2.10 and later, if one is installed" ON)
 option(OPFORGE_TESTS "Build the C++ tests and examples" ${PROJECT_IS_TOP_LEVEL})
 option(OPFORGE_WERROR "Treat compiler warnings as errors" OFF)

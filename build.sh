@@ -25,6 +25,7 @@ Variables:
   COREX_ROOT, MACA_PATH      their toolkits (/usr/local/corex, /opt/maca)
   OPFORGE_CUTE               AUTO, ON or OFF; OFF leaves out the sm90 tier
   CUTLASS_ROOT               a CUTLASS tree to use instead of the nvidia-cutlass wheel
+  OPFORGE_GPU_FLOAT16        OFF leaves out the GPU's float16 kernels, for a quicker build
   OPFORGE_WERROR             ON makes compiler warnings errors
   OPFORGE_FORCE_RECONFIGURE  1 discards CMake's cache first
 END
@@ -103,7 +104,7 @@ configure() {
   esac
   cmake -S "$root" -B "$build_dir" -G "${CMAKE_GENERATOR:-Ninja}" "${options[@]}" \
     -DPython_EXECUTABLE="$python" -DOPFORGE_CUDA="$cuda" -DOPFORGE_CUTE="$cute" \
-    -DOPFORGE_VENDOR="$vendor" \
+    -DOPFORGE_VENDOR="$vendor" -DOPFORGE_GPU_FLOAT16="${OPFORGE_GPU_FLOAT16:-ON}" \
     -DCUTLASS_ROOT="$cutlass_root" -DOPFORGE_WERROR="${OPFORGE_WERROR:-OFF}" \
     -DCMAKE_CUDA_ARCHITECTURES="${CMAKE_CUDA_ARCHITECTURES:-}"
 }

@@ -1,7 +1,8 @@
 // Draws which thread holds which value in the Hopper kernels' copies and MMAs, through CuTe's
 // printers and from the types that the kernels use. It needs no GPU.
-#include "ops/gemm/hopper/kernel.cuh"
-// After the header that chooses the MMA shapes.
+#include "ops/gemm/hopper/epilogue.cuh"
+#include "ops/gemm/hopper/producer.cuh"
+// After the headers that choose the MMA shapes.
 #include <cstdio>
 #include <cute/tensor.hpp>
 #include <cute/util/print_latex.hpp>
@@ -53,11 +54,12 @@ constexpr struct {
     {"mma", "SVG: weights by tokens and queries by keys, all in shared memory",
      draw_mma<MmaAtom<BFloat16, Tile::kTokens, false>>},
     {"mma-fp8", "SVG: tokens by weights in e4m3", draw_mma<Fp8MmaAtom<Tile::kTokens>>},
-    {"mma-registers", "SVG: widened weights, attention's weights or a GDN state, from registers",
+    {"mma-registers",
+     "SVG: dequantised weights, attention's weights or a GDN state, from registers",
      draw_mma<RegisterMmaAtom<BFloat16, Tile::kTokens, false>>},
     {"tile", "LaTeX: where TMA puts each 16 bytes of a tile", [] { cute::print_latex(kChunks); }},
     {"gather", "LaTeX: the threads that gather 16 tokens, 16 bytes each", draw_gather},
-    {"turning", "LaTeX: the store that transposes a product's sums", draw_epilogue},
+    {"turning", "LaTeX: the store that transposes a GEMM's accumulators", draw_epilogue},
 };
 
 }  // namespace

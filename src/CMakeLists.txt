@@ -18,6 +18,9 @@ target_compile_options(opforge_flags INTERFACE
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>"
   "$<$<AND:$<BOOL:${OPFORGE_WERROR}>,$<COMPILE_LANGUAGE:CXX>>:-Werror>"
   "$<$<AND:$<BOOL:${OPFORGE_WERROR}>,$<COMPILE_LANGUAGE:CUDA>>:-Werror=all-warnings>")
+if(NOT OPFORGE_GPU_FLOAT16)
+  target_compile_definitions(opforge_flags INTERFACE OPFORGE_NO_GPU_FLOAT16)
+endif()
 if(OpenMP_CXX_FOUND)
   target_link_libraries(opforge_flags INTERFACE OpenMP::OpenMP_CXX)
 endif()

@@ -1,14 +1,15 @@
 """The ctypes binding, and through it the C API."""
 
+import inspect
 import os
 import subprocess
 import sys
 
 import pytest
-import torch
 
-from helpers import ROOT
-from opforge._native import BINDING, c_api, ctypes_binding
+import opforge
+from helpers import ROOT, every_op
+from opforge._native import BINDING, c_api
 
 needs_both = pytest.mark.skipif(BINDING != "stable", reason="ctypes is in use already")
 
@@ -23,12 +24,15 @@ def python(*arguments, binding):
     )
 
 
-@needs_both
-@pytest.mark.parametrize("op", c_api.OPERATORS)
-def test_both_bindings_define_one_schema(op):
-    assert f"opforge::{ctypes_binding.schema(op)}" == str(
-        getattr(torch.ops.opforge, op).default._schema
-    )
+# What the Python functions take in another form than the declarations do.
+SPELLED_OUT = {"out": "", "dim": "", "return_lse": "lse", "shared": "shared_w13"}
+
+
+@every_op
+def test_python_has_the_declared_names(op):
+    declared = {name for _, name in c_api.OPERATORS[op].parameters} | {""}
+    taken = inspect.signature(getattr(opforge, op)).parameters
+    assert {SPELLED_OUT.get(name, name) for name in taken} <= declared
 
 
 @needs_both

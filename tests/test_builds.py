@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from helpers import BUILD, ROOT
+from opforge import _runtime
 
 pytestmark = pytest.mark.slow
 
@@ -50,9 +51,17 @@ def test_an_outside_project_finds_the_package(tmp_path):
     assert not list(prefix.rglob("*torch*"))
 
 
-def test_cute_draws_the_sums_where_the_kernels_look_for_them():
+@pytest.fixture(scope="module")
+def layouts():
+    if "sm90" not in _runtime.build_info().tiers:
+        pytest.skip("needs a build with the sm90 tier")
+    run("cmake", "--build", built("CMakeCache.txt").parent, "--target", "layouts")
+    return BUILD / "layouts"
+
+
+def test_cute_draws_the_accumulators_where_the_kernels_look_for_them(layouts):
     owners = re.findall(
-        r'<rect x="(\d+)" y="(\d+)".*\n.*>T(\d+)<.*\n.*>V(\d+)<', run(built("layouts"), "mma")
+        r'<rect x="(\d+)" y="(\d+)".*\n.*>T(\d+)<.*\n.*>V(\d+)<', run(layouts, "mma")
     )
     sums = [map(int, owner) for owner in owners[: 64 * 16]]
     assert len(sums) == 64 * 16
@@ -62,12 +71,12 @@ def test_cute_draws_the_sums_where_the_kernels_look_for_them():
         assert (y // 20 - 18, x // 20 - 18) == (row, column)
 
 
-def test_every_layout_is_drawn():
-    listed = re.findall(r"^  (\S+) +(SVG|LaTeX)", run(built("layouts"), fails=True), re.MULTILINE)
+def test_every_layout_is_drawn(layouts):
+    listed = re.findall(r"^  (\S+) +(SVG|LaTeX)", run(layouts, fails=True), re.MULTILINE)
     assert len(listed) == 6
     for name, kind in listed:
         end = {"SVG": "</svg>", "LaTeX": r"\end{document}"}[kind]
-        assert run(built("layouts"), name).rstrip().endswith(end)
+        assert run(layouts, name).rstrip().endswith(end)
 
 
 @pytest.mark.parametrize("vendor", TOOLKITS)

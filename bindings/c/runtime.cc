@@ -6,6 +6,20 @@
 using namespace opforge;
 using namespace opforge::c;
 
+namespace {
+
+template <class Make>
+opforge_status give_text(const char** out, const char* signature, Make make) {
+  thread_local std::string text;
+  return guarded([&] {
+    const char*& place = required(out, {signature, 0});
+    text = make();
+    place = text.c_str();
+  });
+}
+
+}  // namespace
+
 const char* opforge_last_kernel(size_t index) {
   return index < last_kernels().size() ? last_kernels()[index].data() : nullptr;
 }
@@ -50,4 +64,24 @@ opforge_status opforge_set_settings(const opforge_settings* settings) {
                            parse_isa(&required(s.max_isa, {kSignature, 2})), s.debug,
                            s.dependent_launch};
   });
+}
+
+opforge_status opforge_last_plan(const char** plan) {
+  return give_text(plan, "last_plan(plan)", last_plan);
+}
+
+opforge_status opforge_other_plans(const char** plans) {
+  return give_text(plans, "other_plans(plans)", [] {
+    std::string all;
+    for (const std::string& plan : other_plans()) (all += all.empty() ? "" : " ") += plan;
+    return all;
+  });
+}
+
+opforge_status opforge_forced_plan(const char** plan) {
+  return give_text(plan, "forced_plan(plan)", forced_plan);
+}
+
+opforge_status opforge_force_plan(const char* plan) {
+  return guarded([&] { force_plan(&required(plan, {"force_plan(plan)", 0})); });
 }

@@ -120,6 +120,13 @@ OPFORGE_C_API opforge_status opforge_describe_build(opforge_build_info* info);
 OPFORGE_C_API opforge_status opforge_get_settings(opforge_settings* settings);
 OPFORGE_C_API opforge_status opforge_set_settings(const opforge_settings* settings);
 
+/* Plans are text. What these give is valid until the calling thread's next call of one of them.
+ * Other plans have spaces between them. */
+OPFORGE_C_API opforge_status opforge_last_plan(const char** plan);
+OPFORGE_C_API opforge_status opforge_other_plans(const char** plans);
+OPFORGE_C_API opforge_status opforge_forced_plan(const char** plan);
+OPFORGE_C_API opforge_status opforge_force_plan(const char* plan);
+
 /* The build and the Python package read the declarations that start with this. */
 #define OPFORGE_OPERATOR OPFORGE_C_API opforge_status
 

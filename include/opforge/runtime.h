@@ -46,6 +46,20 @@ OPFORGE_API int num_gpus();
 /// The kernels of the calling thread's latest operator, in order of first launch.
 OPFORGE_API const std::vector<std::string_view>& last_kernels();
 
+/// How the calling thread's latest operator ran, as words CHOICE=OPTION, such as
+/// "moe=sorted w13=gemm_sm90/tile128x256 w2=gemm_sm90/tile128x256/multicast2". Options belong to
+/// one build, and may change with the next.
+OPFORGE_API std::string last_plan();
+
+/// Each other option that the choices of last_plan() had, as a plan of one word.
+OPFORGE_API std::vector<std::string> other_plans();
+
+/// Overrules the tuning rules in the calling thread's later calls, for the choices that `plan`
+/// names. An operator that makes such a choice, and lacks that option, throws. The plan starts as
+/// OPFORGE_PLAN.
+OPFORGE_API void force_plan(std::string_view plan);
+OPFORGE_API std::string forced_plan();
+
 struct BuildInfo {
   const char* version;
   const char* compiler;

@@ -45,6 +45,7 @@ class Settings(NamedTuple):
     isa: Isa
     debug: bool
     dependent_launch: bool
+    plan: str
 
 
 def _ask(function: str, answer: ctypes.Structure, *arguments: object) -> list[Any]:
@@ -52,6 +53,12 @@ def _ask(function: str, answer: ctypes.Structure, *arguments: object) -> list[An
     c_api.check(getattr(c_api.library, function)(*arguments, ctypes.byref(answer)))
     values = (getattr(answer, field[0]) for field in answer._fields_)
     return [value.decode() if isinstance(value, bytes) else value for value in values]
+
+
+def _ask_text(function: str) -> str:
+    text = ctypes.c_char_p()
+    c_api.check(getattr(c_api.library, function)(ctypes.byref(text)))
+    return (text.value or b"").decode(errors="replace")
 
 
 def build_info() -> BuildInfo:
@@ -62,12 +69,15 @@ def build_info() -> BuildInfo:
 
 
 def current_settings() -> Settings:
-    return Settings(*_ask("opforge_get_settings", c_api.Settings()))
+    fields = _ask("opforge_get_settings", c_api.Settings())
+    return Settings._make([*fields, _ask_text("opforge_forced_plan")])
 
 
 def _apply(settings: Settings) -> None:
-    fields = c_api.Settings(c_api.text(settings.tier), c_api.text(settings.isa), *settings[2:])
+    tier, isa, debug, dependent_launch, plan = settings
+    fields = c_api.Settings(c_api.text(tier), c_api.text(isa), debug, dependent_launch)
     c_api.check(c_api.library.opforge_set_settings(ctypes.byref(fields)))
+    c_api.check(c_api.library.opforge_force_plan(c_api.text(plan)))
 
 
 def devices() -> list[torch.device]:
@@ -108,6 +118,7 @@ def override(
     isa: Isa | None = None,
     debug: bool | None = None,
     dependent_launch: bool | None = None,
+    plan: str | None = None,
 ) -> Iterator[None]:
     """Change the calling thread's settings within a `with` block.
 
@@ -116,6 +127,7 @@ def override(
         isa: The best CPU instruction set to use. Default: `OPFORGE_ISA`.
         debug: Check a GPU's indices on the host, which synchronises. Default: `OPFORGE_DEBUG`.
         dependent_launch: Let consecutive kernels overlap. Default: `OPFORGE_DEPENDENT_LAUNCH`.
+        plan: Choices to force, as `last_plan` words them. Default: `OPFORGE_PLAN`.
     """
     before = current_settings()
     wanted: dict[str, Any] = {
@@ -123,9 +135,10 @@ def override(
         "isa": isa,
         "debug": debug,
         "dependent_launch": dependent_launch,
+        "plan": plan,
     }
-    _apply(before._replace(**{name: new for name, new in wanted.items() if new is not None}))
     try:
+        _apply(before._replace(**{name: new for name, new in wanted.items() if new is not None}))
         yield
     finally:
         _apply(before)
@@ -135,6 +148,19 @@ def last_kernels() -> list[str]:
     """The kernels of the calling thread's latest operator. Each name ends in its tier."""
     names = (c_api.library.opforge_last_kernel(ctypes.c_size_t(i)) for i in itertools.count())
     return [name.decode() for name in itertools.takewhile(bool, names)]
+
+
+def last_plan() -> str:
+    """The kernels and tiles that the calling thread's latest operator chose, as CHOICE=OPTION.
+
+    Options belong to one build, and may change with the next.
+    """
+    return _ask_text("opforge_last_plan")
+
+
+def other_plans() -> list[str]:
+    """Each other option that the choices of `last_plan` had, as a plan for `override`."""
+    return _ask_text("opforge_other_plans").split()
 
 
 def why_no_gpu() -> str:

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/choice.h"
 #include "core/overlap.h"
 
 namespace opforge {
@@ -87,6 +88,7 @@ Call::Call(const Context& ctx, const char* op)
   device.dependent_launch &= limits.dependent_launch;
   arguments_.reserve(12);
   if (!is_composing) launched.clear();
+  begin_plan(op, is_composing);
 }
 
 Argument& Call::add(const char* name, const Tensor* tensor, bool is_output) {
@@ -95,6 +97,10 @@ Argument& Call::add(const char* name, const Tensor* tensor, bool is_output) {
             " dimensions, got ", tensor->rank);
     require(tensor->device == ctx_.device, name, " must be on ", ctx_.device, ", got ",
             tensor->device);
+#ifdef OPFORGE_NO_GPU_FLOAT16
+    require(tensor->dtype != DType::float16 || ctx_.device.type == DeviceType::cpu, name,
+            " is float16, which this build lacks on a GPU: build with OPFORGE_GPU_FLOAT16=ON");
+#endif
     for (int dim = 0; dim < tensor->rank; ++dim) {
       require(tensor->size(dim) >= 0 && tensor->stride(dim) >= 0, name,
               " must have no negative size or stride, got size ", tensor->size(dim), " and stride ",

@@ -20,8 +20,12 @@ template <auto kValue>
 using Constant = std::integral_constant<decltype(kValue), kValue>;
 
 template <class F>
-void dispatch_16_bit(DType dtype, F&& f) {
+void dispatch_16_bit([[maybe_unused]] DType dtype, F&& f) {
+#if defined(__CUDACC__) && defined(OPFORGE_NO_GPU_FLOAT16)
+  f(Type<BFloat16>{});  // Call::add has refused float16.
+#else
   dtype == DType::float16 ? f(Type<Half>{}) : f(Type<BFloat16>{});
+#endif
 }
 
 template <class F>

@@ -22,18 +22,28 @@ struct Kernel {
 /// Adds to last_kernels().
 void record_kernel(const char* name);
 
-/// The list must end in kernels for `simt` and `cpu` that accept everything.
+template <class Params>
+bool can_run(const Kernel<Params>& kernel, const Params& params, const DeviceInfo& device) {
+  const bool runs_here =
+      kernel.tier <= device.tier && (kernel.tier == Tier::cpu) == (device.tier == Tier::cpu);
+  return runs_here && kernel.launch && (!kernel.accepts || kernel.accepts(params, device));
+}
+
+/// The first that can run and that `pays`. The list must end in kernels for `simt` and `cpu` that
+/// take everything.
+template <class Entry, size_t kCount, class Params, class Pays>
+const Entry& select_kernel(const Entry (&kernels)[kCount], const Params& params,
+                           const DeviceInfo& device, Pays pays) {
+  for (const Entry& kernel : kernels) {
+    if (can_run(kernel, params, device) && pays(kernel)) return kernel;
+  }
+  throw DeviceError("this build has no kernel for the device");
+}
+
 template <class Entry, size_t kCount, class Params>
 const Entry& select_kernel(const Entry (&kernels)[kCount], const Params& params,
                            const DeviceInfo& device) {
-  for (const Entry& kernel : kernels) {
-    const bool runs_here =
-        kernel.tier <= device.tier && (kernel.tier == Tier::cpu) == (device.tier == Tier::cpu);
-    if (runs_here && kernel.launch && (!kernel.accepts || kernel.accepts(params, device))) {
-      return kernel;
-    }
-  }
-  throw DeviceError("this build has no kernel for the device");
+  return select_kernel(kernels, params, device, [](const Entry&) { return true; });
 }
 
 template <class Params>

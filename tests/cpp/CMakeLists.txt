@@ -10,8 +10,9 @@ set_target_properties(expert_layer_c PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
 target_compile_options(expert_layer_c PRIVATE -Wall -Wextra -pedantic-errors)
 
 if(OPFORGE_HAS_SM90)
-  add_executable(layouts ../../scripts/layouts.cu)
+  add_executable(layouts EXCLUDE_FROM_ALL ../../scripts/layouts.cu)
   target_link_libraries(layouts PRIVATE opforge_internal)
+  target_compile_options(layouts PRIVATE -Xcompiler=-O0)
   target_include_directories(layouts SYSTEM PRIVATE "${OPFORGE_CUTE_INCLUDE}")
   set_target_properties(layouts PROPERTIES CUDA_ARCHITECTURES 90a-real
                         RUNTIME_OUTPUT_DIRECTORY "$<1:${PROJECT_BINARY_DIR}>")

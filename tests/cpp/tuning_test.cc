@@ -5,15 +5,17 @@
 
 #include <algorithm>
 #include <random>
+#include <set>
 
 #include "cards.h"
 #include "ops/gemm/hopper/tuning.h"
 #include "ops/gemm/plan.h"
+#include "ops/gemm/problem.h"
 
 namespace opforge {
 namespace {
 
-GemmParams product(int64_t rows, int64_t n, int64_t k, int64_t groups = 1) {
+GemmParams gemm(int64_t rows, int64_t n, int64_t k, int64_t groups = 1) {
   const auto tensor = [](const std::vector<int64_t>& sizes) {
     return Tensor::contiguous(nullptr, DType::bfloat16, sizes);
   };
@@ -22,13 +24,19 @@ GemmParams product(int64_t rows, int64_t n, int64_t k, int64_t groups = 1) {
   return p;
 }
 
+GemmParams planned(const GemmParams& p) {
+  Arena arena({DeviceType::cuda, 0});
+  begin_plan("linear", false);
+  return GemmPlan(p, kH100, arena).params();
+}
+
 TEST(Tuning, FewRowsAreAGemv) {
   for (const DeviceInfo& device : {kH100, kL4}) {
-    EXPECT_TRUE(prefers_gemv(product(1, 12288, 2048), device));
-    EXPECT_TRUE(prefers_gemv(product(16, 2048, 4096), device));
-    EXPECT_TRUE(prefers_gemv(product(128, 1024, 2048, 256), device));
-    EXPECT_FALSE(prefers_gemv(product(4096, 4096, 4096), device));
-    EXPECT_FALSE(prefers_gemv(product(65536, 1024, 2048, 256), device));
+    EXPECT_TRUE(prefers_gemv(gemm(1, 12288, 2048), device));
+    EXPECT_TRUE(prefers_gemv(gemm(16, 2048, 4096), device));
+    EXPECT_TRUE(prefers_gemv(gemm(128, 1024, 2048, 256), device));
+    EXPECT_FALSE(prefers_gemv(gemm(4096, 4096, 4096), device));
+    EXPECT_FALSE(prefers_gemv(gemm(65536, 1024, 2048, 256), device));
   }
 }
 
@@ -36,7 +44,7 @@ TEST(Tuning, TheSm80KernelFitsConsumerCards) { EXPECT_LE(kSm80SharedBytes, kL4.s
 
 TEST(Tuning, OnlyAFewMegabytesOfTheFirstWaveArePrefetched) {
   for (const int n : {256, 2048, 12288, 248320}) {
-    const Prefetch plan = plan_prefetch(product(1, n, 2048), kH100);
+    const Prefetch plan = plan_prefetch(gemm(1, n, 2048), kH100);
     EXPECT_EQ(plan.ctas, std::min(n / 16, 2 * kH100.num_units));
     EXPECT_TRUE(plan.row_bytes > 0 && plan.row_bytes <= 4096 && plan.row_bytes % 16 == 0);
     EXPECT_LE(plan.ctas * 16 * plan.row_bytes, 5 << 20);
@@ -47,26 +55,27 @@ TEST(Tuning, WeightsAreGuessedOnlyWhereEachGroupHasOneTile) {
   const auto guessed = [](const GemmParams& p) {
     return guessed_row_bytes(p, choose_hopper_tile(p, kH100), kH100);
   };
-  EXPECT_GT(guessed(product(1024, 1024, 2048, 256)), 0);
-  EXPECT_LE(guessed(product(1024, 1024, 64, 256)), 128);  // Never past a row's end.
-  EXPECT_EQ(guessed(product(256, 1024, 2048, 256)), 0);
-  EXPECT_EQ(guessed(product(1 << 18, 1024, 2048, 256)), 0);
-  EXPECT_EQ(guessed(product(16, 1024, 2048)), 0);
+  EXPECT_GT(guessed(gemm(1024, 1024, 2048, 256)), 0);
+  EXPECT_LE(guessed(gemm(1024, 1024, 64, 256)), 128);  // Never past a row's end.
+  EXPECT_EQ(guessed(gemm(256, 1024, 2048, 256)), 0);
+  EXPECT_EQ(guessed(gemm(1 << 18, 1024, 2048, 256)), 0);
+  EXPECT_EQ(guessed(gemm(16, 1024, 2048)), 0);
 }
 
 TEST(Tuning, TheInt4GemvTakesWholeTilesOfLongScaleGroups) {
   const auto takes = [](GemmParams p, int column_shift) {
     p.weight.format = Format::int4;
     p.weight.column_shift = column_shift;
-    EXPECT_LE(int4_cta(p, kH100).runs * int4_tile_rows(p) / 8, kMostInt4Accumulators);
-    return prefers_int4_gemv(p, kH100);
+    p.tile_rows = int4_tile_rows(p);
+    EXPECT_LE(int4_cta(p, kH100).runs * p.tile_rows / 8, kMostInt4Accumulators);
+    return suits_int4_gemv(p, kH100) && prefers_int4_gemv(p, kH100);
   };
-  EXPECT_TRUE(takes(product(128, 1024, 2048, 256), 7));
-  EXPECT_TRUE(takes(product(16, 28672, 4096), 12));
-  EXPECT_FALSE(takes(product(128, 1024, 2048, 256), 6));
-  EXPECT_FALSE(takes(product(128, 1032, 2048, 256), 7));
-  EXPECT_FALSE(takes(product(128, 1024, 2176, 256), 7));
-  EXPECT_FALSE(takes(product(8192, 1024, 2048, 256), 7));
+  EXPECT_TRUE(takes(gemm(128, 1024, 2048, 256), 7));
+  EXPECT_TRUE(takes(gemm(16, 28672, 4096), 12));
+  EXPECT_FALSE(takes(gemm(128, 1024, 2048, 256), 6));
+  EXPECT_FALSE(takes(gemm(128, 1032, 2048, 256), 7));
+  EXPECT_FALSE(takes(gemm(128, 1024, 2176, 256), 7));
+  EXPECT_FALSE(takes(gemm(8192, 1024, 2048, 256), 7));
 }
 
 TEST(Tuning, CardsWithWideWarpsGetPortableGemms) {
@@ -79,43 +88,45 @@ TEST(Tuning, CardsWithWideWarpsGetPortableGemms) {
       return GemmPlan(p, device, arena).params().tile_rows;
     };
     // Both have the shared memory that the sm80 kernels ask for, but not their instructions.
-    EXPECT_EQ(tile_rows(product(1, 256, 2048)), kSimtGemvRows);
-    EXPECT_EQ(tile_rows(product(128, 1024, 2048, 256)), kSimtGemvRows);
-    EXPECT_EQ(tile_rows(product(4096, 4096, 4096)), kSimtTileRows);
-    EXPECT_EQ(tile_rows(product(65536, 1024, 2048, 256)), kSimtTileRows);
+    EXPECT_EQ(tile_rows(gemm(1, 256, 2048)), kSimtGemvRows);
+    EXPECT_EQ(tile_rows(gemm(128, 1024, 2048, 256)), kSimtGemvRows);
+    EXPECT_EQ(tile_rows(gemm(4096, 4096, 4096)), kSimtTileRows);
+    EXPECT_EQ(tile_rows(gemm(65536, 1024, 2048, 256)), kSimtTileRows);
   }
 }
 
 TEST(Tuning, HopperTilesFollowTheLoadOfAGroup) {
-  EXPECT_EQ(choose_hopper_tile(product(8192, 1024, 2048, 256), kH100).tokens, 64);
-  EXPECT_GE(choose_hopper_tile(product(65536, 1024, 2048, 256), kH100).tokens, 160);
-  EXPECT_EQ(choose_hopper_tile(product(8192, 8192, 8192), kH100).tokens, 256);
+  EXPECT_EQ(choose_hopper_tile(gemm(8192, 1024, 2048, 256), kH100).tokens, 64);
+  EXPECT_GE(choose_hopper_tile(gemm(65536, 1024, 2048, 256), kH100).tokens, 160);
+  EXPECT_EQ(choose_hopper_tile(gemm(8192, 8192, 8192), kH100).tokens, 256);
 }
 
 TEST(Tuning, FewHopperTilesAreNarrowOrSplit) {
-  EXPECT_EQ(choose_hopper_tile(product(128, 2048, 4096), kH100).weight_rows, 64);
-  EXPECT_GT(choose_hopper_tile(product(128, 512, 32768), kH100).split_k, 1);
+  EXPECT_EQ(choose_hopper_tile(gemm(128, 2048, 4096), kH100).weight_rows, 64);
+  EXPECT_GT(choose_hopper_tile(gemm(128, 512, 32768), kH100).split_k, 1);
 }
 
 TEST(Tuning, OneWaveOfDenseTilesFillsTheCard) {
   for (const int rows : {64, 128, 256, 257, 384}) {
-    const HopperTile tile = choose_hopper_tile(product(rows, 12288, 2048), kH100);
+    const HopperTile tile = choose_hopper_tile(gemm(rows, 12288, 2048), kH100);
     const int tiles = ceil_div(rows, tile.rows) * ceil_div(12288, tile.width);
     EXPECT_GE(tiles, round_up(tiles, kH100.num_units) * 0.95) << rows;
   }
 }
 
 TEST(Tuning, TokensAreRoundedForBlockScalesAndManyRows) {
+  if (!OPFORGE_HAS_SM90) GTEST_SKIP() << "this build has no Hopper kernels to choose from";
   const auto rounds = [](GemmParams p, int row_shift) {
     p.weight.format = Format::fp8;
     p.weight.quantizes_activations = true;
     p.weight.row_shift = row_shift;
-    return prefers_fp8_tokens(p, kH100);
+    p.weight.column_shift = 7;
+    return planned(p).x_scales != nullptr;
   };
-  EXPECT_TRUE(rounds(product(4096, 4096, 4096), 7));
-  EXPECT_FALSE(rounds(product(4096, 4096, 4096), 0));
-  EXPECT_FALSE(rounds(product(16, 12288, 2048), 7));
-  GemmParams gated = product(4096, 336, 4096, 8);
+  EXPECT_TRUE(rounds(gemm(4096, 4096, 4096), 7));
+  EXPECT_FALSE(rounds(gemm(4096, 4096, 4096), 0));
+  EXPECT_FALSE(rounds(gemm(16, 12288, 2048), 7));
+  GemmParams gated = gemm(4096, 336, 4096, 8);
   gated.gated = true;
   EXPECT_FALSE(rounds(gated, 7));
 }
@@ -126,7 +137,7 @@ TEST(Tuning, EveryHopperTileIsOneThatItsKernelTakes) {
     return 1 + static_cast<int>(random() % (2U << random() % bits));
   };
   for (int trial = 0; trial < 20000; ++trial) {
-    GemmParams p = product(size(16), size(15), int64_t{32} * size(9), trial % 2 ? size(9) : 1);
+    GemmParams p = gemm(size(16), size(15), int64_t{32} * size(9), trial % 2 ? size(9) : 1);
     p.gated = trial % 5 == 0;
     p.weight.format = static_cast<Format>(trial % 3);
     p.weight.column_shift = p.weight.format == Format::int4 ? 5 + trial % 4 : 7;
@@ -143,10 +154,55 @@ TEST(Tuning, EveryHopperTileIsOneThatItsKernelTakes) {
   }
 }
 
+class Plans : public testing::Test {
+  void SetUp() override {
+    if (!OPFORGE_HAS_SM90) GTEST_SKIP() << "this build has no Hopper kernels to choose from";
+  }
+  void TearDown() override { force_plan(""); }
+};
+
+TEST_F(Plans, NameTheKernelAndItsTile) {
+  planned(gemm(1, 12288, 2048));
+  EXPECT_EQ(last_plan(), "gemm=gemm_stream_sm80/rows8");
+  planned(gemm(8192, 8192, 8192));
+  EXPECT_EQ(last_plan(), "gemm=gemm_sm90/tile128x256/multicast2");
+}
+
+TEST_F(Plans, AreForced) {
+  force_plan("gemm=gemm_sm90/tile64x16/used64x8/splitk4");
+  const HopperTile tile = planned(gemm(1, 256, 2048)).hopper;
+  EXPECT_EQ(std::tuple(tile.weight_rows, tile.tokens, tile.rows, tile.split_k),
+            std::tuple(64, 16, 8, 4));
+  EXPECT_THROW(planned(gemm(8192, 8192, 8192)), InvalidArgument);
+}
+
+TEST_F(Plans, HaveNamesOfTheirOwnThatForceThem) {
+  std::mt19937 random(4);
+  for (int trial = 0; trial < 60; ++trial) {
+    GemmParams p = gemm(1 + random() % (2 << trial % 13), 16 * (1 + random() % 300),
+                        256 * (1 + random() % 20), trial % 2 ? 64 : 1);
+    p.weight.format = static_cast<Format>(trial % 3);
+    p.weight.row_shift = p.weight.column_shift = 7;
+    p.weight.quantizes_activations = p.weight.format == Format::fp8;
+    force_plan("");
+    planned(p);
+    const std::string preferred = last_plan();
+    const std::vector<std::string> others = other_plans();
+    ASSERT_EQ(std::set(others.begin(), others.end()).size(), others.size());
+    for (const std::string& plan : others) {
+      force_plan(plan);
+      planned(p);
+      ASSERT_EQ(last_plan(), plan);
+      const std::vector<std::string> back = other_plans();
+      ASSERT_EQ(std::count(back.begin(), back.end(), preferred), 1);
+    }
+  }
+}
+
 TEST(Tuning, TensorCoresNeedAligned16BitRows) {
-  EXPECT_TRUE(suits_tensor_cores(product(5, 7, 64)));
-  EXPECT_FALSE(suits_tensor_cores(product(5, 7, 60)));
-  GemmParams p = product(5, 7, 64);
+  EXPECT_TRUE(suits_tensor_cores(gemm(5, 7, 64)));
+  EXPECT_FALSE(suits_tensor_cores(gemm(5, 7, 60)));
+  GemmParams p = gemm(5, 7, 64);
   p.dtype = DType::float32;
   EXPECT_FALSE(suits_tensor_cores(p));
 }

@@ -8,11 +8,12 @@ import torch
 
 import opforge
 from conftest import CPU
-from helpers import GuardBands, assert_right, every_op, mapped, sample, with_out
+from helpers import CASES, GuardBands, assert_right, every_op, mapped, sample, with_out
 from opforge import _runtime
-from opforge._bench.rows import operations
-from opforge._checks.cases import CASES, Case, expect
+from opforge._checks.run import expect
+from opforge._checks.spec import Case
 from opforge._native import c_api, ctypes_binding
+from opforge._specs import SPECS
 from test_formats import test_published_packings  # noqa: F401
 from test_layouts import (  # noqa: F401
     test_any_one_argument_off_by_one_element,
@@ -62,7 +63,10 @@ def test_matches_float64(op, device):
     kernels = set()
     for case in [*CASES[op], *STAND_INS.get(op, [])]:
         arguments = sample(op, device, case)
-        if operations(op, arguments, [e.value for e in expect(op, arguments)]) < MOST_OPERATIONS:
+        if (
+            SPECS[op].operations(arguments, [e.value for e in expect(op, arguments)])
+            < MOST_OPERATIONS
+        ):
             assert_right(op, arguments)
             kernels.update(opforge.last_kernels())
     assert {name.rpartition("_")[2] for name in kernels} == {"simt"}
@@ -76,3 +80,11 @@ def test_each_dtype_inside_poisoned_memory(op, device, dtype, margin):
     bands = GuardBands(margin)
     assert_right(op, mapped(with_out(op, sample(op, device, dtype=dtype)), bands))
     bands.assert_intact()
+
+
+@pytest.mark.parametrize("kernel", ["gemm_simt", "gemm_stream_simt"])
+@pytest.mark.parametrize("rows", [2, 40])
+def test_either_gemm_can_be_forced(device, kernel, rows):
+    with opforge.override(plan=f"gemm={kernel}"):
+        assert_right("linear", sample("linear", device, Case(rows, 24, 40)))
+    assert opforge.last_kernels() == [kernel] and len(opforge.other_plans()) == 1

@@ -1,10 +1,10 @@
 """c_api.h through ctypes: its structs, its errors, and the operators that it declares."""
 
 import ctypes
-import re
 from ctypes import POINTER, c_bool, c_char_p, c_int32, c_int64, c_size_t, c_void_p
 from pathlib import Path
-from typing import NamedTuple
+
+from opforge._native import declarations
 
 FOLDER = Path(__file__).parents[1] / "lib"
 CPU, CUDA = 0, 1
@@ -62,11 +62,6 @@ class BuildInfo(ctypes.Structure):
     )
 
 
-class Parameter(NamedTuple):
-    kind: str  # Its C type, less any "opforge_".
-    name: str
-
-
 def load(path: Path) -> ctypes.CDLL:
     if not path.exists():
         raise ImportError(f"opforge is not built: {path} is missing; run ./build.sh build")
@@ -86,14 +81,5 @@ def text(value: str) -> bytes:
     return value.replace("\0", "\\0").encode(errors="backslashreplace")
 
 
-def _declared(header: str) -> dict[str, list[Parameter]]:
-    """Each operator's parameters after the context."""
-    declarations = re.findall(r"^OPFORGE_OPERATOR opforge_(\w+)\([^,]+,([^)]*)\)", header, re.M)
-    return {
-        op: [Parameter(*text.strip().removeprefix("opforge_").split()) for text in texts.split(",")]
-        for op, texts in declarations
-    }
-
-
 library = load(FOLDER / "libopforge.so")
-OPERATORS = _declared((FOLDER / "c_api.h").read_text())
+OPERATORS = declarations.read(FOLDER / "c_api.h")

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from ctypes import byref, c_bool, c_float, c_int64, c_size_t, pointer
-from string import ascii_lowercase
 from typing import Any
 
 import torch
@@ -41,43 +40,22 @@ def _views(tensors: list[torch.Tensor]) -> c_api.Tensors:
     return c_api.Tensors((c_api.Tensor * len(tensors))(*map(_view, tensors)), len(tensors))
 
 
-# For each kind of parameter in c_api.h: its type in a schema, and how a value becomes one.
-_KINDS: dict[str, tuple[str, Callable[[Any], object]]] = {
-    "in": ("Tensor", lambda x: byref(_view(x))),
-    "out": ("Tensor({}!)", lambda x: byref(_view(x))),
-    "optional_in": ("Tensor?", lambda x: byref(_view(x))),
-    "optional_out": ("Tensor({}!)?", lambda x: byref(_view(x))),
-    "outs": ("Tensor({}!)[]", _views),
-    "bool": ("bool", c_bool),
-    "int64_t": ("int", c_int64),
-    "float": ("float", c_float),
-    "optional_int": ("int?", lambda x: byref(c_int64(x))),
-    "optional_float": ("float?", lambda x: byref(c_float(x))),
-    "name": ("str", c_api.text),
-    "optional_name": ("str?", c_api.text),
+# For each kind of parameter in c_api.h: how a value becomes one.
+_KINDS: dict[str, Callable[[Any], object]] = {
+    **dict.fromkeys(("in", "out", "optional_in", "optional_out"), lambda x: byref(_view(x))),
+    "outs": _views,
+    "bool": c_bool,
+    "int64_t": c_int64,
+    "float": c_float,
+    "optional_int": lambda x: byref(c_int64(x)),
+    "optional_float": lambda x: byref(c_float(x)),
+    "name": c_api.text,
+    "optional_name": c_api.text,
 }
 
 
-def _defaults(op: str) -> dict[str, object]:
-    """A weight's scales, and whether activations are quantised, come last and may be left out."""
-    *others, last = c_api.OPERATORS[op]
-    if last.name != "quantize_activations":
-        return {}
-    scales = dict.fromkeys(name for _, name in others if name.endswith("scale"))
-    return {**scales, last.name: False if last.kind == "bool" else 0}
-
-
-def schema(op: str) -> str:
-    aliases, defaults = iter(ascii_lowercase), _defaults(op)
-    texts = []
-    for kind, name in c_api.OPERATORS[op]:
-        text = _KINDS[kind][0].format(next(aliases) if "out" in kind else "")
-        texts.append(f"{text} {name}" + (f"={defaults[name]}" if name in defaults else ""))
-    return f"{op}({', '.join(texts)}) -> ()"
-
-
 def _kernel(op: str) -> Callable[..., None]:
-    parameters, defaults = c_api.OPERATORS[op], _defaults(op)
+    parameters, defaults = c_api.OPERATORS[op].parameters, c_api.OPERATORS[op].defaults
 
     def kernel(*values: Any) -> None:
         # PyTorch drops the last arguments where they have their defaults.
@@ -85,7 +63,7 @@ def _kernel(op: str) -> Callable[..., None]:
         arguments = []
         for (kind, name), value in zip(parameters, values, strict=True):
             try:
-                arguments.append(None if value is None else _KINDS[kind][1](value))
+                arguments.append(None if value is None else _KINDS[kind](value))
             except ValueError as complaint:
                 raise ValueError(f"{op}: {name} must {complaint}") from None
         items = (item for value in values for item in (value if type(value) is list else [value]))
@@ -104,7 +82,7 @@ def _kernel(op: str) -> Callable[..., None]:
 
 
 def define(library: torch.library.Library) -> None:
-    for op in c_api.OPERATORS:
-        library.define(schema(op))
+    for op, declaration in c_api.OPERATORS.items():
+        library.define(declaration.schema)
         for key in ("CPU", "CUDA"):
             library.impl(op, _kernel(op), key)

@@ -8,6 +8,8 @@ from torch import Tensor
 from opforge._native import ops
 from opforge._ops.tensors import result, results, rows
 
+__all__ = ["merge_attention_states", "paged_attention", "varlen_attention"]
+
 Output = Tensor | tuple[Tensor, Tensor]
 
 

@@ -7,6 +7,8 @@ from torch import Tensor
 from opforge._native import ops
 from opforge._ops.tensors import result, rows
 
+__all__ = ["block_copy", "qk_norm_rope_cache", "reshape_paged_cache", "rotary_embedding"]
+
 
 def rotary_embedding(
     positions: Tensor,

@@ -5,6 +5,19 @@ from torch import Tensor
 from opforge._native import ops
 from opforge._ops.tensors import result, rows
 
+__all__ = [
+    "act_and_mul",
+    "copy",
+    "gather_columns",
+    "gather_rows",
+    "gelu_and_mul",
+    "gelu_tanh_and_mul",
+    "relu",
+    "sigmoid_gate",
+    "silu_and_mul",
+    "vector_add",
+]
+
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 
 

@@ -8,6 +8,8 @@ from torch import Tensor
 from opforge._native import ops
 from opforge._ops.tensors import result, results, rows
 
+__all__ = ["causal_conv1d", "gated_delta_rule", "gated_deltanet", "gdn_gating"]
+
 
 def causal_conv1d(
     x: Tensor,

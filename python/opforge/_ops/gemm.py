@@ -8,6 +8,8 @@ from opforge._ops.norm import residual_rms_norm
 from opforge._ops.tensors import contiguous, result, results, rows
 from opforge._ops.weights import Int4Weight, Weight, parts_of
 
+__all__ = ["batched_gemm", "group_gemm", "linear", "norm_linear"]
+
 
 def _in_act_order(x: Tensor, order: Tensor) -> Tensor:
     if x.shape[-1:] != order.shape:

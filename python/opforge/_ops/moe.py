@@ -10,6 +10,16 @@ from opforge._ops.elementwise import Activation
 from opforge._ops.tensors import result, results, rows
 from opforge._ops.weights import Weight, parts_of
 
+__all__ = [
+    "SharedExpert",
+    "fused_moe",
+    "moe_combine",
+    "moe_compute_index",
+    "moe_expand",
+    "moe_topk",
+    "routed_moe",
+]
+
 
 class SharedExpert(NamedTuple):
     """An expert that every token takes.

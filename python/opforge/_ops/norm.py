@@ -3,6 +3,8 @@ from torch import Tensor
 from opforge._native import ops
 from opforge._ops.tensors import result, results, rows
 
+__all__ = ["fused_add_rms_norm", "gated_rms_norm", "residual_rms_norm", "rms_norm"]
+
 
 def rms_norm(
     x: Tensor,

@@ -5,6 +5,8 @@ from torch import Tensor
 from opforge._native import ops
 from opforge._ops.tensors import contiguous, result, rows
 
+__all__ = ["reduce_max", "reduce_sum", "softmax"]
+
 
 def _as_rows(op: str, x: Tensor, dim: int | None) -> Tensor:
     if dim is None:

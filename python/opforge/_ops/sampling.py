@@ -4,6 +4,8 @@ from torch import Tensor
 from opforge._native import ops
 from opforge._ops.tensors import result, rows
 
+__all__ = ["sample"]
+
 
 def _either(option: float | Tensor) -> tuple[float, Tensor | None]:
     return (0, option) if isinstance(option, Tensor) else (option, None)

@@ -13,6 +13,8 @@ from torch import Tensor
 from opforge._native import ops
 from opforge._ops.tensors import result, results, rows
 
+__all__ = ["Fp8Weight", "Int4Weight", "quantize_fp8"]
+
 FP8_BLOCK = 128
 _FP8_LARGEST = 448
 

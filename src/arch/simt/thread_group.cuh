@@ -10,6 +10,12 @@ namespace opforge::simt {
 
 inline constexpr int kMaxThreadGroup = 512;
 
+// Measured on an H100.
+inline constexpr int kFillingVectorsPerSm = 4096;
+/// On a card that is so filled: the shortest row for two vectors a thread, and the largest group.
+inline constexpr int kLeastPairedRow = 8, kMaxBusyThreadGroup = 256;
+inline constexpr int kSharedCtaThreads = 128;  ///< Of a CTA with several groups.
+
 struct ThreadGroups {
   Grid grid;
   int vectors;  ///< Per thread and span: 1, 2 or 4.
@@ -19,16 +25,18 @@ struct ThreadGroups {
 /// thread, which keeps more bytes in flight.
 inline ThreadGroups plan_thread_groups(int64_t num_rows, int64_t vectors_per_row,
                                        const DeviceInfo& device) {
-  const bool fills_device = num_rows * vectors_per_row >= int64_t{device.num_units} * 4096;
-  int vectors = fills_device && vectors_per_row >= 8 ? 2 : 1;
-  while (vectors < 4 && vectors_per_row > vectors * (fills_device ? 256 : kMaxThreadGroup))
+  const bool fills_device =
+      num_rows * vectors_per_row >= int64_t{device.num_units} * kFillingVectorsPerSm;
+  int vectors = fills_device && vectors_per_row >= kLeastPairedRow ? 2 : 1;
+  while (vectors < 4 &&
+         vectors_per_row > vectors * (fills_device ? kMaxBusyThreadGroup : kMaxThreadGroup))
     vectors *= 2;
   const int64_t wanted = least<int64_t>(ceil_div(vectors_per_row, vectors), kMaxThreadGroup);
   if (wanted > kWarpSize) {
     return {{num_rows, dim3(static_cast<unsigned>(round_up(wanted, kWarpSize)))}, vectors};
   }
   const auto size = static_cast<unsigned>(next_power_of_two(wanted));
-  const unsigned per_cta = 128 / size;
+  const unsigned per_cta = kSharedCtaThreads / size;
   return {{ceil_div(num_rows, per_cta), dim3(size, per_cta)}, vectors};
 }
 

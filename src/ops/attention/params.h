@@ -213,7 +213,7 @@ struct Merging {
 /// CTA began, and [1] for rows that it began itself.
 struct SplitKvParams : AttentionParams {
   int num_ctas;
-  int max_rows;           ///< Of any block.
+  int max_rows;           ///< Of any row block.
   Merging* mergings;      ///< [num_ctas]
   OnlineSoftmax* states;  ///< [num_ctas, 2, max_rows]
   float* acc;             ///< [num_ctas, 2, max_rows, head_dim]

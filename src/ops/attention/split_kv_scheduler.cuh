@@ -11,12 +11,16 @@
 
 namespace opforge::sm80 {
 
-inline constexpr int kStartCost = 3;  ///< Of starting on a row block, in steps.
+// Measured on an H100, in steps.
+inline constexpr int kStartCost = 3;  ///< Of starting on a row block.
+/// The size of a unit: while there are so few steps for each CTA, and at the least otherwise.
+inline constexpr int kFewSteps = 2, kGrainOfFew = 4, kLeastGrain = 6;
 
 /// For a `total` of steps. Rounding up adds less than one unit to each row block, so `ctas` leaves
 /// out one for each. Small units add to the merging, which is fastest with at most half the CTAs.
 OPFORGE_DEVICE int grain_for(int64_t total, int ctas) {
-  return total <= 2 * ctas ? 4 : greatest<int>(quotient(total + ctas - 1, ctas), 6);
+  return total <= kFewSteps * ctas ? kGrainOfFew
+                                   : greatest<int>(quotient(total + ctas - 1, ctas), kLeastGrain);
 }
 
 /// From a copy in shared memory, if there is one.

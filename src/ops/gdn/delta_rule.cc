@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "core/choice.h"
 #include "ops/gdn/parts.h"
 
 namespace opforge {
@@ -51,7 +52,9 @@ ChunkParams plan_chunks(const DeltaParams& p, const DeviceInfo& device, Arena& a
 }
 
 void run_delta_rule(const Call& call, DeltaParams p) {
-  if (!suits_chunks(p, call.device())) return call.launch(kRecurrentKernels, p);
+  const Shortcut chunked{"chunked", suits_chunks(p, call.device()), true};
+  if (!takes_shortcut(Choice::delta_rule, chunked, "recurrent"))
+    return call.launch(kRecurrentKernels, p);
   p.longest_recurrent = kLongestRecurrent;
   call.run([&](Arena& arena) {
     return [&p, chunks = plan_chunks(p, call.device(), arena)](const Launch& launch) {

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "core/choice.h"
 #include "opforge/norm.h"
 #include "ops/gdn/parts.h"
 
@@ -9,12 +10,14 @@ namespace {
 constexpr int64_t kAny = Argument::kAny;
 constexpr Kernel<StepParams> kStepKernel{"deltanet_step_sm90", OPFORGE_SM90(deltanet_step_sm90)};
 
+/// Beyond this, on an H100, the states alone keep the memory busy, and the plain kernel moves them
+/// faster.
+constexpr int kFusedHeadsPerSm = 4;
+
 bool suits_one_launch(const StepParams& p, const DeviceInfo& device) {
   const DeltaParams& rule = p.rule;
   const Coefficients& taps = p.conv.weight;
-  // Where the states alone keep the memory busy, the plain kernel moves them faster.
-  const bool is_small = int64_t{rule.batch.num_seqs} * rule.num_v_heads <= 4 * device.num_units;
-  return device.tier >= kStepKernel.tier && is_small && rule.dtype != DType::float32 &&
+  return device.tier >= kStepKernel.tier && rule.dtype != DType::float32 &&
          !rule.batch.cu_seqlens.present && rule.key_dim == kStepHeadDim &&
          rule.value_dim == kStepHeadDim && rule.gva_ratio <= kMostStepGvaRatio &&
          p.conv.taps == kMaxTaps && !taps.is_float && taps.row_stride == kMaxTaps &&
@@ -79,7 +82,10 @@ void gated_deltanet(const Context& ctx, const Tensor& out, const Tensor& qkv, co
                         Rows(z),
                         Coefficients(weights.norm),
                         weights.eps};
-  if (suits_one_launch(step, call.device()) && holds_step(step, ctx.device)) {
+  const Shortcut fused{"fused",
+                       suits_one_launch(step, call.device()) && holds_step(step, ctx.device),
+                       batch.num_seqs * num_v_heads <= kFusedHeadsPerSm * call.device().num_units};
+  if (takes_shortcut(Choice::deltanet, fused, "unfused")) {
     return call.launch([&](const Launch& launch) { launch_kernel(kStepKernel, step, launch); });
   }
   call.compose([&](const Context& inner, Arena& arena) {

@@ -5,6 +5,7 @@
 #include "opforge/norm.h"
 #include "ops/gemm/gemv/tuning.h"
 #include "ops/gemm/plan.h"
+#include "ops/gemm/problem.h"
 
 namespace opforge {
 namespace {
@@ -12,10 +13,8 @@ namespace {
 constexpr Kernel<NormLinearParams> kKernel{"norm_linear_sm80", OPFORGE_SM80(norm_linear_sm80)};
 
 bool suits_one_launch(const NormLinearParams& p, const DeviceInfo& device) {
-  // Above half the widest row a CTA fills an SM, which is slow over several waves.
-  const bool is_one_wave = ceil_div(p.n, 16) <= device.num_units;
   return device.tier >= kKernel.tier && suits_tensor_cores(p) && p.n > 0 && p.num_rows == 1 &&
-         !p.norm_weight.is_float && p.k <= NormLinearParams::kWidest / (is_one_wave ? 1 : 2) &&
+         !p.norm_weight.is_float && p.k <= NormLinearParams::kWidest &&
          std::min({p.residual.vector, p.normed.vector, p.sum.vector, p.norm_weight.vector}) >= 8;
 }
 
@@ -44,7 +43,9 @@ void norm_linear(const Context& ctx, const Tensor& out, const Tensor& normed, co
                      eps,
                      weight_offset};
   p.bias = Coefficients(bias);
-  if (suits_one_launch(p, call.device())) {
+  const Shortcut fused{"fused", suits_one_launch(p, call.device()),
+                       prefers_fused_norm(p, call.device())};
+  if (takes_shortcut(Choice::norm_linear, fused, "unfused")) {
     return call.launch([&](const Launch& launch) { launch_kernel(kKernel, p, launch); });
   }
   call.compose([&](const Context& inner, Arena&) {

@@ -4,33 +4,16 @@
 #include "core/kernel.h"
 #include "opforge/elementwise.h"
 #include "ops/gemm/formats/weights.h"
+#include "ops/gemm/grouped/tiles.h"
 
 namespace opforge {
-
-/// Consecutive rows that meet one group's weights. Kernels work tile by tile.
-struct alignas(16) RowTile {
-  int32_t group, begin, rows;
-};
-
-struct TileTotals {
-  int32_t tiles, rows;
-};
-
-/// How the rows of all groups are cut into tiles.
-struct Tiles {
-  int32_t tile_rows = 0;
-  int32_t tile_step = 16;  ///< What the kernel pads a tile's rows to a multiple of.
-  int32_t max_tiles = 0;
-  RowTile* tiles = nullptr;  ///< With counts: max_tiles entries, the unused ones empty.
-  TileTotals* totals = nullptr;
-};
 
 /// How a Hopper kernel cuts up a GEMM.
 struct HopperTile {
   int weight_rows = 0, tokens = 0;  ///< What the kernel has room for.
-  int cluster = 1;                  ///< Blocks that share one token tile: 1 or 2.
+  int cluster = 1;                  ///< CTAs that share one token tile by multicast: 1 or 2.
   int rows = tokens;                ///< The tokens of a whole tile.
-  int split_k = 1;                  ///< Blocks that share one whole tile, each taking a part of k.
+  int split_k = 1;                  ///< CTAs that share one tile, each with a part of K.
   int width = weight_rows;          ///< The weight rows of a whole tile.
 };
 
@@ -98,17 +81,6 @@ struct GemmParams : Tiles {
   }
 };
 
-/// One for every 128 values, padded to a multiple of four.
-OPFORGE_INLINE int32_t scales_per_row(int32_t width) { return 4 * ceil_div(width, 4 * kFp8Block); }
-
-/// Tile `index` of a group with `count` rows from `begin`. A group's tiles are about equal.
-OPFORGE_INLINE RowTile split_group(const Tiles& t, int32_t group, int32_t begin, int32_t count,
-                                   int32_t index) {
-  const int32_t even = ceil_div(count, ceil_div(count, t.tile_rows));
-  const int32_t size = least(round_up(even, t.tile_step), t.tile_rows);
-  return {group, begin + index * size, least(size, count - index * size)};
-}
-
 /// Zeroes the rows of a grouped GEMM's output that nothing lands in.
 struct ZeroUnreachedParams {
   GemmParams gemm;
@@ -124,30 +96,15 @@ struct NormLinearParams : GemmParams {
   float eps, weight_offset;
 };
 
-struct QuantizeParams {
-  DType dtype;
-  int64_t num_rows, width;
-  Rows out, scale, x;
-
-  /// Of channels whose largest magnitude, NaN aside, is this. Its inverse is finite.
-  static OPFORGE_INLINE float scale_for(float largest) {
-    return greatest(largest / kFp8Largest, 0x1p-126f);
-  }
-};
-
 inline constexpr int kCpuTileRows = 256;
 inline constexpr int kSimtTileRows = 64;
 inline constexpr int kSimtGemvRows = 4;
-/// A CTA of the int4 kernel keeps a sum for each run of 16 weight rows and each 8 tokens.
-inline constexpr int kMostInt4Accumulators = 8, kMostInt4Warps = 8;
-inline constexpr int kInt4SharedBytes = 96 * 1024;
 inline constexpr int kSm80TileRows = 128;
 inline constexpr int kSm80SharedBytes = 64 * 1024;
 
 OPFORGE_DECLARE_PORTABLE(list_tiles, GemmParams);
 OPFORGE_DECLARE_PORTABLE(zero_unreached, ZeroUnreachedParams);
 OPFORGE_DECLARE_PORTABLE(gemm, GemmParams);
-OPFORGE_DECLARE_PORTABLE(quantize, QuantizeParams);
 void gemv_simt(const GemmParams&, const Launch&);
 void gemv_sm80(const GemmParams&, const Launch&);
 void gemv_int4_sm80(const GemmParams&, const Launch&);

@@ -5,27 +5,16 @@
 
 #include "ops/gemm/gemv/tuning.h"
 #include "ops/gemm/hopper/tuning.h"
+#include "ops/gemm/problem.h"
 
 namespace opforge {
 namespace {
 
-struct GemmKernel : Kernel<GemmParams> {
-  int (*tile_rows)(const GemmParams&);
-};
+/// Beyond this many rows a group, a GEMV is never the fastest, and is not offered as an option.
+constexpr int kMostGemvRows = 256;
 
-template <int kRows>
-int always(const GemmParams& /*p*/) {
-  return kRows;
-}
-
-int hopper_tile_rows(const GemmParams& p) { return p.hopper.rows; }
-
-bool accepts_int4_sm80(const GemmParams& p, const DeviceInfo& device) {
-  return suits_tensor_cores(p) && prefers_int4_gemv(p, device);
-}
-
-bool accepts_gemv_sm80(const GemmParams& p, const DeviceInfo& device) {
-  return suits_tensor_cores(p) && !p.transposed && prefers_gemv(p, device);
+bool accepts_gemv_sm80(const GemmParams& p, const DeviceInfo& /*device*/) {
+  return suits_tensor_cores(p) && !p.transposed;
 }
 
 bool suits_tma(const GemmParams& p) {
@@ -43,7 +32,9 @@ bool accepts_sm90(const GemmParams& p, const DeviceInfo& /*device*/) {
 }
 
 bool accepts_fp8_sm90(const GemmParams& p, const DeviceInfo& /*device*/) {
-  return p.weight.quantizes_activations && suits_tma(p);
+  // The kernel takes one scale for 64 gate rows, and one for their up rows.
+  const bool has_block_scales = p.weight.row_shift > 0 && (!p.gated || p.n % 64 == 0);
+  return p.weight.quantizes_activations && has_block_scales && suits_tma(p);
 }
 
 bool accepts_dequant_sm90(const GemmParams& p, const DeviceInfo& /*device*/) {
@@ -51,25 +42,88 @@ bool accepts_dequant_sm90(const GemmParams& p, const DeviceInfo& /*device*/) {
 }
 
 bool accepts_sm80(const GemmParams& p, const DeviceInfo& device) {
-  return suits_tensor_cores(p) && device.shared_bytes >= kSm80SharedBytes;
+  return suits_tensor_cores(p) && !p.transposed && device.shared_bytes >= kSm80SharedBytes;
 }
 
-bool accepts_gemv_simt(const GemmParams& p, const DeviceInfo& /*device*/) {
-  return typical_rows(p) <= 4 * kSimtGemvRows;
-}
+struct GemmKernel : Kernel<GemmParams> {
+  bool (*pays)(const GemmParams&, const DeviceInfo&) = nullptr;  ///< Null for always.
+  /// Its tiles have a power of two of rows between these. Hopper's have neither.
+  int least_rows = 0, most_rows = least_rows;
+  int (*best_rows)(const GemmParams&) = nullptr;
 
-constexpr GemmKernel kKernels[] = {
-    {{"gemm_int4_sm80", OPFORGE_SM80(gemv_int4_sm80), accepts_int4_sm80}, int4_tile_rows},
-    {{"gemm_stream_sm80", OPFORGE_SM80(gemv_sm80), accepts_gemv_sm80}, gemv_tile_rows},
-    {{"gemm_sm90", OPFORGE_SM90(gemm_sm90), accepts_sm90}, hopper_tile_rows},
-    {{"gemm_fp8_sm90", OPFORGE_SM90(gemm_fp8_sm90), accepts_fp8_sm90}, hopper_tile_rows},
-    {{"gemm_widening_sm90", OPFORGE_SM90(gemm_dequant_sm90), accepts_dequant_sm90},
-     hopper_tile_rows},
-    {{"gemm_sm80", OPFORGE_SM80(gemm_sm80), accepts_sm80}, always<kSm80TileRows>},
-    {{"gemm_stream_simt", OPFORGE_SIMT(gemv_simt), accepts_gemv_simt}, always<kSimtGemvRows>},
-    {{"gemm_simt", OPFORGE_SIMT(gemm_simt)}, always<kSimtTileRows>},
-    {{"gemm_cpu", OPFORGE_CPU(gemm_cpu)}, always<kCpuTileRows>},
+  bool is_hopper() const { return tier == Tier::sm90; }
+  bool is_gemv() const { return pays && !is_hopper(); }
+  bool takes_fp8_tokens() const { return accepts == accepts_fp8_sm90; }
 };
+
+// clang-format off
+constexpr GemmKernel kKernels[] = {
+  {{"gemm_int4_sm80", OPFORGE_SM80(gemv_int4_sm80), suits_int4_gemv}, prefers_int4_gemv, 8, 16, int4_tile_rows},
+  {{"gemm_stream_sm80", OPFORGE_SM80(gemv_sm80), accepts_gemv_sm80}, prefers_gemv, 8, 32, gemv_tile_rows},
+  {{"gemm_sm90", OPFORGE_SM90(gemm_sm90), accepts_sm90}},
+  {{"gemm_fp8_sm90", OPFORGE_SM90(gemm_fp8_sm90), accepts_fp8_sm90}, prefers_fp8_tokens},
+  {{"gemm_widening_sm90", OPFORGE_SM90(gemm_dequant_sm90), accepts_dequant_sm90}},
+  {{"gemm_sm80", OPFORGE_SM80(gemm_sm80), accepts_sm80}, nullptr, kSm80TileRows},
+  {{"gemm_stream_simt", OPFORGE_SIMT(gemv_simt)}, prefers_simt_gemv, kSimtGemvRows},
+  {{"gemm_simt", OPFORGE_SIMT(gemm_simt)}, nullptr, kSimtTileRows},
+  {{"gemm_cpu", OPFORGE_CPU(gemm_cpu)}, nullptr, kCpuTileRows},
+};
+// clang-format on
+
+/// A kernel with its tile.
+struct GemmOption {
+  const GemmKernel* kernel;
+  int rows;
+  HopperTile hopper = {};
+
+  std::string name() const {
+    std::ostringstream text;
+    text << kernel->name;
+    if (kernel->best_rows) text << "/rows" << rows;
+    if (kernel->is_hopper()) {
+      text << "/tile" << hopper.weight_rows << 'x' << hopper.tokens;
+      if (hopper.width < hopper.weight_rows || rows < hopper.tokens)
+        text << "/used" << hopper.width << 'x' << rows;
+      if (hopper.cluster > 1) text << "/multicast" << hopper.cluster;
+      if (hopper.split_k > 1) text << "/splitk" << hopper.split_k;
+    }
+    return text.str();
+  }
+};
+
+/// The weights only permit e4m3 tokens; Hopper's rules need to know whether they will be.
+GemmParams as_run_by(const GemmKernel& kernel, GemmParams p) {
+  p.weight.quantizes_activations = kernel.takes_fp8_tokens();
+  return p;
+}
+
+GemmOption preferred_option(const GemmParams& p, const DeviceInfo& device) {
+  const GemmKernel& kernel = select_kernel(
+      kKernels, p, device, [&](const GemmKernel& k) { return !k.pays || k.pays(p, device); });
+  if (!kernel.is_hopper())
+    return {&kernel, kernel.best_rows ? kernel.best_rows(p) : kernel.least_rows};
+  const HopperTile tile = choose_hopper_tile(as_run_by(kernel, p), device);
+  return {&kernel, tile.rows, tile};
+}
+
+/// The portable kernels only where no tensor-core kernel can run.
+std::vector<GemmOption> all_options(const GemmParams& p, const DeviceInfo& device) {
+  const GemmKernel* preferred = preferred_option(p, device).kernel;
+  std::vector<GemmOption> options;
+  for (const GemmKernel& kernel : kKernels) {
+    const bool is_hopeless = (kernel.is_gemv() && typical_rows(p) > kMostGemvRows) ||
+                             (kernel.tier == Tier::simt && preferred->tier != Tier::simt);
+    if (!can_run(kernel, p, device) || (is_hopeless && &kernel != preferred)) continue;
+    if (kernel.is_hopper()) {
+      for (const HopperTile tile : hopper_tiles(as_run_by(kernel, p), device))
+        options.push_back({&kernel, tile.rows, tile});
+    } else {
+      for (int rows = kernel.least_rows; rows <= kernel.most_rows; rows *= 2)
+        options.push_back({&kernel, rows});
+    }
+  }
+  return options;
+}
 
 constexpr Kernel<GemmParams> kListKernels[] = {OPFORGE_PORTABLE(list_tiles)};
 
@@ -107,16 +161,15 @@ bool takes_transposed_weights(const GemmParams& p, const DeviceInfo& device) {
   return device.tier == Tier::cpu || (device.tier == Tier::sm90 && accepts_sm90(p, device));
 }
 
-GemmPlan::GemmPlan(const GemmParams& params, const DeviceInfo& device, Arena& arena,
-                   const GemmPlan* earlier)
-    : params_(params) {
-  GemmParams& p = params_;
-  p.weight.quantizes_activations = prefers_fp8_tokens(p, device);
-  const GemmKernel& kernel = select_kernel(kKernels, p, device);
-  kernel_ = &kernel;
-  if (kernel.tier == Tier::sm90) p.hopper = choose_hopper_tile(p, device);
-  p.tile_rows = kernel.tile_rows(p);
-  const bool is_fp8 = kernel.accepts == accepts_fp8_sm90;
+GemmPlan::GemmPlan(const GemmParams& params, const DeviceInfo& device, Arena& arena, Choice choice,
+                   const GemmPlan* earlier) {
+  const GemmOption option = choose(choice, preferred_option(params, device),
+                                   [params, device] { return all_options(params, device); });
+  kernel_ = option.kernel;
+  GemmParams& p = params_ = as_run_by(*option.kernel, params);
+  p.tile_rows = option.rows;
+  p.hopper = option.hopper;
+  const bool is_fp8 = p.weight.quantizes_activations;
   if (is_fp8) p.tile_step = kFp8TileRows / 2;
   if (p.grouped()) {
     // Each group that has rows can add one tile that is not full.
@@ -150,7 +203,7 @@ Tiles GemmPlan::hand_over_listing() {
 
 void GemmPlan::quantize_for(GemmPlan& next) {
   const bool has_whole_blocks = params_.gated && params_.hopper.weight_rows == 2 * kFp8Block;
-  if (!next.quantize_ || kernel_->accepts != accepts_fp8_sm90 || !has_whole_blocks) return;
+  if (!next.quantize_ || !params_.x_scales || !has_whole_blocks) return;
   params_.out = next.params_.x;
   params_.out_scales = static_cast<float*>(next.quantize_->scale.data);
   next.quantize_.reset();

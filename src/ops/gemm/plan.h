@@ -3,7 +3,9 @@
 #pragma once
 
 #include "core/call.h"
+#include "core/choice.h"
 #include "ops/gemm/params.h"
+#include "ops/gemm/quantize/quantize.h"
 
 namespace opforge {
 
@@ -25,7 +27,7 @@ class GemmPlan {
  public:
   /// `earlier` has the same counts and runs just before. Its tile list is used again if it fits.
   GemmPlan(const GemmParams& params, const DeviceInfo& device, Arena& arena,
-           const GemmPlan* earlier = nullptr);
+           Choice choice = Choice::gemm, const GemmPlan* earlier = nullptr);
 
   /// The tiles that are still to be listed, which the caller then does before run().
   Tiles hand_over_listing();
@@ -39,7 +41,7 @@ class GemmPlan {
 
  private:
   GemmParams params_;
-  const Kernel<GemmParams>* kernel_;
+  const Kernel<GemmParams>* kernel_ = nullptr;
   std::optional<QuantizeParams> quantize_;  ///< Of x, first.
   bool lists_tiles_ = false;
 };

@@ -17,16 +17,12 @@ using namespace sm80;
 
 /// The weights of a layer are all of one format, or else each is looked at.
 template <Format kOnly, bool kMixed = false>
-struct Formats {
-  static constexpr int kRegisters = kGemvRegisters<kOnly>;
+struct LayerFormats {
+  static constexpr int kRegisters = FormatTraits<kOnly>::kGemvRegisters;
 
   template <class F>
   static OPFORGE_DEVICE void select(const Weights& weights, F f) {
-    if constexpr (kMixed) {
-      if (weights.format == Format::fp8) return f(Constant<Format::fp8>{});
-      if (weights.format == Format::int4) return f(Constant<Format::int4>{});
-    }
-    f(Constant<kOnly>{});
+    std::conditional_t<kMixed, Formats, FormatList<kOnly>>::dispatch(weights.format, f);
   }
 };
 
@@ -205,8 +201,8 @@ void moe_direct_sm80(const DirectParams& p, const Launch& launch) {
                     tokens * ceil_div(p.hidden_size, kWarpTileRows), p.activations_per_token()),
           launch, p);
     };
-    if (is_mixed) return start(Formats<Format::plain, true>{});
-    dispatch_format(format, [&](auto only) { start(Formats<decltype(only)::value>{}); });
+    if (is_mixed) return start(LayerFormats<Format::plain, true>{});
+    Formats::dispatch(format, [&](auto only) { start(LayerFormats<decltype(only)::value>{}); });
   });
 }
 

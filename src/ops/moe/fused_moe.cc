@@ -1,14 +1,26 @@
 #include <optional>
 
 #include "ops/elementwise/movement.h"
-#include "ops/gemm/gemv/tuning.h"
 #include "ops/gemm/plan.h"
+#include "ops/gemm/problem.h"
+#include "ops/moe/direct.h"
 #include "ops/moe/steps.h"
 
 namespace opforge {
 namespace {
 
 constexpr int64_t kAny = Argument::kAny;
+
+/// Measured on an H100.
+constexpr struct {
+  /// Without a sort, an expert is read again for each token that takes it. That is the faster way
+  /// while there are so many experts for each slot, and no option beyond so many tokens.
+  int direct_experts_per_slot = 4, most_direct_tokens = 64;
+  int l2_per_shared_expert = 6;  ///< A shared expert that is no larger is prefetched.
+  /// From these on, tokens are laid out in order first, for TMA to load.
+  int expanding_width = 2048, expanding_rows = 64;
+  int64_t gpu_piece_bytes = int64_t{1} << 30, cpu_piece_bytes = int64_t{1} << 28;
+} kTuning;
 
 /// The checked arguments, for all tokens or for a piece of them.
 struct Layer {
@@ -60,8 +72,9 @@ class SortedPipeline {
     up.counts = Indices(counts);
     // Tiles read each row once per run of weight rows. Where that is often, it pays to lay the rows
     // out in order first, in the memory that y does not need yet, and have TMA load them.
-    expands_ = device.tier == Tier::sm90 && !layer.w13.scale && layer.width() >= 2048 &&
-               typical_rows(up) >= 64;
+    expands_ = device.tier == Tier::sm90 && !layer.w13.scale &&
+               layer.width() >= kTuning.expanding_width &&
+               typical_rows(up) >= kTuning.expanding_rows;
     if (expands_) {
       up.x = Matrices(y_);
     } else {
@@ -72,18 +85,19 @@ class SortedPipeline {
     down.counts = up.counts;
     down.scatter = Indices(order_);
     gemms_.reserve(4);
-    const auto add_gemms = [&](const GemmParams& gated, const GemmParams& plain) {
-      GemmPlan& first = gemms_.emplace_back(gated, device, arena);
-      first.quantize_for(gemms_.emplace_back(plain, device, arena, &first));
+    const auto add_gemms = [&](Choice of_w13, const GemmParams& w13, Choice of_w2,
+                               const GemmParams& w2) {
+      GemmPlan& first = gemms_.emplace_back(w13, device, arena, of_w13);
+      first.quantize_for(gemms_.emplace_back(w2, device, arena, of_w2, &first));
     };
-    add_gemms(up, down);
+    add_gemms(Choice::w13, up, Choice::w2, down);
     for (int i = 0; i < 2 && device.tier != Tier::cpu; ++i)
       sort_.lists[i] = gemms_[i].hand_over_listing();
 
     if (const auto& shared = layer.options.shared) {
       const Tensor inner = arena.take_tensor(dtype, {layer.num_tokens(), layer.shared_width()});
       shared_y_ = arena.take_tensor(dtype, shape_of(layer.out));
-      add_gemms(gated_gemm(inner, layer.x, shared->w13),
+      add_gemms(Choice::shared_w13, gated_gemm(inner, layer.x, shared->w13), Choice::shared_w2,
                 gemm_params(*shared_y_, inner, shared->w2));
     }
   }
@@ -116,7 +130,8 @@ class SortedPipeline {
 
 /// The longest equal pieces whose intermediate rows stay within a fixed budget.
 int64_t piece_length(const Layer& layer, const DeviceInfo& device) {
-  const int64_t budget = device.tier == Tier::cpu ? int64_t{1} << 28 : int64_t{1} << 30;
+  const int64_t budget =
+      device.tier == Tier::cpu ? kTuning.cpu_piece_bytes : kTuning.gpu_piece_bytes;
   const int64_t per_token = (layer.top_k() * (layer.width() + layer.hidden_size() + 8) +
                              layer.shared_width() + layer.hidden_size()) *
                             size_of(layer.x.dtype);
@@ -151,15 +166,8 @@ Experts experts_of(const Weight& w13, const Weight& w2, bool& aligned) {
 
 constexpr Kernel<DirectParams> kDirectKernel{"moe_direct_sm80", OPFORGE_SM80(moe_direct_sm80)};
 
-/// Without a sort, an expert is read again for each token that takes it. That is the faster way
-/// while slots are few beside the experts.
 std::optional<DirectParams> plan_direct(const Layer& layer, int64_t all_experts,
                                         const DeviceInfo& device) {
-  const bool few = layer.num_tokens() == 1 || layer.topk_ids.numel() * 4 <= all_experts;
-  if (device.tier < kDirectKernel.tier || layer.x.dtype == DType::float32 || layer.top_k() > 31 ||
-      !few) {
-    return {};
-  }
   bool aligned = least(vector_of(layer.x), vector_dividing(layer.hidden_size())) >= 8;
   const auto& shared = layer.options.shared;
   DirectParams p{layer.x.dtype,
@@ -174,8 +182,15 @@ std::optional<DirectParams> plan_direct(const Layer& layer, int64_t all_experts,
                  shared ? experts_of(shared->w13, shared->w2, aligned) : Experts{},
                  nullptr};
   const int64_t shared_bytes = int64_t{3} * p.shared.width * p.shared.w13.bytes_of(p.hidden_size);
-  p.prefetches_shared = shared && device.dependent_launch && shared_bytes <= device.l2_bytes / 6;
-  return aligned ? std::optional(p) : std::nullopt;
+  p.prefetches_shared = shared && device.dependent_launch &&
+                        shared_bytes <= device.l2_bytes / kTuning.l2_per_shared_expert;
+  const bool pays = layer.num_tokens() == 1 ||
+                    layer.topk_ids.numel() * kTuning.direct_experts_per_slot <= all_experts;
+  const bool can_run = device.tier >= kDirectKernel.tier && layer.x.dtype != DType::float32 &&
+                       layer.top_k() <= 31 && aligned &&
+                       (pays || layer.num_tokens() <= kTuning.most_direct_tokens);
+  return takes_shortcut(Choice::moe, {"direct", can_run, pays}, "sorted") ? std::optional(p)
+                                                                          : std::nullopt;
 }
 
 auto direct_work(DirectParams p, Arena& arena) {

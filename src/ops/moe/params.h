@@ -5,7 +5,7 @@
 #include "core/kernel.h"
 #include "core/views.h"
 #include "opforge/moe.h"
-#include "ops/gemm/params.h"
+#include "ops/gemm/grouped/tiles.h"
 
 namespace opforge {
 
@@ -85,39 +85,8 @@ struct CombineParams {
   Rows shared_y{};
 };
 
-/// The two weight tensors of the routed experts, or of the shared one.
-struct Experts {
-  Weights w13, w2;
-  int width = 0;
-};
-
-/// fused_moe without a sort, where tokens are so few that they seldom share an expert.
-struct DirectParams {
-  DType dtype;
-  int num_tokens, hidden_size;
-  Activation activation;
-  Rows out, x;
-  Routing routing;
-  SlotWeights weights;
-  Experts routed, shared;
-  void* activations;  ///< Per token: top_k rows of routed.width, then one of shared.width.
-
-  /// With its logits given, the first kernel makes the choices, and writes the ids and weights.
-  TopkParams topk{};
-  static constexpr int kMostLogits = 512;
-
-  /// Into the L2, while the preceding kernel runs. That is the router, which leaves the memory
-  /// idle.
-  bool prefetches_shared = false;
-
-  OPFORGE_INLINE int64_t activations_per_token() const {
-    return int64_t{routing.top_k} * routed.width + shared.width;
-  }
-};
-
 OPFORGE_DECLARE_PORTABLE(topk, TopkParams);
 OPFORGE_DECLARE_PORTABLE(sort_slots, SortParams);
 OPFORGE_DECLARE_PORTABLE(combine, CombineParams);
-void moe_direct_sm80(const DirectParams&, const Launch&);
 
 }  // namespace opforge

@@ -4,7 +4,7 @@
 #include "arch/simt/math.cuh"
 #include "core/online_softmax.h"
 #include "core/order.h"
-#include "ops/moe/params.h"
+#include "ops/moe/direct.h"
 
 namespace opforge::simt {
 

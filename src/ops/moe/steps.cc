@@ -5,23 +5,28 @@
 namespace opforge {
 namespace {
 
+/// Of the sort, measured on an H100.
+constexpr struct {
+  int one_launch_chunks = 8;  ///< Up to here every CTA counts all slots.
+  int most_chunks = 64;       ///< Every CTA reads every chunk's histogram.
+} kTuning;
+
 constexpr Kernel<TopkParams> kTopkKernels[] = {OPFORGE_PORTABLE(topk)};
 
 }  // namespace
 
 SortParams plan_sort(const Routing& routing, void* src_to_dst, const Tensor& dst_to_src,
                      const Tensor& counts, const DeviceInfo& device, Arena& arena) {
-  // Every CTA reads every chunk's histogram, so there must not be many.
-  constexpr int kMostChunks = 64;
   SortParams p{};
   p.routing = routing;
   p.num_slots = static_cast<int32_t>(dst_to_src.numel());
   p.src_to_dst = static_cast<int32_t*>(src_to_dst);
   p.dst_to_src = static_cast<int32_t*>(dst_to_src.data);
   p.counts = static_cast<int32_t*>(counts.data);
-  const bool are_few = p.num_slots <= 8 * SortParams::kShortChunk;
-  p.chunk_slots = are_few ? SortParams::kShortChunk
-                          : round_up(ceil_div(p.num_slots, kMostChunks), SortParams::kChunkStep);
+  const bool are_few = p.num_slots <= kTuning.one_launch_chunks * SortParams::kShortChunk;
+  p.chunk_slots =
+      are_few ? SortParams::kShortChunk
+              : round_up(ceil_div(p.num_slots, kTuning.most_chunks), SortParams::kChunkStep);
   p.num_chunks = greatest(ceil_div(p.num_slots, p.chunk_slots), 1);
   if (!are_few && device.tier != Tier::cpu) {
     p.histograms = arena.take<int32_t>(int64_t{p.num_chunks} * (routing.num_experts + 1));

@@ -11,6 +11,13 @@ namespace {
 constexpr Kernel<ReduceParams> kReduceKernels[] = {OPFORGE_PORTABLE(reduce)};
 constexpr Kernel<SoftmaxParams> kSoftmaxKernels[] = {OPFORGE_PORTABLE(softmax)};
 
+/// Of a GPU's segments, measured on an H100: enough to fill it, short enough to balance, and few
+/// enough to merge.
+constexpr struct {
+  int whole_rows_per_sm = 8, ctas_per_sm = 2;
+  int shortest = 2048, longest = 32768, most_per_row = 4096;
+} kTuning;
+
 Segments whole_rows(const Tensor& x) { return {count_rows(x), x.size(-1), 1, x.size(-1)}; }
 
 Segments plan_segments(const Tensor& x, const DeviceInfo& device) {
@@ -19,10 +26,10 @@ Segments plan_segments(const Tensor& x, const DeviceInfo& device) {
   int64_t length = kCpuSegment;
   if (width <= length) return whole_rows(x);
   if (device.tier != Tier::cpu) {
-    if (count_rows(x) >= 8 * sms) return whole_rows(x);
-    // Two CTAs per SM at least, short enough to balance, and few enough to merge.
-    length = std::clamp<int64_t>(x.numel() / (2 * sms), 2048, 32768);
-    length = round_up(std::max(length, width / 4096), 2048);
+    if (count_rows(x) >= kTuning.whole_rows_per_sm * sms) return whole_rows(x);
+    length = std::clamp<int64_t>(x.numel() / (kTuning.ctas_per_sm * sms), kTuning.shortest,
+                                 kTuning.longest);
+    length = round_up(std::max(length, width / kTuning.most_per_row), kTuning.shortest);
   }
   return {count_rows(x), width, ceil_div(width, length), length};
 }

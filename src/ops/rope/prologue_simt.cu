@@ -75,6 +75,7 @@ struct Mixer {
 };
 
 constexpr int kThreads = 128;
+constexpr int kFillingHeadsPerSm = 32;  ///< From which a thread group takes four.
 
 template <class T, int N, int kHeads>
 __global__ __launch_bounds__(kThreads) void prologue_kernel(
@@ -167,7 +168,8 @@ void prologue_simt(const PrologueParams& p, const Launch& launch) {
                   {ceil_div(groups, kThreads / lanes), dim3(lanes, kThreads / lanes)}, launch, p);
     };
     if (vector < kFullVector<T>) return start(Constant<1>{}, Constant<1>{});
-    const bool fills_device = cache.num_tokens * p.num_heads >= 32 * launch.device.num_units;
+    const bool fills_device =
+        cache.num_tokens * p.num_heads >= kFillingHeadsPerSm * launch.device.num_units;
     dispatch_value<4, 1>(fills_device ? 4 : 1,
                          [&](auto heads) { start(Constant<kFullVector<T>>{}, heads); });
   });

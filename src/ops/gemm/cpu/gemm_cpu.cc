@@ -82,8 +82,7 @@ class Gemm {
   /// The vectors in a *run* of a row of weights, which shares a scale and is at most a cache line.
   int run_length() const {
     if (kFormat == Format::plain) return 1;
-    if (kFormat == Format::fp8) return kLineBytes / kLanes;
-    return least(2 * kLineBytes, 1 << p_.weight.column_shift) / kLanes;
+    return least(kLineBytes * kPacking<kFormat> / 2, 1 << p_.weight.column_shift) / kLanes;
   }
 
   /// A function that reads those vectors of the run at `first` that lie wholly inside the row.
@@ -96,20 +95,21 @@ class Gemm {
     }
   }
 
-  /// Vector `v` of a row of weights, with zeros past its end. None crosses the end of an int4 row.
+  /// Vector `v` of a row of weights, with zeros past its end.
   OPFORGE_INLINE Vec read(WeightRow row, int v) const {
-    if (kFormat == Format::plain) return W::read(row.as<T>(), v, p_.k);
-    if (kFormat == Format::int4 || (v + 1) * kLanes <= p_.k) return reader(row, v)(v);
-    return Words<Fp8, false>::read(row.as<Fp8>(), v, p_.k) *
-           p_.weight.scale_at<kFormat>(row, v * kLanes).factor;
+    if constexpr (kFormat == Format::plain) {
+      return W::read(row.as<T>(), v, p_.k);
+    } else {
+      if constexpr (FormatTraits<kFormat>::kStorage.k_multiple % kLanes != 0) {
+        if ((v + 1) * kLanes > p_.k) return Dequantizer<kFormat>::last(p_.weight, row, v, p_.k);
+      }
+      return reader(row, v)(v);
+    }
   }
 
   static const char* address(WeightRow row, int64_t v) {
-    return row.data + v * W::kValues *
-                          (kFormat == Format::plain ? 2 * sizeof(T)
-                           : kFormat == Format::fp8 ? 2
-                                                    : 1) /
-                          2;
+    constexpr int kBits = kFormat == Format::plain ? 8 * sizeof(T) : FormatTraits<kFormat>::kBits;
+    return row.data + v * (W::kValues * kBits / 8);
   }
 
   bool takes_dots(RowTile tile) const { return tile.rows <= kMostDotRows && !p_.transposed; }
@@ -325,8 +325,10 @@ class Gemm {
 void gemm_cpu(const GemmParams& p, const Launch& launch) {
   dispatch_float(p.dtype, [&](auto type) {
     using T = type_of<decltype(type)>;
-    if (p.weight.format == Format::fp8) return Gemm<Words<T, false>, Format::fp8>(p).run(launch);
-    if (p.weight.format == Format::int4) return Gemm<Words<T, false>, Format::int4>(p).run(launch);
+    if (p.weight.format != Format::plain) {
+      return QuantisedFormats::dispatch(
+          p.weight.format, [&](auto format) { Gemm<Words<T, false>, format>(p).run(launch); });
+    }
     if constexpr (kMayHavePairDot && std::is_same_v<T, BFloat16>) {
       if (launch.device.isa == Isa::avx512_bf16) return Gemm<Words<T, true>>(p).run(launch);
     }

@@ -17,56 +17,107 @@ OPFORGE_DEVICE uint32_t fma_pair(uint32_t a, uint32_t b, uint32_t c) {
   return a;
 }
 
-/// Dequantises the weights of one scale, eight at a time. It moves bits where conversion
-/// instructions would be too slow to keep up with the memory, so an e4m3 NaN reads as 480.
+inline constexpr uint32_t kSignPair = 0x80008000u;
+
+/// What is particular to a format, for the codes under one scale. They move by their bits, as in
+/// Kim et al. (2022), since conversion instructions would be too slow to keep up with the memory.
+///
+///   kFactor             what a decoded pair is too small by
+///   pair(words, j)      codes 2j and 2j + 1 of eight, as two T, less the zero point
+///   step(chunk, step)   this lane's two pairs of an MMA's 16, where chunk(i) points to the row's
+///                       i-th 16 bytes
 template <class T, Format kFormat>
-class Dequantizer {
+class Codes;
+
+/// An e4m3 NaN reads as 480.
+template <class T>
+class Codes<T, Format::fp8> {
   static constexpr bool kHalf = std::is_same_v<T, Half>;
 
  public:
-  static constexpr int kWords = kFormat == Format::fp8 ? 2 : 1;  ///< Of eight weights.
+  /// The difference of the exponents' biases.
+  static constexpr float kFactor = kHalf ? 0x1p8f : 0x1p120f;
 
-  OPFORGE_DEVICE explicit Dequantizer(Scale scale) {
-    // Moved into a T, an e4m3 value is too small by the difference of the exponents' biases.
-    const float factor = scale.factor * (kFormat == Format::int4 ? 1 : kHalf ? 0x1p8f : 0x1p120f);
-    factor_ = simt::convert_pair<T>(factor, factor);
-    minus_zero_ = scale.zero * 0x10001u + (kUnits | kSigns);
-  }
+  OPFORGE_DEVICE explicit Codes(Scale) {}
 
-  OPFORGE_DEVICE uint4 operator()(const uint32_t* words) const {
-    return {pair(words, 0), pair(words, 1), pair(words, 2), pair(words, 3)};
-  }
-
-  /// Weights 2j and 2j + 1 of the eight.
   OPFORGE_DEVICE uint32_t pair(const uint32_t* words, int j) const {
-    return fma_pair<T>(unscaled_pair(words, j), factor_, kSigns);
+    uint32_t values;  // Each byte with its sign spread above it.
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(values) : "r"(words[j / 2]), "r"(j % 2 ? 0xb3a2 : 0x9180));
+    return kHalf ? values << 7 & 0xbf80bf80u : values << 4 & 0x87f087f0u;
   }
 
-  /// The same before the factor. Of int4, those are whole numbers.
-  OPFORGE_DEVICE uint32_t unscaled_pair(const uint32_t* words, int j) const {
+  template <class Chunk>
+  OPFORGE_DEVICE uint2 step(Chunk chunk, int step) const {
+    const auto* pairs = reinterpret_cast<const uint16_t*>(chunk(step));
+    const int t = threadIdx.x % 4;
+    const uint32_t words[2] = {pairs[t], pairs[t + 4]};
+    return {pair(&words[0], 0), pair(&words[1], 0)};
+  }
+};
+
+template <class T>
+class Codes<T, Format::int4> {
+  static constexpr uint32_t kOnes = std::is_same_v<T, Half> ? 0x3c003c00u : 0x3f803f80u;
+  /// The power of two whose last place is worth 1.
+  static constexpr uint32_t kUnits = std::is_same_v<T, Half> ? 0x64006400u : 0x43004300u;
+
+ public:
+  static constexpr float kFactor = 1;
+
+  OPFORGE_DEVICE explicit Codes(Scale scale)
+      : minus_zero_(scale.zero * 0x10001u + (kUnits | kSignPair)) {}
+
+  OPFORGE_DEVICE uint32_t pair(const uint32_t* words, int j) const {
     uint32_t values;
-    if constexpr (kFormat == Format::int4) {
-      asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;"
-          : "=r"(values)
-          : "r"(words[0] >> 4 * j), "r"(kUnits));  // a & b | c
-      values = fma_pair<T>(values, kOnes, minus_zero_);
-    } else {
-      // Each byte with its sign spread above it.
-      asm("prmt.b32 %0, %1, 0, %2;"
-          : "=r"(values)
-          : "r"(words[j / 2]), "r"(j % 2 ? 0xb3a2 : 0x9180));
-      values = kHalf ? values << 7 & 0xbf80bf80u : values << 4 & 0x87f087f0u;
-    }
-    return values;
+    asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;"
+        : "=r"(values)
+        : "r"(words[0] >> 4 * j), "r"(kUnits));  // a & b | c
+    return fma_pair<T>(values, kOnes, minus_zero_);
+  }
+
+  template <class Chunk>
+  OPFORGE_DEVICE uint2 step(Chunk chunk, int step) const {
+    const uint4 run = *chunk(step / 2);
+    const uint32_t words[2] = {step % 2 ? run.z : run.x, step % 2 ? run.w : run.y};
+    return {pair(&words[0], threadIdx.x % 4), pair(&words[1], threadIdx.x % 4)};
   }
 
  private:
-  static constexpr uint32_t kSigns = 0x80008000u;
-  static constexpr uint32_t kOnes = kHalf ? 0x3c003c00u : 0x3f803f80u;
-  /// The power of two whose last place is worth 1.
-  static constexpr uint32_t kUnits = kHalf ? 0x64006400u : 0x43004300u;
+  uint32_t minus_zero_;
+};
 
-  uint32_t factor_, minus_zero_;
+template <Format kFormat>
+inline constexpr int kWordsOfEight = 4 / kPacking<kFormat>;
+
+/// Codes times their scale.
+template <class T, Format kFormat>
+class Dequantizer {
+ public:
+  OPFORGE_DEVICE explicit Dequantizer(Scale scale)
+      : factor_(simt::convert_pair<T>(scale.factor * Codes<T, kFormat>::kFactor,
+                                      scale.factor * Codes<T, kFormat>::kFactor)),
+        codes_(scale) {}
+
+  /// Eight weights.
+  OPFORGE_DEVICE uint4 operator()(const uint32_t* words) const {
+    const auto pair = [&](int j) { return scaled(codes_.pair(words, j)); };
+    return {pair(0), pair(1), pair(2), pair(3)};
+  }
+
+  /// As Codes::step().
+  template <class Chunk>
+  OPFORGE_DEVICE uint2 step(Chunk chunk, int step) const {
+    const uint2 pairs = codes_.step(chunk, step);
+    return {scaled(pairs.x), scaled(pairs.y)};
+  }
+
+ private:
+  OPFORGE_DEVICE uint32_t scaled(uint32_t pair) const {
+    return fma_pair<T>(pair, factor_, kSignPair);
+  }
+
+  uint32_t factor_;
+  Codes<T, kFormat> codes_;
 };
 
 }  // namespace opforge::sm80

@@ -1,7 +1,7 @@
 // Quantised weights to floats, in registers.
 #pragma once
 
-#include "arch/cpu/vec.h"
+#include "arch/cpu/words.h"
 #include "ops/gemm/formats/weights.h"
 
 namespace opforge::OPFORGE_ISA {
@@ -23,6 +23,12 @@ class Dequantizer<Format::fp8> {
     Half halves[kLanes];
     store_raw(halves, load_signed_bytes(data_ + k) << 7 & 0xbf80);
     return load(halves) * factor_;
+  }
+
+  /// Vector `v`, inside which a row of `k` weights ends.
+  static OPFORGE_INLINE Vec last(const Weights& weights, WeightRow row, int v, int k) {
+    return Words<Fp8, false>::read(row.as<Fp8>(), v, k) *
+           weights.scale_at<Format::fp8>(row, v * kLanes).factor;
   }
 
  private:

@@ -5,19 +5,36 @@
 namespace opforge {
 namespace {
 
-constexpr int kLeastInt4Group = 32;
-
+/// Plain for a scale beside a dtype that no format has, which check_weight() refuses.
 Format format_of(const Weight& weight) {
-  if (!weight.scale) return Format::plain;
-  return weight.dtype == DType::uint8 ? Format::int4 : Format::fp8;
+  for (const Format format : QuantisedFormats::kAll) {
+    if (weight.scale && weight.dtype == storage_of(format).data) return format;
+  }
+  return Format::plain;
 }
 
-/// The log of the least size of group that needs no more scales than there are.
-int int4_group_shift(const Weight& weight) {
-  int shift = 5;
-  while (shift < 30 && ceil_div(k_of(weight), int64_t{1} << shift) > weight.scale->size(-1))
+int weights_per_element(Format format) {
+  return format == Format::plain ? 1 : packing_of(format) * size_of(storage_of(format).data) / 2;
+}
+
+// The logs of the sizes of the least block that the format has and that needs no more scales than
+// there are.
+
+int row_shift_of(const Weight& weight, const Tensor& scale, const Storage& storage) {
+  return scale.size(-2) == weight.size(-2) ? 0 : storage.row_shift;
+}
+
+int column_shift_of(const Weight& weight, const Tensor& scale, const Storage& storage) {
+  int shift = storage.least_column_shift;
+  while (shift < storage.most_column_shift &&
+         ceil_div(k_of(weight), int64_t{1} << shift) > scale.size(-1))
     ++shift;
   return shift;
+}
+
+template <Format... kFormats>
+void require_stored_dtype(Argument& data, FormatList<kFormats...> /*formats*/) {
+  data.dtype({FormatTraits<kFormats>::kStorage.data...});
 }
 
 }  // namespace
@@ -26,42 +43,39 @@ Weights::Weights(const Weight& weight) : Matrices(weight), format(format_of(weig
   if (!weight.scale) return;
   quantizes_activations = weight.quantize_activations && format == Format::fp8;
   has_wide_scales = weight.scale->dtype == DType::float32;
-  row_shift = weight.scale->size(-2) == weight.size(-2) ? 0 : 7;
-  column_shift = format == Format::fp8 ? 7 : int4_group_shift(weight);
+  row_shift = row_shift_of(weight, *weight.scale, storage_of(format));
+  column_shift = column_shift_of(weight, *weight.scale, storage_of(format));
   scales = Matrices(*weight.scale);
 }
 
 int64_t k_of(const Weight& weight) {
-  return weight.size(-1) * (format_of(weight) == Format::int4 ? 2 : 1);
+  return weight.size(-1) * weights_per_element(format_of(weight));
 }
 
 void check_weight(Call& call, const char* name, const char* scale_name, const Weight& weight,
                   const Tensor& x, std::vector<int64_t> shape) {
-  const Format format = format_of(weight);
   Argument& data = call.input(name, static_cast<const Tensor&>(weight));
-  if (format == Format::plain) {
+  if (!weight.scale) {
     data.dtype(x.dtype).shape(shape).rows();
     return;
   }
+  require_stored_dtype(data, QuantisedFormats{});
+  const Format format = format_of(weight);
+  const Storage storage = storage_of(format);
   const int64_t k = shape.back();
-  if (format == Format::int4) {
-    call.require(k % kLeastInt4Group == 0, name, " must have a K that ", kLeastInt4Group,
-                 " divides to be int4, got ", k);
-    shape.back() /= 2;
-  }
-  data.dtype({DType::float8_e4m3, DType::uint8}).shape(shape).rows();
+  call.require(k % storage.k_multiple == 0, name, " must have a K that ", storage.k_multiple,
+               " divides to be ", storage.name, ", got ", k);
+  shape.back() /= weights_per_element(format);
+  data.shape(shape).rows();
 
-  Argument& scale = call.input(scale_name, weight.scale).rank(weight.rank).rows();
+  const Tensor& scales = *weight.scale;
+  Argument& scale = call.input(scale_name, scales).rank(weight.rank).rows();
+  storage.has_bfloat16_scales ? scale.dtype({DType::float32, DType::bfloat16})
+                              : scale.dtype(DType::float32);
   shape = shape_of(weight);
-  if (format == Format::int4) {
-    shape.back() = ceil_div(k, int64_t{1} << int4_group_shift(weight));
-    scale.dtype(DType::float32).shape(shape);
-    return;
-  }
-  if (weight.scale->size(-2) != weight.size(-2))
-    shape[weight.rank - 2] = ceil_div(weight.size(-2), kFp8Block);
-  shape.back() = ceil_div(k, kFp8Block);
-  scale.dtype({DType::float32, DType::bfloat16}).shape(shape);
+  shape[weight.rank - 2] = ceil_div(weight.size(-2), 1 << row_shift_of(weight, scales, storage));
+  shape.back() = ceil_div(k, int64_t{1} << column_shift_of(weight, scales, storage));
+  scale.shape(shape);
 }
 
 }  // namespace opforge

@@ -1,22 +1,13 @@
-// The formats of weights, as kernels see them.
-//
-// An int4 row is 32-bit words of eight values. Values 2j and 2j + 1 lie at bits 4j and 16 + 4j, so
-// that one shift and mask give a pair. A group's zero point is the low four bits of its float32
-// scale, which comes from a 16-bit one.
+// Weights in any format, as kernels see them.
 #pragma once
 
-#include "core/dispatch.h"
 #include "core/views.h"
 #include "opforge/weight.h"
+#include "ops/gemm/formats/traits.h"
 
 namespace opforge {
 
 class Call;
-
-enum class Format : uint8_t { plain, fp8, int4 };
-
-inline constexpr int kFp8Block = 128;
-inline constexpr float kFp8Largest = 448;
 
 /// [groups, rows, columns], with unit stride between columns.
 struct Matrices {
@@ -48,12 +39,6 @@ struct WeightRow {
   }
 };
 
-/// What a run of a quantised row is multiplied by, after subtracting the zero point.
-struct Scale {
-  float factor;
-  uint32_t zero;
-};
-
 struct Weights : Matrices {
   Format format = Format::plain;
   bool quantizes_activations = false;
@@ -64,7 +49,7 @@ struct Weights : Matrices {
   Weights() = default;
   explicit Weights(const Weight& weight);
 
-  /// kFormat may say plain for any plain weights, and anything else for any others.
+  /// Here kAnyQuantised serves for every quantised format.
   template <class T, Format kFormat>
   OPFORGE_INLINE WeightRow at(int64_t group, int32_t index) const {
     if (kFormat == Format::plain)
@@ -74,19 +59,22 @@ struct Weights : Matrices {
             static_cast<const char*>(scales.data) + (offset << (has_wide_scales ? 2 : 1))};
   }
 
+  template <Format kFormat>
+  OPFORGE_INLINE bool is_wide() const {
+    return !FormatTraits<kFormat>::kStorage.has_bfloat16_scales || has_wide_scales;
+  }
+
   /// Loading is apart from decoding, which would wait for it.
   template <Format kFormat>
   OPFORGE_INLINE uint32_t load_scale(WeightRow row, int k) const {
     const int index = k >> column_shift;
-    return kFormat == Format::int4 || has_wide_scales
-               ? reinterpret_cast<const uint32_t*>(row.scales)[index]
-               : reinterpret_cast<const uint16_t*>(row.scales)[index];
+    return is_wide<kFormat>() ? reinterpret_cast<const uint32_t*>(row.scales)[index]
+                              : reinterpret_cast<const uint16_t*>(row.scales)[index];
   }
 
   template <Format kFormat>
   OPFORGE_INLINE Scale decode_scale(uint32_t bits) const {
-    if (kFormat == Format::int4) return {bit_cast<float>(bits & ~15u), bits & 15};
-    return {bit_cast<float>(has_wide_scales ? bits : bits << 16), 0};
+    return FormatTraits<kFormat>::decode_scale(is_wide<kFormat>() ? bits : bits << 16);
   }
 
   template <Format kFormat>
@@ -94,19 +82,19 @@ struct Weights : Matrices {
     return decode_scale<kFormat>(load_scale<kFormat>(row, k));
   }
 
-  /// One quantised weight.
+  /// One quantised weight. QuantisedFormats::dispatch would cost a kernel eight more registers.
   OPFORGE_INLINE float value_at(WeightRow row, int k) const {
+    static_assert(sizeof(QuantisedFormats::kAll) == 2, "each format needs a line here");
     if (format == Format::fp8)
       return to_float(row.as<Fp8>()[k]) * scale_at<Format::fp8>(row, k).factor;
-    const Scale scale = scale_at<Format::int4>(row, k);
-    const int byte = row.as<uint8_t>()[k / 8 * 4 + k % 2 * 2 + k % 8 / 4];
-    return static_cast<float>((byte >> (k & 2) * 2 & 15) - static_cast<int>(scale.zero)) *
-           scale.factor;
+    return FormatTraits<Format::int4>::decode(row.data, k, scale_at<Format::int4>(row, k));
   }
 
-  /// The bytes of `count` weights, where a plain one has `plain_size`.
-  OPFORGE_INLINE int bytes_of(int count, int plain_size = 2) const {
-    return format == Format::plain ? count * plain_size : format == Format::fp8 ? count : count / 2;
+  /// Of `count` quantised or 16-bit weights.
+  OPFORGE_INLINE int bytes_of(int count) const {
+    if (format == Format::plain) return count * 2;
+    return QuantisedFormats::dispatch(format,
+                                      [=](auto known) { return count / (kPacking<known> / 2); });
   }
 
   /// Whether 16-bit or quantised rows of `k` weights can be read 16 bytes at a time.
@@ -114,11 +102,6 @@ struct Weights : Matrices {
     return bytes_of(k) % 16 == 0 && vector >= (format == Format::plain ? 8 : 16);
   }
 };
-
-template <class F>
-void dispatch_format(Format format, F&& f) {
-  dispatch_value<Format::plain, Format::fp8, Format::int4>(format, f);
-}
 
 /// The K of weights [..., N, K].
 int64_t k_of(const Weight& weight);

@@ -74,13 +74,12 @@ OPFORGE_DEVICE void multiply(float4 (&acc)[kFragments], const Weights& weights, 
     const uint2 bits = stage.scales[fragment_row()][half];
     const Scale low = weights.decode_scale<Format::int4>(bits.x),
                 high = weights.decode_scale<Format::int4>(bits.y);
-    const Dequantizer<T, Format::int4> low_codes(low), high_codes(high);
+    const Codes<T, Format::int4> low_codes(low), high_codes(high);
     float4 parts[kFragments] = {};
     const auto add_chunk = [&](int chunk, uint32_t low_word, uint32_t high_word) {
       const auto operand = [&](int j) -> uint4 {
-        return {low_codes.unscaled_pair(&low_word, j), high_codes.unscaled_pair(&high_word, j),
-                low_codes.unscaled_pair(&low_word, j + 1),
-                high_codes.unscaled_pair(&high_word, j + 1)};
+        return {low_codes.pair(&low_word, j), high_codes.pair(&high_word, j),
+                low_codes.pair(&low_word, j + 1), high_codes.pair(&high_word, j + 1)};
       };
       const uint4 first = operand(0), second = operand(2);
 #pragma unroll
@@ -162,7 +161,7 @@ __global__ __maxnreg__(kFragments == 1
 
 void gemv_int4_sm80(const GemmParams& p, const Launch& launch) {
   const Int4Cta cta = int4_cta(p, launch.device);
-  const unsigned threads = threads_sharing(p.k, cta.warps);
+  const auto threads = static_cast<unsigned>(32 * cta.warps);
   dispatch_16_bit(p.dtype, [&](auto type) {
     dispatch_value<1, 2>(p.tile_rows / 8, [&](auto fragments) {
       const size_t bytes =

@@ -21,7 +21,7 @@ struct GemvParams : GemmParams {
 /// For tiles of 8 * kFragments rows.
 template <class T, Format kFormat, int kFragments, bool kWhole, bool kRepeats>
 __global__ __maxnreg__(kFragments == 1
-                           ? kGemvRegisters<kFormat>
+                           ? FormatTraits<kFormat>::kGemvRegisters
                            : 255) void gemv_kernel(const __grid_constant__ GemvParams p) {
   const CtaPlace place = place_cta(p, kWarpTileRows * (kRepeats ? p.repeats : 1));
   RowTile tile = find_tile(p, place.tile);
@@ -63,7 +63,7 @@ void gemv_sm80(const GemmParams& p, const Launch& launch) {
   dispatch_16_bit(p.dtype, [&](auto type) {
     dispatch_value<1, 2, 4>(p.tile_rows / 8, [&](auto fragments) {
       using T = type_of<decltype(type)>;
-      dispatch_format(p.weight.format, [&](auto format) {
+      Formats::dispatch(p.weight.format, [&](auto format) {
         constexpr int kFragments = decltype(fragments)::value;
         auto kernel = p.k % kWarpTileK == 0 ? gemv_kernel<T, format, kFragments, true, false>
                                             : gemv_kernel<T, format, kFragments, false, false>;

@@ -86,7 +86,7 @@ void norm_linear_sm80(const NormLinearParams& p, const Launch& launch) {
   const auto threads = static_cast<unsigned>(32 * ceil_div(p.k, kWarpTileK));
   dispatch_16_bit(p.dtype, [&](auto type) {
     using T = type_of<decltype(type)>;
-    dispatch_format(p.weight.format, [&](auto format) {
+    Formats::dispatch(p.weight.format, [&](auto format) {
       launch_grid(p.k % kWarpTileK == 0 ? norm_linear_kernel<T, format, true>
                                         : norm_linear_kernel<T, format, false>,
                   {ceil_div(p.n, kWarpTileRows), threads, sizeof(float4) * threads}, launch,

@@ -1,107 +1,152 @@
+// The tables hold crossovers that were measured on an H100. `opforge bench --every-plan` shows how
+// far the choices that follow from them are from the best.
 #include "ops/gemm/gemv/tuning.h"
 
-#include <algorithm>
-#include <cmath>
+#include "ops/gemm/problem.h"
 
 namespace opforge {
 namespace {
 
-/// What one SM can read through registers per cycle, while all the others do too.
-constexpr double kStreamedBytesPerCycle = 18;
+constexpr struct {
+  int always_rows = 8;  ///< One MMA's tokens.
+  /// On Hopper, a dense GEMV of one wave wins up to these.
+  int one_wave_rows = 16, one_wave_k = 4096;
+  /// Beyond this, Hopper's tiles are about as fast for 16-bit groups, and do not read the weights
+  /// again for a group with several times the typical rows.
+  int grouped_rows = 6;
+  /// Elsewhere times are predicted: from what one SM reads through registers while all others do
+  /// too, and from the cycles that a whole tile of gemm_sm80 takes for each value of K.
+  double bytes_per_cycle = 18, tile_cycles_per_k = 16;
+  int simt_rows = 4 * kSimtGemvRows;
+
+  /// Quantised warp tiles are short, so a warp takes several where CTAs give an SM enough warps.
+  int most_quantised_steps = 4, resident_warps = 20;
+
+  /// Longer CTAs make for a longer tail, so an SM must have so many, with at most such a K.
+  int ctas_for_2_repeats = 40, quantised_ctas_for_2_repeats = 100, k_for_2_repeats = 2048;
+  int ctas_for_4_repeats = 200, k_for_4_repeats = 1024;
+
+  /// A few megabytes of the first waves hide the first latency; more hold the preceding kernel up.
+  int prefetching_waves = 2, l2_per_prefetch = 12;
+} kGemv;
+
+constexpr struct {
+  int grouped_rows = 14, dense_rows = 16, least_dense_k = 4096;
+  int least_warp_tiles = 28;                         ///< For each SM.
+  int grouped_rows_for_8 = 6, dense_rows_for_8 = 8;  ///< The most for tiles of 8 tokens.
+  int least_ctas = 2;                                ///< For each SM, before CTAs take more runs.
+  /// With more CTAs for each SM and a short K, half-size ones cover each other's start and end.
+  int ctas_for_half = 4, k_for_half = 4096;
+} kInt4;
 
 int64_t gemv_ctas(const GemmParams& p) {
   return active_groups(p) * ceil_div(typical_rows(p), gemv_tile_rows(p)) *
-         ceil_div(p.weight_rows(), 16);
+         ceil_div(p.weight_rows(), kWarpTileRows);
 }
 
-/// The sm80 kernel multiplies whole tiles, at about 16 cycles for each value of k.
-double sm80_cycles(const GemmParams& p, const DeviceInfo& device) {
+double tiled_cycles(const GemmParams& p, const DeviceInfo& device) {
   const int64_t tiles =
       active_groups(p) * ceil_div(busy_rows(p), kSm80TileRows) * ceil_div(p.weight_rows(), 128);
-  return static_cast<double>(ceil_div(tiles, device.num_units)) * 16 * p.k;
+  return static_cast<double>(ceil_div(tiles, device.num_units)) * kGemv.tile_cycles_per_k * p.k;
 }
 
-/// Streaming reads the rows again for every 16 weight rows.
+/// Every CTA reads its tokens too.
 double gemv_cycles(const GemmParams& p, const DeviceInfo& device) {
   const int row_tiles = ceil_div(typical_rows(p), gemv_tile_rows(p));
-  const double bytes = (16.0 + ceil_div(typical_rows(p), row_tiles)) * p.k * 2;
+  const double bytes = 2.0 * (kWarpTileRows + ceil_div(typical_rows(p), row_tiles)) * p.k;
   return static_cast<double>(ceil_div(gemv_ctas(p), device.num_units)) * bytes /
-         kStreamedBytesPerCycle;
+         kGemv.bytes_per_cycle;
+}
+
+/// The fewest warps that need no more steps over rows of `k` than the `most` would.
+int warps_sharing(int64_t k, int64_t most) {
+  const int64_t warp_tiles = ceil_div(k, kWarpTileK);
+  return static_cast<int>(ceil_div(warp_tiles, ceil_div(warp_tiles, most)));
+}
+
+int64_t int4_runs(const GemmParams& p) {
+  return active_groups(p) * (p.weight_rows() / kWarpTileRows);
 }
 
 }  // namespace
 
-int typical_rows(const GemmParams& p) {
-  return std::max(p.grouped() ? ceil_div(p.num_rows, p.num_groups) : p.num_rows, 1);
-}
-
-int busy_rows(const GemmParams& p) {
-  const int rows = typical_rows(p);
-  return p.grouped() ? std::min(rows + static_cast<int>(2 * std::sqrt(rows)), p.num_rows) : rows;
-}
-
-int64_t active_groups(const GemmParams& p) {
-  return p.grouped() ? std::min(p.num_groups, p.num_rows) : p.num_groups;
-}
-
-bool suits_tensor_cores(const GemmParams& p) {
-  return p.dtype != DType::float32 && p.k > 0 && p.x.vector >= 8 && p.weight.is_aligned(p.k);
-}
-
 bool prefers_gemv(const GemmParams& p, const DeviceInfo& device) {
-  if (device.tier != Tier::sm90)
-    return busy_rows(p) <= 8 || gemv_cycles(p, device) < sm80_cycles(p, device);
+  const bool are_few = busy_rows(p) <= kGemv.always_rows;
+  if (device.tier != Tier::sm90) return are_few || gemv_cycles(p, device) < tiled_cycles(p, device);
   const bool is_one_wave = gemv_ctas(p) <= device.num_units;
-  if (!p.grouped() && p.weight.format == Format::plain)
-    return p.num_rows <= 8 || (is_one_wave && p.num_rows <= 16 && p.k <= 4096);
-  if (is_one_wave) return true;
-  if (p.weight.format != Format::plain) return busy_rows(p) <= 8;
-  // Tiles are then about as fast, lose nothing on rows that end inside a warp's 256 values, and do
-  // not read the weights again for a group with several times the typical rows.
-  return busy_rows(p) <= 6 && p.k % 256 == 0;
+  if (p.weight.format != Format::plain) return are_few || is_one_wave;
+  if (!p.grouped())
+    return are_few || (is_one_wave && p.num_rows <= kGemv.one_wave_rows && p.k <= kGemv.one_wave_k);
+  return is_one_wave || (busy_rows(p) <= kGemv.grouped_rows && p.k % kWarpTileK == 0);
+}
+
+bool prefers_simt_gemv(const GemmParams& p, const DeviceInfo& /*device*/) {
+  return typical_rows(p) <= kGemv.simt_rows;
 }
 
 int gemv_tile_rows(const GemmParams& p) {
   return static_cast<int>(std::clamp<int64_t>(next_power_of_two(busy_rows(p)), 8, 32));
 }
 
-bool prefers_int4_gemv(const GemmParams& p, const DeviceInfo& device) {
-  const bool fits = p.weight.format == Format::int4 && p.weight.column_shift >= 7 &&
-                    p.k % 256 == 0 && p.weight_rows() % 16 == 0 &&
-                    device.shared_bytes >= kInt4SharedBytes;
-  const int64_t warp_tiles = active_groups(p) * (p.weight_rows() / 16) * (p.k / 256);
-  const bool is_short = p.grouped() ? typical_rows(p) <= 14 : p.num_rows <= 16 && p.k >= 4096;
-  return fits && is_short && warp_tiles >= int64_t{28} * device.num_units;
+/// The memory is fastest when whole rows are read at once, so many warps share them, equally. Two
+/// CTAs of half the most warps fit in an SM, and one covers the other's start and end.
+int gemv_warps(const DeviceInfo& device, Format format, int64_t ctas, int64_t k, int fragments) {
+  int64_t most = ctas <= device.num_units && fragments == 1 ? kMaxGemvWarps : kMaxGemvWarps / 2;
+  if (format != Format::plain) {
+    const int64_t to_fill = kGemv.resident_warps * device.num_units / greatest<int64_t>(ctas, 1);
+    most = least(most, greatest(ceil_div(k, kWarpTileK * kGemv.most_quantised_steps), to_fill));
+  }
+  return warps_sharing(k, most);
 }
 
-int int4_tile_rows(const GemmParams& p) {
-  return typical_rows(p) <= (p.grouped() ? 6 : 8) ? 8 : 16;
-}
-
-Int4Cta int4_cta(const GemmParams& p, const DeviceInfo& device) {
-  const int64_t per_sm = ceil_div(active_groups(p) * (p.weight_rows() / 16), device.num_units);
-  const int most_runs =
-      p.grouped() || int4_tile_rows(p) > 8 ? kMostInt4Accumulators / 2 : kMostInt4Accumulators;
-  const auto runs =
-      static_cast<int>(std::min<int64_t>(next_power_of_two(ceil_div(per_sm, 2)), most_runs));
-  // Where CTAs abound, smaller ones cover each other's start and end.
-  return {runs, per_sm > int64_t{4} * runs && p.k <= 4096 ? kMostInt4Warps / 2 : kMostInt4Warps};
+int gemv_repeats(const GemmParams& p, const DeviceInfo& device) {
+  if (!p.grouped() || p.tile_rows > 8 || p.k % kWarpTileK != 0) return 1;
+  const int64_t per_sm = gemv_ctas(p) / device.num_units;
+  if (per_sm >= kGemv.ctas_for_4_repeats && p.k <= kGemv.k_for_4_repeats) return 4;
+  const int plenty = p.weight.format == Format::plain ? kGemv.ctas_for_2_repeats
+                                                      : kGemv.quantised_ctas_for_2_repeats;
+  return per_sm >= plenty && p.k <= kGemv.k_for_2_repeats ? 2 : 1;
 }
 
 Prefetch plan_prefetch(const GemmParams& p, const DeviceInfo& device) {
   if (!device.dependent_launch || p.grouped()) return {};
-  const int64_t ctas = std::clamp<int64_t>(gemv_ctas(p), 1, int64_t{2} * device.num_units);
-  const int64_t row_bytes = device.l2_bytes / 12 / (16 * ctas) / 256 * 256;
+  const int64_t ctas =
+      std::clamp<int64_t>(gemv_ctas(p), 1, int64_t{kGemv.prefetching_waves} * device.num_units);
+  const int64_t share = device.l2_bytes / kGemv.l2_per_prefetch / (kWarpTileRows * ctas);
   return {static_cast<int>(ctas),
-          static_cast<int>(std::min<int64_t>(row_bytes, p.weight.bytes_of(p.k)))};
+          static_cast<int>(std::min<int64_t>(share / 256 * 256, p.weight.bytes_of(p.k)))};
 }
 
-int gemv_repeats(const GemmParams& p, const DeviceInfo& device) {
-  if (!p.grouped() || gemv_tile_rows(p) > 8 || p.k % 256 != 0) return 1;
-  // Longer CTAs make for a longer tail, so there must be plenty.
-  const int64_t per_sm = gemv_ctas(p) / device.num_units;
-  const int plenty = p.weight.format == Format::plain ? 40 : 100;
-  return per_sm >= 200 && p.k <= 1024 ? 4 : per_sm >= plenty && p.k <= 2048 ? 2 : 1;
+bool suits_int4_gemv(const GemmParams& p, const DeviceInfo& device) {
+  return suits_tensor_cores(p) && p.weight.format == Format::int4 && p.weight.column_shift >= 7 &&
+         p.k % kWarpTileK == 0 && p.weight_rows() % kWarpTileRows == 0 &&
+         device.shared_bytes >= kInt4SharedBytes;
+}
+
+bool prefers_int4_gemv(const GemmParams& p, const DeviceInfo& device) {
+  const bool is_short = p.grouped() ? typical_rows(p) <= kInt4.grouped_rows
+                                    : p.num_rows <= kInt4.dense_rows && p.k >= kInt4.least_dense_k;
+  return is_short &&
+         int4_runs(p) * (p.k / kWarpTileK) >= int64_t{kInt4.least_warp_tiles} * device.num_units;
+}
+
+int int4_tile_rows(const GemmParams& p) {
+  const int most = p.grouped() ? kInt4.grouped_rows_for_8 : kInt4.dense_rows_for_8;
+  return typical_rows(p) <= most ? 8 : 16;
+}
+
+Int4Cta int4_cta(const GemmParams& p, const DeviceInfo& device) {
+  const int64_t per_sm = ceil_div(int4_runs(p), device.num_units);
+  const int most_runs = kMostInt4Accumulators / (p.grouped() || p.tile_rows > 8 ? 2 : 1);
+  const int64_t runs =
+      std::min<int64_t>(next_power_of_two(ceil_div(per_sm, kInt4.least_ctas)), most_runs);
+  const bool is_half = per_sm > kInt4.ctas_for_half * runs && p.k <= kInt4.k_for_half;
+  return {static_cast<int>(runs), warps_sharing(p.k, kMostInt4Warps / (is_half ? 2 : 1))};
+}
+
+bool prefers_fused_norm(const GemmParams& p, const DeviceInfo& device) {
+  // Above half the widest row a CTA fills an SM, which is slow over several waves.
+  return ceil_div(p.n, kWarpTileRows) <= device.num_units || p.k <= NormLinearParams::kWidest / 2;
 }
 
 }  // namespace opforge

@@ -1,53 +1,55 @@
-// Tuning rules of the GEMM family: plain functions of a problem and a device.
+// Tuning rules of the GEMV kernels: plain functions of a problem and a device.
 #pragma once
 
 #include "ops/gemm/params.h"
 
 namespace opforge {
 
-/// The rows that an average group with any rows has.
-int typical_rows(const GemmParams& p);
+/// The weights that a warp takes in one step.
+inline constexpr int kWarpTileRows = 16, kWarpTileK = 256;
+inline constexpr int kMaxGemvWarps = 16;
 
-/// The rows that few groups exceed, if rows fall to groups at random.
-int busy_rows(const GemmParams& p);
+/// A thread of the int4 kernel keeps accumulators for each run of 16 weight rows and each 8 tokens.
+inline constexpr int kMostInt4Accumulators = 8, kMostInt4Warps = 8;
+inline constexpr int kInt4SharedBytes = 96 * 1024;
 
-/// The most groups that can have rows.
-int64_t active_groups(const GemmParams& p);
-
-/// 16-bit operands whose rows can be read 16 bytes at a time.
-bool suits_tensor_cores(const GemmParams& p);
-
-/// Whether to stream the weights through registers, which spreads few rows over every SM, instead
-/// of multiplying tiles in shared memory.
+/// Whether a GEMV, which spreads few rows over every SM, beats tiles in shared memory.
 bool prefers_gemv(const GemmParams& p, const DeviceInfo& device);
+bool prefers_simt_gemv(const GemmParams& p, const DeviceInfo& device);
 
-/// The rows that one CTA of the sm80 streaming kernel takes: 8, 16 or 32.
+/// The tokens that one CTA takes: 8, 16 or 32.
 int gemv_tile_rows(const GemmParams& p);
 
-/// The runs of 16 weight rows that one streaming CTA takes, so as to look up its tile only once.
-/// More than one is for groups, with tiles of 8 rows and a k that 256 divides.
+/// The warps that share rows of `k` weights, in each of `ctas` with `fragments` times 8 tokens.
+int gemv_warps(const DeviceInfo& device, Format format, int64_t ctas, int64_t k, int fragments);
+
+/// The runs of 16 weight rows that one CTA takes, so as to look up its tile only once. More than
+/// one is for groups, with tiles of 8 rows and a K that 256 divides.
 int gemv_repeats(const GemmParams& p, const DeviceInfo& device);
 
-/// Whether int4 weights suit the kernel that passes them through a ring, and are enough to pay for
-/// its slower start.
+/// What the first CTAs fetch into the L2 while the preceding kernel finishes.
+struct Prefetch {
+  int ctas, row_bytes;
+};
+
+Prefetch plan_prefetch(const GemmParams& p, const DeviceInfo& device);
+
+bool suits_int4_gemv(const GemmParams& p, const DeviceInfo& device);
+
+/// Whether the weights are enough to pay for that kernel's slower start.
 bool prefers_int4_gemv(const GemmParams& p, const DeviceInfo& device);
 
-/// The rows that one CTA of that kernel takes: 8 or 16.
+/// The tokens that one of its CTAs takes: 8 or 16.
 int int4_tile_rows(const GemmParams& p);
 
-/// The runs of 16 weight rows that such a CTA takes, and the most warps that share them.
+/// The runs of 16 weight rows that such a CTA takes, and the warps that share them.
 struct Int4Cta {
   int runs, warps;
 };
 
 Int4Cta int4_cta(const GemmParams& p, const DeviceInfo& device);
 
-/// What the first streaming CTAs fetch into the L2 while the preceding kernel finishes. A few
-/// megabytes hide the first latency; more hold that kernel up.
-struct Prefetch {
-  int ctas, row_bytes;
-};
-
-Prefetch plan_prefetch(const GemmParams& p, const DeviceInfo& device);
+/// Whether norm_linear's one launch beats a norm and a GEMV.
+bool prefers_fused_norm(const GemmParams& p, const DeviceInfo& device);
 
 }  // namespace opforge

@@ -11,10 +11,6 @@
 
 namespace opforge::sm80 {
 
-inline constexpr int kWarpTileRows = 16;
-inline constexpr int kWarpTileK = 256;
-inline constexpr int kMaxGemvWarps = 16;
-
 /// The row of either operand that this lane loads. It also loads weight row fragment_row() + 8.
 OPFORGE_DEVICE int fragment_row() { return threadIdx.x % 32 / 4; }
 
@@ -68,9 +64,9 @@ class WarpTile {
 
  private:
   /// The weights in the 16 bytes that a lane loads in each step.
-  static constexpr int kRun = kFormat == Format::plain ? 8 : kFormat == Format::fp8 ? 16 : 32;
+  static constexpr int kRun = 8 * kPacking<kFormat>;
   static constexpr int kSteps = kWarpTileK / (4 * kRun),
-                       kStepsPerScale = kFormat == Format::int4 ? 1 : kSteps / 2;
+                       kStepsPerScale = kHasShortGroups<kFormat> ? 1 : kSteps / 2;
   static constexpr int kPerRun = kRun / 8, kFragments = kSteps * kPerRun;
   static constexpr int kAtOnce = kFormat == Format::plain ? kFragments : kFragments / 2;
 
@@ -102,7 +98,7 @@ class WarpTile {
           weights_.decode_scale<kFormat>(scales_[row][step / kStepsPerScale]));
       const uint4 run = runs_[row][step];
       const uint32_t words[4] = {run.x, run.y, run.z, run.w};
-      return dequantize(words + index % kPerRun * dequantize.kWords);
+      return dequantize(words + index % kPerRun * kWordsOfEight<kFormat>);
     }
   }
 
@@ -112,32 +108,10 @@ class WarpTile {
   uint32_t scales_[2][2];
 };
 
-/// Per thread, for 8 tokens. Narrow weights need more warps to keep as many bytes in flight.
-template <Format kFormat>
-inline constexpr int kGemvRegisters = kFormat == Format::plain ? 128
-                                      : kFormat == Format::fp8 ? 96
-                                                               : 80;
-
-/// Of the fewest warps that need no more steps over rows of `k` than the `most` would.
-inline unsigned threads_sharing(int64_t k, int64_t most) {
-  const int64_t warp_tiles = ceil_div(k, kWarpTileK);
-  return static_cast<unsigned>(32 * ceil_div(warp_tiles, ceil_div(warp_tiles, most)));
-}
-
-/// For CTAs whose rows are `k` long and that pass `count` accumulators to sum_over_warps(). The
-/// memory is fastest when whole rows are read at once, so many warps share them, equally. Two CTAs
-/// of eight warps fit in an SM, and one covers the other's start and end. Quantised warp tiles are
-/// short, so where CTAs abound a warp takes up to four.
+/// For CTAs whose rows are `k` long and that pass `count` accumulators to sum_over_warps().
 inline simt::Grid gemv_grid(const DeviceInfo& device, Format format, int64_t ctas, int64_t k,
                             int count = 1) {
-  const int64_t warp_tiles = ceil_div(k, kWarpTileK);
-  int64_t most = ctas <= device.num_units && count == 1 ? kMaxGemvWarps : kMaxGemvWarps / 2;
-  if (format != Format::plain) {
-    constexpr int kResidentWarps = 20;
-    most = least(most, greatest(ceil_div(warp_tiles, 4),
-                                kResidentWarps * device.num_units / greatest<int64_t>(ctas, 1)));
-  }
-  const unsigned threads = threads_sharing(k, most);
+  const auto threads = static_cast<unsigned>(32 * gemv_warps(device, format, ctas, k, count));
   return {ctas, dim3(threads), sizeof(float4) * threads * count};
 }
 

@@ -2,6 +2,7 @@
 // zeroes those that no tile reaches.
 #include "arch/simt/vector.cuh"
 #include "ops/gemm/grouped/list_tiles.cuh"
+#include "ops/gemm/params.h"
 
 namespace opforge {
 namespace {

@@ -3,7 +3,7 @@
 #include <cub/block/block_scan.cuh>
 
 #include "arch/simt/vendor.cuh"
-#include "ops/gemm/params.h"
+#include "ops/gemm/grouped/tiles.h"
 
 namespace opforge::simt {
 

@@ -4,7 +4,7 @@
 
 #include <cute/arch/copy_sm90.hpp>
 
-#include "ops/gemm/hopper/tiling.cuh"
+#include "ops/gemm/hopper/scheduler.cuh"
 
 namespace opforge::sm90 {
 

@@ -6,14 +6,11 @@ namespace opforge {
 using namespace sm90;
 
 void gemm_dequant_sm90(const GemmParams& p, const Launch& launch) {
-  const HopperTile tile = p.hopper;
-  if (p.weight.format == Format::fp8) {
-    return dispatch_value<128, 256>(tile.tokens, [&](auto tokens) {
-      launch_gemm<Tiling<128, tokens, Operands::dequantized_fp8>>(p, launch);
+  QuantisedFormats::dispatch(p.weight.format, [&](auto format) {
+    constexpr Format kFormat = decltype(format)::value;
+    dispatch_value<least_dequant_tokens(kFormat), 128, 256>(p.hopper.tokens, [&](auto tokens) {
+      launch_gemm<Tiling<128, tokens, kFormat>>(p, launch);
     });
-  }
-  dispatch_value<32, 128, 256>(tile.tokens, [&](auto tokens) {
-    launch_gemm<Tiling<128, tokens, Operands::dequantized_int4>>(p, launch);
   });
 }
 

@@ -7,7 +7,8 @@ using namespace sm90;
 
 void gemm_sm90(const GemmParams& p, const Launch& launch) {
   const HopperTile tile = p.hopper;
-  if (p.transposed) return launch_gemm<Tiling<128, 256, Operands::transposed>>(p, launch);
+  if (p.transposed)
+    return launch_gemm<Tiling<128, 256, Format::plain, Operands::transposed>>(p, launch);
   if (tile.weight_rows == 256) return launch_gemm<Tiling<256, 160>>(p, launch);
   if (tile.weight_rows == 192) return launch_gemm<Tiling<192, 192>>(p, launch);
   if (tile.weight_rows == 128) {

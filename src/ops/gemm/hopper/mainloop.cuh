@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ops/gemm/formats/dequantize.cuh"
-#include "ops/gemm/hopper/tiling.cuh"
+#include "ops/gemm/hopper/scheduler.cuh"
 
 namespace opforge::sm90 {
 
@@ -44,7 +44,7 @@ class Mainloop {
  private:
   static constexpr int kStep = Tile::kDequantizes ? 16 : 8;  ///< Between widths of the MMA.
   /// In a stage, for each row.
-  static constexpr int kScales = Tile::kFormat == Format::int4 ? 2 : 1;
+  static constexpr int kScales = kHasShortGroups<Tile::kFormat> ? 2 : 1;
 
   /// Of this thread's row h, for the stage at `k`.
   OPFORGE_DEVICE void load_scales(int h, int k) {
@@ -139,16 +139,8 @@ class Mainloop {
   template <class Dequantizer>
   OPFORGE_DEVICE uint2 dequantize(typename Tile::Stage& stage, const Dequantizer& dequantizer,
                                   int below, int step) const {
-    const int row = index_ * 64 + thread() / 32 * 16 + below + thread() % 32 / 4, t = thread() % 4;
-    if constexpr (Tile::kFormat == Format::int4) {
-      const uint4 run = *stage.weights[0].at(row, step / 2);
-      const uint32_t words[2] = {step % 2 ? run.z : run.x, step % 2 ? run.w : run.y};
-      return {dequantizer.pair(&words[0], t), dequantizer.pair(&words[1], t)};
-    } else {
-      const auto* pairs = reinterpret_cast<const uint16_t*>(stage.weights[0].at(row, step));
-      const uint32_t words[2] = {pairs[t], pairs[t + 4]};
-      return {dequantizer.pair(&words[0], 0), dequantizer.pair(&words[1], 0)};
-    }
+    const int row = index_ * 64 + thread() / 32 * 16 + below + thread() % 32 / 4;
+    return dequantizer.step([&](int chunk) { return stage.weights[0].at(row, chunk); }, step);
   }
 
   const HopperParams& p_;
@@ -156,7 +148,7 @@ class Mainloop {
   int index_;
   KRange range_;
   Cursor<Tile::kStages> at_;
-  WeightRow rows_[2];            ///< Behind this thread's two rows of the sums.
+  WeightRow rows_[2];            ///< Behind this thread's two rows of accumulators.
   uint32_t scales_[kScales][2];  ///< Of the coming stage, not yet decoded.
 };
 

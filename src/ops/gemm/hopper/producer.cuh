@@ -1,7 +1,7 @@
 // The Hopper GEMM's producer warpgroup, which brings tiles into shared memory.
 #pragma once
 
-#include "ops/gemm/hopper/tiling.cuh"
+#include "ops/gemm/hopper/scheduler.cuh"
 
 namespace opforge::sm90 {
 

@@ -9,6 +9,7 @@
 #include "arch/sm90/wgmma.cuh"
 #include "ops/gemm/epilogue.cuh"
 #include "ops/gemm/hopper/tuning.h"
+#include "ops/gemm/quantize/quantize.h"
 
 namespace opforge::sm90 {
 
@@ -29,13 +30,13 @@ OPFORGE_DEVICE int warp_index() { return simt::shuffle(threadIdx.x / 32, 0); }
 struct HopperParams : GemmParams {
   CUtensorMap weight_map, x_map;
   int cluster, split_k;
-  int share;             ///< The tokens that each block of a cluster loads.
+  int share;             ///< The tokens that each CTA of a cluster loads.
   int columns;           ///< Of the output, in one tile.
   int across;            ///< The runs of columns, one to a cluster.
   int raster_group;      ///< The row tiles that pass over them together.
   Divisor raster_tiles;  ///< The product of the two.
   int length;            ///< Of a row of x, in 16-bit units.
-  int part_length;       ///< What one block of a split takes of it.
+  int part_length;       ///< What one CTA of a split-K takes of it.
   int split_share;       ///< The runs of eight tokens that it adds up.
   int lone_rows;         ///< A tile with no more rows is taken to be its group's only one.
   int guessed_bytes;     ///< See guessed_row_bytes().
@@ -49,24 +50,21 @@ struct HopperParams : GemmParams {
 };
 
 enum class Operands {
-  plain,
+  plain,       ///< 16-bit tokens.
   transposed,  ///< Each 64 lines of the weights' tile are 64 values of k, for 64 weight rows.
-  fp8,         ///< Tokens too.
-  dequantized_fp8,
-  dequantized_int4,
+  fp8,         ///< Tokens in e4m3, like the weights.
 };
 
-template <int kWeightRows_, int kTokens_, Operands kOperands = Operands::plain>
+template <int kWeightRows_, int kTokens_, Format kFormat_ = Format::plain,
+          Operands kOperands = Operands::plain>
 struct Tiling {
   static constexpr int kWeightRows = kWeightRows_, kTokens = kTokens_;
   static constexpr bool kTransposed = kOperands == Operands::transposed;
   static constexpr bool kFp8 = kOperands == Operands::fp8;
-  static constexpr bool kDequantizes = kOperands >= Operands::dequantized_fp8;
-  static constexpr Format kFormat = kOperands == Operands::dequantized_int4 ? Format::int4
-                                    : kFp8 || kDequantizes                  ? Format::fp8
-                                                                            : Format::plain;
+  static constexpr Format kFormat = kFormat_;
+  static constexpr bool kDequantizes = kFormat != Format::plain && !kFp8;
   /// How many times shorter than a token's row a weight row is.
-  static constexpr int kPacking = !kDequantizes ? 1 : kFormat == Format::fp8 ? 2 : 4;
+  static constexpr int kPacking = kDequantizes ? opforge::kPacking<kFormat> : 1;
   static constexpr int kTileK = kFp8 ? kAtomK : tile_k_of(kFormat, kWeightRows, kTokens);
   static constexpr int kConsumers = kWeightRows == 256 ? 2 : kWeightRows / 64;
   static constexpr int kThreads = (1 + kConsumers) * kWarpgroup;
@@ -107,59 +105,6 @@ struct Tiling {
     Pipeline<kStages> pipeline;
   };
   static_assert(kPipelineBytes >= 4 * sizeof(Stage) && sizeof(Shared) <= 227 * 1024);
-};
-
-/// The part of every row that this CTA multiplies.
-struct KRange {
-  int begin, end;
-
-  OPFORGE_DEVICE explicit KRange(const HopperParams& p)
-      : begin(p.split_k > 1 ? cute::block_rank_in_cluster() * p.part_length : 0),
-        end(least(begin + p.part_length, p.length)) {}
-};
-
-struct Work {
-  RowTile tile;
-  int column;  ///< The first of the output.
-};
-
-/// Deals tiles to the clusters in turn, reading each one ahead.
-class TileScheduler {
- public:
-  OPFORGE_DEVICE explicit TileScheduler(const HopperParams& p)
-      : p_(p),
-        row_tiles_(p.num_tiles()),
-        index_(cute::cluster_id_in_grid().x),
-        work_(find()),
-        ahead_(find()) {}
-
-  OPFORGE_DEVICE bool has_work() const { return simt::shuffle(work_.tile.rows, 0) > 0; }
-  OPFORGE_DEVICE const Work& work() const { return work_; }
-  /// The next work. Past the end it has no rows, and is of the first group.
-  OPFORGE_DEVICE const Work& ahead() const { return ahead_; }
-  OPFORGE_DEVICE void advance() { work_ = ahead_, ahead_ = find(); }
-
- private:
-  OPFORGE_DEVICE Work find() {
-    const int index = index_;
-    index_ += cute::cluster_grid_dims().x;
-    if (index >= row_tiles_ * p_.across) return {};
-    const int first = p_.raster_tiles.divide(index) * p_.raster_group;
-    const unsigned height = least(p_.raster_group, row_tiles_ - first),
-                   within = index - first * p_.across;
-    const int down = first + within % height, rank = blockIdx.x & (p_.cluster - 1);
-    const int column = (within / height * p_.cluster + rank) * p_.columns;
-    // threadIdx.y is zero. Without it the tile would go to uniform registers at once, and stall.
-    if (p_.tiles) return {p_.tiles[down + threadIdx.y], column};
-    // TMA is slow on rows that do not exist, so the last tile repeats some of its neighbour's.
-    const RowTile tile = p_.tile(down);
-    if (tile.begin == 0) return {tile, column};
-    return {{tile.group, least(tile.begin, p_.num_rows - p_.tile_rows), p_.tile_rows}, column};
-  }
-
-  const HopperParams& p_;
-  int row_tiles_, index_;
-  Work work_, ahead_;
 };
 
 }  // namespace opforge::sm90

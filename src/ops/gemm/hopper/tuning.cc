@@ -1,21 +1,65 @@
-// The tile with the least predicted time wins. The constants are cycles, fitted to an H100's times:
-// for dense GEMMs of 9 to 8,193 rows, and for expert layers of 16 to 2,048 rows a group.
+// The tile with the least predicted time wins. The tables are fitted to an H100's times, for dense
+// GEMMs of 9 to 8,193 rows and for expert layers of 16 to 2,048 rows a group. `opforge bench
+// --every-plan` times every tile that they choose among. Times are in cycles, and an *atom* is 64
+// values of K.
 #include "ops/gemm/hopper/tuning.h"
 
 #include <algorithm>
 #include <cmath>
 #include <limits>
 
-#include "ops/gemm/gemv/tuning.h"
+#include "ops/gemm/problem.h"
 
 namespace opforge {
 namespace {
 
-constexpr double kMemoryBytesPerCycle = 13.25;  ///< For each SM.
-constexpr double kRowCycles = 2.7;              ///< To bring in 64 values that no neighbour wants.
-constexpr double kStageCycles = 110, kTileCycles = 1100, kSplitKCycles = 5000;
+/// For groups, and for quantised weights.
+constexpr struct {
+  double bytes_per_cycle = 13.25;  ///< From memory, for each SM.
+  /// Short runs of many rows suit the memory less, and a second tile's weights can miss the L2.
+  double waste_per_aspect = 0.025, waste_per_extra_tile = 0.16, most_extra_tiles = 0.75;
+  double tail_waves = 0.75, padding_rows = 8;
+
+  double tile = 1100, stage = 110;
+  double row = 2.7;                ///< To bring in an atom's row that no neighbour wants.
+  double multicast_tokens = 0.75;  ///< The share of that for a token that two CTAs load together.
+  double fp8_stage = 650, fp8_per_mma = 0.75;
+  double dequant_stage = 450, dequant_atom = 330, dequant_per_mma = 0.65;
+  double epilogue_per_mma = 3.5, wide_epilogue_per_mma = 4.5;
+  double split_k = 5000, split_k_per_mma = 7;
+} kGeneral;
+
+/// For 16-bit weights without groups.
+constexpr struct {
+  double bytes_per_cycle = 12.6;
+  double waste = 1.22, waste_less_if_busy = 0.22;
+
+  /// For an atom's row: alone, more with every SM busy, and more still if neighbours wait for it.
+  double row = 0.76, busy_row = 1.5, awaited_row = 0.59;
+  double coarse_stages = 1.155;  ///< Few and large stages leave less in flight.
+  double least_atom = 168;
+  double epilogue_per_mma = 5.2;
+  double split_k = 2300, split_k_per_mma = 15;
+} kDense;
+
+/// Which tiles compete, and how the winner runs.
+constexpr struct {
+  /// Weight rows times tokens, for an atom, in one cycle of the tensor cores.
+  int mma_rate = 32, wide_mma_rate = 31;
+  int gpc_sms = 16;                               ///< A cluster lies within a GPC of about so many.
+  int multicast_k = 4096, multicast_rows = 2048;  ///< From which a dense GEMM gains by multicast.
+  int least_width = 32, most_unused_width = 48;
+  int least_height_ninths = 4;
+  int gathered_rows = 16;  ///< Up to which TMA's whole tiles of tokens cost more than a gather.
+  int lone_eighths = 7;    ///< A tile that is no fuller is taken to be its group's only one.
+  int l2_per_prefetch = 6;
+  int raster_group = 8, small_raster_group = 2;
+  int token_sharing_across = 16;  ///< The most tiles across for neighbours to share tokens.
+} kTiles;
 
 double fourth_power(double x) { return x * x * x * x; }
+
+bool is_dense(const GemmParams& p) { return !p.grouped() && p.weight.format == Format::plain; }
 
 /// The row tiles of an average group.
 double tiles_down(const GemmParams& p, HopperTile tile) {
@@ -36,9 +80,10 @@ double waves_of(const GemmParams& p, HopperTile tile, const DeviceInfo& device) 
   return static_cast<double>(tiles_across(p, tile)) * tiles_down(p, tile) / device.num_units;
 }
 
-/// For the tensor cores to multiply `rows` tokens by 64 values of k.
+/// For the tensor cores to multiply `rows` tokens by an atom.
 double multiply_cycles(HopperTile tile, double rows) {
-  return tile.weight_rows * rows / (tile.weight_rows > 128 ? 31 : 32);
+  return tile.weight_rows * rows /
+         (tile.weight_rows > 128 ? kTiles.wide_mma_rate : kTiles.mma_rate);
 }
 
 /// Of one CTA for one tile of `rows` tokens.
@@ -48,18 +93,23 @@ double tile_cycles(const GemmParams& p, HopperTile tile, double rows) {
   const double atoms = tile_k / 64.0, multiply = multiply_cycles(tile, rows);
   double stage = 0;
   if (is_fp8) {
-    stage = 650 + 0.75 * multiply_cycles(tile, kFp8TileRows);
+    stage = kGeneral.fp8_stage + kGeneral.fp8_per_mma * multiply_cycles(tile, kFp8TileRows);
   } else if (p.weight.format != Format::plain) {
-    stage = 450 + atoms * (330 + 0.65 * multiply);
+    stage = kGeneral.dequant_stage +
+            atoms * (kGeneral.dequant_atom + kGeneral.dequant_per_mma * multiply);
   } else {
-    const double tokens =
-        gathers_tokens(p, tile) ? rows : tile.rows * (tile.cluster > 1 ? 0.75 : 1);
-    stage =
-        std::max(atoms * multiply, kStageCycles + atoms * (tile.weight_rows + tokens) * kRowCycles);
+    const double tokens = gathers_tokens(p, tile)
+                              ? rows
+                              : tile.rows * (tile.cluster > 1 ? kGeneral.multicast_tokens : 1);
+    stage = std::max(atoms * multiply,
+                     kGeneral.stage + atoms * (tile.weight_rows + tokens) * kGeneral.row);
   }
-  const double epilogue = (tile.weight_rows > 128 ? 4.5 : 3.5) * multiply;
-  const double exchange = tile.split_k > 1 ? kSplitKCycles + 7 * multiply : 0;
-  return ceil_div(p.k, tile_k * tile.split_k) * stage + epilogue + kTileCycles + exchange;
+  const double epilogue =
+      (tile.weight_rows > 128 ? kGeneral.wide_epilogue_per_mma : kGeneral.epilogue_per_mma) *
+      multiply;
+  const double exchange =
+      tile.split_k > 1 ? kGeneral.split_k + kGeneral.split_k_per_mma * multiply : 0;
+  return ceil_div(p.k, tile_k * tile.split_k) * stage + epilogue + kGeneral.tile + exchange;
 }
 
 /// Rises with the predicted time: the fourth powers of the CTAs' and the memory's, added.
@@ -67,23 +117,25 @@ double cost(const GemmParams& p, HopperTile tile, const DeviceInfo& device) {
   const double down = tiles_down(p, tile);
   const double waves = waves_of(p, tile, device);
   const double ctas = p.grouped()
-                          ? (waves + 0.75) * tile_cycles(p, tile, typical_rows(p) / down + 8)
+                          ? (waves + kGeneral.tail_waves) *
+                                tile_cycles(p, tile, typical_rows(p) / down + kGeneral.padding_rows)
                           : std::ceil(waves) * tile_cycles(p, tile, tile.rows);
 
-  // Short runs of many rows suit the memory less, and a second tile's weights can miss the L2.
   const int tile_k = tile_k_of(p.weight.format, tile.weight_rows, tile.tokens);
-  const double waste = 0.025 * tile.weight_rows / tile_k + 0.16 * std::min(down - 1, 0.75);
+  const double waste =
+      kGeneral.waste_per_aspect * tile.weight_rows / tile_k +
+      kGeneral.waste_per_extra_tile * std::min(down - 1, kGeneral.most_extra_tiles);
   const double bytes = static_cast<double>(active_groups(p) * p.weight_rows()) *
                        (p.weight.bytes_of(p.k) + 2.0 * typical_rows(p));
   return fourth_power(ctas) +
-         fourth_power(bytes * (1 + waste) / (kMemoryBytesPerCycle * device.num_units));
+         fourth_power(bytes * (1 + waste) / (kGeneral.bytes_per_cycle * device.num_units));
 }
 
 /// Whether neighbouring CTAs share a tile's tokens, and not its weights. They take what they share
 /// from the L2 together, so that should be the larger operand.
 bool neighbours_share_tokens(const GemmParams& p, HopperTile tile) {
   const int across = ceil_div(p.weight_rows(), tile.width);
-  return across <= 16 && ceil_div(p.num_rows, tile.rows) > across;
+  return across <= kTiles.token_sharing_across && ceil_div(p.num_rows, tile.rows) > across;
 }
 
 /// As cost(), for plain weights without groups. The L2 then sets the pace of small tiles, by the
@@ -96,30 +148,32 @@ double dense_cost(const GemmParams& p, HopperTile tile, const DeviceInfo& device
   const int awaited = neighbours_share_tokens(p, tile) ? tile.rows
                       : p.num_rows > tile.rows         ? tile.width
                                                        : 0;
-  // Few and large stages leave less in flight.
   const bool is_coarse = tile_k > 64 && tile.weight_rows + tile.tokens > 128;
   const double load =
-      (0.76 * loaded + (1.5 * loaded + 0.59 * awaited) * use) * (is_coarse ? 1.155 : 1);
+      (kDense.row * loaded + (kDense.busy_row * loaded + kDense.awaited_row * awaited) * use) *
+      (is_coarse ? kDense.coarse_stages : 1);
   const double multiply = multiply_cycles(tile, std::max(tile.rows, 16));
-  const double atom =
-      std::sqrt(std::sqrt(fourth_power(multiply) + fourth_power(load) + fourth_power(168)));
+  const double atom = std::sqrt(
+      std::sqrt(fourth_power(multiply) + fourth_power(load) + fourth_power(kDense.least_atom)));
   const double atoms = ceil_div(p.k, tile_k * tile.split_k) * (tile_k / 64.0);
-  const double exchange = tile.split_k > 1 ? 2300 + 15 * multiply : 0;
+  const double exchange = tile.split_k > 1 ? kDense.split_k + kDense.split_k_per_mma * multiply : 0;
 
   const double rows = p.num_rows, weight_rows = p.weight_rows();
   const double bytes = 2.0 * p.num_groups * ((rows + weight_rows) * p.k + rows * p.n);
-  return fourth_power(waves * (atoms * atom + 5.2 * multiply) + exchange) +
-         fourth_power(bytes * (1.22 - 0.22 * use) / (12.6 * device.num_units));
+  return fourth_power(waves * (atoms * atom + kDense.epilogue_per_mma * multiply) + exchange) +
+         fourth_power(bytes * (kDense.waste - kDense.waste_less_if_busy * use) /
+                      (kDense.bytes_per_cycle * device.num_units));
 }
 
-/// The largest that lets all tiles run at once. A cluster lies within a group of about 16 SMs, so
-/// those of more than two CTAs leave some out.
+/// The largest that lets all tiles run at once. Clusters of more than two CTAs leave some of each
+/// GPC's SMs out.
 int widest_split_k(const GemmParams& p, HopperTile tile, const DeviceInfo& device) {
   if (tile.weight_rows > 128 || tile.cluster > 1 || p.transposed || p.weight.quantizes_activations)
     return 1;
   const int64_t tiles = tiles_across(p, tile) * ceil_div(busy_rows(p), tile.rows);
   const auto fits = [&](int split_k) {
-    const int left_out = split_k == 2 ? 0 : std::max(split_k - 2, 2) * (device.num_units / 16);
+    const int left_out =
+        split_k == 2 ? 0 : std::max(split_k - 2, 2) * (device.num_units / kTiles.gpc_sms);
     return tiles * split_k <= device.num_units - left_out;
   };
   int split_k = 1;
@@ -134,7 +188,8 @@ int narrowest_width(const GemmParams& p, HopperTile tile, const DeviceInfo& devi
   if (down > 2 || tile.weight_rows > 128 || tile.cluster > 1 || p.transposed) return tile.width;
   const int64_t slots = round_up(down * tiles_across(p, tile), int64_t{device.num_units});
   const auto width = static_cast<int>(ceil_div(p.weight_rows(), slots / down / p.num_groups));
-  return std::max(round_up(width, p.gated ? 16 : 8), std::max(tile.weight_rows - 48, 32));
+  return std::max(round_up(width, p.gated ? 16 : 8),
+                  std::max(tile.weight_rows - kTiles.most_unused_width, kTiles.least_width));
 }
 
 /// Smallest first, which have more stages and so should win a tie.
@@ -143,10 +198,10 @@ void for_each_shape(const GemmParams& p, F f) {
   if (p.weight.quantizes_activations) return f({128, kFp8TileRows}), f({256, kFp8TileRows});
   if (p.weight.format != Format::plain) {
     for (const int tokens : {32, 128, 256}) {
-      // A stage has two int4 scales for each row.
+      // A stage has at most two scales for each row.
       const bool has_scales =
           tile_k_of(p.weight.format, 128, tokens) / 2 <= int64_t{1} << p.weight.column_shift;
-      if (p.weight.format == Format::int4 ? has_scales : tokens > 32) f({128, tokens});
+      if (has_scales && tokens >= least_dequant_tokens(p.weight.format)) f({128, tokens});
     }
     return;
   }
@@ -157,7 +212,7 @@ void for_each_shape(const GemmParams& p, F f) {
     if (!p.grouped()) f({64, 144});
   }
   const bool pairs_up = !p.gather && ceil_div(p.weight_rows(), 128) % 2 == 0;
-  const bool is_long = p.k > 4096 && typical_rows(p) >= 2048;
+  const bool is_long = p.k > kTiles.multicast_k && typical_rows(p) >= kTiles.multicast_rows;
   f({128, 256, pairs_up && (p.grouped() || p.transposed || is_long) ? 2 : 1});
   if (p.transposed) return;
   if (!p.grouped()) f({192, 192});
@@ -175,42 +230,47 @@ void for_each_height(const GemmParams& p, HopperTile tile, const DeviceInfo& dev
   do {
     tile.rows = round_up(ceil_div(rows, ceil_div(rows, tile.rows)), step);
     f(tile);
-  } while ((tile.rows -= step) > tile.tokens * 4 / 9 && waves_of(p, tile, device) <= most_waves);
+  } while ((tile.rows -= step) > tile.tokens * kTiles.least_height_ninths / 9 &&
+           waves_of(p, tile, device) <= most_waves);
+}
+
+template <class F>
+void for_each_tile(const GemmParams& p, const DeviceInfo& device, F f) {
+  for_each_shape(p, [&](HopperTile shape) {
+    for_each_height(p, shape, device, [&](HopperTile tile) {
+      f(tile);
+      HopperTile narrow = tile;
+      if (is_dense(p) && (narrow.width = narrowest_width(p, tile, device)) < tile.width) f(narrow);
+      // The widest, and the powers of two below it, which divide most K.
+      for (tile.split_k = widest_split_k(p, tile, device); tile.split_k > 1;
+           tile.split_k = static_cast<int>(next_power_of_two(tile.split_k)) / 2)
+        f(tile);
+    });
+  });
 }
 
 }  // namespace
 
+std::vector<HopperTile> hopper_tiles(const GemmParams& p, const DeviceInfo& device) {
+  std::vector<HopperTile> tiles;
+  for_each_tile(p, device, [&](HopperTile tile) { tiles.push_back(tile); });
+  return tiles;
+}
+
 HopperTile choose_hopper_tile(const GemmParams& p, const DeviceInfo& device) {
   HopperTile best{};
   double least_cost = std::numeric_limits<double>::infinity();
-  const bool is_dense = !p.grouped() && p.weight.format == Format::plain;
-  const auto consider = [&](HopperTile tile) {
-    const double own = is_dense ? dense_cost(p, tile, device) : cost(p, tile, device);
+  for_each_tile(p, device, [&](HopperTile tile) {
+    const double own = is_dense(p) ? dense_cost(p, tile, device) : cost(p, tile, device);
     if (own < least_cost) best = tile, least_cost = own;
-  };
-  for_each_shape(p, [&](HopperTile shape) {
-    for_each_height(p, shape, device, [&](HopperTile tile) {
-      consider(tile);
-      HopperTile narrow = tile;
-      if (is_dense && (narrow.width = narrowest_width(p, tile, device)) < tile.width)
-        consider(narrow);
-      // The widest, and the powers of two below it, which divide most k.
-      for (tile.split_k = widest_split_k(p, tile, device); tile.split_k > 1;
-           tile.split_k = static_cast<int>(next_power_of_two(tile.split_k)) / 2)
-        consider(tile);
-    });
   });
   return best;
 }
 
 bool prefers_fp8_tokens(const GemmParams& p, const DeviceInfo& device) {
-  // The kernel takes one scale for 64 gate rows, and one for their up rows.
-  const bool has_block_scales = p.weight.row_shift > 0 && (!p.gated || p.n % 64 == 0);
-  if (device.tier != Tier::sm90 || !p.weight.quantizes_activations || !has_block_scales)
-    return false;
   GemmParams dequantized = p;
   dequantized.weight.quantizes_activations = false;
-  // Few rows are not worth the launch that rounds them, and these tiles cannot be split.
+  // Few rows are not worth the launch that quantises them, and these tiles have no split-K.
   return p.grouped() ||
          (p.num_rows > kFp8TileRows / 2 && choose_hopper_tile(dequantized, device).split_k == 1);
 }
@@ -224,14 +284,16 @@ bool has_even_rows(const GemmParams& p) {
 }
 
 bool gathers_tokens(const GemmParams& p, HopperTile tile) {
-  return p.gather || (p.grouped() && tile.cluster == 1 && typical_rows(p) <= 16 && can_gather(p));
+  return p.gather || (p.grouped() && tile.cluster == 1 && typical_rows(p) <= kTiles.gathered_rows &&
+                      can_gather(p));
 }
 
 int lone_tile_rows(const GemmParams& p, HopperTile tile) {
   // The L2 fetches 256 bytes at once, and would drop what a shallower stage leaves to the next.
   const int tile_k = tile_k_of(p.weight.format, tile.weight_rows, tile.tokens);
   const bool is_deep = p.weight.bytes_of(tile_k) >= 256;
-  return is_deep && p.grouped() && busy_rows(p) <= tile.rows ? tile.rows * 7 / 8 : 0;
+  return is_deep && p.grouped() && busy_rows(p) <= tile.rows ? tile.rows * kTiles.lone_eighths / 8
+                                                             : 0;
 }
 
 int guessed_row_bytes(const GemmParams& p, HopperTile tile, const DeviceInfo& device) {
@@ -239,7 +301,7 @@ int guessed_row_bytes(const GemmParams& p, HopperTile tile, const DeviceInfo& de
       p.grouped() && p.num_rows >= int64_t{2} * p.num_groups && busy_rows(p) <= tile.rows;
   // A GEMM that scatters follows another, which keeps memory busy to its end.
   if (!device.dependent_launch || !has_one_tile_each || p.scatter.present) return 0;
-  const int64_t share = device.l2_bytes / 6 / device.num_units / tile.width;
+  const int64_t share = device.l2_bytes / kTiles.l2_per_prefetch / device.num_units / tile.width;
   return static_cast<int>(std::min<int64_t>(share, p.weight.bytes_of(p.k)) / 256 * 256);
 }
 
@@ -247,11 +309,13 @@ int raster_group_of(const GemmParams& p, HopperTile tile, const DeviceInfo& devi
   const int down = ceil_div(busy_rows(p), tile.rows);
   const int64_t across = ceil_div(p.weight_rows(), tile.width);
   // If all of a group's tiles run at once, it is enough that neighbours share their weights.
-  if (p.grouped()) return std::min(down, down * across <= device.num_units / 2 ? 2 : 8);
+  if (p.grouped())
+    return std::min(down, down * across <= device.num_units / 2 ? kTiles.small_raster_group
+                                                                : kTiles.raster_group);
   if (neighbours_share_tokens(p, tile)) return 1;
   const bool is_small_square =
       down > 4 && 2 * down >= across && down * across <= device.num_units && tile.width > 64;
-  return is_small_square ? 2 : std::min(down, 8);
+  return is_small_square ? kTiles.small_raster_group : std::min(down, kTiles.raster_group);
 }
 
 }  // namespace opforge

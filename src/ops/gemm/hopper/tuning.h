@@ -1,6 +1,8 @@
 // Tuning rules of the sm90 GEMM: plain functions of a problem and a device.
 #pragma once
 
+#include <vector>
+
 #include "ops/gemm/params.h"
 
 namespace opforge {
@@ -11,15 +13,18 @@ inline constexpr int kMostSplitK = 8;
 /// The values of k in one stage, for 16-bit tokens. Every stage costs time, so they are as deep as
 /// leaves room for four.
 constexpr int tile_k_of(Format format, int weight_rows, int tokens) {
-  const int packing = format == Format::plain ? 1 : format == Format::fp8 ? 2 : 4;
-  const int rows = weight_rows / packing + tokens;
+  const int rows = weight_rows / packing_of(format) + tokens;
   return rows <= 96 ? 256 : rows <= 192 ? 128 : 64;
 }
 
+/// The fewest tokens that a kernel for quantised weights has room for.
+constexpr int least_dequant_tokens(Format format) { return packing_of(format) >= 4 ? 32 : 128; }
+
+/// All that the kernel can run and that may be the fastest, and the one that is predicted to be.
+std::vector<HopperTile> hopper_tiles(const GemmParams& p, const DeviceInfo& device);
 HopperTile choose_hopper_tile(const GemmParams& p, const DeviceInfo& device);
 
-/// Whether rounding the tokens to e4m3, where that is allowed, is possible and faster than
-/// dequantising the weights.
+/// Whether quantising the tokens to e4m3 is faster than dequantising the weights.
 bool prefers_fp8_tokens(const GemmParams& p, const DeviceInfo& device);
 
 /// Gathering counts the 16-byte chunks of x in 32 bits.

@@ -1,7 +1,7 @@
 // Quantises activations to e4m3 with a scale for each 128 channels.
 #include "arch/cpu/math.h"
 #include "arch/cpu/parallel.h"
-#include "ops/gemm/params.h"
+#include "ops/gemm/quantize/quantize.h"
 
 namespace opforge::OPFORGE_ISA {
 

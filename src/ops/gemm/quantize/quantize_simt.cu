@@ -2,7 +2,7 @@
 // 2024). Eight lanes hold such a block in registers, so it is read once.
 #include "arch/simt/math.cuh"
 #include "arch/simt/vector.cuh"
-#include "ops/gemm/params.h"
+#include "ops/gemm/quantize/quantize.h"
 
 namespace opforge {
 namespace {

@@ -1,4 +1,8 @@
-// The portable GEMMs: any dtype, size and alignment, on float32 multiply-adds.
+// GEMM for any dtype, size and alignment: register-blocked float32 multiply-adds, after Volkov and
+// Demmel (2008).
+//
+//   Tile      64 tokens by 128 weight rows by 16 of K, with 8 x 8 accumulators a thread
+//   Pipeline  One stage of shared memory, while the next waits in registers
 #include "ops/gemm/epilogue.cuh"
 
 namespace opforge {
@@ -10,8 +14,6 @@ constexpr int kThreads = 128;
 constexpr int kWeightRows = 128;
 constexpr int kTileK = 16;
 
-/// 64 rows by 128 weight rows per CTA, and 8 by 4 pairs of accumulators per thread. The next step's
-/// operands wait in registers while this step's are multiplied.
 template <class T, Format kFormat>
 __global__ __launch_bounds__(kThreads) void tiled_kernel(const OPFORGE_GRID_CONSTANT GemmParams p) {
   constexpr int kHalf = kWeightRows / 2;
@@ -82,75 +84,13 @@ __global__ __launch_bounds__(kThreads) void tiled_kernel(const OPFORGE_GRID_CONS
   }
 }
 
-constexpr int kGemvWarps = kThreads / kWarpSize;
-
-/// For few rows: each warp streams one pair of weight rows.
-template <class T, int N, Format kFormat>
-__global__ __launch_bounds__(kThreads) void gemv_kernel(const OPFORGE_GRID_CONSTANT GemmParams p) {
-  const CtaPlace place = place_cta(p, 2 * kGemvWarps);
-  const int column = place.column + threadIdx.x / kWarpSize;
-  const int lane = threadIdx.x % kWarpSize;
-  pdl_wait_and_launch();
-  const RowTile tile = p.tile(place.tile);
-  if (tile.rows == 0) return;
-
-  const WeightRow first = paired_weights<T, kFormat>(p, tile.group, column, kGemvWarps, false);
-  const WeightRow second = paired_weights<T, kFormat>(p, tile.group, column, kGemvWarps, true);
-  const T* rows[kSimtGemvRows];
-#pragma unroll
-  for (int r = 0; r < kSimtGemvRows; ++r) rows[r] = input_row<T>(p, tile, r);
-
-  const auto read = [&](WeightRow row, int k) {
-    if constexpr (kFormat == Format::plain) {
-      return load_floats<N>(row.as<T>() + k);
-    } else {
-      Vector<float, N> values;
-#pragma unroll
-      for (int i = 0; i < N; ++i) values[i] = p.weight.value_at(row, k / N * N + i);
-      return values;
-    }
-  };
-
-  float acc[kSimtGemvRows][2] = {};
-#pragma unroll 2
-  for (int k = lane * N; k < p.k; k += kWarpSize * N) {
-    const Vector<float, N> w[2] = {read(first, k), read(second, k)};
-#pragma unroll
-    for (int r = 0; r < kSimtGemvRows; ++r) {
-      if (r >= tile.rows) break;
-      const Vector<float, N> x = load_floats<N>(rows[r] + k);
-#pragma unroll
-      for (int i = 0; i < 2 * N; ++i) acc[r][i % 2] += x[i / 2] * w[i % 2][i / 2];
-    }
-  }
-#pragma unroll
-  for (int r = 0; r < kSimtGemvRows; ++r) {
-    const float a = warp_reduce(acc[r][0], Plus{});
-    const float b = warp_reduce(acc[r][1], Plus{});
-    if (lane == r) write_pair(p, output_row<T>(p, tile, r), column, kGemvWarps, a, b);
-  }
-}
-
 }  // namespace
-
-// Here fp8 stands for both quantised formats.
 
 void gemm_simt(const GemmParams& p, const Launch& launch) {
   dispatch_float(p.dtype, [&](auto type) {
-    dispatch_value<Format::plain, Format::fp8>(p.weight.format, [&](auto format) {
+    dispatch_value<Format::plain, kAnyQuantised>(p.weight.format, [&](auto format) {
       launch_grid(tiled_kernel<type_of<decltype(type)>, format>,
                   {count_ctas(p, kWeightRows), kThreads}, launch, p);
-    });
-  });
-}
-
-void gemv_simt(const GemmParams& p, const Launch& launch) {
-  dispatch_float(p.dtype, [&](auto type) {
-    using T = type_of<decltype(type)>;
-    const bool aligned = common_vector(p.k, p.x, p.weight) >= kFullVector<T>;
-    dispatch_value<Format::plain, Format::fp8>(p.weight.format, [&](auto format) {
-      launch_grid(aligned ? gemv_kernel<T, kFullVector<T>, format> : gemv_kernel<T, 1, format>,
-                  {count_ctas(p, 2 * kGemvWarps), kThreads}, launch, p);
     });
   });
 }

@@ -30,7 +30,7 @@ static_assert(sizeof(Stage) * kStages == kSm80SharedBytes);
 /// Brings a thread's eight weights of one line into the stages, step after step.
 template <class T, Format kFormat>
 struct WeightLoader {
-  using Words = Vector<uint32_t, Dequantizer<T, kFormat>::kWords>;
+  using Words = Vector<uint32_t, kWordsOfEight<kFormat>>;
 
   WeightRow row;
   Words words = {};
@@ -143,7 +143,7 @@ __global__ __launch_bounds__(kThreads, 2) void gemm_kernel(const __grid_constant
 
 void gemm_sm80(const GemmParams& p, const Launch& launch) {
   dispatch_16_bit(p.dtype, [&](auto type) {
-    dispatch_format(p.weight.format, [&](auto format) {
+    Formats::dispatch(p.weight.format, [&](auto format) {
       launch_grid(gemm_kernel<type_of<decltype(type)>, format>,
                   {count_ctas(p, kWeightRows), kThreads, kSm80SharedBytes}, launch, p);
     });
