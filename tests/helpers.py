@@ -11,19 +11,23 @@ import pytest
 import torch
 
 import opforge
-from opforge._checks.cases import CASES, CHANGED, IN_PLACE, Case, expect, run, tensors_in
 from opforge._checks.compare import bits, compare
+from opforge._checks.run import expect, run
 from opforge._checks.samples import Samples
+from opforge._checks.spec import Case, tensors_in
 from opforge._ops.weights import map_tensors
+from opforge._specs import SPECS
 
 ROOT = Path(__file__).parents[1]
 BUILD = ROOT / os.environ.get("BUILD_DIR", "build")
+
+CASES = {op: spec.cases for op, spec in SPECS.items()}
 
 every_op = pytest.mark.parametrize("op", CASES)
 
 
 def sample(op, device, case=None, dtype=torch.bfloat16, seed=0):
-    return (case or CASES[op][0]).arguments(op, Samples(device, dtype, seed))
+    return SPECS[op].arguments((case or CASES[op][0]), Samples(device, dtype, seed))
 
 
 def with_rows(op, count):
@@ -53,15 +57,15 @@ def cloned(arguments):
 
 def with_out(op, arguments):
     """The arguments with an `out` of stale values, if the operator takes one."""
-    if op in IN_PLACE:
+    if not SPECS[op].returns:
         return arguments
     outputs = [poisoned(torch.empty_like(t)) for t in run(op, cloned(arguments))]
-    outputs = outputs[: len(outputs) - len(CHANGED.get(op, ()))]
+    outputs = outputs[: len(outputs) - len(SPECS[op].changes)]
     return {**arguments, "out": outputs[0] if len(outputs) == 1 else tuple(outputs)}
 
 
 def written(op):
-    return (*CHANGED.get(op, ()), "out")
+    return (*SPECS[op].changes, "out")
 
 
 def one_at_a_time(arguments, f):

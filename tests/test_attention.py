@@ -6,10 +6,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import opforge
-from helpers import assert_refused, assert_right, assert_same_bits, poisoned, sample, with_out
-from opforge._checks.cases import CASES, Case, expect, run
+from helpers import (
+    CASES,
+    assert_refused,
+    assert_right,
+    assert_same_bits,
+    poisoned,
+    sample,
+    with_out,
+)
 from opforge._checks.compare import Expected, compare, rounding_error
+from opforge._checks.run import expect, run
 from opforge._checks.samples import Samples
+from opforge._checks.spec import Case
 
 OP = "paged_attention"
 
@@ -120,7 +129,7 @@ def test_2050_sequences(heads, room, device):
         compare(out[rows], expect(OP, {**arguments, **part})[0])
 
 
-def test_more_row_blocks_than_multiprocessors(device):
+def test_more_row_blocks_than_sms(device):
     lengths = [900, 35, 1, 640, 130] * (3 if device.type == "cuda" else 1)
     assert_right(OP, batch(device, lengths, lengths, heads=(12, 3), head_dim=128))
 

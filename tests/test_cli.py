@@ -7,13 +7,13 @@ import pytest
 import torch
 
 import opforge
-from helpers import cloned, every_op, sample
+from helpers import CASES, cloned, every_op, sample
 from opforge import _cli, _runtime
-from opforge._bench.peers import peers_of
-from opforge._bench.rows import rows_for
 from opforge._bench.timing import Ceilings
-from opforge._checks.cases import CASES, Case, expect, tensors_in
 from opforge._checks.compare import compare
+from opforge._checks.run import expect
+from opforge._checks.spec import Case, tensors_in
+from opforge._specs import SPECS, rows_for
 
 
 @pytest.fixture
@@ -126,7 +126,7 @@ def test_peers_do_the_same_work(op):
     first = CASES[op][0]
     case = special.get(op, Case(*first.sizes, **(first.options if op == "act_and_mul" else {})))
     arguments = sample(op, torch.device("cpu"), case, torch.float32)
-    for peer in peers_of(op, torch.device("cpu")).values():
+    for peer in SPECS[op].peers(torch.device("cpu"), False).values():
         outputs = tensors_in(peer(**cloned(arguments))())
         for actual, expected in zip(outputs, expect(op, arguments), strict=True):
             if actual.dtype == torch.float8_e4m3fn:

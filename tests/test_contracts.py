@@ -7,6 +7,7 @@ import torch
 
 import opforge
 from helpers import (
+    CASES,
     assert_refused,
     assert_right,
     assert_same_bits,
@@ -17,7 +18,7 @@ from helpers import (
     sample,
     with_out,
 )
-from opforge._checks.cases import CASES, run
+from opforge._checks.run import run
 
 CPU = torch.device("cpu")
 

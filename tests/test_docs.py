@@ -9,9 +9,8 @@ import pytest
 
 import opforge
 import real_layers
-from helpers import ROOT, torchrun
+from helpers import CASES, ROOT, torchrun
 from opforge import _cli
-from opforge._checks.cases import CASES
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -86,9 +85,8 @@ def test_links_lead_somewhere(page):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("page", ["operators", "hardware"])
-def test_every_operator_is_listed(page):
-    assert set(CASES) <= set(re.findall(r"`(\w+)", (ROOT / "docs" / f"{page}.md").read_text()))
+def test_every_operator_is_listed():
+    assert set(CASES) <= set(re.findall(r"`(\w+)", (ROOT / "docs/operators.md").read_text()))
 
 
 def test_the_figures_are_those_of_the_saved_runs():

@@ -7,9 +7,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import opforge
-from helpers import assert_same_bits, cloned, every_op, mapped, poisoned, sample, with_rows
-from opforge._checks.cases import CASES, Case, run, tensors_in
+from helpers import CASES, assert_same_bits, cloned, every_op, mapped, poisoned, sample, with_rows
+from opforge._checks.run import run
 from opforge._checks.samples import Samples
+from opforge._checks.spec import Case, tensors_in
 
 CUDA = torch.device("cuda")
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import opforge
 from helpers import (
+    CASES,
     GuardBands,
     assert_refused,
     assert_right,
@@ -20,8 +21,9 @@ from helpers import (
     with_out,
 )
 from opforge import _runtime
-from opforge._checks.cases import CASES, Case, expect, run
 from opforge._checks.compare import Mismatch, compare, roundoff
+from opforge._checks.run import expect, run
+from opforge._checks.spec import Case
 
 RULE, CONV = "gated_delta_rule", "causal_conv1d"
 PER_TOKEN = {RULE: ("q", "k", "v", "g", "beta"), CONV: ("x",)}

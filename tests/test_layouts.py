@@ -5,6 +5,7 @@ import torch
 
 import opforge
 from helpers import (
+    CASES,
     GuardBands,
     assert_refused,
     assert_right,
@@ -20,10 +21,11 @@ from helpers import (
     with_rows,
     written,
 )
-from opforge._checks import reference
-from opforge._checks.cases import CASES, IN_PLACE, Case, run, tensors_in
 from opforge._checks.compare import compare
+from opforge._checks.run import run
 from opforge._checks.samples import Samples
+from opforge._checks.spec import Case, tensors_in
+from opforge._specs import SPECS
 
 PRODUCTS = ("linear", "batched_gemm", "group_gemm", "fused_moe")
 STREAMING = (
@@ -158,7 +160,7 @@ def test_the_number_of_threads_changes_no_bit(op):
         torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize("op", [op for op in CASES if op not in IN_PLACE])
+@pytest.mark.parametrize("op", [op for op in CASES if SPECS[op].returns])
 @pytest.mark.parametrize("shift", [0, 8])
 def test_overlap_works_or_is_refused(op, device, shift):
     arguments = with_out(op, sample(op, device))
@@ -198,13 +200,14 @@ def test_tensors_of_more_than_2_to_the_32_elements():
     x = torch.empty((1048641, 4096), dtype=torch.float16, device="cuda")
     weight, tail = torch.randn_like(x[0]), x[-100:].normal_().clone()
     opforge.rms_norm(x, weight, out=x)
-    compare(x[-100:], reference.rms_norm(tail, weight)[0])
+    compare(x[-100:], SPECS["rms_norm"].reference(tail, weight)[0])
     x[-100:] = tail
     opforge.relu(x, out=x)
-    compare(x[-100:], reference.relu(tail)[0])
+    compare(x[-100:], SPECS["relu"].reference(tail)[0])
     y, weights = x[-655360:], torch.rand((65536, 10), device="cuda")
     compare(
-        opforge.moe_combine(y, weights)[-10:], reference.moe_combine(y[-100:], weights[-10:])[0]
+        opforge.moe_combine(y, weights)[-10:],
+        SPECS["moe_combine"].reference(y[-100:], weights[-10:])[0],
     )
 
 
@@ -215,7 +218,7 @@ def test_outputs_large_enough_to_pass_the_caches_by(op, dtype, width):
     rows = 300 * torch.get_num_threads()
     sizes = {"silu_and_mul": (rows, 2 * width), "gather_rows": (rows, 50, width)}
     case = Case(*sizes.get(op, (rows, width)))
-    assert_right(op, case.arguments(op, Samples(torch.device("cpu"), dtype)))
+    assert_right(op, SPECS[op].arguments(case, Samples(torch.device("cpu"), dtype)))
 
 
 @pytest.mark.parametrize("width", [4096, 4099])

@@ -5,8 +5,9 @@ import torch
 
 import opforge
 from helpers import assert_right, sample
-from opforge._checks.cases import Case, expect
 from opforge._checks.compare import Expected, compare, rounding_error
+from opforge._checks.run import expect
+from opforge._checks.spec import Case
 
 
 @pytest.mark.parametrize("num_tokens", [1, 300])

@@ -7,12 +7,13 @@ import torch
 
 import opforge
 import tensor_cores
-from helpers import cloned, sample
+from helpers import CASES, cloned, sample
 from opforge import _cli
-from opforge._checks import products
-from opforge._checks.cases import CASES, Case, expect, run
 from opforge._checks.compare import Mismatch, compare
+from opforge._checks.run import expect, run
 from opforge._checks.samples import Samples
+from opforge._checks.spec import Case
+from opforge._specs import gemm
 
 CPU = torch.device("cpu")
 BY_HEAD = [
@@ -147,7 +148,7 @@ def test_the_command_reports_it(monkeypatch, capsys):
 
 @pytest.fixture
 def _as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(products, "has_tensor_cores", lambda x: True)
+    monkeypatch.setattr(gemm, "has_tensor_cores", lambda x: True)
 
 
 WAYS = [

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import opforge
 from helpers import assert_right, assert_same_bits, sample
-from opforge._checks.cases import Case
+from opforge._checks.spec import Case
 
 dtypes = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])
 activations = st.sampled_from(["silu", "gelu", "gelu_tanh"])

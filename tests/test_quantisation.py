@@ -15,10 +15,11 @@ import opforge
 import real_layers
 from helpers import assert_refused, assert_right, assert_same_bits, cloned, sample
 from opforge import Fp8Weight, Int4Weight
-from opforge._checks import reference
-from opforge._checks.cases import Case, run
 from opforge._checks.compare import Expected, compare, sum_slack
-from opforge._checks.products import through_fp8
+from opforge._checks.run import run
+from opforge._checks.spec import Case
+from opforge._specs import SPECS
+from opforge._specs.gemm import through_fp8
 from perplexity import perplexity
 from quantised_models import WIDE, quantised_checkpoint, random_fp8, read_tensors, write_tensors
 from tensor_cores import fp8_terms
@@ -104,10 +105,10 @@ def test_quantised_activations_against_their_own_reference(gpu, half):
     is_hopper = opforge._runtime.current_settings().tier == "sm90"
     assert ("gemm_fp8_sm90" in opforge.last_kernels()) == is_hopper
     plain = replace(weight, quantize_activations=False)
-    compare(opforge.linear(x, plain), reference.linear(x, plain)[0])
+    compare(opforge.linear(x, plain), SPECS["linear"].reference(x, plain)[0])
     assert "quantize_simt" not in opforge.last_kernels()
     if is_hopper:
-        compare(opforge.quantize_fp8(x)[0], reference.quantize_fp8(x)[0])
+        compare(opforge.quantize_fp8(x)[0], SPECS["quantize_fp8"].reference(x)[0])
         terms = fp8_terms(x, weight)
         compare(out, Expected(terms.sum(0), sum_slack(terms.abs().sum(0), len(terms))))
 

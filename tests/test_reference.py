@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import opforge
-from helpers import every_op, sample
-from opforge._checks.cases import CASES, expect, run, verify
+from helpers import CASES, every_op, sample
 from opforge._checks.compare import Expected, Mismatch, compare
+from opforge._checks.run import expect, run, verify
 from opforge._native.c_api import OPERATORS
 
 

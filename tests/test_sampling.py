@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 import opforge
 from helpers import assert_refused, assert_right, mapped, sample
-from opforge._checks.cases import Case, expect
-from opforge._checks.sampling import _noise, log_weights
+from opforge._checks.run import expect
+from opforge._checks.spec import Case
+from opforge._specs.sampling import _noise, log_weights
 
 INF, NAN = math.inf, math.nan
 

@@ -5,7 +5,7 @@ import torch
 
 import opforge
 from helpers import assert_right, assert_same_bits, sample
-from opforge._checks.cases import Case
+from opforge._checks.spec import Case
 
 INF, NAN = torch.inf, torch.nan
 

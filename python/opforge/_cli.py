@@ -13,11 +13,12 @@ from rich.table import Table
 import opforge
 from opforge import _native, _runtime
 from opforge._bench import command as benchmarks
-from opforge._checks.cases import CASES, verify
 from opforge._checks.compare import Mismatch
+from opforge._checks.run import verify
 from opforge._checks.samples import Samples
 from opforge._models.families import FAMILIES
 from opforge._runner import command as generate
+from opforge._specs import SPECS
 from opforge._terminal import harmless, progress, show
 
 
@@ -42,7 +43,7 @@ def _info(_: argparse.Namespace) -> int:
             details = f"{info.isa}, {info.num_units} threads"
         else:
             details = (
-                f"{info.num_units} multiprocessors, {info.shared_bytes >> 10} KiB shared memory, "
+                f"{info.num_units} SMs, {info.shared_bytes >> 10} KiB shared memory, "
                 f"{info.l2_bytes >> 20} MiB L2"
             )
         lines[str(device)] = f"{info.name}: tier {info.tier}, {details}"
@@ -59,12 +60,14 @@ def _check(args: argparse.Namespace) -> int:
     dtypes = [args.dtype] if args.dtype else list(_runtime.DTYPES)
     table = Table("operator", *variants, title="Worst error, as a share of its bound", box=None)
     failures = []
-    for op in progress(list(CASES) if args.op == "all" else [args.op], str):
+    for op in progress(list(SPECS) if args.op == "all" else [args.op], str):
         worst = dict.fromkeys(variants, 0.0)
-        for case, dtype, variant in product(CASES[op], dtypes, variants):
+        for case, dtype, variant in product(SPECS[op].cases, dtypes, variants):
             try:
                 with opforge.override(**variants[variant]._asdict()):
-                    share = verify(op, case.arguments(op, Samples(device, _runtime.DTYPES[dtype])))
+                    share = verify(
+                        op, SPECS[op].arguments(case, Samples(device, _runtime.DTYPES[dtype]))
+                    )
             except Mismatch as error:
                 share = torch.inf
                 failures.append(f"WRONG {op}/{case}, {dtype}, {variant}: {error}")
@@ -86,7 +89,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     bench = commands.add_parser("bench", help="check operators, and time them beside PyTorch")
     for command, run, dtype in ((check, _check, None), (bench, benchmarks.bench, "bfloat16")):
         command.set_defaults(run=run)
-        command.add_argument("--op", choices=["all", *CASES], default="all", metavar="NAME|all")
+        command.add_argument("--op", choices=["all", *SPECS], default="all", metavar="NAME|all")
         command.add_argument("--device", default="auto", help="auto (default), cpu, cuda or cuda:N")
         command.add_argument(
             "--dtype", choices=_runtime.DTYPES, default=dtype, help=f"default: {dtype or 'each'}"

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from opforge._checks.cases import tensors_in
+from opforge._checks.spec import tensors_in
 from opforge._runner.llm import LLM
 
 _REPLAYS = 9

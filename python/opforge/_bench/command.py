@@ -8,14 +8,17 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TypeVar
 
+import torch
+
 from opforge import _runtime
-from opforge._bench import report
+from opforge._bench import plans, report
 from opforge._bench.measure import Measurement, measure
 from opforge._bench.model import SHAPES, Work, measure_model, works_for
 from opforge._bench.results import Results, setting_of, write_whole
-from opforge._bench.rows import Row, rows_for
 from opforge._bench.sweep import sweeps_for
 from opforge._bench.timing import measure_ceilings
+from opforge._checks.spec import Row
+from opforge._specs import rows_for
 from opforge._terminal import harmless, progress, show
 
 Named = TypeVar("Named", Row, Work, Measurement)
@@ -36,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="sweep, and draw time against tokens (default: %(const)s)",
     )
+    add("--every-plan", action="store_true", help="time each row under every kernel and tile")
     add("--model", choices=SHAPES, help="time this shape with random weights instead")
     add("--quantize", choices=["fp8"], help="with --model: opforge's weights")
     add("--no-transformers", action="store_true", help="with --model: no peer")
@@ -58,6 +62,8 @@ def _check_arguments(args: argparse.Namespace) -> None:
         raise ValueError("--load takes none of --model, --compile and --json")
     if args.model and (args.op != "all" or args.compile or args.sweep or args.plot):
         raise ValueError("--model takes none of --op, --compile, --sweep and --plot")
+    if args.every_plan and (args.model or args.compile or args.plot or args.json or args.load):
+        raise ValueError("--every-plan takes none of --model, --compile, --plot, --json and --load")
     if not args.model and (args.quantize or args.no_transformers):
         raise ValueError("--quantize and --no-transformers need --model")
 
@@ -73,6 +79,22 @@ def _matching(candidates: Sequence[Named], pattern: str, op: str = "all") -> lis
     return rows
 
 
+def _rows(args: argparse.Namespace, device: torch.device) -> list[Row]:
+    rows = (sweeps_for if args.sweep or args.plot else rows_for)(device)
+    return _matching(rows, args.row, args.op)
+
+
+def _time_every_plan(args: argparse.Namespace) -> int:
+    device, dtype = _runtime.use_device(args.device), _runtime.DTYPES[args.dtype]
+    rows = progress(_rows(args, device), lambda row: row.name)
+    contests = [plans.time_plans(row, device, dtype) for row in rows]
+    show(plans.table(contests))
+    for contest in contests:
+        for plan, error in contest.wrong.items():
+            print(f"WRONG {contest.name} under {plan}: {error}")
+    return 1 if any(contest.wrong for contest in contests) else 0
+
+
 def _measure(args: argparse.Namespace) -> Results:
     device, dtype = _runtime.use_device(args.device), _runtime.DTYPES[args.dtype]
     setting = setting_of(device, args.dtype)
@@ -84,9 +106,7 @@ def _measure(args: argparse.Namespace) -> Results:
         )
         setting |= {"model": args.model, "quantize": args.quantize}
         return Results(setting, ceilings, rates=rates, step=step)
-    rows = _matching(
-        (sweeps_for if args.sweep or args.plot else rows_for)(device), args.row, args.op
-    )
+    rows = _rows(args, device)
     results = Results(setting, measure_ceilings(device, dtype))
     for row in progress(rows, lambda row: row.name):
         results.rows.append(measure(row, device, dtype, args.compile))
@@ -95,6 +115,8 @@ def _measure(args: argparse.Namespace) -> Results:
 
 def bench(args: argparse.Namespace) -> int:
     _check_arguments(args)
+    if args.every_plan:
+        return _time_every_plan(args)
     results = Results.load(args.load) if args.load else _measure(args)
     if args.load and results.rows:
         results.rows = _matching(results.rows, args.row, args.op)

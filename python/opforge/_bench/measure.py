@@ -8,12 +8,12 @@ from statistics import mean
 import torch
 
 import opforge
-from opforge._bench.peers import peers_of
-from opforge._bench.rows import Row, bytes_moved, operations
 from opforge._bench.timing import time_calls
-from opforge._checks.cases import run, verify
 from opforge._checks.compare import Mismatch
+from opforge._checks.run import run, verify
 from opforge._checks.samples import Arguments, Samples
+from opforge._checks.spec import Row
+from opforge._specs import SPECS
 
 # Input sets together exceed this, and so the last cache, unless that takes too many of them.
 _ROTATED_BYTES = 128 << 20
@@ -50,12 +50,10 @@ class Measurement:
         return self.bytes, self.operations / (2 if "gemm_fp8_sm90" in self.kernels else 1)
 
 
-def _input_sets(
-    row: Row, first: Arguments, samples: Samples, bytes_per_set: int
-) -> list[Arguments]:
+def input_sets(row: Row, first: Arguments, samples: Samples, bytes_per_set: int) -> list[Arguments]:
     count = min(_ROTATED_BYTES // bytes_per_set + 1, _MOST_SETS)
     if row.op not in ("fused_moe", "routed_moe"):
-        return [first] + [row.case.arguments(row.op, samples) for _ in range(count - 1)]
+        return [first] + [SPECS[row.op].arguments(row.case, samples) for _ in range(count - 1)]
     # One layer's weights, under several routings. Small calls get more, to touch most experts.
     num_tokens, num_experts, top_k, hidden_size, _ = row.case.sizes
 
@@ -71,16 +69,16 @@ def _input_sets(
 
 
 def _check_and_time(result: Measurement, row: Row, samples: Samples, with_compile: bool) -> None:
-    first = row.case.arguments(row.op, samples)
+    first = SPECS[row.op].arguments(row.case, samples)
     verify(row.op, first)
     result.kernels = opforge.last_kernels()
     outputs = run(row.op, first)
-    sets = _input_sets(row, first, samples, bytes_moved(row.op, first, outputs))
-    result.bytes = mean(bytes_moved(row.op, arguments, outputs) for arguments in sets)
-    result.operations = operations(row.op, first, outputs)
+    sets = input_sets(row, first, samples, SPECS[row.op].bytes_moved(first, outputs))
+    result.bytes = mean(SPECS[row.op].bytes_moved(arguments, outputs) for arguments in sets)
+    result.operations = SPECS[row.op].operations(first, outputs)
 
     peers = {}
-    offered = {} if result.is_quantised else peers_of(row.op, samples.device, with_compile)
+    offered = {} if result.is_quantised else SPECS[row.op].peers(samples.device, with_compile)
     for name, peer in offered.items():
         try:
             calls = [peer(**arguments) for arguments in sets]

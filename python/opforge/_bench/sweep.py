@@ -6,7 +6,11 @@ from functools import partial
 import torch
 
 from opforge._bench.measure import Measurement
-from opforge._bench.rows import Row, attention_row, gdn_row, moe_row, plain_row, sample_row
+from opforge._checks.spec import Case, Row, plain_row
+from opforge._specs.attention import attention_row
+from opforge._specs.gdn import gdn_row
+from opforge._specs.moe import moe_row
+from opforge._specs.sampling import sample_row
 
 # A time this many times another one is a cliff.
 _CLIFF = 1.1
@@ -27,8 +31,8 @@ def sweeps_for(device: torch.device) -> list[Row]:
     if device.type == "cpu":
         return [
             *_series(partial(moe_row, "small"), 256),
-            *_series(lambda m: plain_row("linear", m, 2048, 2048), 256),
-            *_series(lambda rows: plain_row("rms_norm", rows, 4096), 4096),
+            *_series(lambda m: plain_row("linear", Case(m, 2048, 2048)), 256),
+            *_series(lambda rows: plain_row("rms_norm", Case(rows, 4096)), 4096),
         ]
     models = ("qwen35", "qwen35-i256", "qwen35-i128", "qwen397", "qwen3", "mixtral", "wide")
     makers: list[Callable[[int], Row]] = [
@@ -36,10 +40,10 @@ def sweeps_for(device: torch.device) -> list[Row]:
         partial(moe_row, "qwen35", skewed=True),
         partial(moe_row, "qwen35", kind="fp8a"),
         partial(moe_row, "qwen35", kind="int4"),
-        lambda m: plain_row("linear", m, 12288, 2048),
-        lambda m: plain_row("linear", m, 2048, 4096),
-        lambda m: plain_row("linear", m, 256, 2048),
-        lambda rows: plain_row("rms_norm", rows, 2048),
+        lambda m: plain_row("linear", Case(m, 12288, 2048)),
+        lambda m: plain_row("linear", Case(m, 2048, 4096)),
+        lambda m: plain_row("linear", Case(m, 256, 2048)),
+        lambda rows: plain_row("rms_norm", Case(rows, 2048)),
         partial(attention_row, "decode", 256, 1),
         partial(attention_row, "prefill", 256, 1),
         partial(gdn_row, 1),

@@ -1,16 +1,44 @@
-"""The float64 reference of `sample`, by a full sort."""
+"""`sample`, whose reference sorts whole rows."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from opforge._checks.compare import Expected, Results
+from opforge._checks.samples import Arguments, Samples
+from opforge._checks.spec import Case, Row, Spec, eager
 
 _WORD = 2**32 - 1
+
 
 # Float32 may decide either way where a mass or a score is this close to the deciding value.
 _TOO_CLOSE = 1e-5
 
+
 Option = float | Tensor
+
+
+def _sample_inputs(
+    s: Samples,
+    num_rows: int,
+    vocabulary: int,
+    per_row: bool = False,
+    fp32: bool = False,
+    **options: Any,
+) -> Arguments:
+    def one_of(*values: float) -> Tensor:
+        return torch.tensor(values, device=s.device)[s.integers(len(values), num_rows)]
+
+    if per_row:
+        options["temperature"] = one_of(0.0, 0.3, 1.0, 1.0, 4.0)
+        options["top_k"] = one_of(0, 0, 0, 2, 20, 300)
+        options["top_p"] = one_of(1.0, 0.95, 0.3)
+        options["min_p"] = one_of(0.0, 0.0, 0.05)
+        options["steps"] = s.integers(1000, num_rows)
+    dtype = torch.float32 if fp32 else None
+    logits = s.normal(num_rows, vocabulary, dtype=dtype)
+    return {"logits": logits, "seeds": s.integers(2**31, num_rows), **options}
 
 
 def _mix(x: Tensor) -> Tensor:
@@ -73,3 +101,39 @@ def sample(
     lead, drawn = narrow.max(1)
     is_open = (wide > lead[:, None] - _TOO_CLOSE).sum(1) > 1
     return [Expected(drawn.double(), is_open * float(vocabulary))]
+
+
+def _eager_sample(logits: Tensor, seeds: Tensor, top_p: float, top_k: int = 0) -> Tensor:
+    best, tokens = logits.topk(top_k) if top_k else logits.sort(descending=True)
+    shares = best.softmax(-1, dtype=torch.float32)
+    shares = shares.masked_fill(shares.cumsum(-1) - shares >= top_p, 0)
+    drawn = (shares / torch.empty_like(shares).exponential_()).argmax(-1, keepdim=True)
+    return tokens.gather(-1, drawn)[:, 0]
+
+
+def sample_row(num_rows: int, name: str = "", **options: object) -> Row:
+    case = Case(num_rows, 248320, fp32=True, **(options or {"top_k": 20, "top_p": 0.95}))
+    return Row(f"sample/{num_rows}{name}", "sample", case)
+
+
+SPECS = [
+    Spec(
+        "sample",
+        inputs=_sample_inputs,
+        reference=sample,
+        cases=[
+            Case(6, 300, per_row=True),
+            Case(60, 5001, per_row=True),
+            Case(9, 1, top_p=0.5),
+            Case(2, 270000, top_k=2000, top_p=0.9, temperature=0.7),
+        ],
+        peers=eager(_eager_sample),
+        cpu_rows=[sample_row(1), sample_row(8, "/nucleus", top_p=0.95)],
+        gpu_rows=[
+            sample_row(1),
+            sample_row(64),
+            sample_row(1, "/nucleus", top_p=0.95),
+            sample_row(64, "/nucleus", top_p=0.95),
+        ],
+    ),
+]

@@ -1,0 +1,445 @@
+"""Attention. PyTorch's peers get their keys unpaged, and FlashInfer its plan, for free."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib.util import find_spec
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from opforge._checks.compare import (
+    F32,
+    Expected,
+    Results,
+    bits,
+    rounding_error,
+    sum_slack,
+)
+from opforge._checks.samples import Arguments, Samples, offsets
+from opforge._checks.spec import Call, Case, Peer, Row, Spec, eager, size_of
+
+# The most logits that are held at once.
+_LOGITS = 2**25
+
+
+def _attention_inputs(
+    s: Samples,
+    num_seqs: int,
+    num_heads: int,
+    head_dim: int,
+    kv_len: int,
+    q_len: int = 1,
+    ragged: bool = False,
+    extras: bool = False,
+    **options: Any,
+) -> tuple[Arguments, Tensor]:
+    """All but the keys and values, and the sequences' lengths.
+
+    If ragged, two tokens belong to no sequence, and some sequences have more queries than keys.
+    """
+    q_lens = s.lengths(num_seqs, q_len, ragged)
+    padding = 2 if ragged and q_len > 1 and num_seqs else 0
+    options["q"] = s.normal(int(q_lens.sum()) + padding, num_heads, head_dim)
+    options["cu_seqlens_q"] = offsets(q_lens)
+    if extras:
+        options["kv_starts"] = s.integers(kv_len // 2, num_seqs).int()
+        options["alibi_slopes"] = s.normal(num_heads, dtype=torch.float32).abs() / 50
+        options["sinks"] = s.normal(num_heads)
+    return options, s.lengths(num_seqs, kv_len, ragged)
+
+
+def _keys_and_values(s: Samples, names: tuple[str, str], e4m3: bool, *shape: int) -> Arguments:
+    if not e4m3 or s.dtype == torch.float32:
+        return {name: s.normal(*shape) for name in names}
+    return {
+        **{name: s.normal(*shape, deviation=20).to(torch.float8_e4m3fn) for name in names},
+        "k_scale": s.normal(shape[-2], dtype=torch.float32).sigmoid() / 10,
+        "v_scale": torch.full((1,), 0.07, device=s.device),
+    }
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    first_position: int,
+    kv_start: int,
+    scale: float | None = None,
+    causal: bool = True,
+    window: int | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+) -> Iterator[Tensor]:
+    """Some queries of one sequence. Yields the result, the LSE, and the slack of each."""
+    dtype, (num_queries, _, head_dim), num_kv_heads = q.dtype, q.shape, k.shape[1]
+    distance = torch.arange(num_queries, device=q.device)[:, None] + first_position
+    distance = distance - (keys := torch.arange(len(k), device=q.device))
+    visible = (
+        (keys >= kv_start)
+        & (distance.abs() < (window or math.inf))
+        & (distance >= (0 if causal else -math.inf))
+    )
+    used = visible.any(0)
+    visible, distance = visible[:, used], distance[:, used]
+
+    def by_head(x: Tensor) -> Tensor:
+        return x.double().reshape(num_kv_heads, -1, 1, 1)
+
+    # [kv head, head of its group, query or key, channel]
+    q = q.double().unflatten(1, (num_kv_heads, -1)).permute(1, 2, 0, 3)
+    q = q * (head_dim**-0.5 if scale is None else scale)
+    k, v = (x[used].transpose(0, 1) for x in (k, v))
+
+    def product(a: Tensor, b: Tensor) -> Tensor:
+        return torch.unflatten(a.flatten(1, 2) @ b, 1, (q.shape[1], num_queries))
+
+    logits, error = product(q, k.mT), sum_slack(product(q.abs(), k.abs().mT), head_dim)
+    if softcap is not None:
+        error += 8 * F32 * (8 * logits.abs()).clamp(max=softcap)
+        logits = softcap * (logits / softcap).tanh()
+    if alibi_slopes is not None:
+        logits = logits - by_head(alibi_slopes) * distance.abs()
+    error += F32 * (16 + 4 * logits.abs())
+    sink = logits.new_full((*logits.shape[:-1], 1), -math.inf)
+    logits = torch.cat(
+        (
+            logits.masked_fill(~visible, -math.inf),
+            sink if sinks is None else by_head(sinks).expand_as(sink),
+        ),
+        -1,
+    )
+    lse = logits.logsumexp(-1, keepdim=True)
+    p = (logits - lse.nan_to_num(neginf=0)).exp()
+    largest, p = p.amax(-1, keepdim=True), p[..., :-1]
+    out = product(p, v)
+
+    lse_slack = (p * error).sum(-1, keepdim=True) + F32 * (
+        8 + math.sqrt(k.shape[1]) + 4 * lse.abs().nan_to_num(posinf=0)
+    )
+    slack = (
+        product(p * error, v.abs())
+        + lse_slack * out.abs()
+        + sum_slack(product(p, v.abs()), k.shape[1])
+    )
+    # Weights, relative to the largest, round independently: seven deviations, as in fused_moe.
+    rounding = rounding_error(p / largest.clamp(min=1e-300), dtype) * largest * visible
+    slack += 4 * product(rounding.square(), v.square()).sqrt()
+    for x in (out, lse, slack, lse_slack):
+        yield x.permute(2, 0, 1, 3).flatten(1, 2)
+
+
+def _attention(
+    q: Tensor,
+    cu_seqlens_q: list[int],
+    keys_of: Callable[[int], tuple[Tensor, ...]],
+    kv_starts: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    return_lse: bool = False,
+    **options: Any,
+) -> Results:
+    out, slack = (torch.zeros_like(q, dtype=torch.float64) for _ in range(2))
+    lse, lse_slack = (torch.full_like(out[..., :1], value) for value in (-math.inf, 0))
+    for index, (begin, end) in enumerate(pairwise(cu_seqlens_q)):
+        k, v = (
+            x if scale is None else x * scale.reshape(-1, 1)
+            for x, scale in zip(keys_of(index), (k_scale, v_scale), strict=True)
+        )
+        kv_start = 0 if kv_starts is None else int(kv_starts[index])
+        step = max(_LOGITS // (q.shape[1] * (len(k) + 1)), 1)
+        for first in range(begin, end, step):
+            rows = slice(first, min(first + step, end))
+            parts = _attend(q[rows], k, v, len(k) - (end - first), kv_start, **options)
+            out[rows], lse[rows], slack[rows], lse_slack[rows] = parts
+    return [Expected(out, slack), Expected(lse[..., 0], lse_slack[..., 0])][: 1 + return_lse]
+
+
+def _paged_attention_inputs(
+    s: Samples,
+    num_seqs: int,
+    num_heads: int,
+    num_kv_heads: int,
+    head_dim: int,
+    kv_len: int,
+    block_size: int = 16,
+    e4m3: bool = False,
+    longest: int = 0,
+    **options: Any,
+) -> Arguments:
+    """Blocks are shuffled, and unused entries are -1. `longest` sets the first length."""
+    arguments, seq_lens = _attention_inputs(s, num_seqs, num_heads, head_dim, kv_len, **options)
+    if options.get("q_len", 1) == 1:
+        arguments["cu_seqlens_q"] = None
+    if longest:
+        seq_lens[0] = longest
+    counts = (seq_lens + block_size - 1) // block_size
+    used = torch.arange(max(counts.tolist(), default=0), device=s.device) < counts[:, None]
+    shape = (int(counts.sum()) + 1, block_size, num_kv_heads, head_dim)
+    table = torch.full_like(used, -1, dtype=torch.int32)
+    return {
+        **arguments,
+        **_keys_and_values(s, ("key_cache", "value_cache"), e4m3, *shape),
+        "block_table": table.masked_scatter(used, s.distinct(shape[0], shape[0]).int()),
+        "seq_lens": seq_lens.int(),
+    }
+
+
+def paged_attention(
+    q: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    cu_seqlens_q: Tensor | None = None,
+    **options: Any,
+) -> Results:
+    def keys_of(index: int) -> tuple[Tensor, ...]:
+        length = max(int(seq_lens[index]), 0)
+        blocks = block_table[index, : math.ceil(length / key_cache.shape[1])].long()
+        exists = (blocks >= 0) & (blocks < len(key_cache))
+        return tuple(
+            bits(cache)[blocks * exists]  # PyTorch 2.1 cannot index e4m3.
+            .view(cache.dtype)
+            .double()
+            .where(exists[:, None, None, None], 0)
+            .flatten(0, 1)[:length]
+            for cache in (key_cache, value_cache)
+        )
+
+    offsets = list(range(len(q) + 1)) if cu_seqlens_q is None else cu_seqlens_q.tolist()
+    return _attention(q, offsets, keys_of, **options)
+
+
+def _varlen_attention_inputs(
+    s: Samples,
+    num_seqs: int,
+    num_heads: int,
+    num_kv_heads: int,
+    head_dim: int,
+    kv_len: int,
+    e4m3: bool = False,
+    **options: Any,
+) -> Arguments:
+    arguments, lengths = _attention_inputs(s, num_seqs, num_heads, head_dim, kv_len, **options)
+    packed = _keys_and_values(s, ("k", "v"), e4m3, int(lengths.sum()), num_kv_heads, head_dim)
+    return {**arguments, **packed, "cu_seqlens_k": offsets(lengths)}
+
+
+def varlen_attention(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, **options: Any
+) -> Results:
+    offsets = cu_seqlens_k.tolist()
+
+    def keys_of(index: int) -> tuple[Tensor, ...]:
+        return tuple(x[offsets[index] : offsets[index + 1]].double() for x in (k, v))
+
+    return _attention(q, cu_seqlens_q.tolist(), keys_of, **options)
+
+
+def _merge_attention_states_inputs(s: Samples, *shape: int) -> Arguments:
+    lse = partial(s.normal, *shape[:-1], deviation=3, dtype=torch.float32)
+    return {
+        "out_a": s.normal(*shape),
+        "lse_a": lse(),
+        "out_b": s.normal(*shape),
+        "lse_b": lse(),
+    }
+
+
+def merge_attention_states(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> Results:
+    parts = torch.stack((lse_a, lse_b)).double()
+    parts = parts.masked_fill(parts.isposinf(), -math.inf)
+    lse = parts.logsumexp(0)
+    shares = (parts - lse.nan_to_num(neginf=0)).exp()[..., None]
+    terms = (torch.stack((out_a, out_b)).double() * shares).where(shares > 0, 0)
+    slack = F32 * (terms.abs() * (8 - shares.log().nan_to_num(neginf=0))).sum(0)
+    return [
+        Expected(terms.sum(0), slack),
+        Expected(lse, F32 * (4 + lse.abs().nan_to_num(posinf=0))),
+    ]
+
+
+def _eager_merge_attention_states(
+    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor
+) -> tuple[Tensor, Tensor]:
+    share = (lse_b - lse_a).sigmoid()[..., None].to(out_a.dtype)
+    return out_a.lerp(out_b, share), lse_a.logaddexp(lse_b)
+
+
+def _sdpa(backend: str, q: Tensor, k: Tensor, v: Tensor, lengths: Tensor) -> Call:
+    """For packed sequences of one length, with one query each or a query per key."""
+    from torch.nn.attention import SDPBackend, sdpa_kernel  # Old releases lack this peer.
+
+    if len(lengths.unique()) > 1:
+        raise RuntimeError("it takes no ragged batch")
+    q, k, v = (x.unflatten(0, (len(lengths), -1)).transpose(1, 2) for x in (q, k, v))
+    # cuDNN and the CPU prefer each head's keys together.
+    k, v = k.contiguous(), v.contiguous()
+
+    def call() -> Tensor:
+        with sdpa_kernel(getattr(SDPBackend, backend)):
+            out = F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, enable_gqa=True)
+        return out.transpose(1, 2).flatten(0, 1)
+
+    return call
+
+
+def _varlen(backend: str, q: Tensor, k: Tensor, v: Tensor, cu_seqlens_k: Tensor, **_: Any) -> Call:
+    return _sdpa(backend, q, k, v, cu_seqlens_k.diff())
+
+
+def _paged(
+    backend: str,
+    q: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    **_: Any,
+) -> Call:
+    length = int(seq_lens.min())
+    blocks = block_table[:, : -(-length // key_cache.shape[1])].long()
+    k, v = (
+        cache[blocks].flatten(1, 2)[:, :length].flatten(0, 1) for cache in (key_cache, value_cache)
+    )
+    return _sdpa(backend, q, k, v, seq_lens)
+
+
+def _flashinfer(
+    q: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    cu_seqlens_q: Tensor | None,
+) -> Call:
+    import flashinfer
+
+    _, block_size, num_kv_heads, head_dim = key_cache.shape
+    used = block_table >= 0
+    offsets = F.pad(used.sum(1).cumsum(0), (1, 0)).int()
+    pages = (offsets, block_table[used], (seq_lens - 1) % block_size + 1)
+    shape = (q.shape[1], num_kv_heads, head_dim, block_size)
+    workspace = torch.zeros(128 << 20, dtype=torch.uint8, device=q.device)
+    if cu_seqlens_q is None:
+        wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace, use_tensor_cores=True)
+        wrapper.plan(*pages, *shape, q_data_type=q.dtype, kv_data_type=q.dtype)
+    else:
+        wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace)
+        wrapper.plan(cu_seqlens_q, *pages, *shape, causal=True, q_data_type=q.dtype)
+    return partial(wrapper.run, q, (key_cache, value_cache))
+
+
+def _peers(prepare: Callable[..., Call], device: torch.device, _: bool) -> dict[str, Peer]:
+    if device.type == "cpu":
+        return {"SDPA": partial(prepare, "FLASH_ATTENTION")}
+    peers: dict[str, Peer] = {
+        "cuDNN": partial(prepare, "CUDNN_ATTENTION"),
+        "FlashAttention": partial(prepare, "FLASH_ATTENTION"),
+    }
+    if prepare is _paged and find_spec("flashinfer"):
+        peers["FlashInfer"] = _flashinfer
+    return peers
+
+
+def _paged_bytes(a: Arguments, outputs: list[Tensor]) -> int:
+    return 2 * int(a["seq_lens"].sum()) * size_of(a["key_cache"][0, 0]) + size_of([a["q"], outputs])
+
+
+def _operations(a: Arguments, _: list[Tensor]) -> int:
+    kv_lens = (a["seq_lens"] if "seq_lens" in a else a["cu_seqlens_k"].diff()).long()
+    q_lens = 1 if a["cu_seqlens_q"] is None else a["cu_seqlens_q"].diff()
+    causal_pairs = q_lens * kv_lens - q_lens * (q_lens - 1) // 2
+    return int(4 * causal_pairs.sum() * a["q"][0].numel())
+
+
+def attention_row(phase: str, head_dim: int, num_seqs: int, length: int) -> Row:
+    heads = (16, 2) if head_dim == 256 else (32, 8)
+    case = Case(num_seqs, *heads, head_dim, length, q_len=1 if phase == "decode" else length)
+    return Row(f"{phase}/{head_dim}/{num_seqs}/{length}", "paged_attention", case)
+
+
+_ATTENTION = [
+    Case(4, 7, 1, 128, 400, q_len=90, ragged=True, window=150, softcap=2.0, return_lse=True),
+    Case(3, 16, 1, 256, 300, q_len=20, ragged=True, extras=True),
+    Case(3, 3, 3, 80, 280, q_len=140, ragged=True, causal=False, window=77, extras=True),
+    Case(3, 6, 2, 21, 70, q_len=30, ragged=True, causal=False, scale=-0.3),
+    Case(4, 4, 2, 200, 200, q_len=40, ragged=True, e4m3=True, return_lse=True),
+    Case(3, 6, 2, 200, 300, q_len=20, ragged=True, window=99, softcap=2.0, e4m3=True),
+    Case(3, 5, 1, 96, 300, q_len=9, ragged=True, causal=False, window=50, extras=True),
+    Case(1, 8, 2, 256, 300, q_len=170, return_lse=True),
+]
+
+
+SPECS = [
+    Spec(
+        "paged_attention",
+        inputs=_paged_attention_inputs,
+        reference=paged_attention,
+        cases=[
+            Case(6, 4, 2, 64, 40, q_len=12, ragged=True, extras=True, return_lse=True),
+            *_ATTENTION,
+            Case(3, 8, 2, 128, 700),
+            Case(5, 40, 2, 256, 300, ragged=True, block_size=5, window=100, return_lse=True),
+            Case(5, 40, 2, 256, 300, ragged=True, block_size=5, window=200, return_lse=True),
+            Case(37, 6, 2, 128, 150, ragged=True, extras=True),
+            Case(37, 6, 2, 128, 250, ragged=True, extras=True),
+            Case(1, 2, 2, 64, 500, q_len=300, block_size=24),
+            Case(2, 4, 2, 128, 600, q_len=200, block_size=256, e4m3=True),
+            Case(2, 8, 2, 128, 600, q_len=150),
+        ],
+        peers=partial(_peers, _paged),
+        cpu_rows=[
+            attention_row("decode", 128, 1, 4096),
+            attention_row("decode", 256, 8, 1024),
+            attention_row("prefill", 128, 1, 512),
+            attention_row("prefill", 256, 1, 512),
+        ],
+        gpu_rows=[
+            attention_row("decode", 128, 1, 4096),
+            attention_row("decode", 128, 64, 4096),
+            attention_row("decode", 256, 1, 4096),
+            attention_row("decode", 256, 1, 32768),
+            attention_row("decode", 256, 64, 4096),
+            Row("decode-fp8/256/64/4096", "paged_attention", Case(64, 16, 2, 256, 4096, e4m3=True)),
+            # The same number of keys, evenly and as one sequence of 32,768 with 63 of 256.
+            attention_row("decode", 128, 64, 764),
+            Row(
+                "decode/128/64/ragged", "paged_attention", Case(64, 32, 8, 128, 256, longest=32768)
+            ),
+            attention_row("prefill", 128, 8, 1024),
+            attention_row("prefill", 128, 1, 8192),
+            attention_row("prefill", 256, 1, 8192),
+        ],
+        bytes_moved=_paged_bytes,
+        operations=_operations,
+    ),
+    Spec(
+        "varlen_attention",
+        inputs=_varlen_attention_inputs,
+        reference=varlen_attention,
+        cases=[
+            Case(6, 4, 2, 64, 40, q_len=12, ragged=True, extras=True, return_lse=True),
+            *_ATTENTION,
+            Case(2, 8, 2, 128, 600, q_len=150),
+        ],
+        peers=partial(_peers, _varlen),
+        cpu_rows=[Case(2, 32, 8, 128, 128, q_len=128)],
+        gpu_rows=[Case(2, 32, 8, 128, 4096, q_len=4096)],
+        operations=_operations,
+    ),
+    Spec(
+        "merge_attention_states",
+        inputs=_merge_attention_states_inputs,
+        reference=merge_attention_states,
+        cases=[Case(6, 4, 64), Case(33, 3, 21)],
+        peers=eager(_eager_merge_attention_states),
+        cpu_rows=[Case(512, 32, 128)],
+        gpu_rows=[Case(16384, 32, 128)],
+    ),
+]

@@ -1,0 +1,408 @@
+"""The router, the steps of an expert layer, and the whole layer."""
+
+import math
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from opforge._checks.compare import (
+    F32,
+    Expected,
+    Results,
+    rounding_error,
+    roundoff,
+    sum_slack,
+)
+from opforge._checks.samples import Arguments, Samples
+from opforge._checks.spec import Call, Case, Row, Spec, eager, size_of
+from opforge._ops.moe import SharedExpert
+from opforge._ops.weights import Weight
+from opforge._specs.elementwise import activate, eager_act_and_mul, gather_rows
+from opforge._specs.gemm import Grouped, Way, any_of, expert_of, grouped_peers, ways_of
+
+FP8_TIPS = 0.0225
+"""An expert's activations differ a little from the reference's before both are rounded to e4m3, so
+some tip the other way. This bounds the share of the result's norm by which that moves it. Leaving
+the rounding out moves it by 0.0265."""
+
+
+# Experts, top-k, hidden size and expert width.
+_MODELS = {
+    "qwen35": (256, 8, 2048, 512),
+    "qwen35-i256": (256, 8, 2048, 256),
+    "qwen35-i128": (256, 8, 2048, 128),
+    "qwen397": (512, 10, 4096, 1024),
+    "qwen3": (128, 8, 2048, 768),
+    "mixtral": (8, 2, 4096, 14336),
+    "wide": (16, 2, 3584, 4736),
+    "small": (16, 2, 2048, 512),
+}
+
+
+def _moe_topk_inputs(
+    s: Samples,
+    num_tokens: int,
+    num_experts: int,
+    top_k: int,
+    with_bias: bool = False,
+    **options: Any,
+) -> Arguments:
+    bias = s.normal(num_experts, deviation=0.1, dtype=torch.float32) if with_bias else None
+    return {
+        "logits": s.normal(num_tokens, num_experts),
+        "top_k": top_k,
+        "bias": bias,
+        **options,
+    }
+
+
+def moe_topk(
+    logits: Tensor,
+    top_k: int,
+    scoring: str = "softmax",
+    renormalize: bool = True,
+    bias: Tensor | None = None,
+    num_groups: int = 1,
+    top_groups: int | None = None,
+    scale: float = 1.0,
+) -> Results:
+    x = logits.double()
+    log_scores = x.log_softmax(-1) if scoring == "softmax" else F.logsigmoid(x)
+    choice = x if bias is None else log_scores.exp() + bias.double()
+    groups = choice.unflatten(-1, (num_groups, -1))
+    group_scores = groups.topk(min(1 if bias is None else 2, groups.shape[-1])).values.sum(-1)
+    rank = group_scores.argsort(dim=-1, descending=True, stable=True).argsort(dim=-1)
+    choice = groups.masked_fill((rank >= (top_groups or num_groups))[..., None], -torch.inf)
+    ids = choice.flatten(-2).argsort(dim=-1, descending=True, stable=True)[..., :top_k]
+    chosen = log_scores.gather(-1, ids)
+    weights = scale * (chosen.softmax(-1) if renormalize else chosen.exp())
+    return [Expected(weights, F32 * weights.abs() * (32 + 3 * chosen.abs())), Expected(ids.int())]
+
+
+def _eager_moe_topk(logits: Tensor, top_k: int, bias: None) -> tuple[Tensor, Tensor]:
+    best = logits.topk(top_k)
+    return best.values.softmax(-1, dtype=torch.float32), best.indices
+
+
+def _moe_compute_index_inputs(
+    s: Samples, num_tokens: int, num_experts: int, top_k: int
+) -> Arguments:
+    ids = s.routing(num_tokens, num_experts, top_k)["topk_ids"]
+    return {"topk_ids": ids, "num_experts": num_experts}
+
+
+def moe_compute_index(topk_ids: Tensor, num_experts: int) -> Results:
+    ids = topk_ids.flatten().long()
+    kept = (ids >= 0) & (ids < num_experts)
+    order = ids.where(kept, num_experts).argsort(stable=True)
+    src_to_dst, dst_to_src = order.argsort().where(kept, -1), order.where(kept[order], -1)
+    counts = ids[kept].bincount(minlength=num_experts)
+    return [Expected(indices.int()) for indices in (src_to_dst, dst_to_src, counts)]
+
+
+def _eager_moe_compute_index(topk_ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    ids = topk_ids.flatten()
+    order = ids.argsort(stable=True)
+    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(ids), device=ids.device))
+    return places, order, ids.new_zeros(num_experts).index_add_(0, ids, torch.ones_like(ids))
+
+
+def _moe_expand_inputs(s: Samples, num_tokens: int, top_k: int, hidden_size: int) -> Arguments:
+    order = s.distinct(num_tokens * top_k, num_tokens * top_k).int()
+    return s.rows(num_tokens, hidden_size, dst_to_src=order, top_k=top_k)
+
+
+def moe_expand(x: Tensor, dst_to_src: Tensor, top_k: int) -> Results:
+    return gather_rows(x, dst_to_src // top_k)
+
+
+def _moe_combine_inputs(s: Samples, num_tokens: int, top_k: int, hidden_size: int) -> Arguments:
+    weights = s.routing(num_tokens, top_k, top_k)["topk_weights"]
+    return {"y": s.normal(num_tokens * top_k, hidden_size), "topk_weights": weights}
+
+
+def moe_combine(y: Tensor, topk_weights: Tensor) -> Results:
+    terms = y.double().reshape(*topk_weights.shape, y.shape[1]) * topk_weights.double()[..., None]
+    return [Expected(terms.sum(1), sum_slack(terms.abs().sum(1), topk_weights.shape[1]))]
+
+
+def _eager_moe_combine(y: Tensor, topk_weights: Tensor) -> Tensor:
+    return torch.bmm(topk_weights[:, None].to(y.dtype), y.view(*topk_weights.shape, -1))[:, 0]
+
+
+class _Mixture:
+    """A weighted sum of experts' results, under one way for each of their two GEMMs."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.value = torch.zeros_like(x, dtype=torch.float64)
+        self.slack = torch.zeros_like(self.value)
+        self.squares = torch.zeros_like(self.value)  # Of the bounds of independent errors.
+        self.tips = 0.0  # The square of a norm.
+
+    def add(self, tokens: Tensor, weights: Tensor, inner: Expected, way: Way, x: Tensor) -> None:
+        """One expert's second GEMM. It and its activations may be rounded to `x`'s dtype."""
+        out, slack = way.multiply(inner.value)
+        slack += rounding_error(out, x.dtype) + 4 * F32 * out.abs()
+        errors = inner.slack + rounding_error(inner.value, x.dtype)
+        if way.is_fp8:
+            errors = errors.hypot(inner.value / 16)
+            self.tips += FP8_TIPS**2 * float((weights * out).square().nansum())
+        squares = errors.square() @ way.weights.square().mT
+        self.value.index_add_(0, tokens, weights * out)
+        self.slack.index_add_(0, tokens, weights.abs() * slack)
+        self.squares.index_add_(0, tokens, weights.square() * squares)
+
+
+def _activations(x: Tensor, way: Way, activation: str) -> Expected:
+    (gate, up), (gate_slack, up_slack) = (t.chunk(2, dim=-1) for t in way.multiply(x))
+    value, value_slack = activate(gate, activation)
+    # No activation is steeper than 1.13.
+    slack = (1.13 * gate_slack + value_slack) * up.abs() + value.abs() * up_slack
+    return Expected(value * up, slack)
+
+
+def _mixtures(
+    x: Tensor, experts: list[tuple[Tensor, Tensor, Weight, Weight]], activation: str
+) -> list[_Mixture]:
+    """For each expert: its tokens, their weights, and its two matrices."""
+    mixtures: dict[tuple[int, int], _Mixture] = {}
+    for tokens, weights, w13, w2 in experts:
+        inners = [_activations(x[tokens], way, activation) for way in ways_of(x, w13)]
+        for (i, inner), (j, way) in product(enumerate(inners), enumerate(ways_of(x, w2))):
+            if (i, j) not in mixtures:
+                mixtures[i, j] = _Mixture(x)
+            mixtures[i, j].add(tokens, weights.double().reshape(-1, 1), inner, way, x)
+    return list(mixtures.values()) or [_Mixture(x)]
+
+
+def _fused_moe_inputs(
+    s: Samples,
+    num_tokens: int,
+    num_experts: int,
+    top_k: int,
+    hidden_size: int,
+    width: int,
+    shared_width: int = 0,
+    kind: str | None = None,
+    shared_kind: str | None = None,
+    skewed: bool = False,
+    **options: Any,
+) -> Arguments:
+    if shared_width:
+        options["shared"] = SharedExpert(
+            s.stored(shared_kind, 2 * shared_width, hidden_size),
+            s.stored(shared_kind, hidden_size, shared_width),
+            s.normal(num_tokens, 1).sigmoid(),
+        )
+    return {
+        "x": s.normal(num_tokens, hidden_size),
+        "w13": s.stored(kind, num_experts, 2 * width, hidden_size),
+        "w2": s.stored(kind, num_experts, hidden_size, width),
+        **s.routing(num_tokens, num_experts, top_k, skewed),
+        **options,
+    }
+
+
+def fused_moe(
+    x: Tensor,
+    w13: Weight,
+    w2: Weight,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    activation: str = "silu",
+    expert_offset: int = 0,
+    shared: SharedExpert | None = None,
+    weight_slack: float = 0.0,
+) -> Results:
+    """`weight_slack` is the share by which the routing weights may be off."""
+    local, routed = topk_ids.long() - expert_offset, []
+    for expert in local[(local >= 0) & (local < w13.shape[0])].unique().tolist():
+        tokens, choices = (local == expert).nonzero(as_tuple=True)
+        matrices = expert_of(w13, expert), expert_of(w2, expert)
+        routed.append((tokens, topk_weights[tokens, choices], *matrices))
+    parts = [_mixtures(x, routed, activation)]
+    if shared is not None:
+        weights = x.new_ones(len(x)) if shared.token_weights is None else shared.token_weights
+        everyone = torch.arange(len(x), device=x.device)
+        parts.append(_mixtures(x, [(everyone, weights, shared.w13, shared.w2)], activation))
+
+    def references() -> Iterator[Expected]:
+        for chosen in product(*parts):
+            value, slack, squares = (
+                torch.stack([getattr(part, name) for part in chosen]).sum(0)
+                for name in ("value", "slack", "squares")
+            )
+            # Each error has a deviation of under 0.58 of its bound, so this is seven deviations.
+            slack = slack + 4 * squares.sqrt() + weight_slack * value.abs()
+            tips = sum(part.tips for part in chosen)
+            roundings = 2 * roundoff(x.dtype) * float(value.nan_to_num().norm())
+            yield Expected(value, slack, (tips + roundings**2) ** 0.5 if tips else None)
+
+    return [any_of(references)]
+
+
+def _eager_fused_moe(
+    grouped: Grouped, x: Tensor, w13: Tensor, w2: Tensor, topk_weights: Tensor, topk_ids: Tensor
+) -> Call:
+    places, order, counts = _eager_moe_compute_index(topk_ids, len(w13))
+    tokens, product = order // topk_ids.shape[1], grouped(counts)
+    weights = topk_weights.to(x.dtype)
+
+    def layer() -> Tensor:
+        y = product(eager_act_and_mul(product(x.index_select(0, tokens), w13)), w2)
+        return _eager_moe_combine(y.index_select(0, places), weights)
+
+    return layer
+
+
+def _routed_moe_inputs(
+    s: Samples,
+    num_tokens: int,
+    num_experts: int,
+    top_k: int,
+    *sizes: Any,
+    elsewhere: int = 0,
+    **options: Any,
+) -> Arguments:
+    """Beside the local experts there are `elsewhere` more."""
+    arguments = _fused_moe_inputs(s, num_tokens, num_experts, top_k, *sizes, **options)
+    del arguments["topk_weights"], arguments["topk_ids"]
+    logits = s.normal(num_tokens, num_experts + elsewhere)
+    return {**arguments, "logits": logits, "top_k": top_k}
+
+
+def routed_moe(
+    x: Tensor,
+    w13: Weight,
+    w2: Weight,
+    logits: Tensor,
+    top_k: int,
+    renormalize: bool = True,
+    shared: SharedExpert | None = None,
+    **options: Any,
+) -> Results:
+    weights, ids = (part.value for part in moe_topk(logits, top_k, renormalize=renormalize))
+    if shared and shared.token_weights is not None:
+        shared = shared._replace(token_weights=shared.token_weights.double().sigmoid())
+    return fused_moe(x, w13, w2, weights, ids, shared=shared, weight_slack=32 * F32, **options)
+
+
+def _eager_routed_moe(grouped: Grouped, logits: Tensor, top_k: int, **layer: Tensor) -> Call:
+    weights, ids = _eager_moe_topk(logits, top_k, None)
+    return _eager_fused_moe(grouped, topk_weights=weights, topk_ids=ids, **layer)
+
+
+def _layer_bytes(a: Arguments, outputs: list[Tensor]) -> int:
+    ids = a["topk_ids"] if "topk_ids" in a else a["logits"].topk(a["top_k"])[1]
+    weights = len(ids.unique()) * size_of([a["w13"], a["w2"]]) // int(a["w2"].shape[0])
+    return weights + size_of([a["x"], outputs])
+
+
+def moe_row(model: str, num_tokens: int, kind: str | None = None, skewed: bool = False) -> Row:
+    variant = (f"-{kind.removesuffix('a')}" if kind else "") + "-skewed" * skewed
+    case = Case(num_tokens, *_MODELS[model], kind=kind, skewed=skewed)
+    return Row(f"moe/{model}{variant}/{num_tokens}", "fused_moe", case)
+
+
+def _rows(model: str, *token_counts: int, kind: str | None = None) -> list[Row]:
+    return [moe_row(model, count, kind) for count in token_counts]
+
+
+SPECS = [
+    Spec(
+        "moe_topk",
+        inputs=_moe_topk_inputs,
+        reference=moe_topk,
+        cases=[
+            Case(6, 64, 4, with_bias=True),
+            Case(70, 256, 8),
+            Case(9, 1024, 40, renormalize=False),
+            Case(9, 7, 7, scoring="sigmoid", renormalize=False, scale=2.5),
+            Case(33, 256, 8, scoring="sigmoid", with_bias=True, num_groups=8, top_groups=4),
+            Case(33, 160, 6, num_groups=8, top_groups=3),
+        ],
+        peers=eager(_eager_moe_topk),
+        cpu_rows=[Case(512, 256, 8)],
+        gpu_rows=[Case(16384, 256, 8)],
+    ),
+    Spec(
+        "moe_compute_index",
+        inputs=_moe_compute_index_inputs,
+        reference=moe_compute_index,
+        cases=[Case(6, 8, 2), Case(700, 256, 8), Case(9000, 1500, 10)],
+        peers=eager(_eager_moe_compute_index),
+        cpu_rows=[Case(512, 256, 8)],
+        gpu_rows=[Case(16384, 256, 8)],
+    ),
+    Spec(
+        "moe_expand",
+        inputs=_moe_expand_inputs,
+        reference=moe_expand,
+        cases=[Case(6, 2, 256), Case(33, 3, 51)],
+        peers=eager(lambda x, dst_to_src, top_k: x.index_select(0, dst_to_src // top_k)),
+        cpu_rows=[Case(256, 8, 2048)],
+        gpu_rows=[Case(8192, 8, 2048)],
+    ),
+    Spec(
+        "moe_combine",
+        inputs=_moe_combine_inputs,
+        reference=moe_combine,
+        cases=[Case(6, 2, 256), Case(33, 10, 51)],
+        peers=eager(_eager_moe_combine),
+        cpu_rows=[Case(256, 8, 2048)],
+        gpu_rows=[Case(8192, 8, 2048)],
+    ),
+    Spec(
+        "fused_moe",
+        inputs=_fused_moe_inputs,
+        reference=fused_moe,
+        cases=[
+            Case(6, 4, 2, 64, 32, shared_width=24),
+            Case(1, 16, 8, 520, 136, shared_width=264, activation="gelu"),
+            Case(3, 64, 4, 128, 64, expert_offset=20),
+            Case(37, 5, 3, 45, 19, shared_width=7, activation="gelu_tanh"),
+            Case(1, 4, 3, 256, 256, shared_width=256, kind="fp8", shared_kind="fp8r"),
+            Case(2, 24, 3, 96, 160, kind="int4/64"),
+            Case(1, 4, 2, 160, 96, shared_width=48, kind="int4"),
+            Case(9, 4, 2, 160, 96, shared_width=48, kind="int4", shared_kind="fp8"),
+            Case(900, 8, 2, 400, 336, shared_width=128, kind="fp8a", shared_kind="fp8"),
+            Case(500, 4, 2, 656, 192, shared_width=144, kind="fp8a", shared_kind="fp8r"),
+            Case(1500, 64, 2, 272, 448, kind="fp8a", activation="gelu"),
+            Case(300, 40, 2, 544, 288, kind="int4"),
+            Case(200, 32, 4, 264, 520, expert_offset=3, activation="gelu"),
+            Case(1100, 16, 4, 200, 392, shared_width=136, activation="gelu_tanh"),
+            Case(600, 3, 2, 72, 2056),
+        ],
+        peers=grouped_peers(_eager_fused_moe),
+        cpu_rows=_rows("small", 1, 16, 256),
+        gpu_rows=[
+            *_rows("qwen35", 1, 16, 128, 1024, 8192),
+            *_rows("qwen3", 1, 8192),
+            *_rows("mixtral", 1, 8192),
+            *_rows("wide", 1024, 8192),
+            *_rows("qwen35", 1, 16, 128, 8192, kind="fp8a"),
+            *_rows("qwen35", 1, 16, 128, 8192, kind="int4"),
+        ],
+        bytes_moved=_layer_bytes,
+        operations=lambda a, _: 6 * a["topk_ids"].numel() * math.prod(a["w2"].shape[1:]),
+    ),
+    Spec(
+        "routed_moe",
+        inputs=_routed_moe_inputs,
+        reference=routed_moe,
+        cases=[
+            Case(6, 4, 2, 64, 32, shared_width=24, elsewhere=46),
+            Case(1, 16, 8, 520, 136, shared_width=264, activation="gelu", renormalize=False),
+            Case(3, 300, 10, 64, 32, expert_offset=100, elsewhere=212),
+            Case(37, 5, 3, 45, 19, shared_width=7, renormalize=False),
+        ],
+        peers=grouped_peers(_eager_routed_moe),
+        cpu_rows=[Case(1, 16, 8, 2048, 512)],
+        gpu_rows=[Case(1, 256, 8, 2048, 512)],
+        bytes_moved=_layer_bytes,
+    ),
+]

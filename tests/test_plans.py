@@ -1,0 +1,109 @@
+"""A call's plan can be seen and forced, and every plan on offer gives right results."""
+
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+
+import opforge
+from conftest import CPU
+from helpers import CASES, assert_same_bits, cloned, sample
+from opforge import _cli
+from opforge._bench import plans
+from opforge._checks.compare import compare
+from opforge._checks.run import expect, run
+
+CHOOSING = [
+    *("linear", "norm_linear", "batched_gemm", "group_gemm", "fused_moe", "routed_moe"),
+    *("paged_attention", "varlen_attention", "gated_delta_rule", "gated_deltanet"),
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("op", "case"), [(op, case) for op in CHOOSING for case in CASES[op]], ids=str
+)
+def test_every_plan_is_right(op, case):
+    arguments = sample(op, torch.device("cuda"), case)
+    expected, preferred = expect(op, arguments), run(op, cloned(arguments))
+    chosen, others = opforge.last_plan(), opforge.other_plans()
+    with opforge.override(plan=chosen):
+        assert_same_bits(run(op, cloned(arguments)), preferred)
+    for plan in others:
+        with opforge.override(plan=plan):
+            results = run(op, cloned(arguments))
+        assert plan in opforge.last_plan().split()
+        for pair in zip(results, expected, strict=True):
+            compare(*pair)
+
+
+@pytest.mark.parametrize(
+    ("op", "plan"),
+    [
+        ("rms_norm", ""),
+        ("norm_linear", "gemm=gemm_cpu norm_linear=unfused"),
+        ("gated_deltanet", "delta_rule=recurrent deltanet=unfused"),
+        ("paged_attention", "attention=portable"),
+        (
+            "routed_moe",
+            "moe=sorted w13=gemm_cpu w2=gemm_cpu shared_w13=gemm_cpu shared_w2=gemm_cpu",
+        ),
+    ],
+)
+def test_the_plan_is_that_of_the_latest_call_with_its_parts(op, plan):
+    run("group_gemm", sample("group_gemm", CPU))
+    run(op, sample(op, CPU))
+    assert (opforge.last_plan(), opforge.other_plans()) == (plan, [])
+
+
+@pytest.mark.parametrize("op", ["linear", "norm_linear"])
+def test_an_option_that_cannot_run_is_refused_before_any_writing(op):
+    arguments = sample(op, CPU)
+    outs = [torch.full_like(result, 7) for result in run(op, arguments)]
+    message = f"{op}: the forced plan's gemm must be one of gemm_cpu, got 'gemm_sm80'"
+    with opforge.override(plan="gemm=gemm_sm80"), pytest.raises(ValueError, match=message):
+        getattr(opforge, op)(**arguments, out=tuple(outs) if len(outs) > 1 else outs[0])
+    assert all((out == 7).all() for out in outs)
+
+
+@pytest.mark.parametrize("plan", ["tile=64", "gemm", "gemm=", "=x", "moe=direct moe=sorted"])
+def test_a_malformed_plan_is_refused_and_changes_nothing(plan):
+    before = opforge._runtime.current_settings()
+    refusal = pytest.raises(ValueError, match="plan must have at most one CHOICE=OPTION")
+    with refusal, opforge.override(plan=plan, debug=True):
+        pass
+    assert opforge._runtime.current_settings() == before
+
+
+def test_a_forced_plan_binds_only_its_thread_and_its_choices():
+    arguments, results = sample("linear", CPU), []
+    with opforge.override(plan=" gemm=gemm_sm80\tmoe=direct "):
+        run("rms_norm", sample("rms_norm", CPU))
+        thread = threading.Thread(target=lambda: results.extend(run("linear", arguments)))
+        thread.start()
+        thread.join()
+    assert_same_bits(results, run("linear", arguments))
+
+
+@pytest.mark.slow
+def test_the_variable_forces_a_plan():
+    command = [sys.executable, "-m", "opforge", "check", "--op", "linear", "--device", "cpu"]
+    env = {**os.environ, "OPFORGE_PLAN": "gemm=fastest"}
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert result.returncode == 2 and "gemm_cpu, got 'fastest'" in result.stderr
+
+
+def test_bench_times_every_plan(best, capsys):
+    row = ["--row", "linear/16/2048/4096", "--device", best.type]
+    assert _cli.main(["bench", "--every-plan", *row]) == 0
+    assert "gemm=gemm_" in capsys.readouterr().out
+    assert _cli.main(["bench", "--every-plan", "--plot"]) == 2
+
+
+def test_the_table_names_a_faster_plan():
+    contest = plans.Contest("row", "gemm=a", {"gemm=a": 6.0, "gemm=b": 4.0, "gemm=c": 5.0}, {})
+    cells = [next(column.cells) for column in plans.table([contest]).columns]
+    assert cells == ["row", "3", "6.0", "1.50x", "gemm=a", "gemm=b"]
