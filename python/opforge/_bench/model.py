@@ -23,6 +23,18 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
         "qwen3_moe",
         {"num_hidden_layers": 48, "head_dim": 128, "norm_topk_prob": True},
     ),
+    "qwen3-0.6b": (
+        "qwen3",
+        {
+            "hidden_size": 1024,
+            "intermediate_size": 3072,
+            "num_hidden_layers": 28,
+            "num_attention_heads": 16,
+            "num_key_value_heads": 8,
+            "head_dim": 128,
+            "tie_word_embeddings": True,
+        },
+    ),
     "llama-3-8b": (
         "llama",
         {"num_key_value_heads": 8, "intermediate_size": 14336, "vocab_size": 128256},

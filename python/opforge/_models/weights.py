@@ -1,11 +1,14 @@
 """The tensors that a checkpoint stores, and which of them have been used."""
 
+import json
 import math
+import mmap
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from opforge._fields import TEXT, Kind
@@ -15,6 +18,14 @@ PIECE_BYTES = 8 << 20
 
 Shape = tuple[int, ...]
 FLOATS = ("F32", "F16", "BF16")
+_DTYPES = {
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
 
 # The vision tower and the draft head, tables that are computed here, and the scales of activations
 # that stay in 16 bits.
@@ -80,8 +91,34 @@ def _find_files(folder: Folder, named: str | None) -> list[Path]:
     return [folder.path / name for name in sorted(names)]
 
 
+class _Shard:
+    """One safetensors file, mapped once. The library's own tensors cannot give their pages back,
+    and opening it again takes as long as reading a hundred experts."""
+
+    def __init__(self, path: Path) -> None:
+        from safetensors import SafetensorError, safe_open
+
+        try:
+            safe_open(path, "pt")
+        except SafetensorError as error:
+            raise ValueError(f"the weights {path} are truncated or damaged: {error}") from None
+        with path.open("rb") as file:
+            self.memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        self.path, self._start = path, 8 + int.from_bytes(self.memory[:8], "little")
+        self.header: dict[str, Any] = json.loads(self.memory[8 : self._start])
+        self.header.pop("__metadata__", None)
+
+    def tensor(self, name: str) -> Tensor:
+        entry = self.header[name]
+        dtype, (begin, end) = _DTYPES[entry["dtype"]], entry["data_offsets"]
+        data = memoryview(self.memory)[self._start + begin : self._start + end]
+        is_aligned = (self._start + begin) % dtype.itemsize == 0
+        flat = torch.frombuffer(data if is_aligned else bytearray(data), dtype=dtype)
+        return flat.view(entry["shape"])
+
+
 class _Entry(NamedTuple):
-    file: Path
+    shard: _Shard
     full_name: str
     shape: Shape
     dtype: str
@@ -92,35 +129,21 @@ class Safetensors:
     a name, the last one's counts, as in transformers."""
 
     def __init__(self, folder: Folder, named: str | None = None) -> None:
-        files = _find_files(folder, named)
         self._folder = folder.path
+        self._shards = [_Shard(file) for file in _find_files(folder, named)]
         self._entries: dict[str, _Entry] = {}
         self._shadowed: list[str] = []
-        for file in files:
-            opened = self._open(file)
-            for name in opened.keys():  # noqa: SIM118
-                stored = opened.get_slice(name)
+        for shard in self._shards:
+            for name, stored in sorted(shard.header.items()):
                 short = name.replace("language_model.model.", "").replace("language_model.", "")
                 short = short.removeprefix("model.")
                 if earlier := self._entries.get(short):
-                    self._shadowed.append(f"{earlier.full_name} in {earlier.file.name}")
-                self._entries[short] = _Entry(
-                    file, name, tuple(stored.get_shape()), stored.get_dtype()
-                )
+                    self._shadowed.append(f"{earlier.full_name} in {earlier.shard.path.name}")
+                self._entries[short] = _Entry(shard, name, tuple(stored["shape"]), stored["dtype"])
         self._claimed: set[str] = set()
-        # What has been read of an open file stays resident, so it is closed every so often.
-        self._allowance = max(sum(file.stat().st_size for file in files) // 100, PIECE_BYTES)
-        self._opened: dict[Path, Any] = {}
+        # Pages that have been read count as the process's memory, so they go back every so often.
+        self._allowance = max(sum(len(shard.memory) for shard in self._shards) // 100, PIECE_BYTES)
         self._resident = 0
-
-    @staticmethod
-    def _open(file: Path) -> Any:
-        from safetensors import SafetensorError, safe_open
-
-        try:
-            return safe_open(file, "pt")
-        except SafetensorError as error:
-            raise ValueError(f"the weights {file} are truncated or damaged: {error}") from None
 
     def has(self, name: str) -> bool:
         return name in self._entries
@@ -133,23 +156,23 @@ class Safetensors:
             raise ValueError(
                 f"the weights in {self._folder} lack {name}, which they need to match config.json"
             )
-        file, full_name, shape, dtype = self._entries[name]
+        shard, full_name, shape, dtype = self._entries[name]
         if shape not in shapes or dtype not in dtypes:
             wanted = " or ".join(str(list(shape)) for shape in dict.fromkeys(shapes))
             raise ValueError(
-                f"{full_name} in {file} must be {' or '.join(dtypes)} {wanted} "
+                f"{full_name} in {shard.path} must be {' or '.join(dtypes)} {wanted} "
                 f"to match config.json, got {dtype} {list(shape)}"
             )
         self._claimed.add(name)
         return Stored(self, name, shape)
 
     def view(self, name: str, index: tuple[int | slice, ...]) -> Tensor:
-        file, full_name, _, _ = self._entries[name]
         if self._resident >= self._allowance:
-            self._opened, self._resident = {}, 0
-        if file not in self._opened:
-            self._opened[file] = self._open(file)
-        whole: Tensor = self._opened[file].get_tensor(full_name)
+            self._resident = 0
+            for shard in self._shards:
+                shard.memory.madvise(mmap.MADV_DONTNEED)
+        shard, full_name, _, _ = self._entries[name]
+        whole = shard.tensor(full_name)
         part = whole[index] if index else whole
         # Some columns of a matrix bring in the pages of all its rows.
         self._resident += len(part) * part.stride(0) * part.itemsize if part.ndim else 0
@@ -162,8 +185,12 @@ class Safetensors:
             for name, entry in self._entries.items()
             if name not in self._claimed
             and not _HARMLESS.search(name)
-            and not (name.endswith(".bias") and not self.view(name, ()).float().any())
+            and not (name.endswith(".bias") and self._is_zero(name))
         ]
+
+    def _is_zero(self, name: str) -> bool:
+        _, _, shape, dtype = self._entries[name]
+        return dtype in FLOATS and (0 in shape or not self.view(name, ()).any())
 
 
 class Stacked(NamedTuple):
