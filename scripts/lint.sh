@@ -1,6 +1,15 @@
 #!/usr/bin/env bash
 # Runs every linter, after `./build.sh test`. Needs clang-tidy and shellcheck from the system.
+# With --deep the static analyser also follows calls into large functions, in three times as long.
 set -euo pipefail
+case ${1:-} in
+  '') depth=shallow ;;
+  --deep) depth=deep ;;
+  *)
+    echo "usage: $0 [--deep]" >&2
+    exit 2
+    ;;
+esac
 cd "$(dirname "$0")/.."
 export PATH=${VIRTUAL_ENV:-$PWD/.venv}/bin:$PATH
 python -m pip install --quiet --group lint
@@ -23,4 +32,5 @@ for entry in entries:
 print(json.dumps(list({e["file"]: e for e in entries if e["file"].endswith(".cc")}.values())))
 END
 git ls-files -z '*.cc' | xargs -0 -n 1 -P "$(getconf _NPROCESSORS_ONLN)" \
-  clang-tidy --quiet -p "$database" 2> >(grep -v ' generated\.$' >&2)
+  clang-tidy --quiet -p "$database" --extra-arg={-Xclang,-analyzer-config,-Xclang,"mode=$depth"} \
+  2> >(grep -v ' generated\.$' >&2)

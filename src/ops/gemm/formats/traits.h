@@ -94,7 +94,7 @@ using QuantisedFormats = FormatList<Format::fp8, Format::int4>;
 using Formats = QuantisedFormats::OrPlain;
 
 /// For a kernel that is compiled once for all quantised formats, and decodes weight by weight.
-inline constexpr Format kAnyQuantised = QuantisedFormats::kAll[0];
+inline constexpr Format kAnyQuantised = Format::fp8;
 
 /// The weights in 16 bits.
 template <Format kFormat>
