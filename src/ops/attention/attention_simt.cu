@@ -2,8 +2,7 @@
 // al., 2022) on float32 multiply-adds.
 //
 //   Tile      Four query heads of one token by 128 keys, with a thread per key for Q K^T and a
-//   thread
-//             per channel for P V
+//             thread per channel for P V
 //   Pipeline  None: K passes through shared memory 32 channels at a time
 #include "arch/simt/math.cuh"
 #include "arch/simt/vector.cuh"

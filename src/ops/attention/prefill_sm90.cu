@@ -5,8 +5,7 @@
 //   Tile      128 GQA-packed rows, 64 to a consumer warpgroup, by 128 keys, or 80 for heads over
 //             128; wgmma. Where row blocks are few they have 64 rows, and one consumer works alone
 //   Pipeline  One producer warpgroup. Q, K and V have one to three stages each, filled by TMA a
-//   page
-//             at a time, or by cp.async where rows may be stale, are e4m3 or do not suit TMA
+//             page at a time, or by cp.async where rows may be stale, are e4m3 or do not suit TMA
 #include <numeric>
 
 #include "arch/sm90/pipeline.cuh"

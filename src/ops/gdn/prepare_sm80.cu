@@ -2,8 +2,7 @@
 // makes the WY representation of each (Yang et al., 2024), all in parallel.
 //
 //   Tile      Per warpgroup, a chunk of 64 tokens of two value heads, with a warp for each
-//   triangular
-//             matrix; mma.sync
+//             triangular matrix; mma.sync
 //   Pipeline  Persistent, with up to four warpgroups out of step in a CTA. That fills an SM, so a
 //             smaller grid leaves whole ones to the recurrence
 #include "ops/gdn/chunk_wy.cuh"

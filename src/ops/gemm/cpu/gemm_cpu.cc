@@ -3,8 +3,7 @@
 // that they come in. Tiles of a few rows are a GEMV of dot products instead.
 //
 //   Tile      Per task, up to 256 tokens by 96 weight rows, 256 words of K at a time. The
-//   micro-kernel
-//             has two panels by 6 weight rows, or by 12 with 32 registers
+//             micro-kernel has two panels by 6 weight rows, or by 12 with 32 registers
 //   Pipeline  Software prefetch of the next weights
 #include <array>
 

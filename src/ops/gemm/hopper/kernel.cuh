@@ -6,8 +6,7 @@
 //
 //   Tile      64 to 256 weight rows by 16 to 256 tokens by 64 to 256 of K, as tuning.cc chooses
 //   Pipeline  One producer warpgroup and up to three consumers, with 4 to 12 stages. Weights come
-//   by
-//             TMA; tokens by TMA, multicast across a cluster of two, or gathered by cp.async
+//             by TMA; tokens by TMA, multicast across a cluster of two, or gathered by cp.async
 #pragma once
 
 #include "ops/gemm/hopper/epilogue.cuh"
