@@ -98,14 +98,15 @@ def plot(name: str, file: str, description: str, *patterns: str) -> str:
 
 
 def cliff_table(name: str) -> str:
-    lines = []
-    for series, points in by_series(_load(name).rows).items():
-        found = [cliff.split(" takes ") for cliff in cliffs(points)]
-        if found:
-            tokens = {point.name: point.tokens for point in points}
-            places = ", ".join(dict.fromkeys(str(tokens[row]) for row, _ in found))
-            row, worst = max(found, key=lambda cliff: float(cliff[1].split()[0]))
-            lines.append((series, places, f"{worst}, at {tokens[row]}"))
+    run, lines = _load(name), []
+    every = list(cliffs(run.rows, run.best_rates))
+    for series in by_series(run.rows):
+        if found := [cliff for cliff in every if cliff[0].series == series]:
+            places = ", ".join(dict.fromkeys(str(point.tokens) for point, _, _ in found))
+            point, ratio, rival = max(found, key=lambda cliff: cliff[1])
+            lines.append(
+                (series, places, f"{ratio:.2f} times as long as {rival}, at {point.tokens}")
+            )
     return _table(("Series", "N", "Worst"), lines) if lines else "There are none."
 
 

@@ -81,6 +81,8 @@ def test_a_wrong_result_fails(command, monkeypatch, capsys, quick_ceilings):
         (["--plot", "run.txt"], "--plot must end in .svg, .png, .pdf"),
         (["--sweep", "--op", "relu"], "none of these rows runs relu"),
         (["--sweep", "--model", "smollm2-135m"], "--model takes none of"),
+        (["--model", "llama-3-9b"], "--model must be one of qwen3.5-35b-a3b,"),
+        (["--model", "smollm2-135m", "--row", "decode/0/8"], "--row must match one of decode/1/"),
         (["--load", "/no/such/run.json"], "No such file"),
         (["--load", "a.json", "--json", "b.json"], "--load takes none of"),
     ],

@@ -12,7 +12,8 @@ from opforge._bench.timing import Ceilings
 from opforge._runner import command
 from opforge._runner.prompt_file import read_prompts
 from opforge._terminal import harmless
-from tiny_models import FAMILIES, SIZES, tiny
+from quantised_models import quantised_checkpoint
+from tiny_models import FAMILIES, SIZES, edit, tiny
 from tiny_tokenizers import TEMPLATE, byte_tokenizer
 
 TOKENIZER = byte_tokenizer(TEMPLATE + "{{ '<no thinking>' if enable_thinking is false }}")
@@ -172,6 +173,27 @@ def test_under_torchrun_only_the_first_rank_reads_and_prints(folder, capsys):
     assert torchrun(2, *arguments, "hi") == capsys.readouterr().out
     lines = torchrun(2, *arguments, "--prompts=-", input="one\ntwo\n").splitlines()
     assert [json.loads(line)["prompt_tokens"] for line in lines] == [20, 20]
+
+
+@pytest.mark.parametrize("is_quantised", [False, True])
+def test_bench_of_a_checkpoint(is_quantised, best, tmp_path, capsys, monkeypatch):
+    """Only a quantised one needs its weights, and it has no peer in its format."""
+    monkeypatch.setattr("opforge._bench.command.measure_ceilings", lambda *_: Ceilings(50, 1))
+    folder, path = tmp_path / "model", tmp_path / "run.json"
+    if is_quantised:
+        quantised_checkpoint(folder, "awq", "llama")
+    else:
+        tiny("llama").config.save_pretrained(folder)
+    edit(folder / "config.json", max_position_embeddings=300)
+    bench = ["bench", "--model", str(folder), "--device", best.type, "--json", str(path), "--row"]
+    for row, name in (("decode/3/17", "decode/3/17"), ("prefill/*", "prefill/1/150")):
+        assert _cli.main([*bench, row]) == 0
+        saved = json.loads(path.read_text())
+        [rate] = saved["rates"]
+        assert (rate["name"], rate["transformers"] is None) == (name, is_quantised)
+        assert bool(saved["step"]) == (best.type == "cuda" and name.startswith("decode"))
+    assert _cli.main([*bench, "decode/1/295"]) == 2
+    assert "context" in capsys.readouterr().err
 
 
 def test_bench_of_a_model(best, tmp_path, capsys, monkeypatch):

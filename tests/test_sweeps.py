@@ -1,6 +1,8 @@
 """Sweeps, their plots, and saved results."""
 
 import json
+from dataclasses import replace
+from functools import partial
 from xml.etree import ElementTree
 
 import pytest
@@ -11,11 +13,13 @@ from hypothesis import strategies as st
 from helpers import ROOT
 from opforge import _cli
 from opforge._bench.measure import Measurement
-from opforge._bench.report import cells
+from opforge._bench.report import cells, remarks
 from opforge._bench.results import Results
-from opforge._bench.sweep import cliffs, sweeps_for
+from opforge._bench.sweep import sweeps_for
 from opforge._bench.timing import Ceilings
+from opforge._checks.run import verify
 from opforge._checks.samples import Samples
+from opforge._specs import SPECS
 
 # As the first release wrote it: without packages, series and tokens.
 FIRST_RELEASE = {
@@ -86,17 +90,51 @@ def test_skewed_routing_gives_a_tenth_of_the_experts_most_slots():
     assert ids.flatten().bincount().topk(26).values.sum() > 0.75 * ids.numel()
 
 
+def named(points):
+    return list(remarks(Results({}, Ceilings(3000, 800), points)))
+
+
 def test_cliffs_are_named():
     points = [point(1, 10, 9.5), point(2, 12, 8), point(4, 20), point(8, 16), point(16, 19)]
-    assert list(cliffs([*points, point(32, 1, series="other/N")])) == [
+    assert named([*points, point(32, 1, series="other/N")]) == [
         "s/2 takes 1.50 times as long as p",
         "s/4 takes 1.25 times as long as s/8",
     ]
 
 
+def test_a_dear_option_and_a_distant_floor_are_cliffs():
+    """With the H100's times for softcap, and for 48 tokens that choose the same experts."""
+    capped = partial(replace, series="s-softcap/N")
+    points = [
+        *(point(1, 100), point(2, 200)),
+        *(capped(point(1, 125), name="s-softcap/1"), capped(point(2, 720), name="s-softcap/2")),
+        replace(point(48, 91, series="alike/N"), bytes=48e6),
+        replace(point(96, 105, series="alike/N"), bytes=96e6),
+    ]
+    assert named(points) == [
+        "s-softcap/2 takes 3.60 times as long as s/2",
+        "s/48 takes 5.69 times as long as its floor",
+    ]
+
+
+def test_tokens_that_are_alike_choose_the_same_experts():
+    ids = Samples(torch.device("cpu"), torch.float32).routing(48, 256, 8, alike=True)["topk_ids"]
+    assert (ids.shape, len(ids.unique())) == ((48, 8), 8)
+
+
+def test_the_smallest_point_of_each_series_runs():
+    """On the CPU, but for experts and long contexts, which take gigabytes."""
+    rows = sweeps_for(torch.device("cuda"))
+    assert len({row.name for row in rows}) == len(rows)
+    for row in {row.series: row for row in reversed(rows)}.values():
+        if row.op != "fused_moe" and row.case.sizes[-1] < 32768:
+            samples = Samples(torch.device("cpu"), torch.bfloat16)
+            assert verify(row.op, SPECS[row.op].arguments(row.case, samples)) <= 1
+
+
 @given(st.lists(st.floats(1, 900), max_size=20))
 def test_rising_times_have_no_cliff(times):
-    assert not list(cliffs([point(*pair) for pair in enumerate(sorted(times), 1)]))
+    assert not named([point(*pair) for pair in enumerate(sorted(times), 1)])
 
 
 def test_results_of_the_first_release_open(tmp_path, capsys):

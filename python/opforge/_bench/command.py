@@ -13,7 +13,7 @@ import torch
 from opforge import _runtime
 from opforge._bench import plans, report
 from opforge._bench.measure import Measurement, measure
-from opforge._bench.model import SHAPES, Work, measure_model, works_for
+from opforge._bench.model import SHAPES, Work, checkpoint_of, measure_model, works_for
 from opforge._bench.results import Results, setting_of, write_whole
 from opforge._bench.sweep import sweeps_for
 from opforge._bench.timing import measure_ceilings
@@ -28,7 +28,12 @@ _PLOT_SUFFIXES = (".svg", ".png", ".pdf")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--row", default="*", metavar="PATTERN", help="only rows like 'moe/qwen35/*'")
+    add(
+        "--row",
+        default="*",
+        metavar="PATTERN",
+        help="only rows like 'moe/qwen35/*'; with --model, also any PHASE/SEQUENCES/LENGTH",
+    )
     add("--compile", action="store_true", help="add torch.compile to the peers")
     add("--sweep", action="store_true", help="time series of token counts, and name their cliffs")
     add(
@@ -40,7 +45,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="sweep, and draw time against tokens (default: %(const)s)",
     )
     add("--every-plan", action="store_true", help="time each row under every kernel and tile")
-    add("--model", choices=SHAPES, help="time this shape with random weights instead")
+    add(
+        "--model",
+        metavar="SHAPE|CHECKPOINT",
+        help=f"time a whole model instead: {', '.join(SHAPES)}, a folder or a hub name",
+    )
     add("--quantize", choices=["fp8"], help="with --model: opforge's weights")
     add("--no-transformers", action="store_true", help="with --model: no peer")
     add("--json", type=Path, metavar="FILE", help="save the results")
@@ -99,10 +108,11 @@ def _measure(args: argparse.Namespace) -> Results:
     device, dtype = _runtime.use_device(args.device), _runtime.DTYPES[args.dtype]
     setting = setting_of(device, args.dtype)
     if args.model:
-        works = _matching(works_for(device), args.row)
+        checkpoint, named = checkpoint_of(args.model), Work.parse(args.row)
+        works = [named] if named else _matching(works_for(device, checkpoint), args.row)
         ceilings = measure_ceilings(device, dtype)
         rates, step = measure_model(
-            args.model, works, device, dtype, not args.no_transformers, args.quantize
+            checkpoint, works, device, dtype, not args.no_transformers, args.quantize
         )
         setting |= {"model": args.model, "quantize": args.quantize}
         return Results(setting, ceilings, rates=rates, step=step)

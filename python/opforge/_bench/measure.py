@@ -56,15 +56,16 @@ def input_sets(row: Row, first: Arguments, samples: Samples, bytes_per_set: int)
         return [first] + [SPECS[row.op].arguments(row.case, samples) for _ in range(count - 1)]
     # One layer's weights, under several routings. Small calls get more, to touch most experts.
     num_tokens, num_experts, top_k, hidden_size, _ = row.case.sizes
+    skewed, alike = (row.case.options.get(name, False) for name in ("skewed", "alike"))
 
     def routing() -> Arguments:
         if row.op == "routed_moe":
             return {"logits": samples.normal(num_tokens, num_experts)}
-        return samples.routing(num_tokens, num_experts, top_k, row.case.options["skewed"])
+        return samples.routing(num_tokens, num_experts, top_k, skewed, alike)
 
     return [
         {**first, "x": samples.normal(num_tokens, hidden_size), **routing()}
-        for _ in range(16 if num_tokens * top_k < num_experts else 2)
+        for _ in range(16 if alike or num_tokens * top_k < num_experts else 2)
     ]
 
 

@@ -1,10 +1,13 @@
-"""Times a whole model of a named shape with random weights, beside transformers."""
+"""Times a whole model of a named shape or of a checkpoint, beside transformers."""
 
 import gc
+import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from itertools import pairwise
+from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -54,12 +57,18 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 _SAMPLING: dict[str, Any] = {"temperature": 1.0, "top_k": 20, "top_p": 0.95}
+_NEW_TOKENS = 120
 
 
 class Work(NamedTuple):
     phase: str
     sequences: int
     prompt_tokens: int
+
+    @classmethod
+    def parse(cls, name: str) -> "Work | None":
+        match = re.fullmatch(r"(decode|prefill)/([1-9][0-9]{0,3})/([1-9][0-9]{0,5})", name)
+        return cls(match[1], int(match[2]), int(match[3])) if match else None
 
     @property
     def name(self) -> str:
@@ -79,10 +88,36 @@ class Rate(NamedTuple):
     transformers: float | None
 
 
-def works_for(device: torch.device) -> list[Work]:
-    if device.type == "cpu":
-        return [Work("decode", 1, 128), Work("decode", 16, 128), Work("prefill", 1, 1024)]
-    return [*(Work("decode", count, 1024) for count in (1, 16, 64)), Work("prefill", 1, 8192)]
+def checkpoint_of(name: str) -> Checkpoint:
+    """With random weights, so that none are fetched, unless the checkpoint is a quantised one."""
+    if name not in SHAPES:
+        if "/" not in name and not Path(name).is_dir():
+            raise ValueError(
+                f"--model must be one of {', '.join(SHAPES)}, a folder, or a hub name "
+                f"as OWNER/MODEL, got {name!r}"
+            )
+        checkpoint = Checkpoint.open(name)
+        if checkpoint.quantization:
+            return replace(checkpoint, tokenizer=None, defaults={})
+        return Checkpoint(checkpoint.arch)
+
+    import transformers
+
+    model_type, shape = SHAPES[name]
+    config = transformers.AutoConfig.for_model(model_type, max_position_embeddings=2**18, **shape)
+    return Checkpoint(architecture_of(config))
+
+
+def works_for(device: torch.device, checkpoint: Checkpoint) -> list[Work]:
+    """With prompts that leave the model's context room for what is generated."""
+    counts, short, long = (
+        ((1, 16), 128, 1024) if device.type == "cpu" else ((1, 4, 16, 64), 1024, 8192)
+    )
+    context = checkpoint.arch.rope.context
+    short, long = (
+        length if length + _NEW_TOKENS <= context else context // 2 for length in (short, long)
+    )
+    return [*(Work("decode", count, short) for count in counts), Work("prefill", 1, long)]
 
 
 def _prompts(config: Any, work: Work) -> torch.Tensor:
@@ -103,7 +138,7 @@ def _time_ours(llm: LLM, prompts: torch.Tensor, phase: str) -> float:
     if phase == "prefill":
         return _median_time(lambda: llm.generate(prompts, max_new_tokens=1, **_SAMPLING))
     # From a little after the last sequence has started, for as long as all are running.
-    warm, timed = 4, 100 if llm.device.type == "cuda" else 20
+    warm, timed = 4, _NEW_TOKENS - 20 if llm.device.type == "cuda" else 20
     times = []
     for result in llm.stream(
         prompts, max_new_tokens=warm + timed + 16, stop_tokens=(), **_SAMPLING
@@ -113,6 +148,8 @@ def _time_ours(llm: LLM, prompts: torch.Tensor, phase: str) -> float:
             warm + timed,
         ):
             times.append(time.perf_counter())
+    if len(times) < 2:
+        raise ValueError(f"--row must leave {warm + timed} tokens of the model's context to decode")
     return (times[1] - times[0]) / timed
 
 
@@ -152,7 +189,7 @@ def _release(device: torch.device) -> None:
 
 
 def measure_model(
-    name: str,
+    checkpoint: Checkpoint,
     works: list[Work],
     device: torch.device,
     dtype: torch.dtype,
@@ -162,15 +199,8 @@ def measure_model(
     """With a GPU's breakdown of one step of the first work, if that is decode."""
     import transformers
 
-    model_type, shape = SHAPES[name]
-    config = transformers.AutoConfig.for_model(model_type, max_position_embeddings=32768, **shape)
-    llm = LLM(
-        Checkpoint(architecture_of(config)),
-        device=device,
-        dtype=dtype,
-        quantize=quantize,
-        distributed=False,
-    )
+    config = checkpoint.arch.config
+    llm = LLM(checkpoint, device=device, dtype=dtype, quantize=quantize, distributed=False)
     ours = [
         _time_ours(llm, _prompts(config, work), work.phase)
         for work in progress(works, lambda w: w.name)
@@ -181,7 +211,7 @@ def measure_model(
     _release(device)
 
     theirs: dict[Work, float] = {}
-    if with_peer:
+    if with_peer and not checkpoint.quantization:
         with device:
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
         for work in progress(works, lambda w: f"{w.name} in transformers"):

@@ -94,4 +94,5 @@ def remarks(results: Results) -> Iterator[str]:
         for row in results.rows
         for peer, reason in row.peers_failed.items()
     )
-    yield from cliffs(results.rows)
+    for point, ratio, rival in cliffs(results.rows, results.best_rates):
+        yield f"{point.name} takes {ratio:.2f} times as long as {rival}"

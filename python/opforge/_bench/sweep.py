@@ -1,4 +1,4 @@
-"""Series of rows that differ only in their number of tokens, and the cliffs in them."""
+"""Series of rows that differ in one size, such as their tokens, and the cliffs in them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -6,14 +6,19 @@ from functools import partial
 import torch
 
 from opforge._bench.measure import Measurement
+from opforge._bench.timing import Ceilings
 from opforge._checks.spec import Case, Row, plain_row
-from opforge._specs.attention import attention_row
+from opforge._specs.attention import attention_row, extend_row
 from opforge._specs.gdn import gdn_row
 from opforge._specs.moe import moe_row
 from opforge._specs.sampling import sample_row
 
 # A time this many times another one is a cliff.
 _CLIFF = 1.1
+# What a row with an option in its name may take, in times of the row without it.
+_OPTIONS = {"softcap": 1.3, "fp8": 1.15, "int4": 1.15, "window": _CLIFF, "skewed": _CLIFF}
+# Any row may take so many floors, and so many microseconds more for its launches.
+_FLOORS, _LAUNCHES_US = 3, 15
 
 
 def _token_counts(most: int) -> list[int]:
@@ -25,6 +30,38 @@ def _token_counts(most: int) -> list[int]:
 def _series(row_for: Callable[[int], Row], most: int) -> list[Row]:
     name = row_for(-1).name.replace("/-1", "/N")
     return [row_for(count)._replace(series=name, tokens=count) for count in _token_counts(most)]
+
+
+def _with_option(
+    row_for: Callable[[int], Row], name: str, **options: object
+) -> Callable[[int], Row]:
+    def row_with_option(count: int) -> Row:
+        row = row_for(count)
+        case = Case(*row.case.sizes, **row.case.options, **options)
+        return row._replace(name=row.name.replace("/", f"-{name}/", 1), case=case)
+
+    return row_with_option
+
+
+def _has_keys(row: Row) -> bool:
+    return bool(row.case.sizes[-1] >= row.case.options["q_len"])
+
+
+def _attention_series() -> list[Row]:
+    decode, prefill = (partial(attention_row, phase, 256, 1) for phase in ("decode", "prefill"))
+    makers: list[tuple[Callable[[int], Row], int]] = [
+        (decode, 16384),
+        (lambda num_seqs: attention_row("decode", 128, num_seqs, 4096), 128),
+        (prefill, 16384),
+        (_with_option(prefill, "softcap", softcap=30.0), 8192),
+        (_with_option(prefill, "fp8", e4m3=True), 8192),
+        (_with_option(prefill, "window", window=1024), 8192),
+        (partial(extend_row, 256, 1, 32768), 512),
+        (partial(extend_row, 128, 1, 32768), 512),
+        (partial(extend_row, 256, 16, 4096), 32),
+        (lambda length: extend_row(256, 1, length, 6), 131072),
+    ]
+    return [row for row_for, most in makers for row in _series(row_for, most) if _has_keys(row)]
 
 
 def sweeps_for(device: torch.device) -> list[Row]:
@@ -44,14 +81,16 @@ def sweeps_for(device: torch.device) -> list[Row]:
         lambda m: plain_row("linear", Case(m, 2048, 4096)),
         lambda m: plain_row("linear", Case(m, 256, 2048)),
         lambda rows: plain_row("rms_norm", Case(rows, 2048)),
-        partial(attention_row, "decode", 256, 1),
-        partial(attention_row, "prefill", 256, 1),
         partial(gdn_row, 1),
     ]
     return [
         *(row for row_for in makers for row in _series(row_for, 16384)),
-        *_series(lambda num_seqs: attention_row("decode", 128, num_seqs, 4096), 128),
+        *_series(partial(moe_row, "qwen35", alike=True), 256),
+        *_series(lambda m: plain_row("linear", Case(m, 4096, 4100)), 256),
+        *_attention_series(),
+        *_series(partial(gdn_row, 1, head_dim=256), 1024),
         *_series(sample_row, 256),
+        *_series(lambda k: sample_row(1, f"/top-k/{k}", top_k=k), 4096),
     ]
 
 
@@ -64,12 +103,24 @@ def by_series(measurements: Sequence[Measurement]) -> dict[str, list[Measurement
     return series
 
 
-def cliffs(measurements: Sequence[Measurement]) -> Iterator[str]:
-    """Points that take over 10% longer than a peer, or than a larger input."""
+def cliffs(
+    measurements: Sequence[Measurement], ceilings: Ceilings
+) -> Iterator[tuple[Measurement, float, str]]:
+    """Points that take too long beside a peer, a larger input, the same work without an option,
+    or their floor: each with its ratio to that, and its name."""
+    times = {point.name: point.time_us for point in measurements}
     for points in by_series(measurements).values():
         for index, point in enumerate(points):
+            time_us = point.time_us or 0
             larger = {later.name: later.time_us or 0 for later in points[index + 1 :]}
             for rivals in filter(None, (point.rivals_us, larger)):
                 rival = min(rivals, key=rivals.__getitem__)
-                if (ratio := (point.time_us or 0) / rivals[rival]) > _CLIFF:
-                    yield f"{point.name} takes {ratio:.2f} times as long as {rival}"
+                if time_us > _CLIFF * rivals[rival]:
+                    yield point, time_us / rivals[rival], rival
+            for option, allowed in _OPTIONS.items():
+                plain = point.name.replace(f"-{option}/", "/")
+                if (plain_us := times.get(plain)) and time_us > allowed * plain_us:
+                    yield point, time_us / plain_us, plain
+            floor_us = ceilings.floor_us(*point.cost)
+            if floor_us and time_us > _FLOORS * floor_us + _LAUNCHES_US:
+                yield point, time_us / floor_us, "its floor"

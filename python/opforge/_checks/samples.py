@@ -65,12 +65,18 @@ class Samples:
         return pattern.repeat(num_seqs)[:num_seqs][self.distinct(num_seqs, num_seqs)]
 
     def routing(
-        self, num_tokens: int, num_experts: int, top_k: int, skewed: bool = False
+        self,
+        num_tokens: int,
+        num_experts: int,
+        top_k: int,
+        skewed: bool = False,
+        alike: bool = False,
     ) -> Arguments:
-        """If skewed, a tenth of the experts take about four fifths of the slots."""
+        """If skewed, a tenth of the experts take about four fifths of the slots. Tokens that are
+        alike all choose the same experts."""
         logits = self.normal(num_tokens, num_experts, dtype=torch.float32)
         logits[:, ::10] += 2 * skewed
-        best = logits.topk(top_k)
+        best = (logits[:1].expand_as(logits) if alike else logits).topk(top_k)
         return {"topk_weights": best.values.softmax(-1), "topk_ids": best.indices.int()}
 
     def rows(self, *shape: int, **options: Any) -> Arguments:

@@ -272,8 +272,9 @@ def _eager_merge_attention_states(
 
 
 def _sdpa(backend: str, q: Tensor, k: Tensor, v: Tensor, lengths: Tensor) -> Call:
-    """For packed sequences of one length, with one query each or a query per key."""
+    """For packed sequences of one length, whose queries are their last positions."""
     from torch.nn.attention import SDPBackend, sdpa_kernel  # Old releases lack this peer.
+    from torch.nn.attention.bias import causal_lower_right
 
     if len(lengths.unique()) > 1:
         raise RuntimeError("it takes no ragged batch")
@@ -281,9 +282,14 @@ def _sdpa(backend: str, q: Tensor, k: Tensor, v: Tensor, lengths: Tensor) -> Cal
     # cuDNN and the CPU prefer each head's keys together.
     k, v = k.contiguous(), v.contiguous()
 
+    queries, keys = q.shape[2], k.shape[2]
+    mask: dict[str, Any] = {"is_causal": queries > 1}
+    if 1 < queries < keys:
+        mask = {"attn_mask": causal_lower_right(queries, keys)}
+
     def call() -> Tensor:
         with sdpa_kernel(getattr(SDPBackend, backend)):
-            out = F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, enable_gqa=True)
+            out = F.scaled_dot_product_attention(q, k, v, **mask, enable_gqa=True)
         return out.transpose(1, 2).flatten(0, 1)
 
     return call
@@ -300,8 +306,11 @@ def _paged(
     value_cache: Tensor,
     block_table: Tensor,
     seq_lens: Tensor,
-    **_: Any,
+    cu_seqlens_q: Tensor | None,
+    **options: Any,
 ) -> Call:
+    if options:
+        raise RuntimeError(f"it takes no {', '.join(options)}")
     length = int(seq_lens.min())
     blocks = block_table[:, : -(-length // key_cache.shape[1])].long()
     k, v = (
@@ -364,6 +373,13 @@ def attention_row(phase: str, head_dim: int, num_seqs: int, length: int) -> Row:
     return Row(f"{phase}/{head_dim}/{num_seqs}/{length}", "paged_attention", case)
 
 
+def extend_row(head_dim: int, num_seqs: int, length: int, queries: int) -> Row:
+    """A few queries after a long context, as in speculation or after a cached prefix."""
+    sizes = attention_row("decode", head_dim, num_seqs, length).case.sizes
+    name = f"extend/{head_dim}/{num_seqs}/{length}/{queries}"
+    return Row(name, "paged_attention", Case(*sizes, q_len=queries))
+
+
 _ATTENTION = [
     Case(4, 7, 1, 128, 400, q_len=90, ragged=True, window=150, softcap=2.0, return_lse=True),
     Case(3, 16, 1, 256, 300, q_len=20, ragged=True, extras=True),
@@ -373,6 +389,8 @@ _ATTENTION = [
     Case(3, 6, 2, 200, 300, q_len=20, ragged=True, window=99, softcap=2.0, e4m3=True),
     Case(3, 5, 1, 96, 300, q_len=9, ragged=True, causal=False, window=50, extras=True),
     Case(1, 8, 2, 256, 300, q_len=170, return_lse=True),
+    Case(1, 16, 2, 256, 1500, q_len=5, return_lse=True),
+    Case(5, 6, 2, 72, 2500, q_len=50, ragged=True, window=1700, extras=True, return_lse=True),
 ]
 
 
@@ -412,6 +430,9 @@ SPECS = [
             Row(
                 "decode/128/64/ragged", "paged_attention", Case(64, 32, 8, 128, 256, longest=32768)
             ),
+            extend_row(256, 1, 32768, 5),
+            extend_row(256, 1, 131072, 8),
+            extend_row(128, 1, 32768, 9),
             attention_row("prefill", 128, 8, 1024),
             attention_row("prefill", 128, 1, 8192),
             attention_row("prefill", 256, 1, 8192),

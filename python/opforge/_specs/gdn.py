@@ -320,9 +320,10 @@ def _rule_peers(device: torch.device, _: bool) -> dict[str, Peer]:
     return {name: partial(_rule_peer, rule) for name, rule in rules.items()}
 
 
-def gdn_row(num_seqs: int, length: int) -> Row:
-    case = Case(num_seqs, length, 16, 32, 128, 128)
-    return Row(f"gdn/{num_seqs}/{length}", "gated_delta_rule", case)
+def gdn_row(num_seqs: int, length: int, head_dim: int = 128) -> Row:
+    case = Case(num_seqs, length, 16, 32, head_dim, head_dim)
+    variant = "" if head_dim == 128 else f"-d{head_dim}"
+    return Row(f"gdn{variant}/{num_seqs}/{length}", "gated_delta_rule", case)
 
 
 def _gated_deltanet_inputs(s: Samples, *sizes: Any, width: int = 4, **options: Any) -> Arguments:

@@ -190,6 +190,7 @@ def _fused_moe_inputs(
     kind: str | None = None,
     shared_kind: str | None = None,
     skewed: bool = False,
+    alike: bool = False,
     **options: Any,
 ) -> Arguments:
     if shared_width:
@@ -202,7 +203,7 @@ def _fused_moe_inputs(
         "x": s.normal(num_tokens, hidden_size),
         "w13": s.stored(kind, num_experts, 2 * width, hidden_size),
         "w2": s.stored(kind, num_experts, hidden_size, width),
-        **s.routing(num_tokens, num_experts, top_k, skewed),
+        **s.routing(num_tokens, num_experts, top_k, skewed, alike),
         **options,
     }
 
@@ -302,9 +303,11 @@ def _layer_bytes(a: Arguments, outputs: list[Tensor]) -> int:
     return weights + size_of([a["x"], outputs])
 
 
-def moe_row(model: str, num_tokens: int, kind: str | None = None, skewed: bool = False) -> Row:
-    variant = (f"-{kind.removesuffix('a')}" if kind else "") + "-skewed" * skewed
-    case = Case(num_tokens, *_MODELS[model], kind=kind, skewed=skewed)
+def moe_row(
+    model: str, num_tokens: int, kind: str | None = None, skewed: bool = False, alike: bool = False
+) -> Row:
+    variant = (f"-{kind.removesuffix('a')}" if kind else "") + "-skewed" * skewed + "-alike" * alike
+    case = Case(num_tokens, *_MODELS[model], kind=kind, skewed=skewed, alike=alike)
     return Row(f"moe/{model}{variant}/{num_tokens}", "fused_moe", case)
 
 
