@@ -178,9 +178,10 @@ TEST_F(Plans, AreForced) {
 
 TEST_F(Plans, HaveNamesOfTheirOwnThatForceThem) {
   std::mt19937 random(4);
+  const auto up_to = [&](unsigned most) { return static_cast<int64_t>(1 + random() % most); };
   for (int trial = 0; trial < 60; ++trial) {
-    GemmParams p = gemm(1 + random() % (2 << trial % 13), 16 * (1 + random() % 300),
-                        256 * (1 + random() % 20), trial % 2 ? 64 : 1);
+    GemmParams p =
+        gemm(up_to(2 << trial % 13), 16 * up_to(300), 256 * up_to(20), trial % 2 ? 64 : 1);
     p.weight.format = static_cast<Format>(trial % 3);
     p.weight.row_shift = p.weight.column_shift = 7;
     p.weight.quantizes_activations = p.weight.format == Format::fp8;
