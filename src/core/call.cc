@@ -86,6 +86,7 @@ Call::Call(const Context& ctx, const char* op)
   device.tier = std::min(device.tier, limits.max_tier);
   device.isa = std::min(device.isa, limits.max_isa);
   device.dependent_launch &= limits.dependent_launch;
+  launch_.constant_weights = limits.constant_weights && device.dependent_launch;
   arguments_.reserve(12);
   if (!is_composing) launched.clear();
   begin_plan(op, is_composing);
