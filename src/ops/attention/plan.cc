@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/choice.h"
+#include "core/knob.h"
 
 namespace opforge {
 namespace {
@@ -20,8 +21,7 @@ constexpr struct {
   /// read their keys twice, if those can be so many for all KV heads.
   int split_history = 1024, keys_for_two_blocks = 32768;
   /// Clusters split the keys in decode while their CTAs run at once, with so many steps each.
-  int cluster_ctas_per_sm = 2, cluster_steps = 4, cluster_prefetched_steps = 4;
-  bool short_kv_triggers_first = false;
+  int cluster_ctas_per_sm = 2, cluster_steps = 4;
   int merged_rows = 16;  ///< Of a part, for each CTA that merges.
 } kTuning;
 
@@ -75,8 +75,8 @@ ShortKvParams plan_short_kv(const AttentionParams& p, int parts_shift = 0) {
           int64_t{all_heads} * ceil_div(most_queries(p) * p.gqa_ratio, kShortKvRows),
           Divisor(all_heads),
           parts_shift,
-          kTuning.cluster_prefetched_steps,
-          kTuning.short_kv_triggers_first};
+          knob("CP", 4),
+          knob("CT", 0) != 0};
 }
 
 int64_t most_short_kv_steps(const AttentionParams& p) {
@@ -95,11 +95,12 @@ int preferred_parts_shift(const AttentionParams& p, const DeviceInfo& device) {
   if (p.num_seqs > 1 && most_queries(p) > 1) return 0;
   const int64_t steps = most_short_kv_steps(p), row_blocks = plan_short_kv(p).num_row_blocks;
   int shift = 0;
-  while (shift < most_parts_shift(p, device) && 1 << shift < steps &&
-         row_blocks << (shift + 1) <= int64_t{kTuning.cluster_ctas_per_sm} * device.num_units) {
+  while (shift < std::min(most_parts_shift(p, device), knob("CS", 4)) && 1 << shift < steps &&
+         row_blocks << (shift + 1) <=
+             int64_t{knob("CC", kTuning.cluster_ctas_per_sm)} * device.num_units) {
     ++shift;
   }
-  return !may_prefill(p) && steps <= kTuning.cluster_steps << shift ? shift : 0;
+  return !may_prefill(p) && steps <= knob("CN", kTuning.cluster_steps) << shift ? shift : 0;
 }
 
 /// For a batch whose table or window has few keys.
@@ -125,8 +126,8 @@ bool prefers_split_prefill(const AttentionParams& p, int rows, const DeviceInfo&
 /// The rows up to which a sequence goes to the split-KV kernel.
 int short_rows_of(const AttentionParams& p, int most_rows, const DeviceInfo& device) {
   const int64_t keys = int64_t{std::min(p.max_kv_len, p.window)} * p.num_seqs * p.num_kv_heads;
-  const bool is_long =
-      prefers_split_prefill(p, most_rows, device) && keys >= kTuning.keys_for_two_blocks;
+  const bool is_long = prefers_split_prefill(p, most_rows, device) &&
+                       keys >= knob("K2", kTuning.keys_for_two_blocks);
   return is_long ? kSplitKvRows : 2 * kSplitKvRows;
 }
 
@@ -213,7 +214,7 @@ PrefillParams plan_prefill(const AttentionParams& p, Option option, const Device
 
 MergePartialsParams plan_merge(const PrefillParams& p) {
   int shift = 0;
-  while (kTuning.merged_rows << shift < p.partials.max_rows) ++shift;
+  while (knob("MR", kTuning.merged_rows) << shift < p.partials.max_rows) ++shift;
   return {p, p.partials, shift};
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/knob.h"
 #include "ops/gemm/gemv/ring_plan.h"
 #include "ops/gemm/gemv/tuning.h"
 #include "ops/gemm/hopper/tuning.h"
@@ -220,7 +221,9 @@ void GemmPlan::run(const Launch& launch) const {
         gemv_warps(launch.device, p.weight.format, ceil_div(p.n, kWarpTileRows), p.k, 1);
     if (try_ring_gemv({p, {}, {}, {}, {}, 0, 0}, warps, launch)) return;
   }
-  launch_kernel(*kernel_, p, launch);
+  Launch l = launch;                                                              // KNOB
+  if (kernel_->tier == Tier::sm90 && !knob("HE", 1)) l.constant_weights = false;  // KNOB
+  launch_kernel(*kernel_, p, l);
 }
 
 }  // namespace opforge

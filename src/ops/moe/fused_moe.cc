@@ -1,5 +1,6 @@
 #include <optional>
 
+#include "core/knob.h"
 #include "ops/elementwise/movement.h"
 #include "ops/gemm/gemv/tuning.h"
 #include "ops/gemm/plan.h"
@@ -186,9 +187,11 @@ std::optional<DirectParams> plan_direct(const Layer& layer, int64_t all_experts,
   const int64_t shared_bytes = int64_t{3} * p.shared.width * p.shared.w13.bytes_of(p.hidden_size);
   p.prefetches_shared = shared && device.dependent_launch &&
                         shared_bytes <= device.l2_bytes / kTuning.l2_per_shared_expert;
+  p.prefetches_shared &= knob("SP", 1);
   const Format format = p.is_mixed() ? Format::plain : p.routed.w13.format;
-  p.up_warps = gemv_warps(device, format, p.up_ctas(), p.hidden_size, 1);
-  p.down_warps = gemv_warps(device, format, p.down_ctas(), p.activations_per_token(), 1);
+  p.up_warps = knob("UW", gemv_warps(device, format, p.up_ctas(), p.hidden_size, 1));
+  p.down_warps =
+      knob("DW", gemv_warps(device, format, p.down_ctas(), p.activations_per_token(), 1));
   const bool pays = layer.num_tokens() == 1 ||
                     layer.topk_ids.numel() * kTuning.direct_experts_per_slot <= all_experts;
   const bool can_run = device.tier >= kDirectKernel.tier && layer.x.dtype != DType::float32 &&
@@ -223,7 +226,7 @@ auto direct_work(DirectParams p, Arena& arena) {
   p.activations = arena.take<uint16_t>(p.num_tokens * p.activations_per_token());
   return [given = p](const Launch& launch) {
     DirectParams p = given;
-    p.evicts_first = launch.constant_weights && p.num_tokens == 1;
+    p.evicts_first = launch.constant_weights && knob("EU", p.num_tokens == 1);
     const std::optional<RingMoeParams> rings = plan_rings(p, launch);
     rings ? launch_kernel(kRingKernel, *rings, launch) : launch_kernel(kDirectKernel, p, launch);
   };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/knob.h"
 #include "ops/gemm/gemv/tuning.h"
 
 namespace opforge {
@@ -15,7 +16,6 @@ constexpr struct {
   int sm_bytes = 112 * 1024, single_run_bytes = 160 * 1024;
   int least_stages = 2;
   int most_runs_per_sm = 32;  ///< Beyond this, a kernel's start and end count for nothing.
-  bool triggers_first[3] = {false, false, false};  ///< For each RingWork::Kind.
 } kTuning;
 
 constexpr Kernel<RingGemvParams> kKernel{"gemv_ring_sm90", OPFORGE_SM90(gemv_ring_sm90)};
@@ -29,14 +29,22 @@ bool suits_ring(const Weights& weights, int k) {
 
 std::optional<RingPlan> plan_ring(const RingWork& work, const Launch& launch) {
   const DeviceInfo& device = launch.device;
+  const auto K = [&](const char* name, int otherwise) {
+    return knob((std::string(name) + (work.kind == RingWork::up       ? "u"
+                                      : work.kind == RingWork::down   ? "d"
+                                      : work.runs <= device.num_units ? "o"
+                                                                      : "i"))
+                    .c_str(),
+                knob(name, otherwise));
+  };  // KNOB
   if (!launch.constant_weights || device.tier != Tier::sm90 ||
       std::max(work.tokens, work.cta_multiple) > kRingTokens ||
-      work.runs > int64_t{kTuning.most_runs_per_sm} * device.num_units) {
+      work.runs > int64_t{K("RM", kTuning.most_runs_per_sm)} * device.num_units || !K("R", 1)) {
     return {};
   }
   const bool is_plain = work.format == Format::plain;
   const int64_t most_ctas =
-      int64_t{std::max(kTuning.warps_per_sm / work.warps, 1)} * device.num_units;
+      int64_t{std::max(K("RW", kTuning.warps_per_sm) / work.warps, 1)} * device.num_units;
   RingPlan plan{};
   plan.ctas =
       static_cast<int>(std::min(work.runs, most_ctas / work.cta_multiple * work.cta_multiple));
@@ -48,14 +56,14 @@ std::optional<RingPlan> plan_ring(const RingWork& work, const Launch& launch) {
 
   const int stage_bytes = work.warps * kWarpTileRows * (kRingRowBytes + (is_plain ? 0 : 8));
   const int all_stages = runs * ceil_div(work.k / kWarpTileK, work.warps) * (is_plain ? 2 : 1);
-  const int budget = (runs == 1 ? kTuning.single_run_bytes : kTuning.sm_bytes) /
-                     ceil_div(plan.ctas, device.num_units);
+  const int budget = K("RB", (runs == 1 ? kTuning.single_run_bytes : kTuning.sm_bytes) / 1024) *
+                     1024 / ceil_div(plan.ctas, device.num_units);
   plan.stages =
       std::min({(budget - plan.stages_offset) / stage_bytes, all_stages, kMostRingStages});
   plan.shared_bytes = plan.stages_offset + plan.stages * stage_bytes;
   plan.evicts_first = work.evicts_first;
-  plan.triggers_first = kTuning.triggers_first[work.kind];
-  if (plan.stages < std::min(kTuning.least_stages, all_stages)) return {};
+  plan.triggers_first = K("RT", 0);
+  if (plan.stages < std::min(K("RL", kTuning.least_stages), all_stages)) return {};
   return plan;
 }
 

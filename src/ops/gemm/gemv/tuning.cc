@@ -2,6 +2,7 @@
 // far the choices that follow from them are from the best.
 #include "ops/gemm/gemv/tuning.h"
 
+#include "core/knob.h"
 #include "ops/gemm/problem.h"
 
 namespace opforge {
@@ -117,10 +118,11 @@ Prefetch plan_prefetch(const GemmParams& p, const Launch& launch, int warps) {
   const int64_t share = device.l2_bytes / kGemv.l2_per_prefetch / (kWarpTileRows * ctas);
   const int skipped = is_early ? p.weight.bytes_of(least(warps * kWarpTileK, p.k)) : 0;
   const int64_t bytes =
-      is_early && !is_one_wave
+      is_early && !(is_one_wave && knob("PB", 1))
           ? 0
           : std::min<int64_t>(share / 256 * 256, p.weight.bytes_of(p.k) - skipped);
-  return {static_cast<int>(ctas), skipped, static_cast<int>(bytes), is_early, is_early};
+  return {static_cast<int>(ctas), skipped, static_cast<int>(bytes), is_early,
+          is_early && (knob("T", 3) & (is_one_wave ? 1 : 2))};
 }
 
 bool suits_int4_gemv(const GemmParams& p, const DeviceInfo& device) {

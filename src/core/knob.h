@@ -1,0 +1,4 @@
+#pragma once
+namespace opforge {
+int knob(const char* name, int otherwise);
+}
