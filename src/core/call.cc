@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/choice.h"
-#include "core/knob.h"
 #include "core/overlap.h"
 
 namespace opforge {
@@ -13,11 +12,6 @@ thread_local std::vector<std::string_view> launched;
 thread_local bool is_composing = false;
 
 }  // namespace
-
-int knob(const char* name, int otherwise) {  // KNOB
-  const char* text = std::getenv((std::string("K_") + name).c_str());
-  return text ? std::atoi(text) : otherwise;
-}
 
 const std::vector<std::string_view>& last_kernels() { return launched; }
 
@@ -92,7 +86,6 @@ Call::Call(const Context& ctx, const char* op)
   device.tier = std::min(device.tier, limits.max_tier);
   device.isa = std::min(device.isa, limits.max_isa);
   device.dependent_launch &= limits.dependent_launch;
-  launch_.constant_weights = limits.constant_weights && device.dependent_launch && knob("C", 1);
   arguments_.reserve(12);
   if (!is_composing) launched.clear();
   begin_plan(op, is_composing);

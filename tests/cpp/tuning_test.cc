@@ -8,7 +8,6 @@
 #include <set>
 
 #include "cards.h"
-#include "ops/gemm/gemv/ring_plan.h"
 #include "ops/gemm/hopper/tuning.h"
 #include "ops/gemm/plan.h"
 #include "ops/gemm/problem.h"
@@ -43,38 +42,12 @@ TEST(Tuning, FewRowsAreAGemv) {
 
 TEST(Tuning, TheSm80KernelFitsConsumerCards) { EXPECT_LE(kSm80SharedBytes, kL4.shared_bytes); }
 
-TEST(Tuning, RingsNeedThePromiseAndFitInAnSm) {
-  std::mt19937 random(7);
-  const auto up_to = [&](unsigned most) { return static_cast<int>(1 + random() % most); };
-  int planned = 0;
-  for (int trial = 0; trial < 2000; ++trial) {
-    const int tiles = up_to(40), multiple = up_to(kRingTokens);
-    const RingWork work{RingWork::linear,
-                        trial % 2 ? Format::plain : Format::fp8,
-                        int64_t{multiple} * up_to(400),
-                        tiles * kWarpTileK,
-                        up_to(12),
-                        up_to(std::min(tiles, kMaxGemvWarps)),
-                        multiple};
-    EXPECT_FALSE(plan_ring(work, {kH100}));
-    const std::optional<RingPlan> plan = plan_ring(work, {kH100, nullptr, true});
-    if (!plan) continue;
-    ++planned;
-    EXPECT_LE(work.tokens, kRingTokens);
-    EXPECT_TRUE(plan->ctas >= 1 && plan->ctas <= work.runs && plan->ctas % multiple == 0);
-    EXPECT_TRUE(plan->stages >= 1 && plan->stages <= kMostRingStages);
-    EXPECT_GE(plan->stages_offset, plan->tokens_offset + 2 * work.tokens * work.k);
-    EXPECT_LE(plan->shared_bytes * ceil_div(plan->ctas, kH100.num_units), kMostRingSharedBytes);
-  }
-  EXPECT_GT(planned, 100);
-}
-
 TEST(Tuning, OnlyAFewMegabytesOfTheFirstWaveArePrefetched) {
   for (const int n : {256, 2048, 12288, 248320}) {
-    const Prefetch plan = plan_prefetch(gemm(1, n, 2048), {kH100}, 8);
+    const Prefetch plan = plan_prefetch(gemm(1, n, 2048), kH100);
     EXPECT_EQ(plan.ctas, std::min(n / 16, 2 * kH100.num_units));
-    EXPECT_TRUE(plan.bytes > 0 && plan.bytes <= 4096 && plan.bytes % 16 == 0);
-    EXPECT_LE(plan.ctas * 16 * plan.bytes, 5 << 20);
+    EXPECT_TRUE(plan.row_bytes > 0 && plan.row_bytes <= 4096 && plan.row_bytes % 16 == 0);
+    EXPECT_LE(plan.ctas * 16 * plan.row_bytes, 5 << 20);
   }
 }
 
@@ -111,7 +84,7 @@ TEST(Tuning, CardsWithWideWarpsGetPortableGemms) {
     const auto tile_rows = [&](const GemmParams& p) {
       Arena arena({DeviceType::cuda, 0});
       EXPECT_FALSE(takes_transposed_weights(p, device));
-      EXPECT_EQ(plan_prefetch(p, {device}, 8).ctas, 0);
+      EXPECT_EQ(plan_prefetch(p, device).ctas, 0);
       return GemmPlan(p, device, arena).params().tile_rows;
     };
     // Both have the shared memory that the sm80 kernels ask for, but not their instructions.

@@ -19,7 +19,6 @@ from opforge._ops.reduce import reduce_max
 from opforge._ops.sampling import sample
 from opforge._runner.memory import CAPTURE_LOCK, Capacity
 from opforge._runner.scheduler import Chunk, Plan, Sampling
-from opforge._runtime import override
 
 NOT_FINITE = -1
 """In place of a token that was drawn from logits with a NaN or an infinity."""
@@ -168,8 +167,7 @@ class Executor:
             self._rotary_table,
         )
         logits = self.logits[: shape.draws]
-        with override(constant_weights=True):
-            self.model(tokens, step, self._pools, None if shape.is_decode else picks, logits)
+        self.model(tokens, step, self._pools, None if shape.is_decode else picks, logits)
         temperature, top_k, top_p, min_p = (values[: shape.draws] for values in self._sampling)
         sample(
             logits,

@@ -265,8 +265,6 @@ SPECS = [
         cases=[
             Case(6, 72, 256, with_bias=True),
             Case(1, 1000, 2056),
-            Case(3, 4501, 768, with_bias=True),
-            Case(8, 300, 4352, kind="fp8r"),
             Case(16, 130, 520),
             Case(31, 33, 35, with_bias=True),
             Case(1, 300, 1024, kind="fp8"),
@@ -320,7 +318,6 @@ SPECS = [
             Case(1, 2300, 2040, weight_offset=1.0),
             Case(1, 257, 4096, with_bias=True, residual=None, eps=0.1),
             Case(1, 130, 576, kind="fp8"),
-            Case(1, 4501, 1024, kind="fp8r"),
             Case(1, 130, 512, kind="int4"),
             Case(31, 33, 35, with_bias=True),
         ],

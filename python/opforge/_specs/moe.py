@@ -369,7 +369,6 @@ SPECS = [
             Case(3, 64, 4, 128, 64, expert_offset=20),
             Case(37, 5, 3, 45, 19, shared_width=7, activation="gelu_tanh"),
             Case(1, 4, 3, 256, 256, shared_width=256, kind="fp8", shared_kind="fp8r"),
-            Case(3, 40, 3, 512, 256, expert_offset=5),
             Case(2, 24, 3, 96, 160, kind="int4/64"),
             Case(1, 4, 2, 160, 96, shared_width=48, kind="int4"),
             Case(9, 4, 2, 160, 96, shared_width=48, kind="int4", shared_kind="fp8"),
@@ -401,10 +400,6 @@ SPECS = [
         cases=[
             Case(6, 4, 2, 64, 32, shared_width=24, elsewhere=46),
             Case(1, 16, 8, 520, 136, shared_width=264, activation="gelu", renormalize=False),
-            Case(1, 12, 8, 2048, 512, shared_width=256, elsewhere=4),
-            Case(
-                5, 20, 3, 768, 512, shared_width=768, kind="fp8r", shared_kind="fp8r", elsewhere=44
-            ),
             Case(3, 300, 10, 64, 32, expert_offset=100, elsewhere=212),
             Case(37, 5, 3, 45, 19, shared_width=7, renormalize=False),
         ],

@@ -10,7 +10,7 @@ namespace opforge::simt {
 /// Throws DeviceError unless `status` is success.
 void check(cudaError_t status, const char* doing);
 
-/// Starts a kernel that takes one struct and calls pdl_wait().
+/// Starts a kernel that takes one struct and calls pdl_wait_and_launch().
 template <class Params>
 void launch_grid(void (*kernel)(Params), const Grid& grid, const Launch& launch,
                  const Params& params) {

@@ -101,9 +101,9 @@ OPFORGE_DEVICE void store_floats(T* to, const Vector<float, N>& vec) {
 
 /// An index before pdl_wait_and_launch(), to steer a prefetch. It may be stale, but leaves no stale
 /// line in the L1.
-OPFORGE_DEVICE int32_t peek(const Indices& indices, int64_t row, int64_t column = 0) {
-  const int64_t offset = row * indices.row_stride + column * indices.column_stride;
-  return static_cast<const volatile int32_t*>(indices.data)[offset * (indices.is_wide ? 2 : 1)];
+OPFORGE_DEVICE int32_t peek(const Indices& indices, int64_t row) {
+  return static_cast<const volatile int32_t*>(
+      indices.data)[row * indices.row_stride * (indices.is_wide ? 2 : 1)];
 }
 
 /// The longest vector that suits rows of `width` elements in each of `views`.
@@ -133,7 +133,7 @@ __global__ __launch_bounds__(kMapThreads) void map_kernel(
     const OPFORGE_GRID_CONSTANT Mapped<Op> p) {
   const int64_t vec = int64_t{blockIdx.x} * kMapThreads + threadIdx.x;
   const int64_t row = quotient(vec, p.vectors_per_row);
-  pdl_launch_and_wait();
+  pdl_wait_and_launch();
   if (vec < p.num_vectors) p.op(row, (vec - row * p.vectors_per_row) * Op::kVector);
 }
 

@@ -98,13 +98,6 @@ OPFORGE_DEVICE uint64_t evict_first() {
   return policy;
 }
 
-/// The same where only the launch knows.
-OPFORGE_DEVICE uint64_t cache_policy(Reuse reuse) {
-  uint64_t normal;
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
-  return reuse == Reuse::none ? evict_first() : normal;
-}
-
 /// Starts copying 4, 8 or 16 bytes to shared memory, or writing zeros there unless `valid`. A miss
 /// in the L2 fetches the 64, 128 or 256 bytes around them, which should all be wanted.
 template <int kBytes = 16, int kFetched = 128, Reuse kReuse = Reuse::likely>
@@ -132,14 +125,6 @@ OPFORGE_DEVICE void copy_async(void* to, const void* from, bool valid) {
     OPFORGE_COPY("ca.shared.global.L2::128B")
   }
 #undef OPFORGE_COPY
-}
-
-/// copy_async<16, 256>() under a cache_policy().
-OPFORGE_DEVICE void copy_async_under(uint64_t policy, void* to, const void* from, bool valid) {
-  asm volatile("cp.async.cg.shared.global.L2::256B.L2::cache_hint [%0], [%1], 16, %2, %3;"
-               :
-               : "r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0), "l"(policy)
-               : "memory");
 }
 
 /// If `wanted`, copy_async() of from[index] in three instructions.
@@ -180,12 +165,11 @@ OPFORGE_DEVICE void await_copies() {
 OPFORGE_DEVICE void await_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 /// 16 bytes that are read once, and so kept out of the L1.
-OPFORGE_DEVICE uint4 load_once(const void* from, uint64_t policy) {
+OPFORGE_DEVICE uint4 load_once(const void* from) {
   uint4 v;
-  asm volatile(
-      "ld.global.L1::no_allocate.L2::cache_hint.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-      : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-      : "l"(from), "l"(policy));
+  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(from));
   return v;
 }
 

@@ -55,9 +55,6 @@ class Pipeline {
     return &full_[at.stage];
   }
 
-  /// For more of the loads that expect() has announced.
-  OPFORGE_DEVICE uint64_t* full_barrier(int stage) { return &full_[stage]; }
-
   /// Arrives once this thread's cp.async copies have landed.
   OPFORGE_DEVICE void arrive_after_copies(Cursor<kStages> at) {
     cutlass::arch::cpasync_barrier_arrive_noinc(&full_[at.stage]);

@@ -44,7 +44,7 @@ struct Tiling {
     Pipeline<kKeyStages> key_pipeline;
     Pipeline<kValueStages> value_pipeline;
     /// By phase: they come with q, but stay in use after it. One without rows ends the consumers.
-    PrefillTile blocks[2][kQueryStages];
+    RowBlock blocks[2][kQueryStages];
     int tickets[2];
   };
   static_assert(sizeof(Shared) <= 227 * 1024);
@@ -63,12 +63,12 @@ class Producer {
   OPFORGE_DEVICE void run() {
     const int count = p_.num_tiles();
     for (int index = blockIdx.x, parity = 0;; parity ^= 1) {
-      const PrefillTile block = p_.work(count, index);
+      const RowBlock block = p_.work(count, index);
       if (kQueriesLead || block.rows == 0) load_queries(block);
       if (block.rows == 0) break;
       int ticket = 0;  // Without a queue, that is past the end.
       const KeyRange live = p_.live_keys(block.seq);
-      const KeySteps steps = steps_of<kKeys>(p_, block);
+      const KeySteps steps = steps_over<kKeys>(p_.seen_by_any(block));
       for (int step = 0; step < steps.count; ++step) {
         if (threadIdx.x == 0 && step == steps.count - 1 && p_.queue)
           ticket = atomicAdd(&p_.queue->taken, 1);
@@ -96,7 +96,7 @@ class Producer {
   static OPFORGE_DEVICE int warp() { return threadIdx.x / 32; }
   static OPFORGE_DEVICE int lane() { return threadIdx.x % 32; }
 
-  OPFORGE_DEVICE void load_queries(const PrefillTile& block) {
+  OPFORGE_DEVICE void load_queries(const RowBlock& block) {
     const int row = threadIdx.x;
     const T* source = row < block.rows ? p_.template row_of<T>(p_.q, block, row) : nullptr;
     shared_.q_pipeline.await_empty(q_at_);
@@ -148,7 +148,7 @@ class Producer {
   Cursor<Tile::kValueStages> value_at_;
 };
 
-template <class T, class Tile, bool kBends>
+template <class T, class Tile>
 class Consumer {
   static constexpr int kKeys = Tile::kKeys, kDim = Tile::kDim;
 
@@ -181,10 +181,10 @@ class Consumer {
 
   /// Goes on from the first scores in `s`, and ends with start_block().
   OPFORGE_DEVICE bool attend(float (&s)[kKeys / 2]) {
-    const PrefillTile& block = shared_.blocks[q_at_.phase][q_at_.stage];
-    const KeySteps steps = steps_of<kKeys>(p_, block);
+    const RowBlock& block = shared_.blocks[q_at_.phase][q_at_.stage];
+    const KeySteps steps = steps_over<kKeys>(p_.seen_by_any(block));
     const int count = shuffle(steps.count, 0);
-    WarpSoftmax<T, kBends> softmax(p_, block, index_ * 64 + threadIdx.x % kWarpgroup / 32 * 16);
+    WarpSoftmax<T> softmax(p_, block, index_ * 64 + threadIdx.x % kWarpgroup / 32 * 16);
     float acc[kDim / 2] = {};
     uint4 weights[kKeys / 16];
     const auto weigh = [&](int step) {
@@ -222,11 +222,6 @@ class Consumer {
     }
     start_values(acc, weights);
     q_at_.advance();
-    if (shuffle(block.parts, 0) > 1) {
-      finish_values(Constant<0>{});
-      softmax.write_partial(acc, p_.partials, p_.partial_row(block));
-      return start_block(s);
-    }
     // If the next queries are there already, their MMA runs beside the epilogue.
     constexpr bool kEarly = Tile::kQueryStages > 1;
     const bool has_more = kEarly && start_block(s);
@@ -270,8 +265,7 @@ class Consumer {
   Cursor<Tile::kValueStages> value_at_;
 };
 
-/// Bending logits takes registers that the plain kernel needs.
-template <class T, class Tile, bool kBends>
+template <class T, class Tile>
 __global__ __launch_bounds__(kThreads,
                              1) void prefill_kernel(const __grid_constant__ HopperParams p) {
   auto& shared = *aligned_shared<typename Tile::Shared>();
@@ -290,7 +284,7 @@ __global__ __launch_bounds__(kThreads,
     Producer<T, Tile>(p, shared).run();
   } else {
     grow_registers<224>();
-    if (warpgroup <= consumers) Consumer<T, Tile, kBends>(p, shared, warpgroup - 1).run();
+    if (warpgroup <= consumers) Consumer<T, Tile>(p, shared, warpgroup - 1).run();
   }
 }
 
@@ -333,8 +327,7 @@ void attention_prefill_sm90(const PrefillParams& p, const Launch& launch) {
       least<int64_t>(int64_t{p.max_tiles} * p.num_kv_heads, launch.device.num_units);
   dispatch_heads(p, [&](auto type, auto dim) {
     using Tile = Tiling<dim>;
-    using T = type_of<decltype(type)>;
-    launch_grid(p.bends_logits() ? prefill_kernel<T, Tile, true> : prefill_kernel<T, Tile, false>,
+    launch_grid(prefill_kernel<type_of<decltype(type)>, Tile>,
                 {ctas, kThreads, sizeof(typename Tile::Shared)}, launch,
                 describe_to_tma(p, Tile::kKeys));
   });

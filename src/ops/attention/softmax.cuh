@@ -9,8 +9,7 @@
 
 namespace opforge::sm80 {
 
-/// Without kMayBend, bends_logits() must be false.
-template <class T, bool kMayBend = true>
+template <class T>
 class WarpSoftmax {
  public:
   /// `warp_row` is the first of the warp's 16 rows in `block`.
@@ -32,12 +31,8 @@ class WarpSoftmax {
   OPFORGE_DEVICE float score(float (&s)[N], int first_key) const {
     const int key = first_key + threadIdx.x % 4 * 2;
     float scale = scale_ * kLog2E;
-    if (kMayBend && p_.bends_logits()) {
+    if (p_.bends_logits() || !(scale > 0)) {
       bend(s, key);
-      scale = kLog2E;
-    } else if (!(scale > 0)) {
-#pragma unroll
-      for (float& value : s) value *= scale_;
       scale = kLog2E;
     }
     if (!unmasked_.has_all(first_key, 2 * N)) mask(s, key);
@@ -131,46 +126,9 @@ class WarpSoftmax {
     }
   }
 
-  /// In place of finish() and write(), for a part of the keys. `first_row` is the block's.
-  template <int N>
-  OPFORGE_DEVICE void write_partial(const float (&acc)[N], const Partials& partials,
-                                    int first_row) const {
-    const int t = threadIdx.x % 4;
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      const OnlineSoftmax own = state(h);
-      const int r = row_ + 8 * h;
-      if (r >= block_.rows) continue;
-      if (t == 0) partials.states[first_row + r] = own;
-      auto* pairs = reinterpret_cast<float2*>(partials.acc + (first_row + r) * p_.head_dim) + t;
-#pragma unroll
-      for (int j = 0; j < N / 4; ++j) {
-        if (8 * j < p_.head_dim) pairs[4 * j] = {acc[4 * j + 2 * h], acc[4 * j + 2 * h + 1]};
-      }
-    }
-  }
-
  private:
-  /// The softcap of AttentionParams::bend(), in eleven instructions.
-  template <int N>
-  OPFORGE_DEVICE void cap(float (&s)[N]) const {
-    const float cap = p_.softcap, to_exponent = __fdividef(2 * kLog2E * scale_, cap);
-    const float third = scale_ * (kLn2 * kLn2 / -12), fifth = third * (kLn2 * kLn2 / -10);
-#pragma unroll
-    for (float& value : s) {
-      const float exponent = value * to_exponent, square = exponent * exponent;
-      const float far = fmaf(simt::fast_reciprocal(1 + simt::fast_exp2(exponent)), -2 * cap, cap);
-      const float near = value * fmaf(square, fmaf(square, fifth, third), scale_);
-      value = fabsf(exponent) < kLog2E / 4 ? near : far;
-    }
-  }
-
   template <int N>
   OPFORGE_DEVICE void bend(float (&s)[N], int key) const {
-    const bool has_cap = p_.softcap > 0;
-    if (has_cap) cap(s);
-    if (has_cap && !p_.alibi_slopes.data) return;
-    const float scale = has_cap ? 1 : scale_;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const float slope = p_.template slope<T>(p_.head_of(block_, row_ + 8 * h));
@@ -178,7 +136,7 @@ class WarpSoftmax {
 #pragma unroll
       for (int c = 0; c < N / 2; ++c) {
         float& value = s[c / 2 * 4 + 2 * h + c % 2];
-        value = value * scale - slope * fabsf(distance - (c / 2 * 8 + c % 2));
+        value = p_.template bend<simt::Math>(value * scale_, slope, distance - (c / 2 * 8 + c % 2));
       }
     }
   }

@@ -84,15 +84,6 @@ OPFORGE_DEVICE KeySteps steps_over(KeyRange range) {
   return {first, greatest(ceil_div(range.end, kKeys) - first, 1)};
 }
 
-template <int kKeys>
-OPFORGE_DEVICE KeySteps steps_of(const AttentionParams& p, const PrefillTile& tile) {
-  static_assert(kKeys <= kLeastPartKeys);
-  const KeySteps all = steps_over<kKeys>(p.seen_by_any(tile));
-  if (tile.parts == 1) return all;
-  const int each = all.count / tile.parts, longer = all.count % tile.parts;
-  return {all.first + tile.part * each + least(tile.part, longer), each + (tile.part < longer)};
-}
-
 /// Calls f(Type<T>, Constant<padded head size>).
 template <class F>
 void dispatch_heads(const AttentionParams& p, F&& f) {

@@ -79,8 +79,7 @@ void batched_gemm(const Context& ctx, const Tensor& out, const Tensor& a, const 
     const bool as_it_is = b.stride(2) == 1 && takes_transposed_weights(p, call.device());
     const Staged weight(transpose(b, 1, 2), as_it_is || b.stride(1) == 1 || b.size(1) <= 1, arena);
     const GemmPlan plan(as_it_is ? p : gemm_params(out, a, weight.usable), call.device(), arena);
-    return [=](Launch launch) {
-      launch.constant_weights = false;  // `b` is no weight.
+    return [=](const Launch& launch) {
       weight.copy_in(launch);
       plan.run(launch);
     };

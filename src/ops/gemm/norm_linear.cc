@@ -3,7 +3,6 @@
 #include "core/call.h"
 #include "opforge/gemm.h"
 #include "opforge/norm.h"
-#include "ops/gemm/gemv/ring_plan.h"
 #include "ops/gemm/gemv/tuning.h"
 #include "ops/gemm/plan.h"
 #include "ops/gemm/problem.h"
@@ -47,9 +46,7 @@ void norm_linear(const Context& ctx, const Tensor& out, const Tensor& normed, co
   const Shortcut fused{"fused", suits_one_launch(p, call.device()),
                        prefers_fused_norm(p, call.device())};
   if (takes_shortcut(Choice::norm_linear, fused, "unfused")) {
-    return call.launch([&](const Launch& launch) {
-      if (!try_ring_gemv(p, p.k / kWarpTileK, launch)) launch_kernel(kKernel, p, launch);
-    });
+    return call.launch([&](const Launch& launch) { launch_kernel(kKernel, p, launch); });
   }
   call.compose([&](const Context& inner, Arena&) {
     residual_rms_norm(inner, normed, sum, x, residual, norm_weight, eps, {}, weight_offset);

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/knob.h"
-#include "ops/gemm/gemv/ring_plan.h"
 #include "ops/gemm/gemv/tuning.h"
 #include "ops/gemm/hopper/tuning.h"
 #include "ops/gemm/problem.h"
@@ -214,16 +212,7 @@ void GemmPlan::quantize_for(GemmPlan& next) {
 void GemmPlan::run(const Launch& launch) const {
   if (lists_tiles_) launch_best(kListKernels, params_, launch);
   if (quantize_) launch_best(kQuantizeKernels, *quantize_, launch);
-  const GemmParams& p = params_;
-  if (kernel_->accepts == accepts_gemv_sm80 && p.tile_rows == kRingTokens &&
-      launch.constant_weights) {
-    const int warps =
-        gemv_warps(launch.device, p.weight.format, ceil_div(p.n, kWarpTileRows), p.k, 1);
-    if (try_ring_gemv({p, {}, {}, {}, {}, 0, 0}, warps, launch)) return;
-  }
-  Launch l = launch;                                                              // KNOB
-  if (kernel_->tier == Tier::sm90 && !knob("HE", 1)) l.constant_weights = false;  // KNOB
-  launch_kernel(*kernel_, p, l);
+  launch_kernel(*kernel_, params_, launch);
 }
 
 }  // namespace opforge

@@ -26,6 +26,11 @@ struct LayerFormats {
   }
 };
 
+/// A token's choices, and then its shared expert if there is one.
+OPFORGE_INLINE int choices_per_token(const DirectParams& p) {
+  return p.routing.top_k + (p.shared.width > 0);
+}
+
 /// The local expert of a choice, from the logits. One CTA of each token `publishes` all choices,
 /// which the second kernel reads before its wait.
 template <class T>
@@ -38,7 +43,11 @@ OPFORGE_DEVICE int route(const DirectParams& p, int token, int choice, bool publ
     router.write();
     __threadfence();
   };
-  if (threadIdx.x < 32) with_router<T>(p.topk, token, choose);
+  if (threadIdx.x < 32) {
+    constexpr int kMost = DirectParams::kMostLogits / 32;
+    p.topk.num_experts <= 16 * kMost ? choose(Router<T, kMost / 2>(p.topk, token))
+                                     : choose(Router<T, kMost>(p.topk, token));
+  }
   __syncthreads();
   return p.routing.local(id);
 }
@@ -57,15 +66,25 @@ struct UpWork {
   int token, choice, first_column;
 
   /// Choices count fastest, so that tokens with the same expert read it at about the same time, and
-  /// all but one find it in the L2.
+  /// all but one find it in the L2. A lone token's shared expert goes first: it needs no routing.
   OPFORGE_DEVICE explicit UpWork(const DirectParams& p) {
-    const int leading = p.leading_ctas();
+    const int leading = leading_ctas(p);
     const bool leads = blockIdx.x < leading;
     const unsigned index = leads ? blockIdx.x : blockIdx.x - leading;
-    const unsigned choices = leads ? 1 : leading > 0 ? p.routing.top_k : p.choices_per_token();
+    const unsigned choices = leads ? 1 : leading > 0 ? p.routing.top_k : choices_per_token(p);
     choice = leads ? p.routing.top_k : index % choices;
     token = index / choices % p.num_tokens;
     first_column = index / choices / p.num_tokens * 8;
+  }
+
+  static OPFORGE_INLINE int leading_ctas(const DirectParams& p) {
+    return p.num_tokens == 1 ? p.shared.width / 8 : 0;
+  }
+
+  static int64_t count(const DirectParams& p) {
+    if (leading_ctas(p) > 0) return p.activations_per_token() / 8;
+    return int64_t{p.num_tokens} * choices_per_token(p) * greatest(p.routed.width, p.shared.width) /
+           8;
   }
 };
 
@@ -97,8 +116,7 @@ __global__ __maxnreg__(Kinds::kRegisters) void up_kernel(const __grid_constant__
 #pragma unroll 1
     for (int k = threadIdx.x / 32 * kWarpTileK; k < p.hidden_size;
          k += blockDim.x / 32 * kWarpTileK) {
-      WarpTile<T, format, kWhole>(experts.w13, gate, up, k, p.hidden_size, p.evicts_first)
-          .multiply(acc, x);
+      WarpTile<T, format, kWhole>(experts.w13, gate, up, k, p.hidden_size).multiply(acc, x);
     }
   });
   sum_over_warps(acc, [&](int, float4 total) {
@@ -117,7 +135,6 @@ __global__ __maxnreg__(Kinds::kRegisters) void down_kernel(const __grid_constant
   const int token = blockIdx.x % p.num_tokens;
   const int first_column = blockIdx.x / p.num_tokens * kWarpTileRows;
   const int lane = threadIdx.x % 32;
-  pdl_launch_dependents();
   forget_cached_lines();
   // Lane c holds the expert and the weight of choice c.
   const int lane_expert = lane < top_k ? p.routing.expert(token, lane) : 0;
@@ -143,7 +160,7 @@ __global__ __maxnreg__(Kinds::kRegisters) void down_kernel(const __grid_constant
       };
       const WarpTile<T, format, kWhole> warp_tile(
           experts.w2, row(fragment_row()), row(fragment_row() + 8),
-          (index - choice * tiles_per_choice) * kWarpTileK, experts.width, p.evicts_first);
+          (index - choice * tiles_per_choice) * kWarpTileK, experts.width);
       pdl_wait_and_launch();
       warp_tile.multiply(part, inputs);
     });
@@ -164,19 +181,28 @@ __global__ __maxnreg__(Kinds::kRegisters) void down_kernel(const __grid_constant
 }  // namespace
 
 void moe_direct_sm80(const DirectParams& p, const Launch& launch) {
+  const int64_t tokens = p.num_tokens;
   const bool whole = (p.hidden_size | p.routed.width | p.shared.width) % kWarpTileK == 0;
+  const Format format = p.routed.w13.format;
+  const bool is_mixed =
+      p.routed.w2.format != format ||
+      (p.shared.width > 0 && (p.shared.w13.format != format || p.shared.w2.format != format));
   dispatch_16_bit(p.dtype, [&](auto type) {
     const auto start = [&](auto formats) {
       using T = type_of<decltype(type)>;
       using Kinds = decltype(formats);
       launch_grid(whole ? up_kernel<T, Kinds, true> : up_kernel<T, Kinds, false>,
-                  gemv_grid(p.up_ctas(), p.up_warps), launch, p);
-      launch_grid(whole ? down_kernel<T, Kinds, true> : down_kernel<T, Kinds, false>,
-                  gemv_grid(p.down_ctas(), p.down_warps), launch, p);
+                  gemv_grid(launch.device, is_mixed ? Format::plain : format, UpWork::count(p),
+                            p.hidden_size),
+                  launch, p);
+      launch_grid(
+          whole ? down_kernel<T, Kinds, true> : down_kernel<T, Kinds, false>,
+          gemv_grid(launch.device, is_mixed ? Format::plain : format,
+                    tokens * ceil_div(p.hidden_size, kWarpTileRows), p.activations_per_token()),
+          launch, p);
     };
-    if (p.is_mixed()) return start(LayerFormats<Format::plain, true>{});
-    Formats::dispatch(p.routed.w13.format,
-                      [&](auto only) { start(LayerFormats<decltype(only)::value>{}); });
+    if (is_mixed) return start(LayerFormats<Format::plain, true>{});
+    Formats::dispatch(format, [&](auto only) { start(LayerFormats<decltype(only)::value>{}); });
   });
 }
 

@@ -1,8 +1,6 @@
 #include <optional>
 
-#include "core/knob.h"
 #include "ops/elementwise/movement.h"
-#include "ops/gemm/gemv/tuning.h"
 #include "ops/gemm/plan.h"
 #include "ops/gemm/problem.h"
 #include "ops/moe/direct.h"
@@ -167,7 +165,6 @@ Experts experts_of(const Weight& w13, const Weight& w2, bool& aligned) {
 }
 
 constexpr Kernel<DirectParams> kDirectKernel{"moe_direct_sm80", OPFORGE_SM80(moe_direct_sm80)};
-constexpr Kernel<RingMoeParams> kRingKernel{"moe_ring_sm90", OPFORGE_SM90(moe_ring_sm90)};
 
 std::optional<DirectParams> plan_direct(const Layer& layer, int64_t all_experts,
                                         const DeviceInfo& device) {
@@ -187,11 +184,6 @@ std::optional<DirectParams> plan_direct(const Layer& layer, int64_t all_experts,
   const int64_t shared_bytes = int64_t{3} * p.shared.width * p.shared.w13.bytes_of(p.hidden_size);
   p.prefetches_shared = shared && device.dependent_launch &&
                         shared_bytes <= device.l2_bytes / kTuning.l2_per_shared_expert;
-  p.prefetches_shared &= knob("SP", 1);
-  const Format format = p.is_mixed() ? Format::plain : p.routed.w13.format;
-  p.up_warps = knob("UW", gemv_warps(device, format, p.up_ctas(), p.hidden_size, 1));
-  p.down_warps =
-      knob("DW", gemv_warps(device, format, p.down_ctas(), p.activations_per_token(), 1));
   const bool pays = layer.num_tokens() == 1 ||
                     layer.topk_ids.numel() * kTuning.direct_experts_per_slot <= all_experts;
   const bool can_run = device.tier >= kDirectKernel.tier && layer.x.dtype != DType::float32 &&
@@ -201,35 +193,9 @@ std::optional<DirectParams> plan_direct(const Layer& layer, int64_t all_experts,
                                                                           : std::nullopt;
 }
 
-/// The same two GEMVs with the same bits, where the weights are constant.
-std::optional<RingMoeParams> plan_rings(const DirectParams& p, const Launch& launch) {
-  const auto suit = [&](const Experts& experts) {
-    return experts.width == 0 ||
-           (suits_ring(experts.w13, p.hidden_size) && suits_ring(experts.w2, experts.width));
-  };
-  if (p.is_mixed() || !suit(p.routed) || !suit(p.shared)) return {};
-  const Format format = p.routed.w13.format;
-  const int slots = p.num_tokens * p.routing.top_k;
-  const int64_t up_runs = (int64_t{slots} * p.routed.width + p.shared.width) / 8;
-  const auto up = plan_ring(
-      {RingWork::up, format, up_runs, p.hidden_size, p.num_tokens, p.up_warps, 1, p.evicts_first},
-      launch);
-  const auto down =
-      plan_ring({RingWork::down, format, p.down_ctas(), static_cast<int>(p.activations_per_token()),
-                 1, p.down_warps, p.num_tokens, p.evicts_first},
-                launch);
-  if (!up || !down) return {};
-  return RingMoeParams{p, *up, *down, Divisor(slots), Divisor(p.routing.top_k)};
-}
-
 auto direct_work(DirectParams p, Arena& arena) {
   p.activations = arena.take<uint16_t>(p.num_tokens * p.activations_per_token());
-  return [given = p](const Launch& launch) {
-    DirectParams p = given;
-    p.evicts_first = launch.constant_weights && knob("EU", p.num_tokens == 1);
-    const std::optional<RingMoeParams> rings = plan_rings(p, launch);
-    rings ? launch_kernel(kRingKernel, *rings, launch) : launch_kernel(kDirectKernel, p, launch);
-  };
+  return [p](const Launch& launch) { launch_kernel(kDirectKernel, p, launch); };
 }
 
 void require_width(const Call& call, const char* name, const Weight& w13) {

@@ -38,9 +38,6 @@ class Router {
     return static_cast<int>(~taken & kIdBits);
   }
 
-  /// The expert of this lane's choice, once that is made.
-  OPFORGE_DEVICE int own_expert() const { return static_cast<int>(~own_ & kIdBits); }
-
   /// The ids and weights, after choosing them all.
   OPFORGE_DEVICE void write() const {
     const float origin = OnlineSoftmax{logit_in(shuffle(own_, 0))}.origin();
@@ -52,7 +49,7 @@ class Router {
     for (int i = 0; i < kPerLane && !p_.renormalize; ++i) sum += share(keys_[i]);
     const float normalizer = OnlineSoftmax{0, warp_reduce(sum, Plus{})}.normalizer();
     if (const int choice = threadIdx.x % 32; choice < p_.top_k) {
-      p_.ids.row<int32_t>(token_)[choice] = own_expert();
+      p_.ids.row<int32_t>(token_)[choice] = static_cast<int>(~own_ & kIdBits);
       p_.weights.row<float>(token_)[choice] = share(own_) * normalizer;
     }
   }
@@ -70,12 +67,5 @@ class Router {
   uint32_t keys_[kPerLane];
   uint32_t own_ = 0;
 };
-
-/// Calls f(router) with the narrowest one for the experts.
-template <class T, class F>
-OPFORGE_DEVICE void with_router(const TopkParams& p, int token, F f) {
-  constexpr int kMost = DirectParams::kMostLogits / 32;
-  p.num_experts <= 16 * kMost ? f(Router<T, kMost / 2>(p, token)) : f(Router<T, kMost>(p, token));
-}
 
 }  // namespace opforge::simt

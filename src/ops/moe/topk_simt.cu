@@ -44,7 +44,7 @@ __global__ void topk_kernel(const OPFORGE_GRID_CONSTANT TopkParams p) {
   const int64_t token = least(wanted, p.num_tokens - 1);
   const T* row = p.logits.row<T>(token);
   const auto logit = [&](int expert) { return tame(as_float(row[expert])); };
-  pdl_launch_and_wait();
+  pdl_wait_and_launch();
 
   // What divides a score: 1 for a sigmoid, and the sum over all experts for a softmax.
   OnlineSoftmax state{0, 1};

@@ -22,12 +22,9 @@ __global__ __launch_bounds__(kMaxThreadGroup) void norm_kernel(
   T* out = p.out.row<T>(row);
   T* residual_out = kKind == NormKind::residual ? p.residual_out.row<T>(row) : nullptr;
   if (kVectors == 1 && threadIdx.x % 4 == 0) {
-    first.for_each([&](int, int64_t column) {
-      prefetch_line(x + column);
-      prefetch_line(p.weight.address<T>(column));
-    });
+    first.for_each([&](int, int64_t column) { prefetch_line(x + column); });
   }
-  pdl_launch_and_wait();
+  pdl_wait_and_launch();
 
   const auto read = [&](RowSpan span) {
     auto vectors = span.read(x);

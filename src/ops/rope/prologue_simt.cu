@@ -74,16 +74,6 @@ struct Mixer {
   }
 };
 
-/// The weights and the likely angles of a column, which no other kernel keeps in the L2.
-template <class T>
-OPFORGE_DEVICE void prefetch_coefficients(const Rotary& rotary, const Coefficients& weight,
-                                          int64_t token, int column) {
-  if (weight.data) prefetch_line(weight.address<T>(column));
-  const int64_t position = peek(rotary.positions, 0, token);
-  if (in_range(position, rotary.max_position) && column < 2 * rotary.num_frequencies)
-    prefetch_line(rotary.table.address<T>(position * rotary.table.row_stride + column));
-}
-
 constexpr int kThreads = 128;
 constexpr int kFillingHeadsPerSm = 32;  ///< From which a thread group takes four.
 
@@ -112,9 +102,7 @@ __global__ __launch_bounds__(kThreads) void prologue_kernel(
   }
   const auto width = static_cast<int>(cache.head_dim);
   const int step = blockDim.x * N;
-  if (kHeads == 1 && !is_value && threadIdx.x * N < width)
-    prefetch_coefficients<T>(p.rotary, weight, token, threadIdx.x * N);
-  pdl_launch_and_wait();
+  pdl_wait_and_launch();
 
   const int64_t slot = cache.slots(token);
   const bool is_padding = !in_range(slot, cache.num_slots);

@@ -76,11 +76,8 @@ __global__ __launch_bounds__(kSummaryThreads) void summarize_kernel(
   for (int i = 1; i < kPerLane; ++i) {
     if (tokens.logits[i] > logit) logit = tokens.logits[i], best = i;
   }
-  const Rank own = rank_of(key_of(logit), tokens.token(best));
-  Segment segment{warp_best(own)};
-  if (!draws) {
-    segment.winner = warp_best(own == segment.best ? 0 : own);
-  } else {
+  Segment segment{warp_best(rank_of(key_of(logit), tokens.token(best)))};
+  if (draws) {
     const Rule rule(p, row);
     const float peak = fmaxf(logit_of(segment.best), -FLT_MAX);
     float lead = -kInfinity;
@@ -98,7 +95,7 @@ __global__ __launch_bounds__(kSummaryThreads) void summarize_kernel(
 }
 
 constexpr int kRowThreads = 1024;
-constexpr int kMostCounted = 256, kMostListed = 4096;
+constexpr int kMostListed = 256;
 constexpr int kRowWarps = kRowThreads / kWarpSize;
 
 /// Combines `value` over the CTA, given of_warp(value) which does so over a warp.
@@ -149,32 +146,6 @@ OPFORGE_DEVICE Rank select_best(int k, Rank floor, int most_digits, ForEach for_
   return greatest(floor, prefix);
 }
 
-/// Puts the best first, by the whole CTA. `ranks` has room for the next power of two.
-OPFORGE_DEVICE void sort_ranks(Rank* ranks, int count) {
-  if (count <= kMostCounted) {
-    const Rank own = threadIdx.x < count ? ranks[threadIdx.x] : 0;
-    int place = 0;
-    for (int i = 0; i < count && threadIdx.x < count; ++i) place += ranks[i] > own;
-    __syncthreads();
-    if (threadIdx.x < count) ranks[place] = own;
-    return __syncthreads();
-  }
-  // Batcher's bitonic network.
-  const auto size = static_cast<int>(next_power_of_two(count));
-  for (int i = count + threadIdx.x; i < size; i += kRowThreads) ranks[i] = 0;
-  for (int run = 2; run <= size; run *= 2) {
-    for (int distance = run / 2; distance > 0; distance /= 2) {
-      __syncthreads();
-      for (int pair = threadIdx.x; pair < size / 2; pair += kRowThreads) {
-        const int low = 2 * pair - (pair & (distance - 1));
-        const Rank a = ranks[low], b = ranks[low + distance];
-        if ((a < b) == ((low & run) == 0)) ranks[low] = b, ranks[low + distance] = a;
-      }
-    }
-  }
-  __syncthreads();
-}
-
 /// What Rule::choose() asks of a row, answered by a whole CTA.
 template <class T>
 class Row {
@@ -193,11 +164,10 @@ class Row {
   OPFORGE_DEVICE Rank best() const { return best_; }
 
   OPFORGE_DEVICE Rank kth(int k, Rank floor) {
-    // The best k tokens are no worse than the best k that the summaries name.
+    // The best k tokens lie in the best k segments.
     floor = select_best(k, floor, 2, [&](Rank from, auto f) {
       for (int i = threadIdx.x; i < p_.num_segments; i += kRowThreads) {
         if (segments_[i].best >= from) f(segments_[i].best);
-        if (k > kMostCounted / 2 && segments_[i].winner >= from) f(segments_[i].winner);
       }
     });
     const auto for_each = [&](Rank from, auto f) {
@@ -206,8 +176,8 @@ class Row {
           [&](float logit, int token) { f(rank_of(key_of(logit), token)); });
     };
 
-    // Usually that leaves few tokens. Sorted, they are added up in the same order in every run.
-    __shared__ Rank found[kMostListed];
+    // Usually that leaves few tokens. They are then ordered by counting, one to a thread.
+    __shared__ Rank found[kMostListed], ordered[kMostListed];
     __shared__ int count;
     if (threadIdx.x == 0) count = 0;
     __syncthreads();
@@ -216,9 +186,15 @@ class Row {
     });
     __syncthreads();
     if (count > kMostListed) return select_best(k, floor, 64, for_each);
-    sort_ranks(found, count);
-    list_ = found, listed_ = least(k, count);
-    return found[listed_ - 1];
+    if (threadIdx.x < count) {
+      int place = 0;
+      for (int i = 0; i < count; ++i) place += found[i] > found[threadIdx.x];
+      ordered[place] = found[threadIdx.x];
+    }
+    __syncthreads();
+    is_listed_ = true;
+    own_ = threadIdx.x < count ? ordered[threadIdx.x] : 0;
+    return ordered[least(k, count) - 1];
   }
 
   OPFORGE_DEVICE float mass(Rank floor) const {
@@ -259,9 +235,8 @@ class Row {
   /// segment.
   template <class Settle, class F>
   OPFORGE_DEVICE void visit(Rank floor, Settle settle, F f) const {
-    if (list_) {
-      for (int i = threadIdx.x; i < listed_ && list_[i] >= floor; i += kRowThreads)
-        f(logit_of(list_[i]), token_of(list_[i]));
+    if (is_listed_) {
+      if (own_ >= floor) f(logit_of(own_), token_of(own_));
       return;
     }
     const float lowest = logit_of(floor);
@@ -287,8 +262,8 @@ class Row {
   const T* logits_;
   const Segment* segments_;
   Rank best_;
-  const Rank* list_ = nullptr;  ///< If there is one, it has every token in the running.
-  int listed_ = 0;
+  bool is_listed_ = false;  ///< Every token in the running is some thread's own.
+  Rank own_ = 0;
 };
 
 template <class T>

@@ -15,8 +15,7 @@ using namespace sm80;
 
 struct GemvParams : GemmParams {
   Prefetch prefetch;
-  int repeats;        ///< Runs of 16 weight rows that a CTA takes in turn.
-  bool evicts_first;  ///< No other CTA reads these weights, and more layers will follow.
+  int repeats;  ///< Runs of 16 weight rows that a CTA takes in turn.
 };
 
 /// For tiles of 8 * kFragments rows.
@@ -36,15 +35,14 @@ __global__ __maxnreg__(kFragments == 1
     const WeightRow low = paired_weights<T, kFormat>(p, tile.group, column, 8, false);
     const WeightRow high = paired_weights<T, kFormat>(p, tile.group, column, 8, true);
     if (!kRepeats && !p.grouped()) {
-      if (p.prefetch.triggers_first) pdl_launch_dependents();
       prefetch_rows(low, high, p.prefetch);
-      if (!p.prefetch.loads_early) pdl_wait_and_launch();
+      pdl_wait_and_launch();
     }
     float4 acc[kFragments] = {};
 #pragma unroll 1
     for (int k = threadIdx.x / 32 * kWarpTileK; k < p.k; k += blockDim.x / 32 * kWarpTileK) {
-      const WarpTile<T, kFormat, kWhole> warp_tile(p.weight, low, high, k, p.k, p.evicts_first);
-      pdl_wait_and_launch();  // With awaits_only_x or loads_early, for the first time.
+      const WarpTile<T, kFormat, kWhole> warp_tile(p.weight, low, high, k, p.k);
+      pdl_wait_and_launch();  // With awaits_only_x, for the first time.
       warp_tile.multiply(acc, tokens);
     }
     // Or the compiler keeps what it works out from the tile in registers, which the warp tile
@@ -61,11 +59,7 @@ __global__ __maxnreg__(kFragments == 1
 }  // namespace
 
 void gemv_sm80(const GemmParams& p, const Launch& launch) {
-  const int repeats = gemv_repeats(p, launch.device);
-  const int64_t ctas = count_ctas(p, kWarpTileRows * repeats);
-  const int warps = gemv_warps(launch.device, p.weight.format, ctas, p.k, p.tile_rows / 8);
-  const GemvParams params{p, plan_prefetch(p, launch, warps), repeats,
-                          launch.constant_weights && !p.grouped() && p.max_tiles == 1};
+  const GemvParams params{p, plan_prefetch(p, launch.device), gemv_repeats(p, launch.device)};
   dispatch_16_bit(p.dtype, [&](auto type) {
     dispatch_value<1, 2, 4>(p.tile_rows / 8, [&](auto fragments) {
       using T = type_of<decltype(type)>;
@@ -74,7 +68,9 @@ void gemv_sm80(const GemmParams& p, const Launch& launch) {
         auto kernel = p.k % kWarpTileK == 0 ? gemv_kernel<T, format, kFragments, true, false>
                                             : gemv_kernel<T, format, kFragments, false, false>;
         if (params.repeats > 1) kernel = gemv_kernel<T, format, 1, true, true>;
-        launch_grid(kernel, gemv_grid(ctas, warps, kFragments), launch, params);
+        const int64_t ctas = count_ctas(p, kWarpTileRows * params.repeats);
+        launch_grid(kernel, gemv_grid(launch.device, format, ctas, p.k, kFragments), launch,
+                    params);
       });
     });
   });

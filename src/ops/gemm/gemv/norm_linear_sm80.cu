@@ -4,7 +4,6 @@
 //   Tile      16 weight rows; each warp has 256 of K, and normalises just those; swap-AB mma.sync
 //   Pipeline  None: all of a CTA's weights are in flight at once, in registers
 #include "ops/gemm/epilogue.cuh"
-#include "ops/gemm/gemv/norm_prologue.cuh"
 #include "ops/gemm/gemv/tuning.h"
 #include "ops/gemm/gemv/warp_tile.cuh"
 
@@ -25,6 +24,7 @@ template <class T, Format kFormat, bool kWhole>
 __global__ __launch_bounds__(kThreads, kFormat == Format::plain ? 1 : 2) void norm_linear_kernel(
     const __grid_constant__ GemvParams p) {
   __shared__ Vector<T, 8> token[kThreads], residuals[kThreads], norm_weights[kThreads];
+  __shared__ float partials[kMaxGemvWarps];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int column = blockIdx.x * kWarpTileRows + fragment_row();
   const WeightRow low = paired_weights<T, kFormat>(p, 0, column, 8, false);
@@ -34,29 +34,42 @@ __global__ __launch_bounds__(kThreads, kFormat == Format::plain ? 1 : 2) void no
   const T* x = p.x.row<T>(0, 0) + channel;
   const T* residual_row = p.residual.data ? p.residual.row<T>(0) + channel : x;
   const T* norm_weight = static_cast<const T*>(p.norm_weight.data) + channel;
-  if (p.prefetch.triggers_first) pdl_launch_dependents();
   prefetch_rows(low, high, p.prefetch);
   if (blockIdx.x < p.prefetch.ctas && lane % 8 == 0) prefetch_line(norm_weight);
+  pdl_wait_and_launch();
 
   // The compiler sinks the warp tile's loads as far as it can. It cannot take them past a barrier,
   // nor bring the norm up past one if the token comes through shared memory.
-  const auto load_token = [&] {
-    pdl_wait_and_launch();
-    copy_async(&token[threadIdx.x], x, true);
-    copy_async(&residuals[threadIdx.x], residual_row, p.residual.data != nullptr);
-    copy_async(&norm_weights[threadIdx.x], norm_weight, true);
-  };
-  // Later CTAs find the wait over, and their token should not queue behind the weights.
-  const bool is_early = p.prefetch.loads_early && blockIdx.x < p.prefetch.ctas;
-  if (!is_early) load_token();
-  const WarpTile<T, kFormat, kWhole> warp_tile(p.weight, low, high, warp * kWarpTileK, p.k,
-                                               p.prefetch.loads_early);
-  if (is_early) load_token();
+  copy_async(&token[threadIdx.x], x, true);
+  copy_async(&residuals[threadIdx.x], residual_row, p.residual.data != nullptr);
+  copy_async(&norm_weights[threadIdx.x], norm_weight, true);
+  const WarpTile<T, kFormat, kWhole> warp_tile(p.weight, low, high, warp * kWarpTileK, p.k);
   __syncthreads();
   await_all_copies();
 
-  normalize_token(p, token[threadIdx.x].values, is_inside, token[threadIdx.x],
-                  residuals[threadIdx.x], norm_weights[threadIdx.x]);
+  Vector<T, 8> sum = token[threadIdx.x];
+  const Vector<T, 8> residual = residuals[threadIdx.x], factors = norm_weights[threadIdx.x];
+  Vector<float, 8> values = as_float(sum);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) values[i] += as_float(residual[i]);
+  values = as_float(sum = round_to<T>(values));
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) squares += values[i] * values[i];
+  squares = warp_reduce(is_inside ? squares : 0, Plus{});
+  if (lane == 0) partials[warp] = squares;
+  __syncthreads();
+  squares = lane % kMaxGemvWarps < blockDim.x / 32 ? partials[lane % kMaxGemvWarps] : 0;
+  const float scale = rsqrtf(__fdividef(warp_reduce(squares, Plus{}, kMaxGemvWarps), p.k) + p.eps);
+#pragma unroll
+  for (int i = 0; i < 8; ++i)
+    values[i] = values[i] * scale * (as_float(factors[i]) + p.weight_offset);
+  store_floats(token[threadIdx.x].values, values);
+  if (blockIdx.x == 0 && is_inside) {
+    store_floats(p.normed.row<T>(0) + channel, values);
+    store(p.sum.row<T>(0) + channel, sum);
+  }
+  __syncwarp();
 
   float4 acc[1] = {};
   const T* const tokens[1] = {token[0].values};
@@ -69,8 +82,8 @@ __global__ __launch_bounds__(kThreads, kFormat == Format::plain ? 1 : 2) void no
 }  // namespace
 
 void norm_linear_sm80(const NormLinearParams& p, const Launch& launch) {
+  const GemvParams params{p, plan_prefetch(p, launch.device)};
   const auto threads = static_cast<unsigned>(32 * ceil_div(p.k, kWarpTileK));
-  const GemvParams params{p, plan_prefetch(p, launch, threads / 32)};
   dispatch_16_bit(p.dtype, [&](auto type) {
     using T = type_of<decltype(type)>;
     Formats::dispatch(p.weight.format, [&](auto format) {

@@ -2,7 +2,6 @@
 // far the choices that follow from them are from the best.
 #include "ops/gemm/gemv/tuning.h"
 
-#include "core/knob.h"
 #include "ops/gemm/problem.h"
 
 namespace opforge {
@@ -109,20 +108,13 @@ int gemv_repeats(const GemmParams& p, const DeviceInfo& device) {
   return per_sm >= plenty && p.k <= kGemv.k_for_2_repeats ? 2 : 1;
 }
 
-Prefetch plan_prefetch(const GemmParams& p, const Launch& launch, int warps) {
-  const DeviceInfo& device = launch.device;
+Prefetch plan_prefetch(const GemmParams& p, const DeviceInfo& device) {
   if (!device.dependent_launch || p.grouped()) return {};
   const int64_t ctas =
       std::clamp<int64_t>(gemv_ctas(p), 1, int64_t{kGemv.prefetching_waves} * device.num_units);
-  const bool is_early = launch.constant_weights, is_one_wave = gemv_ctas(p) <= ctas;
   const int64_t share = device.l2_bytes / kGemv.l2_per_prefetch / (kWarpTileRows * ctas);
-  const int skipped = is_early ? p.weight.bytes_of(least(warps * kWarpTileK, p.k)) : 0;
-  const int64_t bytes =
-      is_early && !(is_one_wave && knob("PB", 1))
-          ? 0
-          : std::min<int64_t>(share / 256 * 256, p.weight.bytes_of(p.k) - skipped);
-  return {static_cast<int>(ctas), skipped, static_cast<int>(bytes), is_early,
-          is_early && (knob("T", 3) & (is_one_wave ? 1 : 2))};
+  return {static_cast<int>(ctas),
+          static_cast<int>(std::min<int64_t>(share / 256 * 256, p.weight.bytes_of(p.k)))};
 }
 
 bool suits_int4_gemv(const GemmParams& p, const DeviceInfo& device) {

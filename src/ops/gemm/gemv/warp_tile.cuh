@@ -14,10 +14,10 @@ namespace opforge::sm80 {
 /// The row of either operand that this lane loads. It also loads weight row fragment_row() + 8.
 OPFORGE_DEVICE int fragment_row() { return threadIdx.x % 32 / 4; }
 
-/// Starts bringing the plan's part of a CTA's 16 rows into the L2, given this lane's two.
-OPFORGE_DEVICE void prefetch_rows(WeightRow low, WeightRow high, const Prefetch& plan) {
-  if (blockIdx.x < plan.ctas && plan.bytes > 0 && threadIdx.x < 32 && threadIdx.x % 4 < 2)
-    prefetch_early((threadIdx.x % 2 ? high.data : low.data) + plan.skipped, plan.bytes);
+/// Starts bringing the start of a CTA's 16 rows into the L2, given this lane's two.
+OPFORGE_DEVICE void prefetch_rows(WeightRow low, WeightRow high, Prefetch plan) {
+  if (blockIdx.x < plan.ctas && plan.row_bytes > 0 && threadIdx.x < 32 && threadIdx.x % 4 < 2)
+    prefetch_early(threadIdx.x % 2 ? high.data : low.data, plan.row_bytes);
 }
 
 /// Only a grouped GEMM may need the preceding kernel's results to find its operands.
@@ -29,29 +29,20 @@ OPFORGE_DEVICE RowTile find_tile(const GemmParams& p, int index) {
   return {words.x, words.y, words.z};
 }
 
-/// Of eight values each: this lane's two weight rows, and its token.
-template <class T>
-OPFORGE_DEVICE void multiply_eights(float4& acc, uint4 low, uint4 high, uint4 x) {
-  mma<T>(acc, {low.x, high.x, low.y, high.y}, x.x, x.y);
-  mma<T>(acc, {low.z, high.z, low.w, high.w}, x.z, x.w);
-}
-
 /// One warp's 16 weight rows by 256 values of k. Without kWhole, the rows may end inside it.
 template <class T, Format kFormat, bool kWhole>
 class WarpTile {
  public:
   /// Starts loading values from `begin` of this lane's two rows, which are `k` long.
-  OPFORGE_DEVICE WarpTile(const Weights& weights, WeightRow low, WeightRow high, int begin, int k,
-                          bool evicts_first)
+  OPFORGE_DEVICE WarpTile(const Weights& weights, WeightRow low, WeightRow high, int begin, int k)
       : weights_(weights), first_(begin + threadIdx.x % 4 * kRun), k_(k) {
     const WeightRow rows[2] = {low, high};
-    const uint64_t policy = cache_policy(evicts_first ? Reuse::none : Reuse::likely);
 #pragma unroll
     for (int i = 0; i < kSteps; ++i) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         const uint4* from = rows[r].as<uint4>() + static_cast<unsigned>(first_) / kRun + 4 * i;
-        runs_[r][i] = inside(i) ? load_once(from, policy) : uint4{};
+        runs_[r][i] = inside(i) ? load_once(from) : uint4{};
         if (kFormat != Format::plain && i % kStepsPerScale == 0) {
           scales_[r][i / kStepsPerScale] =
               inside(i) ? weights.load_scale<kFormat>(rows[r], first_ + i * 4 * kRun) : 0;
@@ -91,8 +82,11 @@ class WarpTile {
     }
     __syncwarp();  // Keeps every load ahead of the first MMA, which waits for memory.
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i)
-      multiply_eights<T>(acc, eight(0, first + i), eight(1, first + i), x[i]);
+    for (int i = 0; i < kAtOnce; ++i) {
+      const uint4 low = eight(0, first + i), high = eight(1, first + i);
+      mma<T>(acc, {low.x, high.x, low.y, high.y}, x[i].x, x[i].y);
+      mma<T>(acc, {low.z, high.z, low.w, high.w}, x[i].z, x[i].w);
+    }
   }
 
   OPFORGE_DEVICE uint4 eight(int row, int index) const {
@@ -114,20 +108,11 @@ class WarpTile {
   uint32_t scales_[2][2];
 };
 
-/// For CTAs that pass `count` accumulators to sum_over_warps().
-inline simt::Grid gemv_grid(int64_t ctas, int warps, int count = 1) {
-  return {ctas, dim3(32 * warps), sizeof(float4) * 32 * warps * count};
-}
-
-/// By one warp, of an accumulator for each thread of the CTA.
-OPFORGE_DEVICE float4 sum_of_warps(const float4* parts) {
-  float4 total = {};
-#pragma unroll 4
-  for (int thread = threadIdx.x % 32; thread < blockDim.x; thread += 32) {
-    const float4 part = parts[thread];
-    total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
-  }
-  return total;
+/// For CTAs whose rows are `k` long and that pass `count` accumulators to sum_over_warps().
+inline simt::Grid gemv_grid(const DeviceInfo& device, Format format, int64_t ctas, int64_t k,
+                            int count = 1) {
+  const auto threads = static_cast<unsigned>(32 * gemv_warps(device, format, ctas, k, count));
+  return {ctas, dim3(threads), sizeof(float4) * threads * count};
 }
 
 /// Every thread has left `count` accumulators, a CTA's worth apart, in the dynamic shared memory.
@@ -136,8 +121,15 @@ template <class F>
 OPFORGE_DEVICE void sum_over_warps(int count, F done) {
   const float4* exchange = simt::dynamic_shared<float4>();
   __syncthreads();
-  for (int i = threadIdx.x / 32; i < count; i += blockDim.x / 32)
-    done(i, sum_of_warps(exchange + i * blockDim.x));
+  for (int i = threadIdx.x / 32; i < count; i += blockDim.x / 32) {
+    float4 total = {};
+#pragma unroll 4
+    for (int thread = threadIdx.x % 32; thread < blockDim.x; thread += 32) {
+      const float4 part = exchange[i * blockDim.x + thread];
+      total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
+    }
+    done(i, total);
+  }
 }
 
 /// The same, of accumulators in registers.

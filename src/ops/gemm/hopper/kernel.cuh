@@ -56,8 +56,6 @@ __global__ __launch_bounds__(Tile::kThreads,
   if (p.grouped()) simt::pdl_wait_and_launch();
   TileScheduler scheduler(p);
   p.cluster > 1 ? cute::cluster_sync() : __syncthreads();
-  if (p.early_stages > 0 && warp_index() < Tile::kLoaders)
-    load_first_weights<Tile>(p, shared, scheduler);
   if (!p.grouped()) simt::pdl_wait_and_launch();
 
   constexpr int kProducerRegisters = Tile::kFp8 ? 40 : 56;
@@ -135,9 +133,7 @@ HopperParams describe_to_tma(const GemmParams& p, const DeviceInfo& device) {
 
 template <class Tile>
 void launch_gemm(const GemmParams& p, const Launch& launch) {
-  HopperParams params = describe_to_tma<Tile>(p, launch.device);
-  if (launch.constant_weights && !p.grouped() && !Tile::kFp8 && !params.gathers && p.max_tiles == 1)
-    params.early_stages = params.stages;
+  const HopperParams params = describe_to_tma<Tile>(p, launch.device);
   const int cluster = params.cluster * params.split_k;
   int64_t clusters = int64_t{p.max_tiles} * params.across;
   if (params.split_k == 1) clusters = least<int64_t>(clusters, launch.device.num_units / cluster);

@@ -79,48 +79,16 @@ OPFORGE_DEVICE void guess_weights(const HopperParams& p) {
   sm80::prefetch_early(p.weight.at<T, Tile::kFormat>(row / rows, row % rows).data, p.guessed_bytes);
 }
 
-/// Calls load(loader, stage, k) in one lane for each of this warp's early stages. Returns how many
-/// all warps have.
-template <class Tile, class Load>
-OPFORGE_DEVICE int for_each_early_stage(const HopperParams& p, const TileScheduler& scheduler,
-                                        Load load) {
-  if (p.early_stages == 0 || !scheduler.has_work()) return 0;
-  const KRange range(p);
-  const TileLoader<Tile> loader(p, scheduler.work());
-  const int count = least(p.early_stages, ceil_div(range.end - range.begin, Tile::kTileK));
-#pragma unroll 1
-  for (int stage = 0; stage < count; ++stage) {
-    if ((warp_index() + stage) % Tile::kLoaders == 0 && cute::elect_one_sync())
-      load(loader, stage, range.begin + stage * Tile::kTileK);
-  }
-  return count;
-}
-
-/// Before the PDL wait. produce() adds the tokens.
-template <class Tile>
-OPFORGE_DEVICE void load_first_weights(const HopperParams& p, typename Tile::Shared& shared,
-                                       const TileScheduler& scheduler) {
-  for_each_early_stage<Tile>(p, scheduler, [&](const auto& loader, int stage, int k) {
-    loader.load_weights(shared.stage(p, stage), shared.pipeline.expect({stage}, p.stage_bytes), k);
-  });
-}
-
 /// By the first kLoaders warps, which take the stages in turn.
 template <class Tile>
 OPFORGE_DEVICE void produce(const HopperParams& p, typename Tile::Shared& shared,
                             TileScheduler& scheduler) {
   const KRange range(p);
-  const int early =
-      for_each_early_stage<Tile>(p, scheduler, [&](const auto& loader, int stage, int k) {
-        loader.load_tokens(shared.stage(p, stage), shared.pipeline.full_barrier(stage), k);
-      });
-  Cursor<Tile::kStages> at{early == p.stages ? 0 : early, early == p.stages};
-  int k = range.begin + early * Tile::kTileK;
-  for (unsigned count = warp_index() + early; scheduler.has_work();
-       scheduler.advance(), k = range.begin) {
+  Cursor<Tile::kStages> at;
+  for (unsigned count = warp_index(); scheduler.has_work(); scheduler.advance()) {
     const TileLoader<Tile> loader(p, scheduler.work());
 #pragma unroll 1
-    for (; k < range.end; k += Tile::kTileK, at.advance(p.stages)) {
+    for (int k = range.begin; k < range.end; k += Tile::kTileK, at.advance(p.stages)) {
       if (count++ % Tile::kLoaders != 0) continue;
       shared.pipeline.await_empty(at);
       if (cute::elect_one_sync()) {

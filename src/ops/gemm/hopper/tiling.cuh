@@ -41,8 +41,6 @@ struct HopperParams : GemmParams {
   int lone_rows;         ///< A tile with no more rows is taken to be its group's only one.
   int guessed_bytes;     ///< See guessed_row_bytes().
   int stages;
-  int early_stages;  ///< Whose weights load before the PDL wait.
-
   int stage_stride;     ///< In bytes.
   int stage_bytes;      ///< That come by TMA.
   bool gathers;         ///< Tokens come row by row, and not by TMA.

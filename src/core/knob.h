@@ -1,4 +1,0 @@
-#pragma once
-namespace opforge {
-int knob(const char* name, int otherwise);
-}
