@@ -21,15 +21,17 @@ _OPTIONS = {"softcap": 1.3, "fp8": 1.15, "int4": 1.15, "window": _CLIFF, "skewed
 _FLOORS, _LAUNCHES_US = 3, 15
 
 
-def _token_counts(most: int) -> list[int]:
+def _token_counts(least: int, most: int) -> list[int]:
     """Powers of two and their neighbours."""
     near = {2**power + step for power in range(most.bit_length()) for step in (-1, 0, 1)}
-    return sorted(count for count in near if 1 <= count <= most)
+    return sorted(count for count in near if least <= count <= most)
 
 
-def _series(row_for: Callable[[int], Row], most: int) -> list[Row]:
+def _series(row_for: Callable[[int], Row], most: int, least: int = 1) -> list[Row]:
     name = row_for(-1).name.replace("/-1", "/N")
-    return [row_for(count)._replace(series=name, tokens=count) for count in _token_counts(most)]
+    return [
+        row_for(count)._replace(series=name, tokens=count) for count in _token_counts(least, most)
+    ]
 
 
 def _with_option(
@@ -43,25 +45,20 @@ def _with_option(
     return row_with_option
 
 
-def _has_keys(row: Row) -> bool:
-    return bool(row.case.sizes[-1] >= row.case.options["q_len"])
-
-
 def _attention_series() -> list[Row]:
     decode, prefill = (partial(attention_row, phase, 256, 1) for phase in ("decode", "prefill"))
-    makers: list[tuple[Callable[[int], Row], int]] = [
-        (decode, 16384),
-        (lambda num_seqs: attention_row("decode", 128, num_seqs, 4096), 128),
-        (prefill, 16384),
-        (_with_option(prefill, "softcap", softcap=30.0), 8192),
-        (_with_option(prefill, "fp8", e4m3=True), 8192),
-        (_with_option(prefill, "window", window=1024), 8192),
-        (partial(extend_row, 256, 1, 32768), 512),
-        (partial(extend_row, 128, 1, 32768), 512),
-        (partial(extend_row, 256, 16, 4096), 32),
-        (lambda length: extend_row(256, 1, length, 6), 131072),
+    return [
+        *_series(decode, 16384),
+        *_series(lambda num_seqs: attention_row("decode", 128, num_seqs, 4096), 128),
+        *_series(prefill, 16384),
+        *_series(_with_option(prefill, "softcap", softcap=30.0), 8192),
+        *_series(_with_option(prefill, "fp8", e4m3=True), 8192),
+        *_series(_with_option(prefill, "window", window=1024), 8192),
+        *_series(partial(extend_row, 256, 1, 32768), 512),
+        *_series(partial(extend_row, 128, 1, 32768), 512),
+        *_series(partial(extend_row, 256, 16, 4096), 32),
+        *_series(partial(extend_row, 256, 1, queries=6), 131072, least=6),
     ]
-    return [row for row_for, most in makers for row in _series(row_for, most) if _has_keys(row)]
 
 
 def sweeps_for(device: torch.device) -> list[Row]:
