@@ -280,3 +280,15 @@ def test_quantised_tensors_without_their_config_are_refused(form, tmp_path):
     edit(tmp_path / "config.json", quantization_config=None)
     with pytest.raises(ValueError, match=r"layers.0.self_attn.[qkv]_proj.weight"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("form", ["fp8", int4("gptq", act_order=True)], ids=["fp8", "act-order"])
+def test_loading_ignores_the_default_device(form, tmp_path):
+    quantised_checkpoint(tmp_path, form, **WIDE)
+    with torch.device("meta"):
+        loaded = opforge.LLM(tmp_path, device="cpu")
+    got, wanted = (
+        llm.generate([[1, 2, 3]], max_new_tokens=4, temperature=0)[0].token_ids
+        for llm in (loaded, opforge.LLM(tmp_path, device="cpu"))
+    )
+    assert got == wanted

@@ -1,6 +1,5 @@
 """Builds a checkpoint's model on a device, once it is known to fit there."""
 
-from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -54,22 +53,20 @@ class Loading(NamedTuple):
         source = Source(RandomWeights(), scheme)
         if not self.checkpoint.quantization:  # Its size is then known before anything is fetched.
             sizes = self._measure(source, free)
-        # safetensors makes its tensors on the default device.
-        with nullcontext() if torch.empty(0).is_cpu else torch.device("cpu"):
-            if stored := self.checkpoint.weights():
-                source = Source(stored, scheme)
-                sizes = self._measure(source, free)
-                warn_of("these tensors of the checkpoint are not used", stored.unused())
-            model, loader = self._lay_out(source, self.ranks.device)
-            warn_of(
-                f"no kernel takes these weights as they are stored, so they are {self.dtype}",
-                loader.dequantised,
-            )
-            pieces = loader.load()
-            if progress and self.ranks.rank == 0:
-                from opforge._terminal import bytes_progress
+        if stored := self.checkpoint.weights():
+            source = Source(stored, scheme)
+            sizes = self._measure(source, free)
+            warn_of("these tensors of the checkpoint are not used", stored.unused())
+        model, loader = self._lay_out(source, self.ranks.device)
+        warn_of(
+            f"no kernel takes these weights as they are stored, so they are {self.dtype}",
+            loader.dequantised,
+        )
+        pieces = loader.load()
+        if progress and self.ranks.rank == 0:
+            from opforge._terminal import bytes_progress
 
-                pieces = bytes_progress(pieces, loader.total_bytes, "Loading")
-            for _ in pieces:
-                pass
+            pieces = bytes_progress(pieces, loader.total_bytes, "Loading")
+        for _ in pieces:
+            pass
         return model, sizes, free - sum(sizes)
