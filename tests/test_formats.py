@@ -132,6 +132,13 @@ def shard_of_layer(name):
     return f"layers-{layer[1]}.safetensors" if layer else "outside.safetensors"
 
 
+@pytest.mark.parametrize("form", ["gptq", "awq", COMPRESSED])
+@pytest.mark.parametrize("piece_bytes", [1, 31000])
+def test_experts_are_read_alone_or_several_at_once(form, piece_bytes, best, tmp_path, monkeypatch):
+    monkeypatch.setattr("opforge._models.loader.PIECE_BYTES", piece_bytes)  # Of 10,240 each.
+    assert_runs_quantised(tmp_path, quantised_checkpoint(tmp_path, form, **WIDE), best)
+
+
 def test_qwen35_gptq_int4_as_published(best, tmp_path):
     packer, config = int4("gptq", 128, stored_zero=8)
     excluded = ("attn", "shared_expert", "mtp", "visual")

@@ -21,6 +21,7 @@ _HARMLESS = (
     "_*",
     "architectures",
     "bos_token_id",
+    "chunk_size_feed_forward",
     "eos_token_id",
     "gradient_checkpointing",
     "id2label",

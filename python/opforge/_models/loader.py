@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from opforge._models.formats.int4 import Unpacked
+from opforge._models.formats.int4 import Unpacked, are_alike, read_together
 from opforge._models.formats.matrix import PLAIN, Format, Matrix, common_format
 from opforge._models.source import Source
 from opforge._models.weights import PIECE_BYTES, Shape, Stored
@@ -98,8 +98,14 @@ class Loader:
         form = self._choose_format(experts, parts, depth, range(depth))
         taken, orders = sum(n for _, n, _ in parts), [experts[e][0].order for e in own]
         weight = self._allocate(form, (len(own), taken, depth), taken, orders)
-        for index, expert in enumerate(own):
-            self._fill(weight, (index,), experts[expert], parts, range(depth))
+        matrices = [matrix for expert in own for matrix in experts[expert]]
+        together = PIECE_BYTES // (parts[0][1] * depth // 2 or 1)
+        can_join = together > 1 and are_alike(matrices) and matrices[0].format == form
+        if can_join and isinstance(weight, Int4Weight):
+            self._jobs.append(partial(self._read_together, matrices, together, weight))
+        else:
+            for index, expert in enumerate(own):
+                self._fill(weight, (index,), experts[expert], parts, range(depth))
         return weight
 
     def _choose_format(
@@ -180,6 +186,17 @@ class Loader:
     def _read(stored: Stored, rows: range, out: Tensor) -> Iterator[int]:
         stored.read(out, rows)
         yield out.nbytes
+
+    @staticmethod
+    def _read_together(matrices: list[Matrix], count: int, weight: Int4Weight) -> Iterator[int]:
+        data, scale = (
+            t.view(len(matrices), -1, t.shape[-1]) for t in (weight._data, weight._scale)
+        )
+        for first in range(0, len(matrices), count):
+            run = slice(first, first + count)
+            out = Int4Weight(data[run].flatten(0, 1), scale[run].flatten(0, 1))
+            read_together(matrices[run], out)
+            yield out._data.nbytes + out._scale.nbytes
 
     def load(self) -> Iterator[int]:
         """Yields the bytes of each piece that it has read."""

@@ -1,8 +1,9 @@
 """Packed integers with a scale and a zero point for each row and group of columns."""
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,17 +51,17 @@ class Int4Matrix(Matrix):
     """Repacked once, on the device that will hold it."""
 
     def __init__(self, packed: Packed, order: Tensor | None = None) -> None:
-        self._packed, self.order = packed, order
+        self.packed, self.order = packed, order
         self.format = Format("int4", 1, int4_group(packed.shape[1], packed.group_size))
 
     def _pack(self, rows: range, out: Int4Weight) -> None:
-        packed, device = self._packed, out._data.device
+        packed, device = self.packed, out._data.device
         order = None if self.order is None else self.order.to(device)
         tensors = packed.fetch(rows, device)
         ops.pack_int4(out._data, out._scale, *tensors, packed.layout, packed.group_size, order)
 
     def read(self, rows: range, columns: range, out: Weight) -> None:
-        depth, group = self._packed.shape[1], self.format.block_columns
+        depth, group = self.packed.shape[1], self.format.block_columns
         is_whole = rows.start % 8 == 0 and len(columns) == depth
         if is_whole and isinstance(out, Int4Weight) and out._scale.shape[1] == -(-depth // group):
             return self._pack(rows, out)
@@ -76,6 +77,37 @@ class Int4Matrix(Matrix):
         else:
             out._data.copy_(whole._data[skipped:, columns.start // 2 : columns.stop // 2])
             out._scale.copy_(whole._scale[skipped:, [c // group for c in columns[:: out._group]]])
+
+
+def are_alike(matrices: Sequence[Matrix]) -> bool:
+    """Whether `read_together` takes them."""
+    kinds = set()
+    for matrix in matrices:
+        if not isinstance(matrix, Int4Matrix) or matrix.order is not None:
+            return False
+        layout, shape, group_size, _, zeros, *_ = matrix.packed
+        kinds.add((layout, shape, group_size, zeros is None))
+    return len(kinds) == 1 and shape[0] % 8 == 0
+
+
+def read_together(matrices: Sequence[Any], out: Int4Weight) -> None:
+    """As one tall matrix, by one copy from pinned memory. Alone, a small expert's copies and
+    launch take longer than reading it."""
+    packs, device = [matrix.packed for matrix in matrices], out._data.device
+    first = packs[0]
+    along_n = 0 if first.layout == "compressed_tensors" else 1
+
+    def fetch(parts: list[Stored], dtype: torch.dtype) -> Tensor:
+        shape = list(parts[0].shape)
+        shape[along_n] *= len(parts)
+        staged = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
+        torch.cat([part.view() for part in parts], along_n, out=staged)
+        return staged.to(device, non_blocking=True)
+
+    codes = fetch([packed.codes for packed in packs], torch.int32)
+    zeros = first.zeros and fetch([packed.zeros for packed in packs], torch.int32)
+    scales = fetch([packed.scales for packed in packs], torch.float32)
+    ops.pack_int4(out._data, out._scale, codes, zeros, scales, first.layout, first.group_size, None)
 
 
 class Unpacked(Matrix):
