@@ -36,6 +36,10 @@ inline constexpr auto linear =
 inline constexpr auto norm_linear =
     Product<opforge::norm_linear, void(Tensor, Tensor, Tensor, Tensor, OptionalTensor, Tensor),
             void(OptionalTensor, float, float)>::call;
+inline constexpr auto norm_gated_linear =
+    Product<opforge::norm_gated_linear,
+            void(Tensor, Tensor, Tensor, Tensor, OptionalTensor, Tensor),
+            void(Activation, float, float)>::call;
 inline constexpr auto group_gemm =
     Product<opforge::group_gemm, void(Tensor, Tensor), void(Tensor, OptionalTensor)>::call;
 

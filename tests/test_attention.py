@@ -248,16 +248,24 @@ def test_each_tier_uses_its_own_kernels(gpu):
     [
         (Case(3, 8, 2, 128, 100), ["brief"]),
         (Case(1, 8, 2, 128, 50, q_len=50), ["brief"]),
-        (Case(3, 8, 2, 128, 500), ["split"]),
+        (Case(3, 8, 2, 128, 500), ["cluster"]),
+        (Case(3, 8, 2, 128, 9000), ["split"]),
+        (Case(1, 8, 2, 128, 9000, q_len=9), ["query", "prefill", "merge"]),
         (Case(1, 8, 2, 128, 500, q_len=50), ["prefill"]),
+        (Case(1, 8, 2, 128, 600, q_len=200, e4m3=True), ["query", "keys", "prefill"]),
         (Case(2, 8, 2, 128, 500, q_len=50), ["query", "prefill", "split"]),
     ],
     ids=str,
 )
-def test_small_batches_take_one_kernel(case, wanted, gpu):
+def test_the_kernels_of_small_batches(case, wanted, gpu):
     opforge.paged_attention(**sample(OP, gpu, case))
-    if opforge._runtime.current_settings().tier == "simt":
+    tier = opforge._runtime.current_settings().tier
+    if tier == "simt":
         wanted = ["simt"]
+    elif tier == "sm80" and wanted == ["cluster"]:
+        wanted = ["split"]
+    elif tier == "sm80" and "keys" in wanted:
+        wanted = ["prefill"]
     assert [name.split("_")[1] for name in opforge.last_kernels()] == wanted
 
 

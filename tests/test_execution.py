@@ -49,6 +49,77 @@ def test_inputs_written_by_the_preceding_kernel(op, gpu):
             assert_same_bits(outputs, wanted)
 
 
+def weights_of(arguments):
+    """What `constant_weights` is about. Kernels load nothing else early."""
+    named = [arguments.get(name) for name in ("weight", "w13", "w2")]
+    return list(tensors_in([named, (arguments.get("shared") or ())[:2]]))
+
+
+@every_op
+def test_constant_weights_change_no_bit(op, gpu):
+    """Every other input in turn is poison until the very launch before the operator's."""
+    for case in CASES[op]:
+        arguments = sample(op, gpu, case)
+        with opforge.override(dependent_launch=False):
+            wanted = run(op, cloned(arguments))
+        constant = {id(t) for t in weights_of(arguments)}
+        trials = []
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            for late in [t for t in tensors_in(arguments) if id(t) not in constant][:8]:
+                target = poisoned(torch.empty_like(late))
+                trial = mapped(
+                    arguments,
+                    lambda t, a=late, b=target, same=constant: (
+                        b if t is a else t if id(t) in same else t.clone()
+                    ),
+                )
+                opforge.copy(late, out=target)
+                with opforge.override(constant_weights=True):
+                    trials.append(run(op, trial))
+        graph.replay()
+        for outputs in trials:
+            assert_same_bits(outputs, wanted)
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 16, 64])
+def test_constant_weights_that_are_copied_on_their_way(tokens, gpu):
+    """Strided weights pass through a temporary, which the caller can make no promise about."""
+    samples = Samples(gpu, torch.bfloat16)
+    x, weights = samples.normal(tokens, 2048), samples.weights(4, 2048, 1024)
+    wanted = [opforge.linear(x, weight.T.contiguous()) for weight in weights]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph), opforge.override(constant_weights=True):
+        results = [opforge.linear(x, weight.T) for weight in weights]
+    graph.replay()
+    assert_same_bits(results, wanted)
+
+
+@pytest.mark.parametrize("kind", [None, "fp8", "int4"])
+@pytest.mark.parametrize("tokens", [1, 3, 8, 16, 40])
+def test_a_chain_under_constant_weights(kind, tokens, gpu):
+    """Several kernels run ahead at once, over buffers that the earlier ones still use."""
+    samples = Samples(gpu, torch.bfloat16)
+    up, down = samples.stored(kind, 8192, 1024), samples.stored(kind, 1024, 4096)
+    first, norm = samples.normal(tokens, 1024), samples.normal(1024)
+
+    def chain():
+        x, residual = first, None
+        for _ in range(12):
+            both, _, residual = opforge.norm_linear(x, residual, norm, up)
+            x = opforge.linear(opforge.silu_and_mul(both), down)
+        return x, residual
+
+    with opforge.override(dependent_launch=False):
+        wanted = chain()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph), opforge.override(constant_weights=True):
+        results = chain()
+    for _ in range(20):
+        graph.replay()
+        assert_same_bits(results, wanted)
+
+
 @pytest.mark.gpu
 @every_op
 def test_two_streams_on_two_threads(op):

@@ -17,7 +17,15 @@ from opforge._checks.compare import compare
 from opforge._checks.run import expect, run
 
 CHOOSING = [
-    *("linear", "norm_linear", "batched_gemm", "group_gemm", "fused_moe", "routed_moe"),
+    *(
+        "linear",
+        "norm_linear",
+        "norm_gated_linear",
+        "batched_gemm",
+        "group_gemm",
+        "fused_moe",
+        "routed_moe",
+    ),
     *("paged_attention", "varlen_attention", "gated_delta_rule", "gated_deltanet"),
 ]
 

@@ -59,6 +59,7 @@ Tensor tensor_of(const opforge_tensor& tensor, Site site) {
 
 Context context_of(const opforge_context& ctx, Site site) {
   const Device device = device_of(ctx.device, site);
+  if (!ctx.workspace_needed && ctx.workspace_bytes == 0) return {device, ctx.stream};
   if (!ctx.workspace_needed)
     return {device, ctx.stream, fixed_workspace(ctx.workspace, ctx.workspace_bytes)};
   const auto measure = [most = ctx.workspace_needed](size_t bytes) -> void* {

@@ -62,8 +62,18 @@ opforge_status opforge_set_settings(const opforge_settings* settings) {
     const opforge_settings& s = required(settings, {kSignature, 0});
     opforge::settings() = {parse_tier(&required(s.max_tier, {kSignature, 1})),
                            parse_isa(&required(s.max_isa, {kSignature, 2})), s.debug,
-                           s.dependent_launch};
+                           s.dependent_launch, opforge::settings().constant_weights};
   });
+}
+
+opforge_status opforge_get_constant_weights(bool* promised) {
+  return guarded([&] {
+    required(promised, {"get_constant_weights(promised)", 0}) = settings().constant_weights;
+  });
+}
+
+opforge_status opforge_set_constant_weights(bool promised) {
+  return guarded([&] { settings().constant_weights = promised; });
 }
 
 opforge_status opforge_last_plan(const char** plan) {

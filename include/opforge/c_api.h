@@ -119,6 +119,8 @@ OPFORGE_C_API opforge_status opforge_describe_build(opforge_build_info* info);
 /* Of the calling thread. */
 OPFORGE_C_API opforge_status opforge_get_settings(opforge_settings* settings);
 OPFORGE_C_API opforge_status opforge_set_settings(const opforge_settings* settings);
+OPFORGE_C_API opforge_status opforge_get_constant_weights(bool* promised);
+OPFORGE_C_API opforge_status opforge_set_constant_weights(bool promised);
 
 /* Plans are text. What these give is valid until the calling thread's next call of one of them.
  * Other plans have spaces between them. */
@@ -203,6 +205,12 @@ OPFORGE_OPERATOR opforge_norm_linear(const opforge_context* ctx, opforge_out out
                                      opforge_in weight, opforge_optional_in bias, float eps,
                                      float weight_offset, opforge_optional_in scale,
                                      bool quantize_activations);
+OPFORGE_OPERATOR opforge_norm_gated_linear(const opforge_context* ctx, opforge_out out,
+                                           opforge_out normed, opforge_out sum, opforge_in x,
+                                           opforge_optional_in residual, opforge_in norm_weight,
+                                           opforge_in weight, opforge_name activation, float eps,
+                                           float weight_offset, opforge_optional_in scale,
+                                           bool quantize_activations);
 OPFORGE_OPERATOR opforge_batched_gemm(const opforge_context* ctx, opforge_out out, opforge_in a,
                                       opforge_in b);
 OPFORGE_OPERATOR opforge_group_gemm(const opforge_context* ctx, opforge_out out, opforge_in x,

@@ -1,6 +1,7 @@
 // Matrix products. Sums accumulate in float32, and float32 inputs never use TF32.
 #pragma once
 
+#include "opforge/elementwise.h"
 #include "opforge/weight.h"
 
 namespace opforge {
@@ -16,6 +17,14 @@ OPFORGE_API void norm_linear(const Context& ctx, const Tensor& out, const Tensor
                              const Tensor& norm_weight, const Weight& weight,
                              const OptionalTensor& bias = {}, float eps = 1e-6f,
                              float weight_offset = 0);
+
+/// norm_linear and then act_and_mul, for weight [2N, K]: the first half of a gated MLP. The two
+/// products are never rounded or written.
+OPFORGE_API void norm_gated_linear(const Context& ctx, const Tensor& out, const Tensor& normed,
+                                   const Tensor& sum, const Tensor& x,
+                                   const OptionalTensor& residual, const Tensor& norm_weight,
+                                   const Weight& weight, Activation activation = Activation::silu,
+                                   float eps = 1e-6f, float weight_offset = 0);
 
 /// out [B, M, N] = a [B, M, K] * b [B, K, N]. `b` may have any strides.
 OPFORGE_API void batched_gemm(const Context& ctx, const Tensor& out, const Tensor& a,

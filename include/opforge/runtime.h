@@ -21,6 +21,10 @@ struct Settings {
   Isa max_isa = Isa::avx512_bf16;  ///< OPFORGE_ISA
   bool debug = false;              ///< OPFORGE_DEBUG: check a GPU's indices on the host.
   bool dependent_launch = true;    ///< OPFORGE_DEPENDENT_LAUNCH: overlap consecutive kernels.
+  /// OPFORGE_CONSTANT_WEIGHTS: a promise that no kernel which may still be running on the stream
+  /// writes a call's weights, their scales, norm weights or tables. Kernels then load them while
+  /// their predecessors run. Results have the same bits.
+  bool constant_weights = false;
 };
 
 /// The calling thread's settings, which start from the environment.

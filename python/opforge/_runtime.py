@@ -46,6 +46,7 @@ class Settings(NamedTuple):
     debug: bool
     dependent_launch: bool
     plan: str
+    constant_weights: bool
 
 
 def _ask(function: str, answer: ctypes.Structure, *arguments: object) -> list[Any]:
@@ -70,14 +71,17 @@ def build_info() -> BuildInfo:
 
 def current_settings() -> Settings:
     fields = _ask("opforge_get_settings", c_api.Settings())
-    return Settings._make([*fields, _ask_text("opforge_forced_plan")])
+    promised = ctypes.c_bool()
+    c_api.check(c_api.library.opforge_get_constant_weights(ctypes.byref(promised)))
+    return Settings._make([*fields, _ask_text("opforge_forced_plan"), promised.value])
 
 
 def _apply(settings: Settings) -> None:
-    tier, isa, debug, dependent_launch, plan = settings
+    tier, isa, debug, dependent_launch, plan, constant_weights = settings
     fields = c_api.Settings(c_api.text(tier), c_api.text(isa), debug, dependent_launch)
     c_api.check(c_api.library.opforge_set_settings(ctypes.byref(fields)))
     c_api.check(c_api.library.opforge_force_plan(c_api.text(plan)))
+    c_api.check(c_api.library.opforge_set_constant_weights(ctypes.c_bool(constant_weights)))
 
 
 def devices() -> list[torch.device]:
@@ -119,6 +123,7 @@ def override(
     debug: bool | None = None,
     dependent_launch: bool | None = None,
     plan: str | None = None,
+    constant_weights: bool | None = None,
 ) -> Iterator[None]:
     """Change the calling thread's settings within a `with` block.
 
@@ -128,6 +133,8 @@ def override(
         debug: Check a GPU's indices on the host, which synchronises. Default: `OPFORGE_DEBUG`.
         dependent_launch: Let consecutive kernels overlap. Default: `OPFORGE_DEPENDENT_LAUNCH`.
         plan: Choices to force, as `last_plan` words them. Default: `OPFORGE_PLAN`.
+        constant_weights: Promise that no kernel still running on the stream writes a call's
+            weights, so that they may be loaded early. Default: `OPFORGE_CONSTANT_WEIGHTS`.
     """
     before = current_settings()
     wanted: dict[str, Any] = {
@@ -136,6 +143,7 @@ def override(
         "debug": debug,
         "dependent_launch": dependent_launch,
         "plan": plan,
+        "constant_weights": constant_weights,
     }
     try:
         _apply(before._replace(**{name: new for name, new in wanted.items() if new is not None}))

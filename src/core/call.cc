@@ -86,6 +86,7 @@ Call::Call(const Context& ctx, const char* op)
   device.tier = std::min(device.tier, limits.max_tier);
   device.isa = std::min(device.isa, limits.max_isa);
   device.dependent_launch &= limits.dependent_launch;
+  launch_.constant_weights = limits.constant_weights && device.dependent_launch;
   arguments_.reserve(12);
   if (!is_composing) launched.clear();
   begin_plan(op, is_composing);
@@ -141,7 +142,8 @@ void* Call::take_workspace(size_t bytes) const {
   } catch (const InvalidArgument& error) {
     require(false, error.what());
   }
-  require(workspace != nullptr || ctx_.dry_run, "workspace must hold ", bytes, " bytes, got none");
+  const bool may_lack = ctx_.dry_run && (has_workspace() || !is_composing);
+  require(workspace != nullptr || may_lack, "workspace must hold ", bytes, " bytes, got none");
   return workspace;
 }
 
@@ -159,14 +161,17 @@ void Call::compose(const std::function<void(const Context&, Arena&)>& steps) con
   };
   const bool has_work = check_outputs();
   Arena counter(ctx_.device);
-  const size_t inner_bytes =
-      workspace_size(ctx_.device, [&](const Context& dry) { run_steps(dry, counter); });
+  const size_t inner_bytes = workspace_size(ctx_.device, [&](Context dry) {
+    if (has_work && !has_workspace() && !ctx_.dry_run) dry.workspace = nullptr;
+    run_steps(dry, counter);
+  });
   if (!has_work) return;
   counter.take(inner_bytes);
   Arena arena(counter.used() > 0 ? take_workspace(counter.used()) : nullptr, ctx_.device);
   if (ctx_.dry_run) return;
-  run_steps({ctx_.device, ctx_.stream, fixed_workspace(arena.take(inner_bytes), inner_bytes)},
-            arena);
+  Context inner{ctx_.device, ctx_.stream};
+  if (inner_bytes > 0) inner.workspace = fixed_workspace(arena.take(inner_bytes), inner_bytes);
+  run_steps(inner, arena);
 }
 
 std::vector<int64_t> Call::visible_indices(const Tensor& indices) const {

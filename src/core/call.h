@@ -87,6 +87,9 @@ class Call {
 
   const DeviceInfo& device() const { return launch_.device; }
 
+  /// A program may give none to a call that has never needed any. Faster plans must then give way.
+  bool has_workspace() const { return ctx_.workspace != nullptr; }
+
   /// `plan(arena)` takes what scratch memory it needs and returns the work, a callable taking the
   /// Launch. It is called once more after the workspace is known. Empty outputs need no work.
   template <class Plan>

@@ -16,6 +16,9 @@ int exchange_device(int index);
 /// Waits for `stream` and copies to the host. Returns false, having done neither, during capture.
 bool read_back(void* host, const void* device, size_t bytes, void* stream);
 
+/// Keeps later kernels from starting, even under PDL, until the earlier ones have finished.
+void fence(void* stream);
+
 /// Keeps `device` current for a scope, if it is a GPU.
 class Guard {
  public:

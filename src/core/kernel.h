@@ -9,6 +9,7 @@ namespace opforge {
 struct Launch {
   DeviceInfo device;  ///< With the thread's settings applied.
   void* stream = nullptr;
+  bool constant_weights = false;  ///< They may be loaded before the PDL wait.
 };
 
 template <class Params>

@@ -14,6 +14,7 @@ namespace {
 int count() { return 0; }
 DeviceInfo describe(int /*index*/) { unavailable(); }
 int exchange_device(int /*index*/) { unavailable(); }
+void fence(void* /*stream*/) { unavailable(); }
 bool read_back(void* /*host*/, const void* /*device*/, size_t /*bytes*/, void* /*stream*/) {
   unavailable();
 }

@@ -41,6 +41,7 @@ Settings settings_from_environment() {
   read_variable("OPFORGE_ISA", result.max_isa, kIsaNames);
   read_variable("OPFORGE_DEBUG", result.debug, kFlagNames);
   read_variable("OPFORGE_DEPENDENT_LAUNCH", result.dependent_launch, kFlagNames);
+  read_variable("OPFORGE_CONSTANT_WEIGHTS", result.constant_weights, kFlagNames);
   return result;
 }
 

@@ -89,6 +89,11 @@ struct Coefficients {
   explicit Coefficients(const OptionalTensor& tensor);
 
   template <class T>
+  OPFORGE_INLINE const void* address(int64_t offset) const {
+    return static_cast<const char*>(data) + offset * (is_float ? sizeof(float) : sizeof(T));
+  }
+
+  template <class T>
   OPFORGE_INLINE float at(int64_t offset) const {
     return is_float ? static_cast<const float*>(data)[offset]
                     : to_float(static_cast<const T*>(data)[offset]);

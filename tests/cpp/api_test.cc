@@ -39,6 +39,18 @@ TEST_F(Linear, RefusesAShortWorkspaceBeforeWriting) {
   EXPECT_EQ(out, untouched);
 }
 
+TEST_F(Linear, RefusesAMissingWorkspaceBeforeAnEarlierPartWrites) {
+  std::vector<float> normed(6, 9), sum(6, 9), ones(3, 1);
+  const auto rows = [](std::vector<float>& v) {
+    return Tensor::contiguous(v.data(), DType::float32, {2, 3});
+  };
+  const Tensor norm_weight = Tensor::contiguous(ones.data(), DType::float32, {3});
+  EXPECT_THROW(
+      norm_linear({}, out_view, rows(normed), rows(sum), x_view, {}, norm_weight, weight_view),
+      InvalidArgument);
+  EXPECT_EQ(sum, std::vector<float>(6, 9));
+}
+
 TEST_F(Linear, SizesAWorkspaceWithoutMemory) {
   const size_t with_memory = needed();
   x_view.data = weight_view.data = out_view.data = nullptr;

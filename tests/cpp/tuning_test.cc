@@ -44,10 +44,10 @@ TEST(Tuning, TheSm80KernelFitsConsumerCards) { EXPECT_LE(kSm80SharedBytes, kL4.s
 
 TEST(Tuning, OnlyAFewMegabytesOfTheFirstWaveArePrefetched) {
   for (const int n : {256, 2048, 12288, 248320}) {
-    const Prefetch plan = plan_prefetch(gemm(1, n, 2048), kH100);
+    const Prefetch plan = plan_prefetch(gemm(1, n, 2048), {kH100}, 8);
     EXPECT_EQ(plan.ctas, std::min(n / 16, 2 * kH100.num_units));
-    EXPECT_TRUE(plan.row_bytes > 0 && plan.row_bytes <= 4096 && plan.row_bytes % 16 == 0);
-    EXPECT_LE(plan.ctas * 16 * plan.row_bytes, 5 << 20);
+    EXPECT_TRUE(plan.bytes > 0 && plan.bytes <= 4096 && plan.bytes % 16 == 0);
+    EXPECT_LE(plan.ctas * 16 * plan.bytes, 5 << 20);
   }
 }
 
@@ -84,7 +84,7 @@ TEST(Tuning, CardsWithWideWarpsGetPortableGemms) {
     const auto tile_rows = [&](const GemmParams& p) {
       Arena arena({DeviceType::cuda, 0});
       EXPECT_FALSE(takes_transposed_weights(p, device));
-      EXPECT_EQ(plan_prefetch(p, device).ctas, 0);
+      EXPECT_EQ(plan_prefetch(p, {device}, 8).ctas, 0);
       return GemmPlan(p, device, arena).params().tile_rows;
     };
     // Both have the shared memory that the sm80 kernels ask for, but not their instructions.

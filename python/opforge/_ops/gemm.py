@@ -3,12 +3,12 @@ from dataclasses import replace
 from torch import Tensor
 
 from opforge._native import ops
-from opforge._ops.elementwise import gather_columns
+from opforge._ops.elementwise import Activation, gather_columns
 from opforge._ops.norm import residual_rms_norm
 from opforge._ops.tensors import contiguous, result, results, rows
 from opforge._ops.weights import Int4Weight, Weight, parts_of
 
-__all__ = ["batched_gemm", "group_gemm", "linear", "norm_linear"]
+__all__ = ["batched_gemm", "group_gemm", "linear", "norm_gated_linear", "norm_linear"]
 
 
 def _in_act_order(x: Tensor, order: Tensor) -> Tensor:
@@ -60,6 +60,33 @@ def norm_linear(
     data, *quantization = parts_of(weight)
     inputs = (rows(x), rows(residual), rows(norm_weight), data, rows(bias))
     ops.norm_linear(*outputs, *inputs, eps, weight_offset, *quantization)
+    return outputs
+
+
+def norm_gated_linear(
+    x: Tensor,
+    residual: Tensor | None,
+    norm_weight: Tensor,
+    weight: Weight,
+    activation: Activation = "silu",
+    *,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    out: tuple[Tensor, Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As `norm_linear`, with `act_and_mul` of the product: the first half of a gated MLP.
+
+    `weight` [2N, K] has the gate's rows and then the up projection's.
+    """
+    gated, normed, total = results("norm_gated_linear", out, 3)
+    outputs = (
+        result(gated, x, (*x.shape[:-1], *(n // 2 for n in weight.shape[:1]))),
+        result(normed, x),
+        result(total, x),
+    )
+    data, *quantization = parts_of(weight)
+    inputs = (rows(x), rows(residual), rows(norm_weight), data, activation)
+    ops.norm_gated_linear(*outputs, *inputs, eps, weight_offset, *quantization)
     return outputs
 
 

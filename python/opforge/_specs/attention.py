@@ -389,6 +389,7 @@ _ATTENTION = [
     Case(3, 6, 2, 200, 300, q_len=20, ragged=True, window=99, softcap=2.0, e4m3=True),
     Case(3, 5, 1, 96, 300, q_len=9, ragged=True, causal=False, window=50, extras=True),
     Case(1, 8, 2, 256, 300, q_len=170, return_lse=True),
+    Case(3, 8, 1, 200, 700, q_len=120, ragged=True, window=550, e4m3=True),
     Case(1, 16, 2, 256, 1500, q_len=5, return_lse=True),
     Case(5, 6, 2, 72, 2500, q_len=50, ragged=True, window=1700, extras=True, return_lse=True),
 ]

@@ -432,6 +432,8 @@ SPECS = [
             Case(4, 6, 2, 2, 21, 150, ragged=True, transposed=True, scale=-0.3),
             Case(5, 12, 4, 20, 72, 200, ragged=True, transposed=True, normalize_qk=False),
             Case(1, 260, 1, 2, 128, 128),
+            Case(1, 150, 1, 3, 256, 256),
+            Case(3, 40, 2, 2, 136, 72, ragged=True, transposed=True),
         ],
         peers=_rule_peers,
         cpu_rows=[gdn_row(1, 1), gdn_row(8, 1), gdn_row(1, 256)],

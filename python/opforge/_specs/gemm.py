@@ -17,6 +17,7 @@ from opforge._checks.compare import F32, Expected, Results, sum_slack
 from opforge._checks.samples import Arguments, Samples
 from opforge._checks.spec import ROWS, Call, Case, Peers, Row, Spec, eager
 from opforge._ops.weights import Fp8Weight, Int4Weight, Weight, map_tensors
+from opforge._specs.elementwise import activate, eager_act_and_mul
 from opforge._specs.norm import eager_residual_rms_norm, residual_rms_norm
 
 FP8_SUMS = 2.0**-13
@@ -147,6 +148,40 @@ def norm_linear(
     return [any_of(references.__iter__), normed, total]
 
 
+def gate(both: Tensor, slack: Tensor, activation: str) -> Expected:
+    """`act_and_mul` of products that are right to `slack`. No activation is steeper than 1.13."""
+    (gates, ups), (gate_slack, up_slack) = both.chunk(2, dim=-1), slack.chunk(2, dim=-1)
+    value, value_slack = activate(gates, activation)
+    slack = (1.13 * gate_slack + value_slack) * ups.abs() + value.abs() * up_slack
+    return Expected(value * ups, slack)
+
+
+def _norm_gated_linear_inputs(s: Samples, m: int, n: int, k: int, **options: Any) -> Arguments:
+    arguments = _norm_linear_inputs(s, m, 2 * n, k, **options)
+    del arguments["bias"]
+    return arguments
+
+
+def norm_gated_linear(
+    x: Tensor,
+    residual: Tensor | None,
+    norm_weight: Tensor,
+    weight: Weight,
+    activation: str = "silu",
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+) -> Results:
+    both, *others = norm_linear(x, residual, norm_weight, weight, None, eps, weight_offset)
+    assert both.alternatives
+    references = [gate(way.value, way.slack, activation) for way in both.alternatives()]
+    return [any_of(references.__iter__), *others]
+
+
+def _eager_norm_gated_linear(**arguments: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    both, normed, total = _eager_norm_linear(**arguments, bias=None)
+    return eager_act_and_mul(both), normed, total
+
+
 def _eager_norm_linear(
     x: Tensor, residual: Tensor, norm_weight: Tensor, weight: Tensor, bias: None
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -265,6 +300,12 @@ SPECS = [
         cases=[
             Case(6, 72, 256, with_bias=True),
             Case(1, 1000, 2056),
+            Case(1, 4501, 768, with_bias=True),
+            Case(1, 1203, 14336),
+            Case(1, 3, 1280, kind="fp8r"),
+            Case(1, 9000, 4096, kind="fp8r", with_bias=True),
+            Case(3, 4501, 768, with_bias=True),
+            Case(8, 300, 4352, kind="fp8r"),
             Case(16, 130, 520),
             Case(31, 33, 35, with_bias=True),
             Case(1, 300, 1024, kind="fp8"),
@@ -286,6 +327,9 @@ SPECS = [
             Case(100, 12000, 1032, with_bias=True),
             Case(257, 2040, 4104),
             Case(90, 301, 8200, with_bias=True),
+            Case(3, 130, 516),
+            Case(70, 130, 516, with_bias=True),
+            Case(7, 33, 77),
             Case(1000, 4090, 1168, kind="fp8a", with_bias=True),
         ],
         peers=eager(lambda x, weight, bias: F.linear(x, weight, bias)),
@@ -318,12 +362,34 @@ SPECS = [
             Case(1, 2300, 2040, weight_offset=1.0),
             Case(1, 257, 4096, with_bias=True, residual=None, eps=0.1),
             Case(1, 130, 576, kind="fp8"),
+            Case(1, 4501, 1024, kind="fp8r"),
             Case(1, 130, 512, kind="int4"),
             Case(31, 33, 35, with_bias=True),
         ],
         peers=eager(_eager_norm_linear),
         cpu_rows=[Case(1, 12352, 2048)],
         gpu_rows=[Case(1, 12352, 2048)],
+    ),
+    Spec(
+        "norm_gated_linear",
+        inputs=_norm_gated_linear_inputs,
+        reference=norm_gated_linear,
+        cases=[
+            Case(6, 72, 256),
+            Case(1, 1150, 2040, weight_offset=1.0, activation="gelu"),
+            Case(1, 131, 3072, residual=None, eps=0.1),
+            Case(1, 2250, 1024, kind="fp8r", activation="gelu_tanh"),
+            Case(1, 65, 512, kind="int4"),
+            Case(31, 33, 35),
+            Case(9, 40, 100),
+            Case(40, 136, 4096),
+            Case(300, 1032, 520),
+            Case(200, 640, 512, kind="fp8a"),
+            Case(90, 264, 512, kind="int4"),
+        ],
+        peers=eager(_eager_norm_gated_linear),
+        cpu_rows=[Case(1, 3072, 1024)],
+        gpu_rows=[Case(1, 3072, 1024), Case(1, 14336, 4096)],
     ),
     Spec(
         "batched_gemm",
@@ -333,6 +399,7 @@ SPECS = [
             Case(6, 5, 24, 64),
             Case(3, 70, 33, 45),
             Case(2, 5, 33, 64),
+            Case(3, 20, 40, 70),
             Case(2, 300, 200, 136),
             Case(9, 270, 520, 136, transposed=True),
         ],

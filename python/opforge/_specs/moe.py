@@ -21,8 +21,8 @@ from opforge._checks.samples import Arguments, Samples
 from opforge._checks.spec import Call, Case, Row, Spec, eager, size_of
 from opforge._ops.moe import SharedExpert
 from opforge._ops.weights import Weight
-from opforge._specs.elementwise import activate, eager_act_and_mul, gather_rows
-from opforge._specs.gemm import Grouped, Way, any_of, expert_of, grouped_peers, ways_of
+from opforge._specs.elementwise import eager_act_and_mul, gather_rows
+from opforge._specs.gemm import Grouped, Way, any_of, expert_of, gate, grouped_peers, ways_of
 
 FP8_TIPS = 0.0225
 """An expert's activations differ a little from the reference's before both are rounded to e4m3, so
@@ -157,21 +157,13 @@ class _Mixture:
         self.squares.index_add_(0, tokens, weights.square() * squares)
 
 
-def _activations(x: Tensor, way: Way, activation: str) -> Expected:
-    (gate, up), (gate_slack, up_slack) = (t.chunk(2, dim=-1) for t in way.multiply(x))
-    value, value_slack = activate(gate, activation)
-    # No activation is steeper than 1.13.
-    slack = (1.13 * gate_slack + value_slack) * up.abs() + value.abs() * up_slack
-    return Expected(value * up, slack)
-
-
 def _mixtures(
     x: Tensor, experts: list[tuple[Tensor, Tensor, Weight, Weight]], activation: str
 ) -> list[_Mixture]:
     """For each expert: its tokens, their weights, and its two matrices."""
     mixtures: dict[tuple[int, int], _Mixture] = {}
     for tokens, weights, w13, w2 in experts:
-        inners = [_activations(x[tokens], way, activation) for way in ways_of(x, w13)]
+        inners = [gate(*way.multiply(x[tokens]), activation) for way in ways_of(x, w13)]
         for (i, inner), (j, way) in product(enumerate(inners), enumerate(ways_of(x, w2))):
             if (i, j) not in mixtures:
                 mixtures[i, j] = _Mixture(x)
@@ -369,6 +361,7 @@ SPECS = [
             Case(3, 64, 4, 128, 64, expert_offset=20),
             Case(37, 5, 3, 45, 19, shared_width=7, activation="gelu_tanh"),
             Case(1, 4, 3, 256, 256, shared_width=256, kind="fp8", shared_kind="fp8r"),
+            Case(3, 40, 3, 512, 256, expert_offset=5),
             Case(2, 24, 3, 96, 160, kind="int4/64"),
             Case(1, 4, 2, 160, 96, shared_width=48, kind="int4"),
             Case(9, 4, 2, 160, 96, shared_width=48, kind="int4", shared_kind="fp8"),
@@ -400,6 +393,10 @@ SPECS = [
         cases=[
             Case(6, 4, 2, 64, 32, shared_width=24, elsewhere=46),
             Case(1, 16, 8, 520, 136, shared_width=264, activation="gelu", renormalize=False),
+            Case(1, 12, 8, 2048, 512, shared_width=256, elsewhere=4),
+            Case(
+                5, 20, 3, 768, 512, shared_width=768, kind="fp8r", shared_kind="fp8r", elsewhere=44
+            ),
             Case(3, 300, 10, 64, 32, expert_offset=100, elsewhere=212),
             Case(37, 5, 3, 45, 19, shared_width=7, renormalize=False),
         ],

@@ -125,6 +125,7 @@ SPECS = [
             Case(6, 300, per_row=True),
             Case(60, 5001, per_row=True),
             Case(9, 1, top_p=0.5),
+            Case(3, 150000, top_k=700, top_p=0.9),
             Case(2, 270000, top_k=2000, top_p=0.9, temperature=0.7),
         ],
         peers=eager(_eager_sample),

@@ -20,6 +20,7 @@ namespace {
 using simt::check;
 
 __global__ void probe() {}
+__global__ void do_nothing(int) {}
 
 struct Description {
   std::string name;
@@ -81,6 +82,8 @@ int exchange_device(int index) {
   if (previous != index) check(cudaSetDevice(index), "selecting the device");
   return previous;
 }
+
+void fence(void* stream) { simt::launch_grid(do_nothing, {1, 1}, {DeviceInfo{}, stream}, 0); }
 
 bool read_back(void* host, const void* device, size_t bytes, void* stream) {
   const auto queue = static_cast<cudaStream_t>(stream);

@@ -10,7 +10,18 @@ namespace opforge::simt {
 /// Throws DeviceError unless `status` is success.
 void check(cudaError_t status, const char* doing);
 
-/// Starts a kernel that takes one struct and calls pdl_wait_and_launch().
+/// The parameters of a kernel that calls pdl_wait_and_launch(triggers_first).
+template <class Params>
+struct WithTrigger : Params {
+  bool triggers_first;
+};
+
+template <class Params>
+WithTrigger<Params> with_trigger(const Params& params, const Launch& launch) {
+  return {params, launch.constant_weights};
+}
+
+/// Starts a kernel that takes one struct and calls pdl_wait().
 template <class Params>
 void launch_grid(void (*kernel)(Params), const Grid& grid, const Launch& launch,
                  const Params& params) {

@@ -101,9 +101,9 @@ OPFORGE_DEVICE void store_floats(T* to, const Vector<float, N>& vec) {
 
 /// An index before pdl_wait_and_launch(), to steer a prefetch. It may be stale, but leaves no stale
 /// line in the L1.
-OPFORGE_DEVICE int32_t peek(const Indices& indices, int64_t row) {
-  return static_cast<const volatile int32_t*>(
-      indices.data)[row * indices.row_stride * (indices.is_wide ? 2 : 1)];
+OPFORGE_DEVICE int32_t peek(const Indices& indices, int64_t row, int64_t column = 0) {
+  const int64_t offset = row * indices.row_stride + column * indices.column_stride;
+  return static_cast<const volatile int32_t*>(indices.data)[offset * (indices.is_wide ? 2 : 1)];
 }
 
 /// The longest vector that suits rows of `width` elements in each of `views`.
@@ -130,10 +130,10 @@ inline constexpr int kMapThreads = 256;
 
 template <class Op>
 __global__ __launch_bounds__(kMapThreads) void map_kernel(
-    const OPFORGE_GRID_CONSTANT Mapped<Op> p) {
+    const OPFORGE_GRID_CONSTANT WithTrigger<Mapped<Op>> p) {
   const int64_t vec = int64_t{blockIdx.x} * kMapThreads + threadIdx.x;
   const int64_t row = quotient(vec, p.vectors_per_row);
-  pdl_wait_and_launch();
+  pdl_wait_and_launch(p.triggers_first);
   if (vec < p.num_vectors) p.op(row, (vec - row * p.vectors_per_row) * Op::kVector);
 }
 
@@ -143,7 +143,7 @@ void map_vectors(const Launch& launch, int64_t num_rows, int64_t width, const Op
   const int64_t vectors_per_row = width / Op::kVector;
   const Mapped<Op> mapped{op, num_rows * vectors_per_row, vectors_per_row};
   launch_grid(map_kernel<Op>, {ceil_div(mapped.num_vectors, kMapThreads), kMapThreads}, launch,
-              mapped);
+              with_trigger(mapped, launch));
 }
 
 /// As map_vectors, for Op<T, N>{p} with the T of p.dtype and the vector length that `vector`

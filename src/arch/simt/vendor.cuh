@@ -123,12 +123,19 @@ OPFORGE_DEVICE void pdl_launch_dependents() {
 }
 
 /// With programmatic dependent launch (PDL) a kernel starts while its predecessor on the stream
-/// still runs. Every kernel calls this before it touches global memory. It then lets its dependent
+/// still runs. Every kernel waits before it touches global memory. This one then lets its dependent
 /// launch, which therefore finds all but this kernel finished. Only the kernels of one operator may
 /// rely on that.
 OPFORGE_DEVICE void pdl_wait_and_launch() {
   pdl_wait();
   pdl_launch_dependents();
+}
+
+/// A kernel that leaves the memory idle may let its dependents start first, to load constant
+/// weights meanwhile. They then find nothing finished before their own wait.
+OPFORGE_DEVICE void pdl_wait_and_launch(bool triggers_first) {
+  if (triggers_first) pdl_launch_dependents();
+  pdl_wait_and_launch();
 }
 
 /// For a kernel that reads, before its wait, what it knows to be finished: the L1 may still hold
@@ -149,6 +156,16 @@ OPFORGE_DEVICE float fast_exp2(float x) {
   return x;
 #else
   return exp2f(x);
+#endif
+}
+
+/// Within one rounding. Subnormal values may be flushed to zero.
+OPFORGE_DEVICE float fast_reciprocal(float x) {
+#if OPFORGE_SM
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
+  return x;
+#else
+  return 1 / x;
 #endif
 }
 

@@ -155,6 +155,12 @@ OPFORGE_DEVICE uint32_t dequantize_fp8_pair(uint32_t bytes) {
 #endif
 }
 
+template <class T>
+OPFORGE_DEVICE uint4 dequantize_fp8_eight(uint2 bytes) {
+  return {dequantize_fp8_pair<T>(bytes.x), dequantize_fp8_pair<T>(bytes.x >> 16),
+          dequantize_fp8_pair<T>(bytes.y), dequantize_fp8_pair<T>(bytes.y >> 16)};
+}
+
 OPFORGE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kPending>
@@ -164,7 +170,7 @@ OPFORGE_DEVICE void await_copies() {
 
 OPFORGE_DEVICE void await_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-/// 16 bytes that are read once, and so kept out of the L1.
+/// 16 bytes that are read once, and so kept out of the L1. Any L2 policy is slower than none.
 OPFORGE_DEVICE uint4 load_once(const void* from) {
   uint4 v;
   asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"

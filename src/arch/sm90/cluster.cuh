@@ -12,7 +12,8 @@ namespace opforge::sm90 {
 /// Every Hopper card, and every MIG slice of one, holds a cluster of this many CTAs.
 inline constexpr int kPortableCluster = 8;
 
-/// Whether GPU `index` can hold one cluster of `grid`, which has no dynamic shared memory.
+/// Whether GPU `index` can hold one cluster of `grid`, whose shared memory is the kernel's only
+/// size.
 template <class Params>
 bool holds_cluster(void (*kernel)(Params), const simt::Grid& grid, int index) {
   if (grid.cluster <= kPortableCluster) return true;
@@ -27,9 +28,11 @@ bool holds_cluster(void (*kernel)(Params), const simt::Grid& grid, int index) {
   cudaLaunchAttribute size{};
   size.id = cudaLaunchAttributeClusterDimension;
   size.val.clusterDim = {ctas, 1, 1};
-  const cudaLaunchConfig_t config{dim3(ctas), grid.threads, 0, nullptr, &size, 1};
+  const cudaLaunchConfig_t config{dim3(ctas), grid.threads, grid.shared_bytes, nullptr, &size, 1};
   int clusters = 0;
   const bool is_answered =
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                           static_cast<int>(grid.shared_bytes)) == cudaSuccess &&
       cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1) ==
           cudaSuccess &&
       cudaOccupancyMaxActiveClusters(&clusters, kernel, &config) == cudaSuccess;

@@ -341,7 +341,7 @@ void clear_padding(const AttentionParams& p) {
 
 }  // namespace
 
-void attention_cpu(const AttentionParams& p, const Launch& launch) {
+void attention_cpu(const PortableParams& p, const Launch& launch) {
   const std::vector<RowBlock> blocks = list_blocks(p, launch.device.num_units);
   dispatch_float(p.dtype, [&](auto type) {
     using T = type_of<decltype(type)>;

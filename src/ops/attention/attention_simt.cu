@@ -1,5 +1,6 @@
 // Attention for any dtype, head size and alignment: the online softmax of FlashAttention (Dao et
-// al., 2022) on float32 multiply-adds.
+// al., 2022) on float32 multiply-adds. Where rows are too few for the card, several CTAs take their
+// steps in turn (split-KV), and a second kernel merges the results in a fixed order.
 //
 //   Tile      Four query heads of one token by 128 keys, with a thread per key for Q K^T and a
 //             thread per channel for P V
@@ -13,8 +14,7 @@ namespace {
 
 using namespace simt;
 
-constexpr int kThreads = 128;
-constexpr int kHeads = 4;
+constexpr int kThreads = kPortableKeys, kHeads = kPortableHeads;
 constexpr int kSlice = 32;  ///< Channels of the keys that pass through shared memory at once.
 constexpr int kChannels = kMaxHeadDim / kThreads;  ///< Per thread.
 
@@ -30,19 +30,27 @@ OPFORGE_DEVICE Sequence sequence_of(const AttentionParams& p, int token) {
   return in_range(token - seq.q_begin, seq.q_len) ? seq : Sequence{-1, token, 1, 0, 0, 0};
 }
 
+/// AttentionParams::finish(), but a token outside every sequence has no sink either.
+template <class T>
+OPFORGE_DEVICE float finish_row(const AttentionParams& p, const Sequence& seq, int token, int head,
+                                OnlineSoftmax state, bool stores_lse) {
+  const float factor = p.finish<T>(token, head, state, stores_lse);
+  if (seq.index < 0 && stores_lse && p.lse.data) *p.lse.at<float>(token, head) = -kInfinity;
+  return factor;
+}
+
 template <class T, class Stored>
 __global__ __launch_bounds__(kThreads) void attention_kernel(
-    const OPFORGE_GRID_CONSTANT AttentionParams p) {
+    const OPFORGE_GRID_CONSTANT PortableParams p) {
   __shared__ Vector<float, kHeads> q[kMaxHeadDim], weights[kThreads];
   __shared__ float slice[kThreads][kSlice + 1];
   __shared__ const Stored *keys[kThreads], *values[kThreads];
   __shared__ float maxima[kHeads], totals[kHeads], corrections[kHeads];
 
   const int thread = threadIdx.x;
-  const int parts = ceil_div(int{p.gqa_ratio}, kHeads);
-  const int first_head = blockIdx.x % parts * kHeads;
-  const int kv_head = blockIdx.x / parts % p.num_kv_heads;
-  const int token = blockIdx.x / parts / p.num_kv_heads;
+  const int part = blockIdx.x % p.parts, index = blockIdx.x / p.parts;
+  const int blocks = ceil_div(int{p.gqa_ratio}, kHeads), first_head = index % blocks * kHeads;
+  const int kv_head = index / blocks % p.num_kv_heads, token = index / blocks / p.num_kv_heads;
   pdl_wait_and_launch();
   const Sequence seq = sequence_of(p, token);
   const RowBlock block{seq, kv_head, (token - seq.q_begin) * p.gqa_ratio + first_head,
@@ -58,7 +66,7 @@ __global__ __launch_bounds__(kThreads) void attention_kernel(
   if (thread < kHeads) maxima[thread] = -kInfinity, totals[thread] = 0;
   float acc[kChannels][kHeads] = {};
 
-  for (int first = seen.begin; first < seen.end; first += kThreads) {
+  for (int first = seen.begin + part * kThreads; first < seen.end; first += p.parts * kThreads) {
     const KeyPlace place = p.place(seq, seen, first + thread);
     __syncthreads();
     keys[thread] = static_cast<const Stored*>(p.keys.at(place, kv_head));
@@ -127,25 +135,59 @@ __global__ __launch_bounds__(kThreads) void attention_kernel(
   for (int h = 0; h < kHeads; ++h) {
     if (h >= block.rows) break;
     const int head = p.head_of(block, h);
-    const float factor = p.finish<T>(token, head, OnlineSoftmax{maxima[h], totals[h]}, thread == 0);
-    if (seq.index < 0 && thread == 0 && p.lse.data) *p.lse.at<float>(token, head) = -kInfinity;
+    const OnlineSoftmax state{maxima[h], totals[h]};
+    const int row = (token * p.num_kv_heads * p.gqa_ratio + head) * p.parts + part;
+    if (p.parts > 1 && thread == 0) p.states[row] = state;
+    const float factor = p.parts > 1 ? 1 : finish_row<T>(p, seq, token, head, state, thread == 0);
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) {
       const int d = c * kThreads + thread;
-      if (d < p.head_dim) p.out.at<T>(token, head)[d] = round_to<T>(acc[c][h] * factor);
+      if (d >= p.head_dim) break;
+      if (p.parts > 1) {
+        p.acc[row * p.head_dim + d] = acc[c][h];
+      } else {
+        p.out.at<T>(token, head)[d] = round_to<T>(acc[c][h] * factor);
+      }
     }
   }
 }
 
+template <class T>
+struct MergeChannel {
+  static constexpr int kVector = 1;
+  PortableParams p;
+
+  OPFORGE_DEVICE void operator()(int64_t row, int64_t d) const {
+    const OnlineSoftmax* states = p.states + row * p.parts;
+    const float* acc = p.acc + row * p.parts * p.head_dim + d;
+    OnlineSoftmax all;
+#pragma unroll 8
+    for (int i = 0; i < p.parts; ++i) all.max = fmaxf(all.max, states[i].max);
+    float sum = 0;
+#pragma unroll 8
+    for (int i = 0; i < p.parts; ++i) {
+      const float weight = exp2f(states[i].max - all.origin());
+      all.sum += states[i].sum * weight;
+      sum += acc[i * p.head_dim] * weight;
+    }
+    const int heads = p.num_kv_heads * p.gqa_ratio;
+    const int token = static_cast<int>(row) / heads, head = static_cast<int>(row) % heads;
+    const float factor = finish_row<T>(p, sequence_of(p, token), token, head, all, d == 0);
+    p.out.at<T>(token, head)[d] = round_to<T>(sum * factor);
+  }
+};
+
 }  // namespace
 
-void attention_simt(const AttentionParams& p, const Launch& launch) {
-  const int64_t ctas = int64_t{p.num_tokens} * p.num_kv_heads * ceil_div(int{p.gqa_ratio}, kHeads);
+void attention_simt(const PortableParams& p, const Launch& launch) {
   dispatch_float(p.dtype, [&](auto type) {
     using T = type_of<decltype(type)>;
     using Narrower = std::conditional_t<sizeof(T) == 2, Fp8, T>;
-    launch_grid(p.is_fp8 ? attention_kernel<T, Narrower> : attention_kernel<T, T>, {ctas, kThreads},
-                launch, p);
+    launch_grid(p.is_fp8 ? attention_kernel<T, Narrower> : attention_kernel<T, T>,
+                {p.num_row_blocks() * p.parts, kThreads}, launch, p);
+    if (p.parts == 1) return;
+    const int64_t rows = int64_t{p.num_tokens} * p.num_kv_heads * p.gqa_ratio;
+    map_vectors(launch, rows, p.head_dim, MergeChannel<T>{p});
   });
 }
 

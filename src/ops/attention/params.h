@@ -77,6 +77,7 @@ struct AttentionParams {
   bool causal;
   int window;  ///< kMaxLength for none.
   Coefficients alibi_slopes, sinks;
+  int short_rows;  ///< See is_short().
 
   /// Lengths are clamped, so that no value on the device leads outside a tensor.
   OPFORGE_INLINE Sequence sequence(int index) const {
@@ -145,7 +146,7 @@ struct AttentionParams {
     return {in_range(block, num_blocks) ? static_cast<int>(block) : -1, key - entry * block_size};
   }
 
-  /// Whether logits are more than a positive multiple of q.k.
+  /// Whether logits are more than a multiple of q.k.
   OPFORGE_INLINE bool bends_logits() const { return softcap > 0 || alibi_slopes.data; }
 
   template <class T>
@@ -181,12 +182,27 @@ struct AttentionParams {
   }
 };
 
+inline constexpr int kPortableHeads = 4, kPortableKeys = 128;  ///< Of a CTA's step.
+
+struct PortableParams : AttentionParams {
+  /// For split-KV on a GPU: the CTAs that take a row's steps in turn, and their results.
+  int parts = 1;
+  OnlineSoftmax* states = nullptr;  ///< [tokens, heads, parts]
+  float* acc = nullptr;             ///< [tokens, heads, parts, head_dim]
+
+  int64_t num_row_blocks() const {
+    return int64_t{num_tokens} * num_kv_heads * ceil_div(int{gqa_ratio}, kPortableHeads);
+  }
+};
+
 inline constexpr int kShortKvRows = 16, kShortKvKeys = 64;
 
 /// For a whole batch, with a CTA for every row block that it may have.
 struct ShortKvParams : AttentionParams {
   int64_t num_row_blocks;
   Divisor all_heads;  ///< Sequences times KV heads.
+  /// For the kernel whose clusters split the keys: the log of their size.
+  int parts_shift = 0;
 };
 
 /// The most rows in one row block of the split-KV kernel.
@@ -194,7 +210,7 @@ inline constexpr int kSplitKvRows = 16;
 
 /// Sequences with few rows are bound by memory, and have their keys split among CTAs.
 OPFORGE_INLINE bool is_short(const AttentionParams& p, const Sequence& s) {
-  return s.q_len <= 1 || s.q_len * p.gqa_ratio <= 2 * kSplitKvRows;
+  return s.q_len <= 1 || s.q_len * p.gqa_ratio <= p.short_rows;
 }
 
 /// The head size that the tensor-core kernels pad to.
@@ -209,28 +225,68 @@ struct Merging {
   int rank, sharers;  ///< No sharers for no such rows.
 };
 
-/// For the short sequences. Each CTA can leave two partial results: [0] for rows that an earlier
-/// CTA began, and [1] for rows that it began itself.
-struct SplitKvParams : AttentionParams {
+/// Results over a part of their rows' keys, on their way to being merged.
+struct Partials {
   int num_ctas;
+  /// With two, [0] is for rows that an earlier CTA began, and [1] for rows that this one did.
+  int per_cta;
   int max_rows;           ///< Of any row block.
   Merging* mergings;      ///< [num_ctas]
-  OnlineSoftmax* states;  ///< [num_ctas, 2, max_rows]
-  float* acc;             ///< [num_ctas, 2, max_rows, head_dim]
-  bool follows_prefill;   ///< Which has other rows, and so need not finish first.
+  OnlineSoftmax* states;  ///< [num_ctas, per_cta, max_rows]
+  float* acc;             ///< [num_ctas, per_cta, max_rows, head_dim]
+
+  OPFORGE_INLINE int row(int cta, bool began, int r) const {
+    return (cta * per_cta + (began ? per_cta - 1 : 0)) * max_rows + r;
+  }
+};
+
+struct MergePartialsParams : AttentionParams {
+  Partials partials;
+  int spread_shift;  ///< The log of the CTAs that take one Merging.
+};
+
+/// For the short sequences.
+struct SplitKvParams : AttentionParams {
+  Partials partials;
+  bool follows_prefill;  ///< Which has other rows, and so need not finish first.
+};
+
+/// A row block with all its keys, or with one of several equal parts of them.
+struct PrefillTile : RowBlock {
+  int part = 0, parts = 1;
+  int first_cta = 0;       ///< Among the partial results of its KV head.
+  bool is_staged = false;  ///< Then seq.kv_base is among the staged keys.
+};
+
+inline constexpr int kStagedSlab = 64;      ///< The keys that are handed out together.
+inline constexpr int kLeastStagedUses = 4;  ///< Row blocks of a sequence.
+
+/// An e4m3 cache's keys and values in 16 bits, for sequences whose row blocks would each dequantise
+/// them again. They lie packed, and give the same bits; so it does not matter which sequences find
+/// room.
+struct Staging {
+  int slabs = 0;
+  int* first_slabs = nullptr;  ///< [num_seqs], negative for those that are not staged.
+  Cache keys = {}, values = {};
 };
 
 struct TileQueue {
   int count, taken;
 };
 
-/// For the other sequences, as a list of row blocks, longest first, that stands for every KV head.
+inline constexpr int kLeastPartKeys = 128;
+
+/// For the other sequences, as a list of tiles, longest first, that stands for every KV head.
 struct PrefillParams : AttentionParams {
   int tile_rows, max_tiles;
-  int heads_at_once;  ///< That go through the list together.
+  int heads_at_once = 0;  ///< That go through the list together.
   // Null for one sequence whose row blocks all run at once.
-  RowBlock* tiles;
-  TileQueue* queue;
+  PrefillTile* tiles = nullptr;
+  TileQueue* queue = nullptr;
+  /// For split-KV: the SMs of one KV head, which the row blocks share in proportion to their keys.
+  int ctas_per_head = 0;
+  Partials partials = {};
+  Staging staging = {};
 
   /// A lone sequence is prefilled even if it turns out short, which saves the other launches.
   OPFORGE_INLINE bool takes_all() const { return num_seqs == 1; }
@@ -239,22 +295,27 @@ struct PrefillParams : AttentionParams {
     return queue ? queue->count : ceil_div(sequence(0).q_len * gqa_ratio, tile_rows);
   }
 
-  OPFORGE_INLINE RowBlock tile(int index) const {
+  OPFORGE_INLINE PrefillTile tile(int index) const {
     if (tiles) return tiles[index];
     const Sequence only = sequence(0);
-    return {only, 0, index * tile_rows,
-            least(tile_rows, only.q_len * gqa_ratio - index * tile_rows)};
+    return {
+        {only, 0, index * tile_rows, least(tile_rows, only.q_len * gqa_ratio - index * tile_rows)}};
   }
 
   /// Without rows past the end.
-  OPFORGE_INLINE RowBlock work(int count, int index) const {
+  OPFORGE_INLINE PrefillTile work(int count, int index) const {
     if (index >= count * num_kv_heads) return {};
     const int first_head = index / (count * heads_at_once) * heads_at_once;
     const int heads = least(heads_at_once, num_kv_heads - first_head);
     index -= first_head * count;
-    RowBlock block = tile(index / heads);
-    block.kv_head = first_head + index % heads;
-    return block;
+    PrefillTile found = tile(index / heads);
+    found.kv_head = first_head + index % heads;
+    return found;
+  }
+
+  /// Where the partial results of a tile start.
+  OPFORGE_INLINE int partial_row(const PrefillTile& t) const {
+    return partials.row(t.kv_head * ctas_per_head + t.first_cta + t.part, false, 0);
   }
 };
 
@@ -286,11 +347,14 @@ struct MergeParams {
   }
 };
 
-OPFORGE_DECLARE_PORTABLE(attention, AttentionParams);
+OPFORGE_DECLARE_PORTABLE(attention, PortableParams);
 OPFORGE_DECLARE_PORTABLE(merge_states, MergeParams);
 void attention_short_kv_sm80(const ShortKvParams&, const Launch&);
+void attention_cluster_sm90(const ShortKvParams&, const Launch&);
 void attention_split_kv_sm80(const SplitKvParams&, const Launch&);
+void merge_partials_sm80(const MergePartialsParams&, const Launch&);
 void list_query_tiles_sm80(const PrefillParams&, const Launch&);
+void stage_keys_sm90(const PrefillParams&, const Launch&);
 void attention_prefill_sm80(const PrefillParams&, const Launch&);
 void attention_prefill_sm90(const PrefillParams&, const Launch&);
 

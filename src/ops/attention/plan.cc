@@ -15,15 +15,30 @@ constexpr struct {
   /// Few heads at once keep their keys in the L2, but the last ones must have so many waves of
   /// work.
   int prefill_waves = 2;
+  /// Prefill may split keys where its row blocks leave half the SMs idle, and there can be so many
+  /// keys before the queries. It then also takes sequences of two split-KV row blocks, which would
+  /// read their keys twice, if those can be so many for all KV heads.
+  int split_history = 1024, keys_for_two_blocks = 32768;
+  /// Clusters split the keys in decode while their CTAs run at once, with so many steps each.
+  int cluster_ctas_per_sm = 2, cluster_steps = 1;
+  /// An e4m3 cache is staged in so much memory at most, if sequences can have so many keys.
+  int staged_bytes = 64 << 20, least_staged_keys = 512;
+  int portable_ctas_per_sm = 4;  ///< The portable kernel splits the keys until it has so many.
+  int merged_rows = 16;          ///< Of a part, for each CTA that merges.
 } kTuning;
 
-constexpr Kernel<AttentionParams> kPortableKernels[] = {OPFORGE_PORTABLE(attention)};
+constexpr Kernel<PortableParams> kPortableKernels[] = {OPFORGE_PORTABLE(attention)};
 constexpr Kernel<ShortKvParams> kShortKvKernel{"attention_brief_sm80",
                                                OPFORGE_SM80(attention_short_kv_sm80)};
+constexpr Kernel<ShortKvParams> kClusterKernel{"attention_cluster_sm90",
+                                               OPFORGE_SM90(attention_cluster_sm90)};
 constexpr Kernel<SplitKvParams> kSplitKvKernel{"attention_split_sm80",
                                                OPFORGE_SM80(attention_split_kv_sm80)};
 constexpr Kernel<PrefillParams> kListKernel{"list_query_tiles_sm80",
                                             OPFORGE_SM80(list_query_tiles_sm80)};
+constexpr Kernel<PrefillParams> kStageKernel{"stage_keys_sm90", OPFORGE_SM90(stage_keys_sm90)};
+constexpr Kernel<MergePartialsParams> kMergeKernel{"attention_merge_sm80",
+                                                   OPFORGE_SM80(merge_partials_sm80)};
 
 struct PrefillKernel : Kernel<PrefillParams> {
   int tile_rows;
@@ -57,44 +72,149 @@ bool is_one_wave(const AttentionParams& p, int rows, const DeviceInfo& device) {
   return int64_t{most_prefill_tiles(p, rows)} * p.num_kv_heads <= device.num_units;
 }
 
-ShortKvParams plan_short_kv(const AttentionParams& p) {
+ShortKvParams plan_short_kv(const AttentionParams& p, int parts_shift = 0) {
   const int all_heads = p.num_seqs * p.num_kv_heads;
   return {p, int64_t{all_heads} * ceil_div(most_queries(p) * p.gqa_ratio, kShortKvRows),
-          Divisor(all_heads)};
+          Divisor(all_heads), parts_shift};
+}
+
+int64_t most_short_kv_steps(const AttentionParams& p) {
+  const int64_t span =
+      int64_t{p.window} * (p.causal ? 1 : 2) + std::min(most_queries(p), kShortKvRows) - 1;
+  return ceil_div(std::min<int64_t>(p.max_kv_len, span), kShortKvKeys);
+}
+
+/// A CTA merges eight channels at the least.
+int most_parts_shift(const AttentionParams& p, const DeviceInfo& device) {
+  return device.tier < kClusterKernel.tier ? 0 : padded_head_dim(p) > 64 ? 4 : 3;
+}
+
+/// The log of the best cluster's size, or 0 for none.
+int preferred_parts_shift(const AttentionParams& p, const DeviceInfo& device) {
+  if (p.num_seqs > 1 && most_queries(p) > 1) return 0;
+  const int64_t steps = most_short_kv_steps(p), row_blocks = plan_short_kv(p).num_row_blocks;
+  int shift = 0;
+  while (shift < most_parts_shift(p, device) && 1 << shift < steps &&
+         row_blocks << (shift + 1) <= int64_t{kTuning.cluster_ctas_per_sm} * device.num_units) {
+    ++shift;
+  }
+  return !may_prefill(p) && steps <= kTuning.cluster_steps << shift ? shift : 0;
 }
 
 /// For a batch whose table or window has few keys.
 bool prefers_short_kv(const AttentionParams& p, const DeviceInfo& device) {
-  const int queries = most_queries(p);
-  const int64_t span = int64_t{p.window} * (p.causal ? 1 : 2) + std::min(queries, kShortKvRows) - 1;
-  const int64_t steps = ceil_div(std::min<int64_t>(p.max_kv_len, span), kShortKvKeys);
-  if (queries == 1) return steps <= kTuning.decode_steps;
+  const int64_t steps = most_short_kv_steps(p);
+  if (most_queries(p) == 1) return steps <= kTuning.decode_steps;
   return steps <= kTuning.prefill_steps &&
          plan_short_kv(p).num_row_blocks * std::max<int64_t>(steps, 1) <=
              kTuning.prefill_steps_per_sm * device.num_units *
                  std::min(p.num_seqs, kTuning.most_counted_seqs);
 }
 
+bool can_split_prefill(const AttentionParams& p, const DeviceInfo& device) {
+  return 2 * p.num_kv_heads <= device.num_units && p.max_kv_len >= 2 * kLeastPartKeys;
+}
+
+bool prefers_split_prefill(const AttentionParams& p, int rows, const DeviceInfo& device) {
+  const int64_t tiles = ceil_div(p.num_tokens * p.gqa_ratio, rows);
+  return can_split_prefill(p, device) && 2 * tiles * p.num_kv_heads <= device.num_units &&
+         std::min(p.max_kv_len - p.num_tokens, p.window) >= kTuning.split_history;
+}
+
+/// The rows up to which a sequence goes to the split-KV kernel.
+int short_rows_of(const AttentionParams& p, int most_rows, const DeviceInfo& device) {
+  const int64_t keys = int64_t{std::min(p.max_kv_len, p.window)} * p.num_seqs * p.num_kv_heads;
+  const bool is_long =
+      prefers_split_prefill(p, most_rows, device) && keys >= kTuning.keys_for_two_blocks;
+  return is_long ? kSplitKvRows : 2 * kSplitKvRows;
+}
+
+/// For as many sequences as can use their keys often enough, in row blocks of `rows`.
+int staged_slabs(const AttentionParams& p, int rows, const DeviceInfo& device) {
+  if (!p.is_fp8 || device.tier < kStageKernel.tier) return 0;
+  const int64_t seqs =
+      std::min(p.num_seqs, p.num_tokens * p.gqa_ratio / ((kLeastStagedUses - 1) * rows + 1));
+  const int64_t slab_bytes = int64_t{4} * kStagedSlab * p.num_kv_heads * p.head_dim;
+  return static_cast<int>(
+      std::min(seqs * ceil_div(p.max_kv_len, kStagedSlab), kTuning.staged_bytes / slab_bytes));
+}
+
 struct Option {
   bool is_short_kv;
   int prefill_rows = 0;  ///< 0 where no sequence can be long enough for prefill.
+  bool splits_prefill = false;
+  int parts_shift = 0;  ///< Of short-KV.
+  bool stages = false;
 
   std::string name() const {
+    if (parts_shift > 0) return "cluster" + std::to_string(1 << parts_shift);
     if (is_short_kv) return "short_kv";
-    return prefill_rows > 0 ? "prefill/rows" + std::to_string(prefill_rows) : "split_kv";
+    if (prefill_rows == 0) return "split_kv";
+    return "prefill/rows" + std::to_string(prefill_rows) + (splits_prefill ? "/split" : "") +
+           (stages ? "/staged" : "");
   }
 };
 
-Option choose_option(const AttentionParams& p, int most_rows, const DeviceInfo& device) {
-  if (!may_prefill(p)) most_rows = 0;
-  // Lower tiles are faster if they still all run at once.
-  const int rows =
-      most_rows > 0 && is_one_wave(p, kSm80PrefillRows, device) ? kSm80PrefillRows : most_rows;
-  return choose(Choice::attention, Option{prefers_short_kv(p, device), rows}, [most_rows] {
-    std::vector<Option> options{{true}, {false, most_rows}};
-    if (most_rows > kSm80PrefillRows) options.push_back({false, kSm80PrefillRows});
-    return options;
-  });
+Option preferred_option(const AttentionParams& p, int most_rows, const Call& call) {
+  const DeviceInfo& device = call.device();
+  if (prefers_short_kv(p, device)) return {true};
+  if (const int shift = preferred_parts_shift(p, device); shift > 0) return {true, 0, false, shift};
+  if (!may_prefill(p)) return {false};
+  const bool splits = call.has_workspace() && prefers_split_prefill(p, most_rows, device);
+  // Lower tiles are faster if they still all run at once. Parts do so anyway.
+  const bool is_low = splits ? p.num_tokens * p.gqa_ratio <= kSm80PrefillRows * p.num_seqs
+                             : is_one_wave(p, kSm80PrefillRows, device);
+  const int rows = is_low ? kSm80PrefillRows : most_rows;
+  const bool stages = call.has_workspace() && staged_slabs(p, rows, device) > 0 &&
+                      std::min(p.max_kv_len, p.window) >= kTuning.least_staged_keys;
+  return {false, rows, splits, 0, stages};
+}
+
+std::vector<Option> all_options(const AttentionParams& p, int most_rows, const DeviceInfo& device) {
+  std::vector<Option> options;
+  for (int shift = 0; shift <= most_parts_shift(p, device); ++shift)
+    options.push_back({true, 0, false, shift});
+  if (!may_prefill(p)) options.push_back({false});
+  for (int rows = most_rows; may_prefill(p) && rows >= kSm80PrefillRows; rows /= 2) {
+    for (const bool splits : {false, true}) {
+      if (splits && !can_split_prefill(p, device)) continue;
+      options.push_back({false, rows, splits});
+      if (staged_slabs(p, rows, device) > 0) options.push_back({false, rows, splits, 0, true});
+    }
+  }
+  return options;
+}
+
+PortableParams plan_portable(const AttentionParams& given, const Call& call, Arena& arena) {
+  PortableParams p{given};
+  if (call.device().tier == Tier::cpu || !call.has_workspace()) return p;
+  const int64_t ctas = int64_t{kTuning.portable_ctas_per_sm} * call.device().num_units;
+  const int steps = ceil_div(std::min(p.max_kv_len, p.window), kPortableKeys);
+  const int64_t parts = std::min<int64_t>(ctas / std::max<int64_t>(p.num_row_blocks(), 1), steps);
+  if (parts <= 1) return p;
+  const size_t rows = parts * p.num_tokens * p.num_kv_heads * p.gqa_ratio;
+  return {given, static_cast<int>(parts), arena.take<OnlineSoftmax>(rows),
+          arena.take<float>(rows * p.head_dim)};
+}
+
+Staging plan_staging(const AttentionParams& p, int slabs, Arena& arena) {
+  const int64_t head_bytes = int64_t{2} * p.head_dim, row_bytes = head_bytes * p.num_kv_heads;
+  const int64_t bytes = row_bytes * slabs * kStagedSlab;
+  const auto cache = [&] {
+    return Cache{arena.take<char>(bytes), bytes, row_bytes, head_bytes, {}};
+  };
+  return {slabs, arena.take<int>(p.num_seqs), cache(), cache()};
+}
+
+Partials plan_partials(const AttentionParams& p, int num_ctas, int per_cta, int max_rows,
+                       Arena& arena) {
+  const size_t rows = size_t{1} * num_ctas * per_cta * max_rows;
+  return {num_ctas,
+          per_cta,
+          max_rows,
+          arena.take<Merging>(num_ctas),
+          arena.take<OnlineSoftmax>(rows),
+          arena.take<float>(rows * p.head_dim)};
 }
 
 SplitKvParams plan_split_kv(const AttentionParams& p, const DeviceInfo& device, Arena& arena) {
@@ -102,55 +222,73 @@ SplitKvParams plan_split_kv(const AttentionParams& p, const DeviceInfo& device, 
       static_cast<int>(device.num_units * (device.shared_bytes / kSplitKvSharedBytes));
   const int max_rows =
       p.cu_seqlens_q.present ? kSplitKvRows : std::min<int>(p.gqa_ratio, kSplitKvRows);
-  const size_t rows = size_t{2} * num_ctas * max_rows;
-  return {p,
-          num_ctas,
-          max_rows,
-          arena.take<Merging>(num_ctas),
-          arena.take<OnlineSoftmax>(rows),
-          arena.take<float>(rows * p.head_dim),
-          may_prefill(p)};
+  return {p, plan_partials(p, num_ctas, 2, max_rows, arena), may_prefill(p)};
 }
 
-PrefillParams plan_prefill(const AttentionParams& p, int tile_rows, const DeviceInfo& device,
+PrefillParams plan_prefill(const AttentionParams& p, Option option, const DeviceInfo& device,
                            Arena& arena) {
-  const int max_tiles = most_prefill_tiles(p, tile_rows);
-  const int heads_at_once =
-      std::min(ceil_div(kTuning.prefill_waves * device.num_units, max_tiles + 1), p.num_kv_heads);
-  if (p.num_seqs == 1 && is_one_wave(p, tile_rows, device))
-    return {p, tile_rows, max_tiles, heads_at_once, nullptr, nullptr};
-  return {p,
-          tile_rows,
-          max_tiles,
-          heads_at_once,
-          arena.take<RowBlock>(max_tiles),
-          arena.take<TileQueue>(1)};
+  PrefillParams plan{p, option.prefill_rows, most_prefill_tiles(p, option.prefill_rows)};
+  if (option.splits_prefill) {
+    plan.ctas_per_head = device.num_units / p.num_kv_heads;
+    plan.max_tiles += plan.ctas_per_head;
+    plan.partials = plan_partials(p, plan.ctas_per_head * p.num_kv_heads, 1,
+                                  std::min(plan.tile_rows, p.num_tokens * p.gqa_ratio), arena);
+  }
+  if (option.stages) plan.staging = plan_staging(p, staged_slabs(p, plan.tile_rows, device), arena);
+  plan.heads_at_once =
+      option.splits_prefill
+          ? p.num_kv_heads
+          : std::min(ceil_div(kTuning.prefill_waves * device.num_units, plan.max_tiles + 1),
+                     p.num_kv_heads);
+  if (option.splits_prefill || option.stages || p.num_seqs > 1 ||
+      !is_one_wave(p, plan.tile_rows, device)) {
+    plan.tiles = arena.take<PrefillTile>(plan.max_tiles);
+    plan.queue = arena.take<TileQueue>(1);
+  }
+  return plan;
+}
+
+MergePartialsParams plan_merge(const PrefillParams& p) {
+  int shift = 0;
+  while (kTuning.merged_rows << shift < p.partials.max_rows) ++shift;
+  return {p, p.partials, shift};
 }
 
 }  // namespace
 
-void run_attention(const Call& call, const AttentionParams& p) {
+void run_attention(const Call& call, AttentionParams p) {
   const DeviceInfo& device = call.device();
   if (!suits_tensor_cores(p, device)) {
     takes_shortcut(Choice::attention, {"tensor_cores", false, false}, "portable");
-    return call.launch(kPortableKernels, p);
+    return call.run([&](Arena& arena) {
+      return [params = plan_portable(p, call, arena)](const Launch& launch) {
+        launch_best(kPortableKernels, params, launch);
+      };
+    });
   }
   const PrefillKernel& kernel = select_kernel(kPrefillKernels, PrefillParams{}, device);
-  const Option option = choose_option(p, kernel.tile_rows, device);
+  p.short_rows = short_rows_of(p, kernel.tile_rows, device);
+  const Option option =
+      choose(Choice::attention, preferred_option(p, kernel.tile_rows, call),
+             [p, rows = kernel.tile_rows, device] { return all_options(p, rows, device); });
   if (option.is_short_kv) {
-    return call.launch(
-        [&](const Launch& launch) { launch_kernel(kShortKvKernel, plan_short_kv(p), launch); });
+    return call.launch([&](const Launch& launch) {
+      launch_kernel(option.parts_shift > 0 ? kClusterKernel : kShortKvKernel,
+                    plan_short_kv(p, option.parts_shift), launch);
+    });
   }
 
   const bool prefills = option.prefill_rows > 0;
   call.run([&](Arena& arena) {
     const PrefillParams prefill =
-        prefills ? plan_prefill(p, option.prefill_rows, device, arena) : PrefillParams{};
+        prefills ? plan_prefill(p, option, device, arena) : PrefillParams{};
     const bool splits = !prefills || !prefill.takes_all();
     const SplitKvParams split_kv = splits ? plan_split_kv(p, device, arena) : SplitKvParams{};
     return [=, &kernel](const Launch& launch) {
       if (prefill.tiles) launch_kernel(kListKernel, prefill, launch);
+      if (option.stages) launch_kernel(kStageKernel, prefill, launch);
       if (prefills) launch_kernel(kernel, prefill, launch);
+      if (prefill.ctas_per_head > 0) launch_kernel(kMergeKernel, plan_merge(prefill), launch);
       if (splits) launch_kernel(kSplitKvKernel, split_kv, launch);
     };
   });

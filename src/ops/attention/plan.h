@@ -6,6 +6,6 @@
 namespace opforge {
 
 /// Chooses kernels from shapes alone, and runs them. Each finds its own sequences on the device.
-void run_attention(const Call& call, const AttentionParams& p);
+void run_attention(const Call& call, AttentionParams p);
 
 }  // namespace opforge

@@ -1,10 +1,7 @@
-// Prefill on NVIDIA cards other than Hopper, as in FlashAttention-2 (Dao, 2023), and the list of
-// work for both prefill kernels.
+// Prefill on NVIDIA cards other than Hopper, as in FlashAttention-2 (Dao, 2023).
 //
 //   Tile      64 GQA-packed rows, 16 to a warp, by 64 keys, or 32 for heads over 128; mma.sync
 //   Pipeline  Two cp.async stages of K and V
-#include <cub/block/block_scan.cuh>
-
 #include "ops/attention/softmax.cuh"
 #include "ops/attention/tiles.cuh"
 
@@ -13,43 +10,6 @@ namespace {
 
 using namespace simt;
 using namespace sm80;
-
-constexpr int kBuckets = 512;
-
-/// One CTA sorts the row blocks of all long sequences by their keys, to a sixteenth of an octave.
-/// The order within a bucket varies between runs, which changes no result.
-__global__ __launch_bounds__(kBuckets) void list_kernel(const __grid_constant__ PrefillParams p) {
-  using Scan = cub::BlockScan<int, kBuckets, cub::BLOCK_SCAN_WARP_SCANS>;
-  __shared__ Scan::TempStorage scratch;
-  __shared__ int cursors[kBuckets];
-  cursors[threadIdx.x] = 0;
-  __syncthreads();
-  pdl_wait_and_launch();
-
-  const int lanes = p.num_seqs > 1 ? 32 : kBuckets;
-  const auto for_each_tile = [&](auto f) {
-    for (int index = threadIdx.x / lanes; index < p.num_seqs; index += kBuckets / lanes) {
-      const Sequence seq = p.sequence(index);
-      const int rows = is_short(p, seq) && !p.takes_all() ? 0 : seq.q_len * p.gqa_ratio;
-      for (int row = threadIdx.x % lanes * p.tile_rows; row < rows; row += lanes * p.tile_rows) {
-        const RowBlock block{seq, 0, row, least(p.tile_rows, rows - row)};
-        const KeyRange seen = p.seen_by_any(block);
-        const auto keys = static_cast<float>(seen.end - seen.begin + 1);
-        f(block, cursors[kBuckets - 1 - ((__float_as_int(keys) - __float_as_int(1)) >> 19)]);
-      }
-    }
-    __syncthreads();
-  };
-  for_each_tile([](const RowBlock&, int& count) { atomicAdd(&count, 1); });
-  int total;
-  Scan(scratch).ExclusiveSum(cursors[threadIdx.x], cursors[threadIdx.x], total);
-  __syncthreads();
-  for_each_tile([&](const RowBlock& block, int& cursor) {
-    const int place = atomicAdd(&cursor, 1);
-    if (place < p.max_tiles) p.tiles[place] = block;  // Only offsets that fall can overflow it.
-  });
-  if (threadIdx.x == 0) *p.queue = {least(total, p.max_tiles), 0};
-}
 
 template <int kKeys, int kDim>
 struct KeysAndValues {
@@ -132,11 +92,11 @@ __global__ __launch_bounds__(32 *
   const int warp = threadIdx.x / 32;
   pdl_wait_and_launch();
   if (p.takes_all()) clear_padding<T, kWarps>(p);
-  const RowBlock block = p.work(p.num_tiles(), blockIdx.x);
+  const PrefillTile block = p.work(p.num_tiles(), blockIdx.x);
   if (block.rows == 0) return;
 
   const KeyRange seen = p.seen_by_any(block);
-  const KeySteps steps = steps_over<kKeys>(seen);
+  const KeySteps steps = steps_of<kKeys>(p, block);
   const auto look_up = [&](int step) {
     return p.place(block.seq, seen,
                    (steps.first + step) * kKeys + warp * kShare + threadIdx.x % kShare);
@@ -157,14 +117,12 @@ __global__ __launch_bounds__(32 *
     if (step + 1 < steps.count) fetch(step + 1);
     attention.attend(stages[step % 2], (steps.first + step) * kKeys);
   }
+  if (block.parts > 1)
+    return attention.softmax.write_partial(attention.acc, p.partials, p.partial_row(block));
   attention.softmax.write(attention.acc, attention.softmax.finish());
 }
 
 }  // namespace
-
-void list_query_tiles_sm80(const PrefillParams& p, const Launch& launch) {
-  launch_grid(list_kernel, {1, kBuckets}, launch, p);
-}
 
 void attention_prefill_sm80(const PrefillParams& p, const Launch& launch) {
   dispatch_heads(p, [&](auto type, auto dim) {

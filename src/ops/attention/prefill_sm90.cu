@@ -24,6 +24,7 @@ using namespace sm90;
 constexpr int kThreads = 3 * kWarpgroup;
 
 struct HopperParams : PrefillParams {
+  AttentionParams staged;  ///< The same call on the staged keys, which the maps then describe.
   CUtensorMap key_map, value_map;
   int box_rows;  ///< The keys in one TMA load, or 0 where TMA cannot address the cache.
 };
@@ -44,7 +45,7 @@ struct Tiling {
     Pipeline<kKeyStages> key_pipeline;
     Pipeline<kValueStages> value_pipeline;
     /// By phase: they come with q, but stay in use after it. One without rows ends the consumers.
-    RowBlock blocks[2][kQueryStages];
+    PrefillTile blocks[2][kQueryStages];
     int tickets[2];
   };
   static_assert(sizeof(Shared) <= 227 * 1024);
@@ -63,26 +64,27 @@ class Producer {
   OPFORGE_DEVICE void run() {
     const int count = p_.num_tiles();
     for (int index = blockIdx.x, parity = 0;; parity ^= 1) {
-      const RowBlock block = p_.work(count, index);
+      const PrefillTile block = p_.work(count, index);
       if (kQueriesLead || block.rows == 0) load_queries(block);
       if (block.rows == 0) break;
       int ticket = 0;  // Without a queue, that is past the end.
       const KeyRange live = p_.live_keys(block.seq);
-      const KeySteps steps = steps_over<kKeys>(p_.seen_by_any(block));
+      const KeySteps steps = steps_of<kKeys>(p_, block);
+      const AttentionParams& source = block.is_staged ? p_.staged : p_;
       for (int step = 0; step < steps.count; ++step) {
         if (threadIdx.x == 0 && step == steps.count - 1 && p_.queue)
           ticket = atomicAdd(&p_.queue->taken, 1);
         // TMA takes whole boxes, so it must not meet rows that may be stale.
         const int first_key = (steps.first + step) * kKeys;
-        const bool by_tma = p_.box_rows > 0 && live.has_all(first_key, kKeys);
+        const bool by_tma = p_.box_rows > 0 && !source.is_fp8 && live.has_all(first_key, kKeys);
         const int row = by_tma ? (lane() * 4 + warp()) * p_.box_rows : warp() * kShare + lane();
         const KeyPlace place =
-            row < kKeys ? p_.place(block.seq, live, first_key + row) : KeyPlace{-1, 0};
-        load(shared_.key_pipeline, shared_.keys, key_at_, p_.keys, p_.key_map, by_tma, row, place,
-             block.kv_head);
+            row < kKeys ? source.place(block.seq, live, first_key + row) : KeyPlace{-1, 0};
+        load(shared_.key_pipeline, shared_.keys, key_at_, source.keys, p_.key_map, source.is_fp8,
+             by_tma, row, place, block.kv_head);
         if (!kQueriesLead && step == 0) load_queries(block);
-        load(shared_.value_pipeline, shared_.values, value_at_, p_.values, p_.value_map, by_tma,
-             row, place, block.kv_head);
+        load(shared_.value_pipeline, shared_.values, value_at_, source.values, p_.value_map,
+             source.is_fp8, by_tma, row, place, block.kv_head);
       }
       if (threadIdx.x == 0) shared_.tickets[parity] = gridDim.x + ticket;
       sync_warpgroup(0);
@@ -96,7 +98,7 @@ class Producer {
   static OPFORGE_DEVICE int warp() { return threadIdx.x / 32; }
   static OPFORGE_DEVICE int lane() { return threadIdx.x % 32; }
 
-  OPFORGE_DEVICE void load_queries(const RowBlock& block) {
+  OPFORGE_DEVICE void load_queries(const PrefillTile& block) {
     const int row = threadIdx.x;
     const T* source = row < block.rows ? p_.template row_of<T>(p_.q, block, row) : nullptr;
     shared_.q_pipeline.await_empty(q_at_);
@@ -113,7 +115,7 @@ class Producer {
   template <int kStages>
   OPFORGE_DEVICE void load(Pipeline<kStages>& pipeline, typename Tile::Keys* tiles,
                            Cursor<kStages>& next, const Cache& cache, const CUtensorMap& map,
-                           bool by_tma, int row, KeyPlace place, int head) {
+                           bool is_fp8, bool by_tma, int row, KeyPlace place, int head) {
     const Cursor<kStages> at = next;
     next.advance();
     auto& tile = tiles[at.stage];
@@ -130,8 +132,8 @@ class Producer {
       __syncwarp();
       return;
     }
-    load_rows<kShare>(tile, warp() * kShare, cache.at(place, head), p_.head_dim, p_.is_fp8);
-    if (p_.is_fp8) {
+    load_rows<kShare>(tile, warp() * kShare, cache.at(place, head), p_.head_dim, is_fp8);
+    if (is_fp8) {
       await_all_copies();
       dequantize_rows<T, kShare>(tile, warp() * kShare);
       cutlass::arch::fence_view_async_shared();
@@ -148,7 +150,7 @@ class Producer {
   Cursor<Tile::kValueStages> value_at_;
 };
 
-template <class T, class Tile>
+template <class T, class Tile, bool kBends>
 class Consumer {
   static constexpr int kKeys = Tile::kKeys, kDim = Tile::kDim;
 
@@ -181,10 +183,10 @@ class Consumer {
 
   /// Goes on from the first scores in `s`, and ends with start_block().
   OPFORGE_DEVICE bool attend(float (&s)[kKeys / 2]) {
-    const RowBlock& block = shared_.blocks[q_at_.phase][q_at_.stage];
-    const KeySteps steps = steps_over<kKeys>(p_.seen_by_any(block));
+    const PrefillTile& block = shared_.blocks[q_at_.phase][q_at_.stage];
+    const KeySteps steps = steps_of<kKeys>(p_, block);
     const int count = shuffle(steps.count, 0);
-    WarpSoftmax<T> softmax(p_, block, index_ * 64 + threadIdx.x % kWarpgroup / 32 * 16);
+    WarpSoftmax<T, kBends> softmax(p_, block, index_ * 64 + threadIdx.x % kWarpgroup / 32 * 16);
     float acc[kDim / 2] = {};
     uint4 weights[kKeys / 16];
     const auto weigh = [&](int step) {
@@ -222,6 +224,11 @@ class Consumer {
     }
     start_values(acc, weights);
     q_at_.advance();
+    if (shuffle(block.parts, 0) > 1) {
+      finish_values(Constant<0>{});
+      softmax.write_partial(acc, p_.partials, p_.partial_row(block));
+      return start_block(s);
+    }
     // If the next queries are there already, their MMA runs beside the epilogue.
     constexpr bool kEarly = Tile::kQueryStages > 1;
     const bool has_more = kEarly && start_block(s);
@@ -265,7 +272,8 @@ class Consumer {
   Cursor<Tile::kValueStages> value_at_;
 };
 
-template <class T, class Tile>
+/// Bending logits takes registers that the plain kernel needs.
+template <class T, class Tile, bool kBends>
 __global__ __launch_bounds__(kThreads,
                              1) void prefill_kernel(const __grid_constant__ HopperParams p) {
   auto& shared = *aligned_shared<typename Tile::Shared>();
@@ -284,11 +292,24 @@ __global__ __launch_bounds__(kThreads,
     Producer<T, Tile>(p, shared).run();
   } else {
     grow_registers<224>();
-    if (warpgroup <= consumers) Consumer<T, Tile>(p, shared, warpgroup - 1).run();
+    if (warpgroup <= consumers) Consumer<T, Tile, kBends>(p, shared, warpgroup - 1).run();
   }
 }
 
-HopperParams describe_to_tma(const PrefillParams& p, int keys_per_step) {
+AttentionParams on_staged_keys(const PrefillParams& given) {
+  AttentionParams p = given;
+  if (given.staging.slabs == 0) return p;
+  p.is_fp8 = false;
+  p.keys = given.staging.keys, p.values = given.staging.values;
+  p.block_table = {};
+  p.num_blocks = 1;
+  p.block_size = Divisor(p.max_kv_len = given.staging.slabs * kStagedSlab);
+  return p;
+}
+
+HopperParams describe_to_tma(const PrefillParams& given, int keys_per_step) {
+  HopperParams params{given, on_staged_keys(given)};
+  const AttentionParams& p = params.staged;
   const auto steps_suit = [&](const Cache& c) {
     const auto suits = [](int64_t bytes, int size) {
       return size == 1 || (bytes > 0 && bytes < int64_t{1} << 40);
@@ -296,7 +317,6 @@ HopperParams describe_to_tma(const PrefillParams& p, int keys_per_step) {
     return suits(c.row_bytes, p.block_size) && suits(c.head_bytes, p.num_kv_heads) &&
            suits(c.block_bytes, p.num_blocks);
   };
-  HopperParams params{p};
   if (p.is_fp8 || p.num_blocks == 0 || p.max_kv_len < keys_per_step || !steps_suit(p.keys) ||
       !steps_suit(p.values)) {
     return params;
@@ -327,7 +347,8 @@ void attention_prefill_sm90(const PrefillParams& p, const Launch& launch) {
       least<int64_t>(int64_t{p.max_tiles} * p.num_kv_heads, launch.device.num_units);
   dispatch_heads(p, [&](auto type, auto dim) {
     using Tile = Tiling<dim>;
-    launch_grid(prefill_kernel<type_of<decltype(type)>, Tile>,
+    using T = type_of<decltype(type)>;
+    launch_grid(p.bends_logits() ? prefill_kernel<T, Tile, true> : prefill_kernel<T, Tile, false>,
                 {ctas, kThreads, sizeof(typename Tile::Shared)}, launch,
                 describe_to_tma(p, Tile::kKeys));
   });

@@ -9,7 +9,8 @@
 
 namespace opforge::sm80 {
 
-template <class T>
+/// Without kMayBend, bends_logits() must be false.
+template <class T, bool kMayBend = true>
 class WarpSoftmax {
  public:
   /// `warp_row` is the first of the warp's 16 rows in `block`.
@@ -31,8 +32,12 @@ class WarpSoftmax {
   OPFORGE_DEVICE float score(float (&s)[N], int first_key) const {
     const int key = first_key + threadIdx.x % 4 * 2;
     float scale = scale_ * kLog2E;
-    if (p_.bends_logits() || !(scale > 0)) {
+    if (kMayBend && p_.bends_logits()) {
       bend(s, key);
+      scale = kLog2E;
+    } else if (!(scale > 0)) {
+#pragma unroll
+      for (float& value : s) value *= scale_;
       scale = kLog2E;
     }
     if (!unmasked_.has_all(first_key, 2 * N)) mask(s, key);
@@ -126,9 +131,62 @@ class WarpSoftmax {
     }
   }
 
+  /// In place of finish() and write(), for a part of the keys. `first_row` is the block's.
+  template <int N>
+  OPFORGE_DEVICE void write_partial(const float (&acc)[N], const Partials& partials,
+                                    int first_row) const {
+    const int t = threadIdx.x % 4;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const OnlineSoftmax own = state(h);
+      const int r = row_ + 8 * h;
+      if (r >= block_.rows) continue;
+      if (t == 0) partials.states[first_row + r] = own;
+      auto* pairs = reinterpret_cast<float2*>(partials.acc + (first_row + r) * p_.head_dim) + t;
+#pragma unroll
+      for (int j = 0; j < N / 4; ++j) {
+        if (8 * j < p_.head_dim) pairs[4 * j] = {acc[4 * j + 2 * h], acc[4 * j + 2 * h + 1]};
+      }
+    }
+  }
+
  private:
+  /// The softcap of AttentionParams::bend(). Two more special functions for each score would halve
+  /// prefill's speed, so up to 3/4 of the cap, tanh is a minimax polynomial, good to 3e-6.
+  template <int N>
+  OPFORGE_DEVICE void cap(float (&s)[N]) const {
+    // A larger cap changes no score, and their ratios to it would underflow.
+    const float cap = fminf(p_.softcap, 0x1p60f), to_ratio = __fdividef(scale_, cap);
+    const auto near = [&](float x) {
+      const float y = x * x;
+      return x * fmaf(y,
+                      fmaf(y,
+                           fmaf(y, fmaf(y, cap * 0.013158442f, cap * -0.050334997f),
+                                cap * 0.132701062f),
+                           cap * -0.333298422f),
+                      cap);
+    };
+    float largest[2] = {};
+#pragma unroll
+    for (int i = 0; i < N; ++i) largest[i % 2] = fmaxf(largest[i % 2], fabsf(s[i] *= to_ratio));
+    if (__all_sync(simt::kAllLanes, fmaxf(largest[0], largest[1]) <= 0.75f)) {
+#pragma unroll
+      for (float& x : s) x = near(x);
+      return;
+    }
+#pragma unroll
+    for (float& x : s) {
+      const float below = simt::fast_reciprocal(1 + simt::fast_exp2(x * (2 * kLog2E)));
+      x = fabsf(x) <= 0.75f ? near(x) : fmaf(below, -2 * cap, cap);
+    }
+  }
+
   template <int N>
   OPFORGE_DEVICE void bend(float (&s)[N], int key) const {
+    const bool has_cap = p_.softcap > 0;
+    if (has_cap) cap(s);
+    if (has_cap && !p_.alibi_slopes.data) return;
+    const float scale = has_cap ? 1 : scale_;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const float slope = p_.template slope<T>(p_.head_of(block_, row_ + 8 * h));
@@ -136,7 +194,7 @@ class WarpSoftmax {
 #pragma unroll
       for (int c = 0; c < N / 2; ++c) {
         float& value = s[c / 2 * 4 + 2 * h + c % 2];
-        value = p_.template bend<simt::Math>(value * scale_, slope, distance - (c / 2 * 8 + c % 2));
+        value = value * scale - slope * fabsf(distance - (c / 2 * 8 + c % 2));
       }
     }
   }

@@ -93,7 +93,7 @@ struct Place {
       for (int i = lane * run; i < least((lane + 1) * run, p.num_seqs); ++i) {
         const Load<kKeys> load(p, sequences[i], coarse);
         own += load.units();
-        blocks = least(blocks + load.blocks, p.num_ctas);
+        blocks = least(blocks + load.blocks, p.partials.num_ctas);
       }
       through = own;
       for (int distance = 1; distance < least(p.num_seqs, 32); distance *= 2) {
@@ -102,13 +102,14 @@ struct Place {
       }
       total = simt::shuffle(through, least(p.num_seqs, 32) - 1);
       blocks = simt::warp_sum(blocks);
-      if (coarse > 0 || blocks == 0 || 2 * blocks > p.num_ctas) break;
-      coarse = grain_for(total - kStartCost * blocks, p.num_ctas - blocks);
+      if (coarse > 0 || blocks == 0 || 2 * blocks > p.partials.num_ctas) break;
+      coarse = grain_for(total - kStartCost * blocks, p.partials.num_ctas - blocks);
     }
     const int64_t size =
         coarse > 0
             ? 1
-            : greatest<int64_t>(quotient(total + p.num_ctas - 1, p.num_ctas), kStartCost + 1);
+            : greatest<int64_t>(quotient(total + p.partials.num_ctas - 1, p.partials.num_ctas),
+                                kStartCost + 1);
     const int64_t at = blockIdx.x * size, skipped = through - own;
     if (at >= total && lane == 0) idle = true;
     if (at >= skipped && at < through) {

@@ -5,6 +5,7 @@
 //   Tile      Per warp, 8 GQA-packed rows by 32 keys, or 16 keys for heads over 128; mma.sync, with
 //             swap-AB for P V. A CTA has six warps and up to 16 rows, and an SM two CTAs
 //   Pipeline  cp.async, one K and one V buffer per warp: each loads while the other is in use
+#include "ops/attention/partial.cuh"
 #include "ops/attention/softmax.cuh"
 #include "ops/attention/split_kv_scheduler.cuh"
 
@@ -47,60 +48,6 @@ struct Shared {
 };
 
 static_assert(sizeof(Shared<kMaxHeadDim>) == kSplitKvSharedBytes);
-
-/// A weighted sum of four channels, that other such sums can be added to.
-struct Partial {
-  OnlineSoftmax state;
-  Vector<float, 4> acc{};
-
-  /// Of `parts` over the lanes that are a multiple of `spacing` apart.
-  template <int kCount>
-  static OPFORGE_DEVICE Partial sum_of(const Partial (&parts)[kCount], int spacing = 32) {
-    Partial total;
-#pragma unroll
-    for (const Partial& part : parts) total.state.max = fmaxf(total.state.max, part.state.max);
-    for (int d = spacing; d < 32; d *= 2)
-      total.state.max = fmaxf(total.state.max, shuffle_xor(total.state.max, d));
-#pragma unroll
-    for (const Partial& part : parts) {
-      const float weight = fast_exp2(part.state.max - total.state.origin());
-      total.state.sum += part.state.sum * weight;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) total.acc[i] += part.acc[i] * weight;
-    }
-    for (int d = spacing; d < 32; d *= 2) {
-      total.state.sum += shuffle_xor(total.state.sum, d);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) total.acc[i] += shuffle_xor(total.acc[i], d);
-    }
-    return total;
-  }
-};
-
-/// Where four channels of a row go.
-template <class T>
-struct Target {
-  int token, head;
-  T* out;
-  bool has_lse;
-
-  OPFORGE_DEVICE Target(const AttentionParams& p, const RowBlock& block, int row, int column)
-      : token(p.token_of(block, row)),
-        head(p.head_of(block, row)),
-        out(p.out.at<T>(token, head) + column),
-        has_lse(column == 0) {}
-
-  OPFORGE_DEVICE void write(const AttentionParams& p, Partial total) const {
-    const float factor = p.finish<T>(token, head, total.state, has_lse);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) total.acc[i] *= factor;
-    store_floats(out, total.acc);
-  }
-};
-
-OPFORGE_DEVICE int partial_row(const SplitKvParams& p, int cta, bool began, int row) {
-  return (cta * 2 + began) * p.max_rows + row;
-}
 
 /// Takes `block` through steps [begin, end), the warps in turn, and leaves each warp's results.
 /// The next keys load while the values are in use, and the next values while the keys are.
@@ -219,9 +166,9 @@ OPFORGE_DEVICE void hand_over(const SplitKvParams& p, const RowBlock& block, boo
     if (began && ended) {
       Target<T>(p, block, row, column).write(p, total);
     } else {
-      const int to = partial_row(p, blockIdx.x, began, row);
-      store(p.acc + to * p.head_dim + column, total.acc);
-      if (column == 0) p.states[to] = total.state;
+      const int to = p.partials.row(blockIdx.x, began, row);
+      store(p.partials.acc + to * p.head_dim + column, total.acc);
+      if (column == 0) p.partials.states[to] = total.state;
     }
   }
 }
@@ -279,7 +226,7 @@ __global__ __maxnreg__(152) void split_kv_kernel(const __grid_constant__ SplitKv
   find_place<T>(p, *aligned_shared<Shared<kDim>>());
   // The last warp is the one most often without a step. merge_kernel reads this before its wait.
   if (threadIdx.x == kThreads - 1) {
-    p.mergings[blockIdx.x] = place.merging();
+    p.partials.mergings[blockIdx.x] = place.merging();
     __threadfence();
     pdl_launch_dependents();
   }
@@ -296,72 +243,15 @@ __global__ __maxnreg__(152) void split_kv_kernel(const __grid_constant__ SplitKv
   if (blockIdx.x == 0) pdl_wait();  // So as not to finish before a prefill.
 }
 
-constexpr int kMergeThreads = 128;
-constexpr int kInFlight = 5;  ///< Partial results that a thread loads at once.
-
-/// The CTAs that had parts of some rows also share their merging, with a CTA of this kernel for
-/// each. Consecutive threads take consecutive vectors of channels; the fewer vectors a CTA has, the
-/// more threads share each one's partial results.
-template <class T>
-__global__ __maxnreg__(56) void merge_kernel(const __grid_constant__ SplitKvParams p) {
-  constexpr int kMergeWarps = kMergeThreads / 32;
-  auto* exchange = aligned_shared<Partial>();
-  pdl_launch_dependents();
-  forget_cached_lines();
-  const Merging work = p.mergings[blockIdx.x];
-  clear_padding<T, kMergeWarps>(p);
-  if (blockIdx.x == 0 && work.sharers == 0) pdl_wait();  // At least one CTA must.
-  if (work.sharers == 0) return;
-
-  const int vectors_per_row = p.head_dim / 4;
-  const int share = round_up(ceil_div(work.block.rows * vectors_per_row, work.sharers), 4);
-  const int begin = work.rank * share;
-  const int end = least(begin + share, work.block.rows * vectors_per_row);
-  const int bits = 32 - __clz(least(share, +kMergeThreads) - 1);
-  const int vectors = 1 << bits;
-  for (int first = begin; first < end; first += vectors) {
-    const int vec = first + (threadIdx.x & (vectors - 1));
-    const int row = vec / vectors_per_row, column = vec % vectors_per_row * 4;
-    const Target<T> target(p, work.block, row, column);
-    pdl_wait();
-    Partial own[1];
-    for (int next = threadIdx.x >> bits; next < work.parts && vec < end;) {
-      Partial parts[1 + kInFlight] = {own[0]};
-#pragma unroll
-      for (int i = 1; i <= kInFlight; ++i, next += kMergeThreads >> bits) {
-        const int from = partial_row(p, work.first_cta + next, next == 0, row);
-        if (next < work.parts)
-          parts[i] = {p.states[from], load<4>(p.acc + from * p.head_dim + column)};
-      }
-      own[0] = Partial::sum_of(parts);
-    }
-    if (vectors == kMergeThreads) {
-      if (vec < end) target.write(p, own[0]);
-      continue;
-    }
-    exchange[threadIdx.x] = Partial::sum_of(own, vectors);
-    __syncthreads();
-    if (threadIdx.x < vectors && vec < end) {
-      Partial parts[kMergeWarps];
-#pragma unroll
-      for (int i = 0; i < kMergeWarps; ++i) {
-        const int thread = threadIdx.x + i * greatest(vectors, 32);
-        if (thread < kMergeThreads) parts[i] = exchange[thread];
-      }
-      target.write(p, Partial::sum_of(parts));
-    }
-  }
-}
-
 }  // namespace
 
 void attention_split_kv_sm80(const SplitKvParams& p, const Launch& launch) {
   dispatch_heads(p, [&](auto type, auto dim) {
     using T = type_of<decltype(type)>;
-    launch_grid(split_kv_kernel<T, dim>, {p.num_ctas, kThreads, sizeof(Shared<dim>)}, launch, p);
-    launch_grid(merge_kernel<T>, {p.num_ctas, kMergeThreads, sizeof(Partial) * kMergeThreads},
+    launch_grid(split_kv_kernel<T, dim>, {p.partials.num_ctas, kThreads, sizeof(Shared<dim>)},
                 launch, p);
   });
+  merge_partials_sm80({p, p.partials, 0}, launch);
 }
 
 }  // namespace opforge

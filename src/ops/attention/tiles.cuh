@@ -29,9 +29,7 @@ OPFORGE_DEVICE void load_rows(Tile& tile, int first_row, const void* source, int
 template <class T, int kCount, class Tile>
 OPFORGE_DEVICE void dequantize_rows(Tile& tile, int first_row) {
   for_each_slot<kCount>(tile, first_row, [](int, int, uint4* slot) {
-    const uint2 bytes = *reinterpret_cast<const uint2*>(slot);
-    *slot = {dequantize_fp8_pair<T>(bytes.x), dequantize_fp8_pair<T>(bytes.x >> 16),
-             dequantize_fp8_pair<T>(bytes.y), dequantize_fp8_pair<T>(bytes.y >> 16)};
+    *slot = dequantize_fp8_eight<T>(*reinterpret_cast<const uint2*>(slot));
   });
 }
 
@@ -82,6 +80,15 @@ template <int kKeys>
 OPFORGE_DEVICE KeySteps steps_over(KeyRange range) {
   const int first = range.begin / kKeys;
   return {first, greatest(ceil_div(range.end, kKeys) - first, 1)};
+}
+
+template <int kKeys>
+OPFORGE_DEVICE KeySteps steps_of(const AttentionParams& p, const PrefillTile& tile) {
+  static_assert(kKeys <= kLeastPartKeys);
+  const KeySteps all = steps_over<kKeys>(p.seen_by_any(tile));
+  if (tile.parts == 1) return all;
+  const int each = all.count / tile.parts, longer = all.count % tile.parts;
+  return {all.first + tile.part * each + least(tile.part, longer), each + (tile.part < longer)};
 }
 
 /// Calls f(Type<T>, Constant<padded head size>).

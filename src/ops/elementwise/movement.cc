@@ -45,7 +45,10 @@ CopyParams plan_copy(Tensor out, Tensor x) {
 }  // namespace
 
 void launch_copy(const Launch& launch, const Tensor& out, const Tensor& x) {
-  if (out.numel() > 0) launch_best(kCopyKernels, plan_copy(out, x), launch);
+  if (out.numel() == 0) return;
+  launch_best(kCopyKernels, plan_copy(out, x), launch);
+  // This is how strided weights reach the next kernel, without the caller's knowing.
+  if (launch.constant_weights) gpu::fence(launch.stream);
 }
 
 void launch_gather(const Launch& launch, const Tensor& out, const Tensor& x, const Tensor& indices,

@@ -22,9 +22,9 @@
 namespace opforge::sm80 {
 
 /// A chunk in shared memory, for kTiles times 64 columns of the state.
-template <int kTiles>
+template <int kTiles, int kKeyDim = kNarrowKeyDim>
 struct ChunkStage {
-  KeyTile keys, queries;
+  KeyTile<kKeyDim> keys, queries;
   SquareTile solve, scores;
   SquareTile values[kTiles];  ///< The results take their place.
   ChunkWy::Factors factors;
@@ -52,9 +52,9 @@ struct ChunkTask {
 };
 
 /// Moves chunks in and results out, as four warps. A thread stores the very slots that it loads.
-template <class T, int kTiles>
+template <class T, int kTiles, int kKeyDim = kNarrowKeyDim>
 class ChunkMover {
-  using Stage = ChunkStage<kTiles>;
+  using Stage = ChunkStage<kTiles, kKeyDim>;
 
  public:
   OPFORGE_DEVICE ChunkMover(const ChunkParams& p, const ChunkTask& task) : p_(p), task_(task) {}
@@ -116,7 +116,7 @@ enum class Operand {
 ///   start<Operand>(sums, a, tile, accumulate), which may return before the sums are there,
 ///   finish<kPending>(sums), which awaits all but the latest kPending MMAs, and
 ///   store_transposed(address, matrices).
-template <class T, class Mma>
+template <class T, class Mma, int kKeyDim = kNarrowKeyDim>
 class ChunkState {
  public:
   OPFORGE_DEVICE ChunkState(const ChunkParams& p, const ChunkTask& task, int tile)
@@ -137,10 +137,13 @@ class ChunkState {
     const ChunkWy::Factors& factors = stage.factors;
     SquareTile& values = stage.values[tile_];
     float u[kChunk / 2], out[kChunk / 2];
-    uint4 rounded_state[kChunkKeyDim / 16], rounded[kChunk / 16], written[kChunk / 16];
+    uint4 rounded_state[kKeyDim / 16], rounded[kChunk / 16], written[kChunk / 16];
 
     round(rounded_state, state_);
     Mma::template start<Operand::rows>(u, rounded_state, stage.keys, false);
+    // A wide state and its rounded copy fill the registers, so that copy is used up at once.
+    constexpr bool kIsWide = kKeyDim > kNarrowKeyDim;
+    if (kIsWide) Mma::template start<Operand::rows>(out, rounded_state, stage.queries, false);
     const float decay = factors.decay;
 #pragma unroll
     for (float& value : state_) value *= decay;
@@ -150,15 +153,15 @@ class ChunkState {
       v[n] = load_transposed(across_first(values, n, chunk_warp()));
     const auto residual = simt::as_float(bit_cast<simt::Vector<T, kChunk / 2>>(v));
     // Shared memory is busy with the next chunks, so factors are read well before their use.
-    const TokenFactors read(factors.read);
+    const TokenFactors read(factors.read), lost(factors.lost);
 
     Mma::template finish<0>(u);
-    Mma::template start<Operand::rows>(out, rounded_state, stage.queries, false);
+    if (!kIsWide) Mma::template start<Operand::rows>(out, rounded_state, stage.queries, false);
     read.scale(u);
 #pragma unroll
     for (int i = 0; i < kChunk / 2; ++i) u[i] += residual[i];
     round(rounded, u);
-    TokenFactors(factors.lost).scale(u);
+    lost.scale(u);
     const TokenFactors query(factors.query), write(factors.write);
     Mma::template start<Operand::lower_rows>(u, rounded, stage.solve, true);
     Mma::template finish<1>(out);
@@ -210,7 +213,7 @@ class ChunkState {
     float* corner =
         p_.state(task_.run.slot, task_.head) + row * p_.key_stride + column * p_.value_stride;
 #pragma unroll
-    for (int i = 0; i < kChunkKeyDim / 2; ++i) {
+    for (int i = 0; i < kKeyDim / 2; ++i) {
       const int down = i / 4 * 8, across = i / 2 % 2 * 8;
       f(state_[i], corner + (down + i % 2) * p_.key_stride + across * p_.value_stride,
         down < p_.key_dim && column + across < p_.value_dim);
@@ -220,7 +223,7 @@ class ChunkState {
   const ChunkParams& p_;
   const ChunkTask& task_;
   int tile_;
-  float state_[kChunkKeyDim / 2];
+  float state_[kKeyDim / 2];
 };
 
 }  // namespace opforge::sm80

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "arch/sm80/head_tile.cuh"
+#include "core/dispatch.h"
 #include "ops/gdn/params.h"
 
 namespace opforge::sm80 {
@@ -9,7 +10,8 @@ namespace opforge::sm80 {
 /// Four warps work on a chunk, each moving 16 of its tokens.
 inline constexpr int kChunkWarps = 4;
 
-using KeyTile = HeadTile<kChunk, kChunkKeyDim>;
+template <int kKeyDim>
+using KeyTile = HeadTile<kChunk, kKeyDim>;
 using SquareTile = HeadTile<kChunk, kChunk>;
 
 OPFORGE_DEVICE int chunk_warp() { return threadIdx.x / 32 % kChunkWarps; }
@@ -47,7 +49,7 @@ OPFORGE_DEVICE void load_chunk(Tile& tile, const Heads& heads, Chunk chunk, int 
                                int head_dim) {
   for_each_in_chunk<T>(tile, heads, chunk, head, first, head_dim,
                        [](uint4* slot, const T* from, bool exists) {
-                         copy_async<16, 128 * Tile::kAtoms>(slot, from, exists);
+                         copy_async<16, least(128 * Tile::kAtoms, 256)>(slot, from, exists);
                        });
 }
 
@@ -81,6 +83,14 @@ OPFORGE_DEVICE uint4 load_left(Tile& tile, int row, int column) {
 template <class Tile>
 OPFORGE_DEVICE uint4 load_right(Tile& tile, int row, int column) {
   return load_matrices(across_first(tile, row, column));
+}
+
+/// Calls f(Type<T>, Constant<padded key size>).
+template <class F>
+void dispatch_keys(const ChunkParams& p, F&& f) {
+  dispatch_16_bit(p.dtype, [&](auto type) {
+    dispatch_value<kNarrowKeyDim, kMaxKeyDim>(padded_key_dim(p), [&](auto dim) { f(type, dim); });
+  });
 }
 
 }  // namespace opforge::sm80

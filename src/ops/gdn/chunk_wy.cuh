@@ -56,8 +56,9 @@ struct alignas(16) Gate {
 };
 
 /// The shared memory of four warps, which take two value heads of one key head.
+template <int kKeyDim>
 struct alignas(1024) WyInputs {
-  KeyTile rows[2];  ///< Keys, then queries.
+  KeyTile<kKeyDim> rows[2];  ///< Keys, then queries.
   float scales[2][kChunk];
   Gate gates[kChunkWarps][kChunk];
   float betas[kChunkWarps][kChunk];
@@ -72,10 +73,11 @@ OPFORGE_DEVICE float power_below(float x) {
   return __uint_as_float(__float_as_uint(x) & 0xff800000u);
 }
 
-template <class T>
+template <class T, int kKeyDim>
 class WyWriter {
  public:
-  OPFORGE_DEVICE WyWriter(WyInputs& shared, LaneGates gates) : shared_(shared), gates_(gates) {}
+  OPFORGE_DEVICE WyWriter(WyInputs<kKeyDim>& shared, LaneGates gates)
+      : shared_(shared), gates_(gates) {}
 
   /// Either `solve` and what it lost, or `scores` and the other factors.
   OPFORGE_DEVICE void write(ChunkWy& wy, bool solves, bool keys_are_scaled) {
@@ -127,7 +129,7 @@ class WyWriter {
   template <int kRow>
   OPFORGE_DEVICE void multiply(bool solves, Block (&blocks)[kRow + 1]) const {
 #pragma unroll
-    for (int d = 0; d < kChunkKeyDim / 16; ++d) {
+    for (int d = 0; d < kKeyDim / 16; ++d) {
       const uint4 a = load_left(shared_.rows[solves ? 0 : 1], kRow, d);
 #pragma unroll
       for (int j = 0; j <= kRow; ++j)
@@ -206,7 +208,7 @@ class WyWriter {
     if constexpr (kRow < 3) write_rows<kRow + 1>(solves, to + kRow + 1, lost);
   }
 
-  WyInputs& shared_;
+  WyInputs<kKeyDim>& shared_;
   LaneGates gates_;
   uint4 inverse_[3][3] = {};  ///< The rows done so far, as right operands.
 };

@@ -1,6 +1,6 @@
 // Chunked Gated DeltaNet, second step: the inter-chunk recurrence of chunk_recurrence.cuh.
 //
-//   Tile      Per CTA of four warps, 128 x 64 of the state and 64 tokens; mma.sync
+//   Tile      Per CTA of four warps, 64 columns of the state and 64 tokens; mma.sync
 //   Pipeline  One or two cp.async stages, which the same warps fill
 #include "ops/gdn/chunk_recurrence.cuh"
 
@@ -9,8 +9,6 @@ namespace {
 
 using namespace simt;
 using namespace sm80;
-
-using Stage = ChunkStage<1>;
 
 template <class T>
 struct WarpMma {
@@ -45,22 +43,22 @@ struct WarpMma {
   }
 };
 
-template <class T, int kStages>
+template <class T, int kKeyDim, int kStages>
 __global__ __launch_bounds__(32 * kChunkWarps) void chunks_kernel(
     const __grid_constant__ ChunkParams p) {
   pdl_wait_and_launch();
   const ChunkTask task(p, kChunk);
   const int count = task.num_chunks();
   if (count == 0) return;
-  Stage* stages = aligned_shared<Stage>();
-  const ChunkMover<T, 1> mover(p, task);
+  auto* stages = aligned_shared<ChunkStage<1, kKeyDim>>();
+  const ChunkMover<T, 1, kKeyDim> mover(p, task);
   for (int index = 0; index < kStages; ++index) {
     if (index < count) mover.load(stages[index], index, true);
     commit_copies();
   }
-  ChunkState<T, WarpMma<T>> state(p, task, 0);
+  ChunkState<T, WarpMma<T>, kKeyDim> state(p, task, 0);
   for (int index = 0; index < count; ++index) {
-    Stage& stage = stages[index % kStages];
+    auto& stage = stages[index % kStages];
     await_copies<kStages - 1>();
     __syncthreads();
     state.advance(stage);
@@ -75,15 +73,15 @@ __global__ __launch_bounds__(32 * kChunkWarps) void chunks_kernel(
 }  // namespace
 
 void delta_chunks_sm80(const ChunkParams& p, const Launch& launch) {
-  // With CTAs to spare, those that share an SM cover each other's loads.
   const int64_t ctas = ChunkTask::count(p, kChunk);
-  const bool overlaps =
-      ctas <= launch.device.num_units && 2 * sizeof(Stage) <= launch.device.shared_bytes;
-  dispatch_16_bit(p.dtype, [&](auto type) {
-    dispatch_value<1, 2>(overlaps ? 2 : 1, [&](auto stages) {
-      launch_grid(chunks_kernel<type_of<decltype(type)>, stages>,
-                  {ctas, 32 * kChunkWarps, stages * sizeof(Stage)}, launch, p);
-    });
+  dispatch_keys(p, [&](auto type, auto dim) {
+    using T = type_of<decltype(type)>;
+    constexpr size_t kBytes = sizeof(ChunkStage<1, dim>);
+    // With CTAs to spare, those that share an SM cover each other's loads.
+    const bool overlaps =
+        ctas <= launch.device.num_units && 2 * kBytes <= launch.device.shared_bytes;
+    launch_grid(overlaps ? chunks_kernel<T, dim, 2> : chunks_kernel<T, dim, 1>,
+                {ctas, 32 * kChunkWarps, (overlaps ? 2 : 1) * kBytes}, launch, p);
   });
 }
 

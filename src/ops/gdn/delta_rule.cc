@@ -14,13 +14,19 @@ constexpr int kLongestRecurrent = 8;
 constexpr Kernel<DeltaParams> kRecurrentKernels[] = {OPFORGE_PORTABLE(delta_recurrent)};
 constexpr Kernel<ChunkParams> kPrepareKernel{"delta_prepare_sm80",
                                              OPFORGE_SM80(delta_prepare_sm80)};
+
+/// A wider state leaves no registers for asynchronous MMAs.
+bool suits_wgmma(const ChunkParams& p, const DeviceInfo& /*device*/) {
+  return p.key_dim <= kNarrowKeyDim;
+}
+
 constexpr Kernel<ChunkParams> kChunkKernels[] = {
-    {"delta_chunks_sm90", OPFORGE_SM90(delta_chunks_sm90)},
+    {"delta_chunks_sm90", OPFORGE_SM90(delta_chunks_sm90), suits_wgmma},
     {"delta_chunks_sm80", OPFORGE_SM80(delta_chunks_sm80)}};
 
 bool suits_chunks(const DeltaParams& p, const DeviceInfo& device) {
   return device.tier >= Tier::sm80 && p.dtype != DType::float32 && p.vector >= 8 &&
-         p.key_dim <= kChunkKeyDim && p.batch.cu_seqlens.present && p.batch.num_seqs > 0 &&
+         p.batch.cu_seqlens.present && p.batch.num_seqs > 0 &&
          p.batch.num_tokens > kLongestRecurrent;
 }
 
@@ -30,7 +36,7 @@ bool suits_chunks(const DeltaParams& p, const DeviceInfo& device) {
 int preparing_sms(const DeltaParams& p, int max_runs, const DeviceInfo& device) {
   const int recurrence_ctas = p.num_v_heads * ceil_div(p.value_dim, kChunk);
   const bool follows = device.tier == Tier::sm90 && device.dependent_launch && max_runs == 1 &&
-                       2 * recurrence_ctas <= device.num_units;
+                       p.key_dim <= kNarrowKeyDim && 2 * recurrence_ctas <= device.num_units;
   return device.num_units - (follows ? recurrence_ctas : 0);
 }
 
@@ -52,7 +58,8 @@ ChunkParams plan_chunks(const DeltaParams& p, const DeviceInfo& device, Arena& a
 }
 
 void run_delta_rule(const Call& call, DeltaParams p) {
-  const Shortcut chunked{"chunked", suits_chunks(p, call.device()), true};
+  const Shortcut chunked{"chunked", suits_chunks(p, call.device()),
+                         p.key_dim <= kNarrowKeyDim || call.has_workspace()};
   if (!takes_shortcut(Choice::delta_rule, chunked, "recurrent"))
     return call.launch(kRecurrentKernels, p);
   p.longest_recurrent = kLongestRecurrent;

@@ -64,7 +64,12 @@ struct DeltaParams {
 inline constexpr float kNormEpsilon = 1e-6f;
 
 inline constexpr int kChunk = 64;
-inline constexpr int kChunkKeyDim = 128;  ///< Shorter keys are padded with zeros.
+inline constexpr int kNarrowKeyDim = 128;
+
+/// The size that the chunk kernels pad keys to, with zeros.
+OPFORGE_INLINE int padded_key_dim(const DeltaParams& p) {
+  return p.key_dim <= kNarrowKeyDim ? kNarrowKeyDim : kMaxKeyDim;
+}
 
 /// The WY representation of one chunk of one value head, which is all that it needs beside q, k, v
 /// and the state; see chunk_recurrence.cuh.

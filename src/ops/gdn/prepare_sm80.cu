@@ -56,23 +56,27 @@ OPFORGE_INLINE int64_t count_tasks(const ChunkParams& p) {
 }
 
 OPFORGE_DEVICE int warpgroup() { return threadIdx.x / kWarpgroupThreads; }
-OPFORGE_DEVICE WyInputs& inputs() { return aligned_shared<WyInputs>()[warpgroup()]; }
+
+template <int kKeyDim>
+OPFORGE_DEVICE WyInputs<kKeyDim>& own_inputs() {
+  return aligned_shared<WyInputs<kKeyDim>>()[warpgroup()];
+}
 
 OPFORGE_DEVICE void sync_warpgroup() {
   asm volatile("bar.sync %0, %1;" ::"r"(warpgroup()), "n"(kWarpgroupThreads) : "memory");
 }
 
 /// Inlined, its addresses would be hoisted out of the loop over tasks, and spill.
-template <class T>
+template <class T, int kKeyDim>
 __device__ __noinline__ void write_wy(ChunkWy* wy, LaneGates gates, bool keys_are_scaled) {
   __builtin_assume(__isGlobal(wy));
   // Neighbouring warpgroups swap the kinds, or the longer one would always load the same
   // schedulers.
   const bool solves = (chunk_warp() + warpgroup()) % 2 == 0;
-  WyWriter<T>(inputs(), gates).write(*wy, solves, keys_are_scaled);
+  WyWriter<T, kKeyDim>(own_inputs<kKeyDim>(), gates).write(*wy, solves, keys_are_scaled);
 }
 
-template <class T>
+template <class T, int kKeyDim>
 class Task {
  public:
   OPFORGE_DEVICE Task(const ChunkParams& p, unsigned number) : p_(p) {
@@ -116,19 +120,20 @@ class Task {
     const bool scales_keys = std::is_same_v<T, Half> && p_.normalizes;
     if (scales_keys && member_ < 2) write_scaled_keys();
     if (member_ < p_.gva_ratio) {
-      write_wy<T>(p_.wy + int64_t{index_} * p_.num_v_heads + head(), gates_, scales_keys);
+      write_wy<T, kKeyDim>(p_.wy + int64_t{index_} * p_.num_v_heads + head(), gates_, scales_keys);
     }
     sync_warpgroup();
   }
 
  private:
+  static OPFORGE_DEVICE WyInputs<kKeyDim>& inputs() { return own_inputs<kKeyDim>(); }
   OPFORGE_DEVICE int head() const { return k_head_ * p_.gva_ratio + member_; }
 
   /// The factors that normalise this warp's 16 rows, from the diagonal of their Gram matrix.
   OPFORGE_DEVICE void measure(int which, float scale) {
     Block gram;
 #pragma unroll
-    for (int d = 0; d < kChunkKeyDim / 16; ++d) {
+    for (int d = 0; d < kKeyDim / 16; ++d) {
       const uint4 a = load_left(inputs().rows[which], chunk_warp(), d);
       gram.add_mma<T>(a, {a.x, a.z, a.y, a.w});
     }
@@ -158,11 +163,11 @@ class Task {
   LaneGates gates_;
 };
 
-template <class T>
+template <class T, int kKeyDim>
 __global__ __launch_bounds__(kMostWarpgroups* kWarpgroupThreads,
                              1) void prepare_kernel(const __grid_constant__ ChunkParams p) {
   pdl_wait_and_launch();
-  // warpgroups that kept in step would all load at once, and then all multiply.
+  // Warpgroups that kept in step would all load at once, and then all multiply.
   if (warpgroup() > 0) __nanosleep(warpgroup() * kStaggerNanoseconds);
   const unsigned all_warpgroups = blockDim.x / kWarpgroupThreads * gridDim.x;
   int* unannounced = nullptr;
@@ -172,9 +177,9 @@ __global__ __launch_bounds__(kMostWarpgroups* kWarpgroupThreads,
 #pragma unroll 1
   for (unsigned number = warpgroup() * gridDim.x + blockIdx.x; number < count_tasks(p);
        number += all_warpgroups) {
-    Task<T> task(p, number);
+    Task<T, kKeyDim> task(p, number);
     if (!task.exists()) continue;
-    const Task<T> next(p, number + all_warpgroups);
+    const Task<T, kKeyDim> next(p, number + all_warpgroups);
     task.start_loads();
     announce();  // Its fence now waits along with the loads.
     unannounced = task.count();
@@ -190,11 +195,12 @@ __global__ __launch_bounds__(kMostWarpgroups* kWarpgroupThreads,
 void delta_prepare_sm80(const ChunkParams& p, const Launch& launch) {
   launch_grid(list_kernel, {1, kListThreads}, launch, p);
   const int64_t ctas = least<int64_t>(count_tasks(p), p.preparing_sms);
-  const int room = least<int>(kMostWarpgroups, launch.device.shared_bytes / sizeof(WyInputs));
-  const auto warpgroups = static_cast<int>(least<int64_t>(ceil_div(count_tasks(p), ctas), room));
-  dispatch_16_bit(p.dtype, [&](auto type) {
-    launch_grid(prepare_kernel<type_of<decltype(type)>>,
-                {ctas, warpgroups * kWarpgroupThreads, room * sizeof(WyInputs)}, launch, p);
+  dispatch_keys(p, [&](auto type, auto dim) {
+    constexpr size_t kBytes = sizeof(WyInputs<dim>);
+    const int room = least<int>(kMostWarpgroups, launch.device.shared_bytes / kBytes);
+    const auto warpgroups = static_cast<int>(least<int64_t>(ceil_div(count_tasks(p), ctas), room));
+    launch_grid(prepare_kernel<type_of<decltype(type)>, dim>,
+                {ctas, warpgroups * kWarpgroupThreads, room * kBytes}, launch, p);
   });
 }
 

@@ -44,8 +44,10 @@ class ClusterSum {
     if (threadIdx.x == 0) {
       Barrier::init(&arrived_, 1);
       Barrier::arrive_and_expect_tx(&arrived_, sizeof(parts_));
+      cutlass::arch::fence_barrier_init();
     }
-    cute::cluster_sync();
+    cute::cluster_arrive_relaxed();
+    cute::cluster_wait();
   }
 
   /// By the first warp.
@@ -86,11 +88,11 @@ class Channel {
   }
 
   OPFORGE_DEVICE void read(int64_t slot) {
-    history_ += slot * p_.slot_stride;
     taps_ = load<kMaxTaps>(weights_);
     window_[kHistory] = *input_;
 #pragma unroll
-    for (int i = 0; i < kHistory; ++i) window_[i] = history_[i * p_.tap_stride];
+    for (int i = 0; i < kHistory; ++i)
+      window_[i] = history_[slot * p_.slot_stride + i * p_.tap_stride];
   }
 
   OPFORGE_DEVICE T convolve(bool has_state) {
@@ -103,9 +105,10 @@ class Channel {
     return round_to<T>(activate<Activation::silu, Math>(sum));
   }
 
-  OPFORGE_DEVICE void save() const {
+  OPFORGE_DEVICE void save(int64_t slot) const {
 #pragma unroll
-    for (int i = 0; i < kHistory; ++i) history_[i * p_.tap_stride] = window_[i + 1];
+    for (int i = 0; i < kHistory; ++i)
+      history_[slot * p_.slot_stride + i * p_.tap_stride] = window_[i + 1];
   }
 
  private:
@@ -117,8 +120,8 @@ class Channel {
 };
 
 template <class T>
-__global__ __launch_bounds__(kRecurrenceThreads,
-                             5) void step_kernel(const __grid_constant__ StepParams p) {
+__global__ __launch_bounds__(kRecurrenceThreads, 4) void step_kernel(
+    const __grid_constant__ WithTrigger<StepParams> p) {
   using State = Recurrence<T, 2, true>;
   constexpr int kTiles = kStepHeadDim / kRecurrenceColumns;
   static_assert(kStepHeadDim == kRecurrenceThreads);
@@ -140,7 +143,9 @@ __global__ __launch_bounds__(kRecurrenceThreads,
   const T* a_at = p.gating.a.row<T>(index) + head;
   const T* b_at = p.gating.b.row<T>(index) + head;
   const T* z_at = p.z.row<T>(index) + head * kStepHeadDim + state.column();
-  if (const int64_t slot = guess_slot(rule, index); slot >= 0) {
+  if (p.triggers_first) pdl_launch_dependents();
+  int64_t slot = guess_slot(rule, index);
+  if (slot >= 0) {
     state.prefetch(slot);
     if (thread % 4 == 0) {
 #pragma unroll
@@ -155,17 +160,23 @@ __global__ __launch_bounds__(kRecurrenceThreads,
   squares.init();
   pdl_wait_and_launch();
 
-  const Run run = rule.batch.run(index);
-  if (run.slot < 0) return state.clear_results(run);
-#pragma unroll
-  for (auto& channel : channels) channel.read(run.slot);
   const T a = *a_at, b = *b_at;
   const Vector<T, 4> z = load<4>(z_at);
-  state.load(run);
   const Pending<T> a_log(p.gating.a_log, head), dt_bias(p.gating.dt_bias, head);
   Pending<T> weight[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) weight[i] = {p.norm_weight, state.column() + i};
+  // The states of the guessed slot load beside the real slot, and are nearly always the right ones.
+  const auto read_states = [&] {
+#pragma unroll
+    for (auto& channel : channels) channel.read(slot);
+    state.load({index, 1, slot, true});
+  };
+  if (slot >= 0) read_states();
+  const Run run = rule.batch.run(index);
+  if (run.slot < 0) return state.clear_results(run);
+  if (run.slot != slot) slot = run.slot, read_states();
+  if (!run.has_state) state.load(run);
 #pragma unroll
   for (int i = 0; i < 3; ++i)
     convolved[i][thread / 4][thread % 4] = channels[i].convolve(run.has_state);
@@ -190,8 +201,8 @@ __global__ __launch_bounds__(kRecurrenceThreads,
   state.orient();
   state.save(run);
   cute::cluster_wait();
-  if (cute::block_rank_in_cluster() == 0) channels[0].save(), channels[1].save();
-  if (thread < kRecurrenceColumns) channels[2].save();
+  if (cute::block_rank_in_cluster() == 0) channels[0].save(slot), channels[1].save(slot);
+  if (thread < kRecurrenceColumns) channels[2].save(slot);
   if (thread >= 32) return;
 
   const float scale = rsqrtf(squares.total() / kStepHeadDim + p.eps);
@@ -219,7 +230,7 @@ bool holds_deltanet_step_sm90(const StepParams& p, int index) {
 
 void deltanet_step_sm90(const StepParams& p, const Launch& launch) {
   dispatch_16_bit(p.rule.dtype, [&](auto type) {
-    launch_grid(step_kernel<type_of<decltype(type)>>, grid_of(p), launch, p);
+    launch_grid(step_kernel<type_of<decltype(type)>>, grid_of(p), launch, with_trigger(p, launch));
   });
 }
 

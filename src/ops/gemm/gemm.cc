@@ -2,6 +2,7 @@
 
 #include "core/call.h"
 #include "ops/elementwise/movement.h"
+#include "ops/gemm/pad/pad.h"
 #include "ops/gemm/plan.h"
 
 namespace opforge {
@@ -58,9 +59,10 @@ void linear(const Context& ctx, const Tensor& out, const Tensor& x, const Weight
     const Staged result(out, as_matrix(out).has_value(), arena);
     GemmParams p = gemm_params(*as_matrix(result.usable), *as_matrix(rows.usable), weight);
     p.bias = Coefficients(bias);
+    const PaddedOperands padded(p, call, arena);
     return [=, plan = GemmPlan(p, call.device(), arena)](const Launch& launch) {
       rows.copy_in(launch);
-      plan.run(launch);
+      plan.run(padded.copy(launch));
       result.copy_out(launch);
     };
   });
@@ -78,10 +80,12 @@ void batched_gemm(const Context& ctx, const Tensor& out, const Tensor& a, const 
     p.transposed = true;
     const bool as_it_is = b.stride(2) == 1 && takes_transposed_weights(p, call.device());
     const Staged weight(transpose(b, 1, 2), as_it_is || b.stride(1) == 1 || b.size(1) <= 1, arena);
-    const GemmPlan plan(as_it_is ? p : gemm_params(out, a, weight.usable), call.device(), arena);
-    return [=](const Launch& launch) {
+    if (!as_it_is) p = gemm_params(out, a, weight.usable);
+    const PaddedOperands padded(p, call, arena);
+    return [=, plan = GemmPlan(p, call.device(), arena)](Launch launch) {
+      launch.constant_weights = false;  // `b` is no weight.
       weight.copy_in(launch);
-      plan.run(launch);
+      plan.run(padded.copy(launch));
     };
   });
 }

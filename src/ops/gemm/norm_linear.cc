@@ -4,6 +4,7 @@
 #include "opforge/gemm.h"
 #include "opforge/norm.h"
 #include "ops/gemm/gemv/tuning.h"
+#include "ops/gemm/pad/pad.h"
 #include "ops/gemm/plan.h"
 #include "ops/gemm/problem.h"
 
@@ -18,19 +19,35 @@ bool suits_one_launch(const NormLinearParams& p, const DeviceInfo& device) {
          std::min({p.residual.vector, p.normed.vector, p.sum.vector, p.norm_weight.vector}) >= 8;
 }
 
-}  // namespace
+/// Of the checked arguments of `whole`.
+void multiply(const Context& ctx, const Tensor& out, const GemmParams& whole, const Tensor& x) {
+  Call call(ctx, "linear");
+  call.output("out", out);
+  call.run([&](Arena& arena) {
+    GemmParams p = whole;
+    p.x = Matrices(x);
+    const PaddedOperands padded(p, call, arena);
+    return [padded, plan = GemmPlan(p, call.device(), arena)](const Launch& launch) {
+      plan.run(padded.copy(launch));
+    };
+  });
+}
 
-void norm_linear(const Context& ctx, const Tensor& out, const Tensor& normed, const Tensor& sum,
-                 const Tensor& x, const OptionalTensor& residual, const Tensor& norm_weight,
-                 const Weight& weight, const OptionalTensor& bias, float eps, float weight_offset) {
-  Call call(ctx, "norm_linear");
+void run(const char* op, const Context& ctx, const Tensor& out, const Tensor& normed,
+         const Tensor& sum, const Tensor& x, const OptionalTensor& residual,
+         const Tensor& norm_weight, const Weight& weight, const OptionalTensor& bias,
+         std::optional<Activation> activation, float eps, float weight_offset) {
+  Call call(ctx, op);
   call.input("x", x).floating().rank(2).rows();
   call.input("residual", residual).like(x).rows();
   call.input("norm_weight", norm_weight).coefficients_for(x).shape({x.size(1)}).rows();
   check_weight(call, "weight", "scale", weight, x, {Argument::kAny, x.size(1)});
   call.input("bias", bias).coefficients_for(x).shape({weight.size(0)}).rows();
   call.require(eps >= 0, "eps must be zero or more, got ", eps);
-  call.output("out", out).dtype(x.dtype).shape({x.size(0), weight.size(0)}).rows();
+  const int halves = activation ? 2 : 1;
+  call.require(weight.size(0) % halves == 0, "weight must have an even number of rows, got shape ",
+               Shape(weight));
+  call.output("out", out).dtype(x.dtype).shape({x.size(0), weight.size(0) / halves}).rows();
   call.output("normed", normed).like(x).rows();
   call.output("sum", sum).like(x).rows();
   require_gemm_sizes(call, x.size(0), weight);
@@ -43,15 +60,33 @@ void norm_linear(const Context& ctx, const Tensor& out, const Tensor& normed, co
                      eps,
                      weight_offset};
   p.bias = Coefficients(bias);
+  p.gated = activation.has_value();
+  p.activation = activation.value_or(p.activation);
   const Shortcut fused{"fused", suits_one_launch(p, call.device()),
                        prefers_fused_norm(p, call.device())};
-  if (takes_shortcut(Choice::norm_linear, fused, "unfused")) {
+  if (takes_shortcut(Choice::norm_linear, fused, "unfused"))
     return call.launch([&](const Launch& launch) { launch_kernel(kKernel, p, launch); });
-  }
   call.compose([&](const Context& inner, Arena&) {
     residual_rms_norm(inner, normed, sum, x, residual, norm_weight, eps, {}, weight_offset);
-    linear(inner, out, normed, weight, bias);
+    multiply(inner, out, p, normed);
   });
+}
+
+}  // namespace
+
+void norm_linear(const Context& ctx, const Tensor& out, const Tensor& normed, const Tensor& sum,
+                 const Tensor& x, const OptionalTensor& residual, const Tensor& norm_weight,
+                 const Weight& weight, const OptionalTensor& bias, float eps, float weight_offset) {
+  run("norm_linear", ctx, out, normed, sum, x, residual, norm_weight, weight, bias, {}, eps,
+      weight_offset);
+}
+
+void norm_gated_linear(const Context& ctx, const Tensor& out, const Tensor& normed,
+                       const Tensor& sum, const Tensor& x, const OptionalTensor& residual,
+                       const Tensor& norm_weight, const Weight& weight, Activation activation,
+                       float eps, float weight_offset) {
+  run("norm_gated_linear", ctx, out, normed, sum, x, residual, norm_weight, weight, {}, activation,
+      eps, weight_offset);
 }
 
 }  // namespace opforge

@@ -130,11 +130,13 @@ __global__ __maxnreg__(Kinds::kRegisters) void up_kernel(const __grid_constant__
 /// Only the activations come from the preceding kernel, so the first weights are on their way
 /// before the wait.
 template <class T, class Kinds, bool kWhole>
-__global__ __maxnreg__(Kinds::kRegisters) void down_kernel(const __grid_constant__ DirectParams p) {
+__global__ __maxnreg__(Kinds::kRegisters) void down_kernel(
+    const __grid_constant__ WithTrigger<DirectParams> p) {
   const int top_k = p.routing.top_k;
   const int token = blockIdx.x % p.num_tokens;
   const int first_column = blockIdx.x / p.num_tokens * kWarpTileRows;
   const int lane = threadIdx.x % 32;
+  if (p.triggers_first) pdl_launch_dependents();
   forget_cached_lines();
   // Lane c holds the expert and the weight of choice c.
   const int lane_expert = lane < top_k ? p.routing.expert(token, lane) : 0;
@@ -178,6 +180,16 @@ __global__ __maxnreg__(Kinds::kRegisters) void down_kernel(const __grid_constant
   });
 }
 
+/// A lone token's CTAs all run at once if they are narrow, and leave room for the down kernel's.
+Grid up_grid(const DirectParams& p, Format format, const DeviceInfo& device) {
+  constexpr int kCtasPerSm = 5, kNarrowWarps = 2, kMostNarrowK = 2048;  // Measured on an H100.
+  const int64_t ctas = UpWork::count(p);
+  const bool is_narrow = format == Format::plain && p.num_tokens == 1 &&
+                         p.hidden_size <= kMostNarrowK &&
+                         ceil_div(ctas, device.num_units) == kCtasPerSm;
+  return is_narrow ? gemv_grid(ctas, kNarrowWarps) : gemv_grid(device, format, ctas, p.hidden_size);
+}
+
 }  // namespace
 
 void moe_direct_sm80(const DirectParams& p, const Launch& launch) {
@@ -192,14 +204,12 @@ void moe_direct_sm80(const DirectParams& p, const Launch& launch) {
       using T = type_of<decltype(type)>;
       using Kinds = decltype(formats);
       launch_grid(whole ? up_kernel<T, Kinds, true> : up_kernel<T, Kinds, false>,
-                  gemv_grid(launch.device, is_mixed ? Format::plain : format, UpWork::count(p),
-                            p.hidden_size),
-                  launch, p);
+                  up_grid(p, is_mixed ? Format::plain : format, launch.device), launch, p);
       launch_grid(
           whole ? down_kernel<T, Kinds, true> : down_kernel<T, Kinds, false>,
           gemv_grid(launch.device, is_mixed ? Format::plain : format,
                     tokens * ceil_div(p.hidden_size, kWarpTileRows), p.activations_per_token()),
-          launch, p);
+          launch, with_trigger(p, launch));
     };
     if (is_mixed) return start(LayerFormats<Format::plain, true>{});
     Formats::dispatch(format, [&](auto only) { start(LayerFormats<decltype(only)::value>{}); });

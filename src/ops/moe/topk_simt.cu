@@ -36,7 +36,7 @@ OPFORGE_DEVICE void drop_losing_groups(const TopkParams& p, uint32_t* keys, uint
 
 /// A warp per token. Each lane owns every kWarpSize-th expert, and every kWarpSize-th choice.
 template <class T>
-__global__ void topk_kernel(const OPFORGE_GRID_CONSTANT TopkParams p) {
+__global__ void topk_kernel(const OPFORGE_GRID_CONSTANT WithTrigger<TopkParams> p) {
   uint32_t* keys = dynamic_shared<uint32_t>() + threadIdx.y * (p.num_experts + p.num_groups);
   const int lane = threadIdx.x;
   // A warp past the last token repeats it, to take part in the barriers.
@@ -44,7 +44,7 @@ __global__ void topk_kernel(const OPFORGE_GRID_CONSTANT TopkParams p) {
   const int64_t token = least(wanted, p.num_tokens - 1);
   const T* row = p.logits.row<T>(token);
   const auto logit = [&](int expert) { return tame(as_float(row[expert])); };
-  pdl_wait_and_launch();
+  pdl_wait_and_launch(p.triggers_first);
 
   // What divides a score: 1 for a sigmoid, and the sum over all experts for a softmax.
   OnlineSoftmax state{0, 1};
@@ -101,7 +101,7 @@ void topk_simt(const TopkParams& p, const Launch& launch) {
   dispatch_float(p.dtype, [&](auto type) {
     launch_grid(topk_kernel<type_of<decltype(type)>>,
                 {ceil_div(p.num_tokens, tokens), dim3(kWarpSize, tokens), tokens * bytes_per_token},
-                launch, p);
+                launch, with_trigger(p, launch));
   });
 }
 

@@ -13,7 +13,7 @@ using namespace simt;
 /// second pass, and only by the thread that read it, so outputs may be the inputs.
 template <class T, int N, int kVectors, NormKind kKind>
 __global__ __launch_bounds__(kMaxThreadGroup) void norm_kernel(
-    const OPFORGE_GRID_CONSTANT NormParams p) {
+    const OPFORGE_GRID_CONSTANT WithTrigger<NormParams> p) {
   using RowSpan = Span<N, kVectors>;
   const int64_t row = thread_group_index();
   const RowSpan first{0, row < p.num_rows ? p.width : 0};
@@ -22,9 +22,12 @@ __global__ __launch_bounds__(kMaxThreadGroup) void norm_kernel(
   T* out = p.out.row<T>(row);
   T* residual_out = kKind == NormKind::residual ? p.residual_out.row<T>(row) : nullptr;
   if (kVectors == 1 && threadIdx.x % 4 == 0) {
-    first.for_each([&](int, int64_t column) { prefetch_line(x + column); });
+    first.for_each([&](int, int64_t column) {
+      prefetch_line(x + column);
+      if (p.triggers_first && row == 0) prefetch_line(p.weight.address<T>(column));
+    });
   }
-  pdl_wait_and_launch();
+  pdl_wait_and_launch(p.triggers_first);
 
   const auto read = [&](RowSpan span) {
     auto vectors = span.read(x);
@@ -86,12 +89,15 @@ __global__ __launch_bounds__(kMaxThreadGroup) void norm_kernel(
 void norm_simt(const NormParams& p, const Launch& launch) {
   const int vector =
       common_vector(p.width, p.out, p.x, p.weight, p.residual_out, p.residual, p.gate, p.bias);
+  // A lone row gains nothing: its GEMV is a long one, or it would have had the norm as its
+  // prologue.
+  const WithTrigger<NormParams> params{p, launch.constant_weights && p.num_rows > 1};
   dispatch_norm(p.kind, [&](auto kind) {
     dispatch_thread_groups(p.dtype, p.num_rows, p.width, vector, launch.device,
                            [&](auto type, auto n, auto vectors, const Grid& grid) {
                              using T = type_of<decltype(type)>;
                              launch_grid(norm_kernel<T, n, vectors, decltype(kind)::value>, grid,
-                                         launch, p);
+                                         launch, params);
                            });
   });
 }

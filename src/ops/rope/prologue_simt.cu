@@ -74,12 +74,22 @@ struct Mixer {
   }
 };
 
+/// The weights and the likely angles of a column, which no other kernel keeps in the L2.
+template <class T>
+OPFORGE_DEVICE void prefetch_coefficients(const Rotary& rotary, const Coefficients& weight,
+                                          int64_t token, int column) {
+  if (weight.data) prefetch_line(weight.address<T>(column));
+  const int64_t position = peek(rotary.positions, 0, token);
+  if (in_range(position, rotary.max_position) && column < 2 * rotary.num_frequencies)
+    prefetch_line(rotary.table.address<T>(position * rotary.table.row_stride + column));
+}
+
 constexpr int kThreads = 128;
 constexpr int kFillingHeadsPerSm = 32;  ///< From which a thread group takes four.
 
 template <class T, int N, int kHeads>
 __global__ __launch_bounds__(kThreads) void prologue_kernel(
-    const OPFORGE_GRID_CONSTANT PrologueParams p) {
+    const OPFORGE_GRID_CONSTANT WithTrigger<PrologueParams> p) {
   const CacheWriteParams& cache = p.cache;
   // Each token has thread groups for its queries, then its keys, then its values. A thread group
   // past the last token repeats it, to take part in the shuffles.
@@ -102,7 +112,9 @@ __global__ __launch_bounds__(kThreads) void prologue_kernel(
   }
   const auto width = static_cast<int>(cache.head_dim);
   const int step = blockDim.x * N;
-  pdl_wait_and_launch();
+  if (kHeads == 1 && !is_value && threadIdx.x * N < width)
+    prefetch_coefficients<T>(p.rotary, weight, token, threadIdx.x * N);
+  pdl_wait_and_launch(p.triggers_first);
 
   const int64_t slot = cache.slots(token);
   const bool is_padding = !in_range(slot, cache.num_slots);
@@ -165,7 +177,8 @@ void prologue_simt(const PrologueParams& p, const Launch& launch) {
       const int64_t groups = cache.num_tokens * (ceil_div(p.num_heads, heads()) +
                                                  2 * ceil_div(cache.num_kv_heads, heads()));
       launch_grid(prologue_kernel<T, n, heads>,
-                  {ceil_div(groups, kThreads / lanes), dim3(lanes, kThreads / lanes)}, launch, p);
+                  {ceil_div(groups, kThreads / lanes), dim3(lanes, kThreads / lanes)}, launch,
+                  with_trigger(p, launch));
     };
     if (vector < kFullVector<T>) return start(Constant<1>{}, Constant<1>{});
     const bool fills_device =

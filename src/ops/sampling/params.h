@@ -13,8 +13,9 @@ inline constexpr int kSegment = 256;
 
 struct Segment {
   Rank best;
+  /// Of the draw among all its tokens. For a row with top-k, another of its better tokens.
+  Rank winner;
   // Relative to the segment's best logit, and only for rows without top-k on a GPU:
-  Rank winner;  ///< Of the draw among all its tokens.
   float score;  ///< The winner's.
   float mass;
 };

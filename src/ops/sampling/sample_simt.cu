@@ -76,8 +76,11 @@ __global__ __launch_bounds__(kSummaryThreads) void summarize_kernel(
   for (int i = 1; i < kPerLane; ++i) {
     if (tokens.logits[i] > logit) logit = tokens.logits[i], best = i;
   }
-  Segment segment{warp_best(rank_of(key_of(logit), tokens.token(best)))};
-  if (draws) {
+  const Rank own = rank_of(key_of(logit), tokens.token(best));
+  Segment segment{warp_best(own)};
+  if (!draws) {
+    segment.winner = warp_best(own == segment.best ? 0 : own);
+  } else {
     const Rule rule(p, row);
     const float peak = fmaxf(logit_of(segment.best), -FLT_MAX);
     float lead = -kInfinity;
@@ -95,7 +98,7 @@ __global__ __launch_bounds__(kSummaryThreads) void summarize_kernel(
 }
 
 constexpr int kRowThreads = 1024;
-constexpr int kMostListed = 256;
+constexpr int kMostSorted = 256, kMostListed = 4096;
 constexpr int kRowWarps = kRowThreads / kWarpSize;
 
 /// Combines `value` over the CTA, given of_warp(value) which does so over a warp.
@@ -146,6 +149,16 @@ OPFORGE_DEVICE Rank select_best(int k, Rank floor, int most_digits, ForEach for_
   return greatest(floor, prefix);
 }
 
+/// Puts the best first, by the whole CTA.
+OPFORGE_DEVICE void sort_ranks(Rank* ranks, int count) {
+  const Rank own = threadIdx.x < count ? ranks[threadIdx.x] : 0;
+  int place = 0;
+  for (int i = 0; i < count && threadIdx.x < count; ++i) place += ranks[i] > own;
+  __syncthreads();
+  if (threadIdx.x < count) ranks[place] = own;
+  __syncthreads();
+}
+
 /// What Rule::choose() asks of a row, answered by a whole CTA.
 template <class T>
 class Row {
@@ -164,10 +177,11 @@ class Row {
   OPFORGE_DEVICE Rank best() const { return best_; }
 
   OPFORGE_DEVICE Rank kth(int k, Rank floor) {
-    // The best k tokens lie in the best k segments.
+    // The best k tokens are no worse than the best k that the summaries name.
     floor = select_best(k, floor, 2, [&](Rank from, auto f) {
       for (int i = threadIdx.x; i < p_.num_segments; i += kRowThreads) {
         if (segments_[i].best >= from) f(segments_[i].best);
+        if (k > kMostSorted / 2 && segments_[i].winner >= from) f(segments_[i].winner);
       }
     });
     const auto for_each = [&](Rank from, auto f) {
@@ -176,8 +190,8 @@ class Row {
           [&](float logit, int token) { f(rank_of(key_of(logit), token)); });
     };
 
-    // Usually that leaves few tokens. They are then ordered by counting, one to a thread.
-    __shared__ Rank found[kMostListed], ordered[kMostListed];
+    // Usually that leaves few tokens. The list has them in any order, unless they are sorted.
+    __shared__ Rank found[kMostListed];
     __shared__ int count;
     if (threadIdx.x == 0) count = 0;
     __syncthreads();
@@ -186,18 +200,31 @@ class Row {
     });
     __syncthreads();
     if (count > kMostListed) return select_best(k, floor, 64, for_each);
-    if (threadIdx.x < count) {
-      int place = 0;
-      for (int i = 0; i < count; ++i) place += found[i] > found[threadIdx.x];
-      ordered[place] = found[threadIdx.x];
-    }
-    __syncthreads();
-    is_listed_ = true;
-    own_ = threadIdx.x < count ? ordered[threadIdx.x] : 0;
-    return ordered[least(k, count) - 1];
+    list_ = found, listed_ = count;
+    if (count > kMostSorted) return select_best(k, floor, 64, for_each);
+    sort_ranks(found, count);
+    return found[least(k, count) - 1];
+  }
+
+  /// Sums in fixed point do not depend on their order.
+  OPFORGE_DEVICE float mass_of_unsorted(Rank floor) const {
+    constexpr float kOne = 0x1p40f;
+    unsigned long long sum = 0;
+    visit(
+        floor, [](const Segment&) { return false; },
+        [&](float logit, int) {
+          sum += static_cast<unsigned long long>(Math::exp(log_weight(logit)) * kOne);
+        });
+    const auto of_warp = [](unsigned long long part) {
+      for (int distance = kWarpSize / 2; distance > 0; distance /= 2)
+        part += shuffle_xor(part, distance);
+      return part;
+    };
+    return static_cast<float>(over_cta(sum, of_warp)) / kOne;
   }
 
   OPFORGE_DEVICE float mass(Rank floor) const {
+    if (listed_ > kMostSorted) return mass_of_unsorted(floor);
     const bool is_summarised = !rule_.has_top_k() && floor == floor_of(-FLT_MAX);
     float sum = 0;
     visit(
@@ -235,8 +262,10 @@ class Row {
   /// segment.
   template <class Settle, class F>
   OPFORGE_DEVICE void visit(Rank floor, Settle settle, F f) const {
-    if (is_listed_) {
-      if (own_ >= floor) f(logit_of(own_), token_of(own_));
+    if (list_) {
+      for (int i = threadIdx.x; i < listed_; i += kRowThreads) {
+        if (list_[i] >= floor) f(logit_of(list_[i]), token_of(list_[i]));
+      }
       return;
     }
     const float lowest = logit_of(floor);
@@ -262,8 +291,8 @@ class Row {
   const T* logits_;
   const Segment* segments_;
   Rank best_;
-  bool is_listed_ = false;  ///< Every token in the running is some thread's own.
-  Rank own_ = 0;
+  const Rank* list_ = nullptr;  ///< If there is one, it has every token in the running.
+  int listed_ = 0;
 };
 
 template <class T>

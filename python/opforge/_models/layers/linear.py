@@ -65,17 +65,18 @@ class ColumnParallelLinear:
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """As `norm_linear`. The projections are padded to a multiple of 8 columns."""
-        first, *others = self.gemms
-        if not others:
-            return norm_linear(x, residual, self.norm_weight, *first, **self.options)
+        if len(self.gemms) == 1:
+            return norm_linear(x, residual, self.norm_weight, *self.gemms[0], **self.options)
         widths = [weight.shape[0] for weight, _ in self.gemms]
         whole = x.new_empty((len(x), sum(widths) + -sum(widths) % 8))
         outs = whole[:, : sum(widths)].split(widths, dim=1)
         normed, total = x.new_empty(x.shape), x.new_empty(x.shape)
-        norm_linear(
-            x, residual, self.norm_weight, *first, **self.options, out=(outs[0], normed, total)
-        )
-        for gemm, out in zip(others, outs[1:], strict=True):
+        products = list(zip(self.gemms, outs, strict=True))
+        if len(x) == 1:  # Behind the narrowest, the next one's weights can load.
+            products.sort(key=lambda product: product[1].shape[1])
+        (first, out), *others = products
+        norm_linear(x, residual, self.norm_weight, *first, **self.options, out=(out, normed, total))
+        for gemm, out in others:
             linear(normed, *gemm, out=out)
         return whole, normed, total
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from opforge._models.layers.act_order import is_in_act_order
 from opforge._models.layers.block import Block, Layer, Step
 from opforge._models.layers.linear import (
     ColumnParallelLinear,
@@ -12,6 +13,7 @@ from opforge._models.layers.linear import (
     share_inputs,
 )
 from opforge._ops.elementwise import Activation, act_and_mul
+from opforge._ops.gemm import norm_gated_linear
 
 
 class Mlp(Block):
@@ -32,9 +34,17 @@ class Mlp(Block):
         self.gate_up_proj = ColumnParallelLinear(layer, norm, rows, bias)
         self.down_proj = RowParallelLinear(layer, f"{name}.down_proj", width, own, bias)
         self.width, self.activation, self.scratch = len(own), activation, 3 * len(own)
+        (weight, _), *others = self.gate_up_proj.gemms
+        is_whole = not others and weight.shape[0] == 2 * self.width
+        self.is_fused = is_whole and not bias and not is_in_act_order(weight)
 
     def __call__(
         self, x: Tensor, residual: Tensor | None, step: Step, pools: Sequence[Tensor]
     ) -> tuple[Tensor, Tensor]:
-        both, _, residual = self.gate_up_proj(x, residual)
+        ups = self.gate_up_proj
+        if self.is_fused:
+            operands = (ups.norm_weight, ups.gemms[0][0], self.activation)
+            inner, _, residual = norm_gated_linear(x, residual, *operands, **ups.options)
+            return self.down_proj(inner), residual
+        both, _, residual = ups(x, residual)
         return self.down_proj(act_and_mul(both[:, : 2 * self.width], self.activation)), residual

@@ -20,6 +20,7 @@ constexpr int kChunks = kWarpTileK / 32;  ///< Of 16 bytes, in a warp tile's row
 
 struct Int4Params : GemmParams {
   int runs;  ///< That a CTA takes in turn.
+  bool loads_early;
 };
 
 /// A warp tile in shared memory. The padding spreads its rows over the banks.
@@ -110,7 +111,8 @@ __global__ __maxnreg__(kFragments == 1
                            : 128) void int4_kernel(const __grid_constant__ Int4Params p) {
   const CtaPlace place = place_cta(p, kWarpTileRows * p.runs);
   const RowTile tile = find_tile(p, place.tile);
-  if (!p.grouped() || tile.rows == 0) pdl_wait_and_launch();
+  if (p.loads_early) pdl_launch_dependents();
+  if ((!p.grouped() && !p.loads_early) || tile.rows == 0) pdl_wait_and_launch();
   if (tile.rows == 0) return;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, stride = blockDim.x / 32 * kWarpTileK;
   const int runs = least(p.runs, (p.n - place.column) >> (p.gated ? 3 : 4));
@@ -127,7 +129,7 @@ __global__ __maxnreg__(kFragments == 1
     };
 #pragma unroll
     for (int run = 0; run < kStages; ++run) load(run, run);
-    pdl_wait_and_launch();  // With awaits_only_x, for the first time.
+    pdl_wait_and_launch();  // With awaits_only_x or loads_early, for the first time.
     uint4 tokens[kFragments][kChunks];
 #pragma unroll
     for (int n = 0; n < kFragments; ++n) {
@@ -169,7 +171,7 @@ void gemv_int4_sm80(const GemmParams& p, const Launch& launch) {
       Grid grid{count_ctas(p, kWarpTileRows * cta.runs), dim3(threads), bytes};
       grid.most_shared_bytes = kInt4SharedBytes;
       launch_grid(int4_kernel<type_of<decltype(type)>, fragments>, grid, launch,
-                  Int4Params{p, cta.runs});
+                  Int4Params{p, cta.runs, launch.constant_weights && !p.grouped()});
     });
   });
 }

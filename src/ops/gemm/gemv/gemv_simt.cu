@@ -63,9 +63,10 @@ __global__ __launch_bounds__(kThreads) void gemv_kernel(const OPFORGE_GRID_CONST
 void gemv_simt(const GemmParams& p, const Launch& launch) {
   dispatch_float(p.dtype, [&](auto type) {
     using T = type_of<decltype(type)>;
-    const bool aligned = common_vector(p.k, p.x, p.weight) >= kFullVector<T>;
-    dispatch_value<Format::plain, kAnyQuantised>(p.weight.format, [&](auto format) {
-      launch_grid(aligned ? gemv_kernel<T, kFullVector<T>, format> : gemv_kernel<T, 1, format>,
+    dispatch_vector<T>(common_vector(p.k, p.x, p.weight), [&](auto n) {
+      constexpr int kVector = decltype(n)::value;
+      launch_grid(p.weight.format == Format::plain ? gemv_kernel<T, kVector, Format::plain>
+                                                   : gemv_kernel<T, kVector, kAnyQuantised>,
                   {count_ctas(p, 2 * kGemvWarps), kThreads}, launch, p);
     });
   });

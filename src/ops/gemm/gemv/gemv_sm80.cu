@@ -35,14 +35,15 @@ __global__ __maxnreg__(kFragments == 1
     const WeightRow low = paired_weights<T, kFormat>(p, tile.group, column, 8, false);
     const WeightRow high = paired_weights<T, kFormat>(p, tile.group, column, 8, true);
     if (!kRepeats && !p.grouped()) {
+      if (p.prefetch.triggers_first) pdl_launch_dependents();
       prefetch_rows(low, high, p.prefetch);
-      pdl_wait_and_launch();
+      if (!p.prefetch.loads_early) pdl_wait_and_launch();
     }
     float4 acc[kFragments] = {};
 #pragma unroll 1
     for (int k = threadIdx.x / 32 * kWarpTileK; k < p.k; k += blockDim.x / 32 * kWarpTileK) {
       const WarpTile<T, kFormat, kWhole> warp_tile(p.weight, low, high, k, p.k);
-      pdl_wait_and_launch();  // With awaits_only_x, for the first time.
+      pdl_wait_and_launch();  // With awaits_only_x or loads_early, for the first time.
       warp_tile.multiply(acc, tokens);
     }
     // Or the compiler keeps what it works out from the tile in registers, which the warp tile
@@ -59,7 +60,10 @@ __global__ __maxnreg__(kFragments == 1
 }  // namespace
 
 void gemv_sm80(const GemmParams& p, const Launch& launch) {
-  const GemvParams params{p, plan_prefetch(p, launch.device), gemv_repeats(p, launch.device)};
+  const int repeats = gemv_repeats(p, launch.device);
+  const int64_t ctas = count_ctas(p, kWarpTileRows * repeats);
+  const int warps = gemv_warps(launch.device, p.weight.format, ctas, p.k, p.tile_rows / 8);
+  const GemvParams params{p, plan_prefetch(p, launch, warps), repeats};
   dispatch_16_bit(p.dtype, [&](auto type) {
     dispatch_value<1, 2, 4>(p.tile_rows / 8, [&](auto fragments) {
       using T = type_of<decltype(type)>;
@@ -68,9 +72,7 @@ void gemv_sm80(const GemmParams& p, const Launch& launch) {
         auto kernel = p.k % kWarpTileK == 0 ? gemv_kernel<T, format, kFragments, true, false>
                                             : gemv_kernel<T, format, kFragments, false, false>;
         if (params.repeats > 1) kernel = gemv_kernel<T, format, 1, true, true>;
-        const int64_t ctas = count_ctas(p, kWarpTileRows * params.repeats);
-        launch_grid(kernel, gemv_grid(launch.device, format, ctas, p.k, kFragments), launch,
-                    params);
+        launch_grid(kernel, gemv_grid(ctas, warps, kFragments), launch, params);
       });
     });
   });

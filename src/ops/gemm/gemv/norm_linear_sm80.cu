@@ -1,5 +1,5 @@
-// norm_linear for one token: a GEMV with the residual add and RMSNorm as its prologue. Every CTA
-// normalises the token for itself while its weights are on their way.
+// norm_linear and norm_gated_linear for one token: a GEMV with the residual add and RMSNorm as its
+// prologue. Every CTA normalises the token for itself while its weights are on their way.
 //
 //   Tile      16 weight rows; each warp has 256 of K, and normalises just those; swap-AB mma.sync
 //   Pipeline  None: all of a CTA's weights are in flight at once, in registers
@@ -14,10 +14,12 @@ using namespace simt;
 using namespace sm80;
 
 constexpr int kThreads = 32 * kMaxGemvWarps;
+constexpr int kPlainResidentThreads = 640;  ///< In an SM, by their registers.
 static_assert(NormLinearParams::kWidest == kMaxGemvWarps * kWarpTileK);
 
 struct GemvParams : NormLinearParams {
   Prefetch prefetch;
+  int early_ctas;  ///< That load their weights before the PDL wait.
 };
 
 template <class T, Format kFormat, bool kWhole>
@@ -26,7 +28,7 @@ __global__ __launch_bounds__(kThreads, kFormat == Format::plain ? 1 : 2) void no
   __shared__ Vector<T, 8> token[kThreads], residuals[kThreads], norm_weights[kThreads];
   __shared__ float partials[kMaxGemvWarps];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  const int column = blockIdx.x * kWarpTileRows + fragment_row();
+  const int column = blockIdx.x * columns_of(p, kWarpTileRows) + fragment_row();
   const WeightRow low = paired_weights<T, kFormat>(p, 0, column, 8, false);
   const WeightRow high = paired_weights<T, kFormat>(p, 0, column, 8, true);
   const bool is_inside = kWhole || 8 * threadIdx.x < p.k;
@@ -34,16 +36,23 @@ __global__ __launch_bounds__(kThreads, kFormat == Format::plain ? 1 : 2) void no
   const T* x = p.x.row<T>(0, 0) + channel;
   const T* residual_row = p.residual.data ? p.residual.row<T>(0) + channel : x;
   const T* norm_weight = static_cast<const T*>(p.norm_weight.data) + channel;
+  if (p.prefetch.triggers_first) pdl_launch_dependents();
   prefetch_rows(low, high, p.prefetch);
   if (blockIdx.x < p.prefetch.ctas && lane % 8 == 0) prefetch_line(norm_weight);
-  pdl_wait_and_launch();
 
   // The compiler sinks the warp tile's loads as far as it can. It cannot take them past a barrier,
   // nor bring the norm up past one if the token comes through shared memory.
-  copy_async(&token[threadIdx.x], x, true);
-  copy_async(&residuals[threadIdx.x], residual_row, p.residual.data != nullptr);
-  copy_async(&norm_weights[threadIdx.x], norm_weight, true);
+  const auto load_token = [&] {
+    pdl_wait_and_launch();
+    copy_async(&token[threadIdx.x], x, true);
+    copy_async(&residuals[threadIdx.x], residual_row, p.residual.data != nullptr);
+    copy_async(&norm_weights[threadIdx.x], norm_weight, true);
+  };
+  // Later CTAs find the wait over, and their token should not queue behind the weights.
+  const bool is_early = blockIdx.x < p.early_ctas;
+  if (!is_early) load_token();
   const WarpTile<T, kFormat, kWhole> warp_tile(p.weight, low, high, warp * kWarpTileK, p.k);
+  if (is_early) load_token();
   __syncthreads();
   await_all_copies();
 
@@ -82,15 +91,24 @@ __global__ __launch_bounds__(kThreads, kFormat == Format::plain ? 1 : 2) void no
 }  // namespace
 
 void norm_linear_sm80(const NormLinearParams& p, const Launch& launch) {
-  const GemvParams params{p, plan_prefetch(p, launch.device)};
   const auto threads = static_cast<unsigned>(32 * ceil_div(p.k, kWarpTileK));
+  const Prefetch prefetch = plan_prefetch(p, launch, threads / 32);
+  const int resident_threads =
+      p.weight.format == Format::plain ? kPlainResidentThreads : 2 * kThreads;
+  const int resident_ctas = launch.device.num_units * (resident_threads / threads);
+  // With several waves of 16-bit weights, more than a CTA for each SM holds the preceding kernel
+  // up.
+  const bool takes_all =
+      p.weight.format != Format::plain || ceil_div(p.weight_rows(), kWarpTileRows) <= resident_ctas;
+  const int early_ctas = takes_all ? resident_ctas : launch.device.num_units;
+  const GemvParams params{p, prefetch, prefetch.loads_early ? early_ctas : 0};
   dispatch_16_bit(p.dtype, [&](auto type) {
     using T = type_of<decltype(type)>;
     Formats::dispatch(p.weight.format, [&](auto format) {
       launch_grid(p.k % kWarpTileK == 0 ? norm_linear_kernel<T, format, true>
                                         : norm_linear_kernel<T, format, false>,
-                  {ceil_div(p.n, kWarpTileRows), threads, sizeof(float4) * threads}, launch,
-                  params);
+                  {ceil_div(p.n, columns_of(p, kWarpTileRows)), threads, sizeof(float4) * threads},
+                  launch, params);
     });
   });
 }

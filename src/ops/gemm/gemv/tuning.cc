@@ -12,8 +12,9 @@ constexpr struct {
   /// On Hopper, a dense GEMV of one wave wins up to these.
   int one_wave_rows = 16, one_wave_k = 4096;
   /// Beyond this, Hopper's tiles are about as fast for 16-bit groups, and do not read the weights
-  /// again for a group with several times the typical rows.
-  int grouped_rows = 6;
+  /// again for a group with several times the typical rows. With many rows in all, any group can
+  /// be.
+  int grouped_rows = 6, all_grouped_rows = 128;
   /// Elsewhere times are predicted: from what one SM reads through registers while all others do
   /// too, and from the cycles that a whole tile of gemm_sm80 takes for each value of K.
   double bytes_per_cycle = 18, tile_cycles_per_k = 16;
@@ -28,6 +29,7 @@ constexpr struct {
 
   /// A few megabytes of the first waves hide the first latency; more hold the preceding kernel up.
   int prefetching_waves = 2, l2_per_prefetch = 12;
+  int triggering_rows = 8;  ///< With more, an early dependent only takes room from this kernel.
 } kGemv;
 
 constexpr struct {
@@ -77,7 +79,8 @@ bool prefers_gemv(const GemmParams& p, const DeviceInfo& device) {
   if (p.weight.format != Format::plain) return are_few || is_one_wave;
   if (!p.grouped())
     return are_few || (is_one_wave && p.num_rows <= kGemv.one_wave_rows && p.k <= kGemv.one_wave_k);
-  return is_one_wave || (busy_rows(p) <= kGemv.grouped_rows && p.k % kWarpTileK == 0);
+  return is_one_wave || (busy_rows(p) <= kGemv.grouped_rows &&
+                         p.num_rows <= kGemv.all_grouped_rows && p.k % kWarpTileK == 0);
 }
 
 bool prefers_simt_gemv(const GemmParams& p, const DeviceInfo& /*device*/) {
@@ -108,13 +111,20 @@ int gemv_repeats(const GemmParams& p, const DeviceInfo& device) {
   return per_sm >= plenty && p.k <= kGemv.k_for_2_repeats ? 2 : 1;
 }
 
-Prefetch plan_prefetch(const GemmParams& p, const DeviceInfo& device) {
+Prefetch plan_prefetch(const GemmParams& p, const Launch& launch, int warps) {
+  const DeviceInfo& device = launch.device;
   if (!device.dependent_launch || p.grouped()) return {};
   const int64_t ctas =
       std::clamp<int64_t>(gemv_ctas(p), 1, int64_t{kGemv.prefetching_waves} * device.num_units);
+  const bool is_early = launch.constant_weights, is_one_wave = gemv_ctas(p) <= ctas;
   const int64_t share = device.l2_bytes / kGemv.l2_per_prefetch / (kWarpTileRows * ctas);
-  return {static_cast<int>(ctas),
-          static_cast<int>(std::min<int64_t>(share / 256 * 256, p.weight.bytes_of(p.k)))};
+  const int skipped = is_early ? p.weight.bytes_of(least(warps * kWarpTileK, p.k)) : 0;
+  const int64_t bytes =
+      is_early && !is_one_wave
+          ? 0
+          : std::min<int64_t>(share / 256 * 256, p.weight.bytes_of(p.k) - skipped);
+  return {static_cast<int>(ctas), skipped, static_cast<int>(bytes), is_early,
+          is_early && p.num_rows <= kGemv.triggering_rows};
 }
 
 bool suits_int4_gemv(const GemmParams& p, const DeviceInfo& device) {
@@ -146,7 +156,8 @@ Int4Cta int4_cta(const GemmParams& p, const DeviceInfo& device) {
 
 bool prefers_fused_norm(const GemmParams& p, const DeviceInfo& device) {
   // Above half the widest row a CTA fills an SM, which is slow over several waves.
-  return ceil_div(p.n, kWarpTileRows) <= device.num_units || p.k <= NormLinearParams::kWidest / 2;
+  return ceil_div(p.weight_rows(), kWarpTileRows) <= device.num_units ||
+         p.k <= NormLinearParams::kWidest / 2;
 }
 
 }  // namespace opforge

@@ -27,12 +27,16 @@ int gemv_warps(const DeviceInfo& device, Format format, int64_t ctas, int64_t k,
 /// one is for groups, with tiles of 8 rows and a K that 256 divides.
 int gemv_repeats(const GemmParams& p, const DeviceInfo& device);
 
-/// What the first CTAs fetch into the L2 while the preceding kernel finishes.
+/// What the first CTAs fetch while the preceding kernel finishes.
 struct Prefetch {
-  int ctas, row_bytes;
+  int ctas;
+  int skipped, bytes;  ///< Of each of their rows, into the L2.
+  bool loads_early;    ///< They load their first step, and may let dependents start at once.
+  bool triggers_first;
 };
 
-Prefetch plan_prefetch(const GemmParams& p, const DeviceInfo& device);
+/// For CTAs of so many warps.
+Prefetch plan_prefetch(const GemmParams& p, const Launch& launch, int warps);
 
 bool suits_int4_gemv(const GemmParams& p, const DeviceInfo& device);
 

@@ -14,10 +14,10 @@ namespace opforge::sm80 {
 /// The row of either operand that this lane loads. It also loads weight row fragment_row() + 8.
 OPFORGE_DEVICE int fragment_row() { return threadIdx.x % 32 / 4; }
 
-/// Starts bringing the start of a CTA's 16 rows into the L2, given this lane's two.
-OPFORGE_DEVICE void prefetch_rows(WeightRow low, WeightRow high, Prefetch plan) {
-  if (blockIdx.x < plan.ctas && plan.row_bytes > 0 && threadIdx.x < 32 && threadIdx.x % 4 < 2)
-    prefetch_early(threadIdx.x % 2 ? high.data : low.data, plan.row_bytes);
+/// Starts bringing the plan's part of a CTA's 16 rows into the L2, given this lane's two.
+OPFORGE_DEVICE void prefetch_rows(WeightRow low, WeightRow high, const Prefetch& plan) {
+  if (blockIdx.x < plan.ctas && plan.bytes > 0 && threadIdx.x < 32 && threadIdx.x % 4 < 2)
+    prefetch_early((threadIdx.x % 2 ? high.data : low.data) + plan.skipped, plan.bytes);
 }
 
 /// Only a grouped GEMM may need the preceding kernel's results to find its operands.
@@ -108,11 +108,14 @@ class WarpTile {
   uint32_t scales_[2][2];
 };
 
-/// For CTAs whose rows are `k` long and that pass `count` accumulators to sum_over_warps().
-inline simt::Grid gemv_grid(const DeviceInfo& device, Format format, int64_t ctas, int64_t k,
-                            int count = 1) {
-  const auto threads = static_cast<unsigned>(32 * gemv_warps(device, format, ctas, k, count));
-  return {ctas, dim3(threads), sizeof(float4) * threads * count};
+/// For CTAs that pass `count` accumulators to sum_over_warps().
+inline simt::Grid gemv_grid(int64_t ctas, int warps, int count = 1) {
+  return {ctas, dim3(32 * warps), sizeof(float4) * 32 * warps * count};
+}
+
+/// The same, with as many warps as suit rows of `k` weights.
+inline simt::Grid gemv_grid(const DeviceInfo& device, Format format, int64_t ctas, int64_t k) {
+  return gemv_grid(ctas, gemv_warps(device, format, ctas, k, 1));
 }
 
 /// Every thread has left `count` accumulators, a CTA's worth apart, in the dynamic shared memory.
