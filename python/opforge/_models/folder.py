@@ -16,13 +16,15 @@ class Folder:
         self.path = path
 
     @staticmethod
-    def open(model: str | PathLike[str]) -> "Folder":
+    def open(
+        model: str | PathLike[str], revision: str | None = None, cache_dir: str | None = None
+    ) -> "Folder":
         path = Path(model).expanduser()
         if path.is_dir():
             return Folder(path)
         if path.exists() or not isinstance(model, str) or model.startswith(("/", ".", "~")):
             raise ValueError(f"the model must be a folder or a hub name, but {path} is no folder")
-        return HubFolder(model)
+        return HubFolder(model, revision, cache_dir)
 
     def find(self, name: str) -> Path | None:
         return self.path / name if (self.path / name).is_file() else None
@@ -37,16 +39,17 @@ class HubFolder(Folder):
     """Fetches files by name as they are asked for, since a mirror may serve no listing. All come
     from the commit that config.json did."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, revision: str | None, cache_dir: str | None) -> None:
         from huggingface_hub import constants, hf_hub_download
 
         try:
-            super().__init__(Path(hf_hub_download(name, "config.json")).parent)
+            config = hf_hub_download(name, "config.json", revision=revision, cache_dir=cache_dir)
+            super().__init__(Path(config).parent)
         except Exception as error:  # Its errors share no base class.
             raise ValueError(
                 f"{name!r} is no folder, and could not be fetched from the hub: {first_line(error)}"
             ) from error
-        self._name, self._is_offline = name, constants.HF_HUB_OFFLINE
+        self._name, self._cache_dir, self._is_offline = name, cache_dir, constants.HF_HUB_OFFLINE
 
     def find(self, name: str) -> Path | None:
         from huggingface_hub import errors, hf_hub_download
@@ -54,7 +57,11 @@ class HubFolder(Folder):
         if (path := super().find(name)) or self._is_offline:
             return path
         try:
-            return Path(hf_hub_download(self._name, name, revision=self.path.name))
+            return Path(
+                hf_hub_download(
+                    self._name, name, revision=self.path.name, cache_dir=self._cache_dir
+                )
+            )
         except errors.EntryNotFoundError as error:
             answer = getattr(error, "response", getattr(error.__cause__, "response", None))
             if answer is None or answer.status_code not in (403, 404):

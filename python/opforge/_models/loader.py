@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,13 @@ from opforge._ops.weights import FP8_BLOCK, Fp8Weight, Int4Weight, Weight, parts
 
 Rows = tuple[str, int, range]
 """A stored tensor's name, its length, and the rows to take of it."""
+
+
+class Job(NamedTuple):
+    """Fills some weights from `parts`, and yields the bytes of each piece."""
+
+    parts: tuple[Stored, ...]
+    run: Callable[[], Iterator[int]]
 
 
 def _rows_of(weight: Weight, lead: tuple[int, ...], first: int, count: int) -> Weight:
@@ -35,7 +43,12 @@ class Loader:
         self.source, self.dtype, self.device = source, dtype, device
         self.total_bytes = 0
         self.dequantised: list[str] = []
-        self._jobs: list[Callable[[], Iterator[int]]] = []
+        self.jobs: list[Job] = []
+        self._first_load: list[Callable[[], Iterator[int]]] = []  # The same, some of them joined.
+
+    def add(self, parts: tuple[Stored, ...], run: Callable[[], Iterator[int]]) -> None:
+        self.jobs.append(Job(parts, run))
+        self._first_load.append(run)
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
@@ -48,7 +61,8 @@ class Loader:
         """A small tensor, or some rows of it."""
         rows = rows or range(shape[0])
         out = self.empty(len(rows), *shape[1:], dtype=dtype)
-        self._jobs.append(partial(self._read, self.source.tensors.claim(name, shape), rows, out))
+        stored = self.source.tensors.claim(name, shape)
+        self.add((stored,), partial(self._read, stored, rows, out))
         return out
 
     def stack(self, row: Shape, *parts: Rows, multiple: int = 1) -> Tensor:
@@ -58,7 +72,7 @@ class Loader:
         out = self.empty(sum(counts) + padding, *row).zero_()
         for piece, (name, length, rows) in zip(out.split([*counts, padding]), parts, strict=False):
             stored = self.source.tensors.claim(name, (length, *row))
-            self._jobs.append(partial(self._read, stored, rows, piece))
+            self.add((stored,), partial(self._read, stored, rows, piece))
         return out
 
     def table(self, name: str, shape: tuple[int, int], columns: range, width: int) -> Tensor:
@@ -98,14 +112,14 @@ class Loader:
         form = self._choose_format(experts, parts, depth, range(depth))
         taken, orders = sum(n for _, n, _ in parts), [experts[e][0].order for e in own]
         weight = self._allocate(form, (len(own), taken, depth), taken, orders)
+        start = len(self._first_load)
+        for index, expert in enumerate(own):
+            self._fill(weight, (index,), experts[expert], parts, range(depth))
         matrices = [matrix for expert in own for matrix in experts[expert]]
         together = PIECE_BYTES // (parts[0][1] * depth // 2 or 1)
         can_join = together > 1 and are_alike(matrices) and matrices[0].format == form
         if can_join and isinstance(weight, Int4Weight):
-            self._jobs.append(partial(self._read_together, matrices, together, weight))
-        else:
-            for index, expert in enumerate(own):
-                self._fill(weight, (index,), experts[expert], parts, range(depth))
+            self._first_load[start:] = [partial(self._read_together, matrices, together, weight)]
         return weight
 
     def _choose_format(
@@ -168,19 +182,21 @@ class Loader:
         parts: Sequence[Rows],
         columns: range,
     ) -> None:
-        def job() -> Iterator[int]:
-            # Whole blocks of scales. On their way, all weights but int4 may be float32.
-            row_bytes = columns.stop // 2 if isinstance(weight, Int4Weight) else 4 * columns.stop
-            first, step = 0, max(PIECE_BYTES // (max(row_bytes, 1) * FP8_BLOCK), 1) * FP8_BLOCK
-            for matrix, (_, _, rows) in zip(matrices, parts, strict=True):
-                for skipped in range(0, len(rows), step):
-                    piece = rows[skipped : skipped + step]
-                    out = _rows_of(weight, lead, first + skipped, len(piece))
-                    matrix.read(piece, columns, out)
-                    yield sum(t.nbytes for t in parts_of(out)[:2] if t is not None)
-                first += len(rows)
+        # Whole blocks of scales. On their way, all weights but int4 may be float32.
+        row_bytes = columns.stop // 2 if isinstance(weight, Int4Weight) else 4 * columns.stop
+        step = max(PIECE_BYTES // (max(row_bytes, 1) * FP8_BLOCK), 1) * FP8_BLOCK
 
-        self._jobs.append(job)
+        def read(matrix: Matrix, rows: range, first: int) -> Iterator[int]:
+            for skipped in range(0, len(rows), step):
+                piece = rows[skipped : skipped + step]
+                out = _rows_of(weight, lead, first + skipped, len(piece))
+                matrix.read(piece, columns, out)
+                yield sum(t.nbytes for t in parts_of(out)[:2] if t is not None)
+
+        first = 0
+        for matrix, (_, _, rows) in zip(matrices, parts, strict=True):
+            self.add(matrix.parts, partial(read, matrix, rows, first))
+            first += len(rows)
 
     @staticmethod
     def _read(stored: Stored, rows: range, out: Tensor) -> Iterator[int]:
@@ -200,5 +216,5 @@ class Loader:
 
     def load(self) -> Iterator[int]:
         """Yields the bytes of each piece that it has read."""
-        for job in self._jobs:
+        for job in self._first_load:
             yield from job()

@@ -1,6 +1,6 @@
 """A decoder of any supported family."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -37,27 +37,28 @@ class Model:
             tokens, height = self.ranks.share_equally(self.vocab_size)
             self.head = loader.matrix([(head, shape[0], tokens)], shape[1], height=height)
 
-    def __call__(
+    def embed(self, tokens: Tensor) -> Tensor:
+        x = gather_rows(self.embeddings, tokens)
+        return self.ranks.concatenate(x, self.hidden_size) if self.ranks.size > 1 else x
+
+    def transform(
         self,
-        tokens: Tensor,
-        step: Step,
-        pools: Sequence[Sequence[Tensor]],
-        picks: Tensor | None,
-        logits: Tensor,
-    ) -> None:
-        """Write the `logits` that follow the tokens numbered in `picks`, or else all of them."""
-        x, residual = gather_rows(self.embeddings, tokens), None
-        if self.ranks.size > 1:
-            x = self.ranks.concatenate(x, self.hidden_size)
-        for block, own in zip(self.blocks, pools, strict=True):
+        x: Tensor,
+        steps: Iterable[Step],
+        pools: Iterable[Sequence[Tensor]],
+        picks: Tensor | None = None,
+    ) -> Tensor:
+        """The last hidden states of the tokens numbered in `picks`, or else of all. Each block has
+        its step and its pools."""
+        residual = None
+        for block, step, own in zip(self.blocks, steps, pools, strict=False):
             x, residual = block(x, residual, step, own)
-            self.ranks.add(x)
-        if len(logits) == 0:
-            return
+            x = self.ranks.add(x)
         if picks is not None and residual is not None:
             x, residual = gather_rows(x, picks), gather_rows(residual, picks)
-        x, _ = residual_rms_norm(x, residual, self.norm_weight, **self.arch.norm_options)
+        return residual_rms_norm(x, residual, self.norm_weight, **self.arch.norm_options)[0]
+
+    def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
         if self.ranks.size == 1:
-            linear(x, self.head, out=logits)
-        else:
-            self.ranks.concatenate(linear(x, self.head), self.vocab_size, out=logits)
+            return linear(hidden, self.head, out=out)
+        return self.ranks.concatenate(linear(hidden, self.head), self.vocab_size, out=out)

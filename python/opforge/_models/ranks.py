@@ -76,11 +76,14 @@ class Ranks:
             dist.all_reduce(x)
         return x
 
-    def concatenate(self, x: Tensor, width: int, out: Tensor | None = None) -> Tensor:
-        """The ranks' columns side by side, cut to `width`."""
+    def gather(self, x: Tensor) -> Tensor:
         parts = x.new_empty((self.size, *x.shape))
         dist.all_gather_into_tensor(parts.flatten(0, 1), x)
-        whole = copy(parts.transpose(0, 1)).flatten(1)[:, :width]
+        return parts
+
+    def concatenate(self, x: Tensor, width: int, out: Tensor | None = None) -> Tensor:
+        """The ranks' columns side by side, cut to `width`."""
+        whole = copy(self.gather(x).transpose(0, 1)).flatten(1)[:, :width]
         return whole if out is None else copy(whole, out=out)
 
     def from_first(self, make: Callable[[], T]) -> T:

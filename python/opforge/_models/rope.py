@@ -82,6 +82,15 @@ class Rope:
         with torch.device("cpu"):
             return torch.cat([self._cos_sin(rows) for rows in self._sections(length)])
 
+    def axes(self) -> Tensor | None:
+        """For tokens with a time, a height and a width: which of them turns each frequency. They
+        take turns for as long as `mrope_section` lasts, and time has the rest."""
+        section = self._config.rope_parameters.get("mrope_section")
+        if section is None:
+            return None
+        axes = [i % 3 if i < 3 * section[i % 3] else 0 for i in range(self.dim // 2)]
+        return torch.tensor(axes, dtype=torch.int32, device="cpu")
+
     def _sections(self, length: int) -> list[int]:
         short = self.long_after or length
         return [short, length] if length > short else [length]

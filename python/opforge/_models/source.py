@@ -3,15 +3,15 @@
 import torch
 
 from opforge._models.formats.matrix import Matrix, PlainMatrix, Scheme
-from opforge._models.weights import PIECE_BYTES, Stacked, Tensors
+from opforge._models.weights import PIECE_BYTES, Stacked, Store
 
-_EMBEDDINGS, _HEAD = "embed_tokens.weight", "lm_head.weight"
+EMBEDDINGS, HEAD = "embed_tokens.weight", "lm_head.weight"
 
 
 class Source:
     """It remembers its answers, since a model is laid out twice: for its size, and then for use."""
 
-    def __init__(self, tensors: Tensors, scheme: Scheme | None) -> None:
+    def __init__(self, tensors: Store, scheme: Scheme | None) -> None:
         self.tensors, self._scheme = tensors, scheme
         self._matrices: dict[tuple[str, tuple[int, int] | None], Matrix] = {}
         self._is_head_a_copy: bool | None = None
@@ -33,13 +33,13 @@ class Source:
     def ends(self, shape: tuple[int, int], is_tied: bool) -> tuple[str, str]:
         """The names of the embeddings and the output layer. As in transformers, a tie lets either
         stand in for the other, but never overrules two that differ."""
-        stored = [name for name in (_EMBEDDINGS, _HEAD) if self.has_matrix(name)] or [_EMBEDDINGS]
+        stored = [name for name in (EMBEDDINGS, HEAD) if self.has_matrix(name)] or [EMBEDDINGS]
         if self._is_head_a_copy is None:
             self._is_head_a_copy = is_tied and (len(stored) == 1 or self._are_equal(shape))
-        return (stored[0], stored[0]) if self._is_head_a_copy else (_EMBEDDINGS, _HEAD)
+        return (stored[0], stored[0]) if self._is_head_a_copy else (EMBEDDINGS, HEAD)
 
     def _are_equal(self, shape: tuple[int, int]) -> bool:
-        first, second = (self.matrix(name, shape) for name in (_EMBEDDINGS, _HEAD))
+        first, second = (self.matrix(name, shape) for name in (EMBEDDINGS, HEAD))
         if not (isinstance(first, PlainMatrix) and isinstance(second, PlainMatrix)):
             return False
         step = max(PIECE_BYTES // (4 * shape[1]), 1)

@@ -18,7 +18,7 @@ PIECE_BYTES = 8 << 20
 
 Shape = tuple[int, ...]
 FLOATS = ("F32", "F16", "BF16")
-_DTYPES = {
+DTYPES = {
     "F32": torch.float32,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
@@ -29,7 +29,7 @@ _DTYPES = {
 
 # The vision tower and the draft head, tables that are computed here, and the scales of activations
 # that stay in 16 bits.
-_HARMLESS = re.compile(
+HARMLESS = re.compile(
     r"^(visual|mtp)\.|(inv_freq|cos_cached|sin_cached|\.(input|q|prob)_scale|input_zero_point)$"
 )
 INSIDE = Kind(
@@ -41,18 +41,19 @@ INSIDE = Kind(
 class Stored(NamedTuple):
     """A tensor whose shape and dtype have been checked, or with `lead`, one slice of it."""
 
-    files: "Safetensors | None"  # Without them it is random.
+    store: "Store"
     name: str
     shape: Shape
     lead: tuple[int, ...] = ()
 
     def view(self, *ranges: range) -> Tensor:
-        """On the host, in the stored dtype. It may be the file's own memory."""
-        assert self.files is not None
-        return self.files.view(self.name, (*self.lead, *(slice(r.start, r.stop) for r in ranges)))
+        """In the stored dtype. It may be the file's own memory."""
+        index: tuple[Any, ...] = (*self.lead, *(slice(r.start, r.stop) for r in ranges))
+        given = self.store.given.get(self.name)
+        return self.store.view(self.name, index) if given is None else given[index]
 
     def read(self, out: Tensor, *ranges: range) -> None:
-        if self.files is not None:
+        if self.name in self.store.given or not isinstance(self.store, RandomWeights):
             out.copy_(self.view(*ranges))
         elif self.name == "embed_tokens.weight":
             out.normal_(0, 16)  # They dominate every layer's input, which makes routing uniform.
@@ -67,6 +68,24 @@ class Tensors(Protocol):
     def full_name(self, name: str) -> str: ...
     def claim(self, name: str, *shapes: Shape, dtypes: Sequence[str] = FLOATS) -> Stored:
         """Marks a tensor as used. It must have one of `shapes`."""
+
+
+class Store(Tensors):
+    """All of a model's tensors."""
+
+    def __init__(self) -> None:
+        self.claims: dict[
+            str, tuple[Shape, Sequence[str]]
+        ] = {}  # With the dtypes that it may have.
+        self.given: dict[str, Tensor] = {}  # New values, which stand in while they are read.
+
+    def view(self, name: str, index: tuple[int | slice, ...]) -> Tensor:
+        raise NotImplementedError
+
+
+def short_name(name: str) -> str:
+    inner = name.replace("language_model.model.", "").replace("language_model.", "")
+    return inner.removeprefix("model.")
 
 
 def covering(items: range, size: int) -> range:
@@ -110,7 +129,7 @@ class _Shard:
 
     def tensor(self, name: str) -> Tensor:
         entry = self.header[name]
-        dtype, (begin, end) = _DTYPES[entry["dtype"]], entry["data_offsets"]
+        dtype, (begin, end) = DTYPES[entry["dtype"]], entry["data_offsets"]
         data = memoryview(self.memory)[self._start + begin : self._start + end]
         is_aligned = (self._start + begin) % dtype.itemsize == 0
         flat = torch.frombuffer(data if is_aligned else bytearray(data), dtype=dtype)
@@ -124,23 +143,22 @@ class _Entry(NamedTuple):
     dtype: str
 
 
-class Safetensors:
+class Safetensors(Store):
     """One file or shards. Every file's header and length are checked at once. Where shards repeat
     a name, the last one's counts, as in transformers."""
 
     def __init__(self, folder: Folder, named: str | None = None) -> None:
+        super().__init__()
         self._folder = folder.path
         self._shards = [_Shard(file) for file in _find_files(folder, named)]
         self._entries: dict[str, _Entry] = {}
         self._shadowed: list[str] = []
         for shard in self._shards:
             for name, stored in sorted(shard.header.items()):
-                short = name.replace("language_model.model.", "").replace("language_model.", "")
-                short = short.removeprefix("model.")
+                short = short_name(name)
                 if earlier := self._entries.get(short):
                     self._shadowed.append(f"{earlier.full_name} in {earlier.shard.path.name}")
                 self._entries[short] = _Entry(shard, name, tuple(stored["shape"]), stored["dtype"])
-        self._claimed: set[str] = set()
         # Pages that have been read count as the process's memory, so they go back every so often.
         self._allowance = max(sum(len(shard.memory) for shard in self._shards) // 100, PIECE_BYTES)
         self._resident = 0
@@ -163,7 +181,7 @@ class Safetensors:
                 f"{full_name} in {shard.path} must be {' or '.join(dtypes)} {wanted} "
                 f"to match config.json, got {dtype} {list(shape)}"
             )
-        self._claimed.add(name)
+        self.claims[name] = (shape, dtypes)
         return Stored(self, name, shape)
 
     def view(self, name: str, index: tuple[int | slice, ...]) -> Tensor:
@@ -183,8 +201,8 @@ class Safetensors:
         return self._shadowed + [
             entry.full_name
             for name, entry in self._entries.items()
-            if name not in self._claimed
-            and not _HARMLESS.search(name)
+            if name not in self.claims
+            and not HARMLESS.search(name)
             and not (name.endswith(".bias") and self._is_zero(name))
         ]
 
@@ -211,14 +229,20 @@ class Stacked(NamedTuple):
         return whole._replace(shape=whole.shape[1:], lead=(self.expert,))
 
 
-class RandomWeights:
-    """For timing, and for sizing a model before its weights are fetched."""
+class RandomWeights(Store):
+    """For timing, for sizing a model before its weights are fetched, and until updates come."""
+
+    def __init__(self, stacks_experts: bool = True) -> None:
+        super().__init__()
+        self._lacks = ("_scale",) if stacks_experts else ("_scale", "experts.gate_up_proj")
 
     def has(self, name: str) -> bool:
-        return not name.endswith("_scale") and not name.startswith("lm_head.")
+        is_packed = name.endswith(("_packed", "qweight"))
+        return not (is_packed or name.endswith(self._lacks) or name.startswith("lm_head."))
 
     def full_name(self, name: str) -> str:
         return name
 
     def claim(self, name: str, *shapes: Shape, dtypes: Sequence[str] = FLOATS) -> Stored:
-        return Stored(None, name, shapes[0])
+        self.claims[name] = (shapes[0], dtypes)
+        return Stored(self, name, shapes[0])

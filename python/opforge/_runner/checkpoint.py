@@ -34,7 +34,7 @@ _SIDE_FILES = {
 }
 
 
-def _read_quantization(folder: Folder, config: Fields) -> Scheme | None:
+def read_quantization(folder: Folder, config: Fields) -> Scheme | None:
     levels = (config, config.inner("text_config"))
     found = [level.inner(key) for level in levels for key in _QUANTIZATION_KEYS]
     if settings := next((settings for settings in found if settings.values), None):
@@ -104,7 +104,7 @@ class Checkpoint:
             raise ValueError(f"{folder.path} is no checkpoint: it lacks config.json")
         config = folder.fields("config.json")
         arch = read_architecture(config)
-        quantization = _read_quantization(folder, config)
+        quantization = read_quantization(folder, config)
         defaults = read_defaults(folder, config, arch.rope.context)
         weights_file = config.read("transformers_weights", INSIDE)
         config.warn_of_leftovers()

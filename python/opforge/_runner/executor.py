@@ -4,7 +4,7 @@ import math
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from itertools import accumulate, chain
+from itertools import accumulate, chain, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from opforge._ops.reduce import reduce_max
 from opforge._ops.sampling import sample
 from opforge._runner.memory import CAPTURE_LOCK, Capacity
 from opforge._runner.scheduler import Chunk, Plan, Sampling
+from opforge._runtime import override
 
 NOT_FINITE = -1
 """In place of a token that was drawn from logits with a NaN or an infinity."""
@@ -167,7 +168,11 @@ class Executor:
             self._rotary_table,
         )
         logits = self.logits[: shape.draws]
-        self.model(tokens, step, self._pools, None if shape.is_decode else picks, logits)
+        with override(constant_weights=True):
+            x, drawn = self.model.embed(tokens), None if shape.is_decode else picks
+            hidden = self.model.transform(x, repeat(step), self._pools, drawn)
+            if shape.draws:
+                self.model.logits(hidden, logits)
         temperature, top_k, top_p, min_p = (values[: shape.draws] for values in self._sampling)
         sample(
             logits,

@@ -47,7 +47,7 @@ _HARMLESS = (
 )
 
 
-def _read(stored: Fields, context: int) -> dict[str, Any]:
+def read_settings(stored: Fields, context: int) -> dict[str, Any]:
     values = {
         "eos_token_id": stored.read("eos_token_id", TOKENS),
         "max_new_tokens": stored.read("max_new_tokens", whole(1)),
@@ -65,10 +65,10 @@ def _read(stored: Fields, context: int) -> dict[str, Any]:
 
 def read_defaults(folder: Folder, config: Fields, context: int) -> dict[str, Any]:
     """From generation_config.json, or as transformers has it, from config.json if there is none."""
-    in_config = _read(config, context)
+    in_config = read_settings(config, context)
     if not folder.find("generation_config.json"):
         return in_config
     own = folder.fields("generation_config.json")
-    defaults = _read(own, context)
+    defaults = read_settings(own, context)
     own.warn_of_leftovers()
     return defaults

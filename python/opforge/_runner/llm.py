@@ -13,6 +13,7 @@ import torch
 from opforge import _runtime
 from opforge._fields import require_one_of
 from opforge._models.ranks import Ranks
+from opforge._models.updates import NamedTensors, Updater
 from opforge._runner import memory
 from opforge._runner.call import Call
 from opforge._runner.checkpoint import Checkpoint
@@ -113,7 +114,8 @@ class LLM:
         self._ranks = Ranks.join(self.device) if distributed else Ranks(self.device)
         limits = (self._chunk_tokens, self._max_sequences)
         loading = Loading(self._checkpoint, self._ranks, self.dtype, cache_dtype, *limits)
-        self._model, self._memory, spare = loading.run(quantize, progress)
+        self._model, loader, self._memory, spare = loading.run(quantize, progress)
+        self._updater = Updater(loader, self._checkpoint.arch.config.tie_word_embeddings)
         self._cache_budget = min(spare, limit or spare)
         self._executor: Executor | None = None
         self._call: Call | None = None
@@ -152,6 +154,19 @@ class LLM:
                 for index, prompt in enumerate(_as_list(prompts))
             ]
         )
+
+    def update_weights(self, tensors: NamedTensors) -> None:
+        """Replace some or all weights in place. A running stream makes way, as for any call.
+
+        Args:
+            tensors: A mapping or (name, tensor) pairs, named as in the checkpoint or in
+                transformers' model. A wrong one is refused before anything changes.
+        """
+        checked = self._updater.whole(tensors)
+        with self._lock:
+            if self._call is not None:
+                self._call.make_way()
+            self._updater.write(checked)
 
     def _stream(self, jobs: list[Job]) -> Iterator[Generation]:
         if count_results(jobs) == 0:

@@ -47,8 +47,8 @@ class Loading(NamedTuple):
             raise ValueError(f"{error}{note}") from None
         return sizes
 
-    def run(self, quantize: str | None, progress: bool) -> tuple[Model, Memory, int]:
-        """With its sizes, and the bytes that are left for caches."""
+    def run(self, quantize: str | None, progress: bool) -> tuple[Model, Loader, Memory, int]:
+        """With its loader, its sizes, and the bytes that are left for caches."""
         scheme, free = self.checkpoint.scheme(quantize), memory.available_bytes(self.ranks.device)
         source = Source(RandomWeights(), scheme)
         if not self.checkpoint.quantization:  # Its size is then known before anything is fetched.
@@ -69,4 +69,4 @@ class Loading(NamedTuple):
             pieces = bytes_progress(pieces, loader.total_bytes, "Loading")
         for _ in pieces:
             pass
-        return model, sizes, free - sum(sizes)
+        return model, loader, sizes, free - sum(sizes)

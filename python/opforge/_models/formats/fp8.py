@@ -26,7 +26,7 @@ def _write_scales(out: Fp8Weight, scales: Tensor, rows: range) -> None:
 
 class Fp8Matrix(Matrix):
     def __init__(self, data: Stored, scale: Stored, quantizes_activations: bool) -> None:
-        self._data, self._scale = data, scale
+        self._data, self._scale = self.parts = data, scale
         height, depth = data.shape
         down, across = (*scale.shape, 1, 1)[:2]
         self._is_uniform = down == across == 1
@@ -82,7 +82,7 @@ class _QuantisedOnLoad(Matrix):
     format = Format("fp8", FP8_BLOCK, FP8_BLOCK, True)
 
     def __init__(self, stored: Stored) -> None:
-        self._stored = stored
+        self._stored, self.parts = stored, (stored,)
 
     def read(self, rows: range, columns: range, out: Weight) -> None:
         assert isinstance(out, Fp8Weight)

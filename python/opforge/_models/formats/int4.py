@@ -32,6 +32,10 @@ class Packed(NamedTuple):
     scales: Stored
     bits: int = 4
 
+    @property
+    def parts(self) -> tuple[Stored, ...]:
+        return (self.codes, self.scales, *filter(None, [self.zeros]))
+
     def fetch(self, rows: range, device: torch.device) -> tuple[Tensor, Tensor | None, Tensor]:
         """The codes, zero points and scales of rows that start a word."""
 
@@ -51,7 +55,7 @@ class Int4Matrix(Matrix):
     """Repacked once, on the device that will hold it."""
 
     def __init__(self, packed: Packed, order: Tensor | None = None) -> None:
-        self.packed, self.order = packed, order
+        self.packed, self.order, self.parts = packed, order, packed.parts
         self.format = Format("int4", 1, int4_group(packed.shape[1], packed.group_size))
 
     def _pack(self, rows: range, out: Int4Weight) -> None:
@@ -114,7 +118,7 @@ class Unpacked(Matrix):
     """What no kernel takes, dequantised as it loads: 8 bits, or groups of uneven sizes."""
 
     def __init__(self, packed: Packed, g_idx: Tensor) -> None:
-        self._packed, self._g_idx = packed, g_idx
+        self._packed, self._g_idx, self.parts = packed, g_idx, packed.parts
 
     def read(self, rows: range, columns: range, out: Weight) -> None:
         assert isinstance(out, Tensor)

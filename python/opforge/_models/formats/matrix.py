@@ -32,6 +32,7 @@ def common_format(formats: Sequence[Format]) -> Format:
 
 class Matrix:
     format = PLAIN
+    parts: tuple[Stored, ...]  # All that `read` reads.
     order: Tensor | None = None  # In act-order, the columns group by group.
 
     def read(self, rows: range, columns: range, out: Weight) -> None:
@@ -47,7 +48,7 @@ class Matrix:
 
 class PlainMatrix(Matrix):
     def __init__(self, stored: Stored) -> None:
-        self.stored = stored
+        self.stored, self.parts = stored, (stored,)
 
     def read(self, rows: range, columns: range, out: Weight) -> None:
         assert isinstance(out, Tensor)

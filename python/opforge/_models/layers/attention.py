@@ -1,6 +1,7 @@
 """Grouped-query attention with RoPE, over the paged KV cache."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from opforge._models.layers.block import BLOCK_SIZE, Block, Layer, Pool, Step
 from opforge._models.layers.linear import ColumnParallelLinear, RowParallelLinear, sections
 from opforge._models.ranks import scaled
+from opforge._models.weights import Stored
 from opforge._ops.attention import paged_attention
 from opforge._ops.cache import qk_norm_rope_cache
 from opforge._ops.elementwise import sigmoid_gate
@@ -22,13 +24,17 @@ class Heads(NamedTuple):
 
 def _cache_scales(layer: Layer, name: str, count: int, own: range) -> dict[str, Tensor]:
     """Those that are stored for an FP8 cache of `count` heads, if that is what the layer has."""
-    tensors, scales = layer.loader.source.tensors, {}
+    loader, scales = layer.loader, {}
+
+    def read(stored: Stored, out: Tensor) -> Iterator[int]:
+        yield out.copy_(stored.view().flatten().expand(count)[own.start : own.stop]).nbytes
+
     for x in "kv":
         names = (f"{name}.{x}_scale", f"{name}.{x}_proj.{x}_scale", f"{name}.kv_scale")
-        if found := next(filter(tensors.has, names), None):
-            stored = tensors.claim(found, (), (1,), (count,), (count, 1, 1)).view().flatten()
-            values = stored.expand(count)[own.start : own.stop]
-            scales[f"{x}_scale"] = layer.loader.empty(len(own), dtype=torch.float32).copy_(values)
+        if found := next(filter(loader.source.tensors.has, names), None):
+            stored = loader.source.tensors.claim(found, (), (1,), (count,), (count, 1, 1))
+            scales[f"{x}_scale"] = out = loader.empty(len(own), dtype=torch.float32)
+            loader.add((stored,), partial(read, stored, out))
     return scales if layer.cache_dtype == torch.float8_e4m3fn else {}
 
 
@@ -67,6 +73,7 @@ class Attention(Block):
         self.o_proj = RowParallelLinear(
             layer, f"{name}.o_proj", heads.queries * dim, scaled(q_heads, dim), o_bias
         )
+        self.window, self.num_heads = window, len(q_heads)
         self.pools = [Pool(True, (BLOCK_SIZE, len(kv_heads), dim), layer.cache_dtype)] * 2
         self.scratch = sum(self.widths) + 2 * len(q_heads) * dim
 
@@ -78,7 +85,9 @@ class Attention(Block):
         q, gate = q.unflatten(1, (-1, self.q_dim)).tensor_split([self.dim], dim=2)
         keys, values = pools
         angles, cache = (step.positions, step.rotary_table), (keys, values, step.slot_mapping)
-        q = qk_norm_rope_cache(q, k, v, *angles, *cache, **self.prologue)
+        q = qk_norm_rope_cache(
+            q, k, v, *angles, *cache, position_axes=step.position_axes, **self.prologue
+        )
         out = paged_attention(
             q, keys, values, step.block_table, step.seq_lens, step.cu_seqlens, **self.options
         )

@@ -26,6 +26,7 @@ class Step(NamedTuple):
     slots: Tensor
     has_state: Tensor
     rotary_table: Tensor
+    position_axes: Tensor | None = None  # Of each frequency, where `positions` has several rows.
 
 
 class Pool(NamedTuple):
