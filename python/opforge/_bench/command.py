@@ -11,13 +11,15 @@ from typing import TypeVar
 import torch
 
 from opforge import _runtime
-from opforge._bench import plans, report
+from opforge._bench import against_vllm, plans, report
 from opforge._bench.measure import Measurement, measure
 from opforge._bench.model import SHAPES, Work, checkpoint_of, measure_model, works_for
 from opforge._bench.results import Results, setting_of, write_whole
 from opforge._bench.sweep import sweeps_for
 from opforge._bench.timing import measure_ceilings
+from opforge._bench.vllm_engine import MIXED
 from opforge._checks.spec import Row
+from opforge._runner.checkpoint import Checkpoint
 from opforge._specs import rows_for
 from opforge._terminal import harmless, progress, show
 
@@ -52,6 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--quantize", choices=["fp8"], help="with --model: opforge's weights")
     add("--no-transformers", action="store_true", help="with --model: no peer")
+    add("--vllm", action="store_true", help="with --model: vLLM, with and without the plugin")
     add("--json", type=Path, metavar="FILE", help="save the results")
     add("--load", type=Path, metavar="FILE", help="show or plot saved results instead")
 
@@ -75,6 +78,8 @@ def _check_arguments(args: argparse.Namespace) -> None:
         raise ValueError("--every-plan takes none of --model, --compile, --plot, --json and --load")
     if not args.model and (args.quantize or args.no_transformers):
         raise ValueError("--quantize and --no-transformers need --model")
+    if args.vllm and (not args.model or args.json):
+        raise ValueError("--vllm needs --model, and takes no --json")
 
 
 def _matching(candidates: Sequence[Named], pattern: str, op: str = "all") -> list[Named]:
@@ -104,12 +109,35 @@ def _time_every_plan(args: argparse.Namespace) -> int:
     return 1 if any(contest.wrong for contest in contests) else 0
 
 
+def _works(args: argparse.Namespace, device: torch.device, checkpoint: Checkpoint) -> list[Work]:
+    named = Work.parse(args.row)
+    return [named] if named else _matching(works_for(device, checkpoint), args.row)
+
+
+def _compare_with_vllm(args: argparse.Namespace) -> int:
+    """This process takes the card last, since it would not give all of it back."""
+    device, checkpoint = torch.device("cuda"), checkpoint_of(args.model)
+    if args.device not in ("auto", "cuda") or torch.cuda.device_count() == 0:
+        raise ValueError("--vllm needs a GPU, and takes the first that CUDA_VISIBLE_DEVICES names")
+    works = _works(args, device, checkpoint)
+    rows = [work.name for work in works] + [MIXED] * (args.row == "*")
+    stock, plugged = (
+        against_vllm.time_vllm(args.model, args.quantize, args.dtype, rows, with_plugin)
+        for with_plugin in progress([False, True], lambda on: "the plugin" if on else "stock vLLM")
+    )
+    own, _ = measure_model(
+        checkpoint, works, device, _runtime.DTYPES[args.dtype], False, args.quantize
+    )
+    show(against_vllm.table(stock, plugged, own))
+    return 0
+
+
 def _measure(args: argparse.Namespace) -> Results:
     device, dtype = _runtime.use_device(args.device), _runtime.DTYPES[args.dtype]
     setting = setting_of(device, args.dtype)
     if args.model:
-        checkpoint, named = checkpoint_of(args.model), Work.parse(args.row)
-        works = [named] if named else _matching(works_for(device, checkpoint), args.row)
+        checkpoint = checkpoint_of(args.model)
+        works = _works(args, device, checkpoint)
         ceilings = measure_ceilings(device, dtype)
         rates, step = measure_model(
             checkpoint, works, device, dtype, not args.no_transformers, args.quantize
@@ -125,6 +153,8 @@ def _measure(args: argparse.Namespace) -> Results:
 
 def bench(args: argparse.Namespace) -> int:
     _check_arguments(args)
+    if args.vllm:
+        return _compare_with_vllm(args)
     if args.every_plan:
         return _time_every_plan(args)
     results = Results.load(args.load) if args.load else _measure(args)

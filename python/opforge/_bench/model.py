@@ -56,7 +56,7 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
     ),
 }
 
-_SAMPLING: dict[str, Any] = {"temperature": 1.0, "top_k": 20, "top_p": 0.95}
+SAMPLING: dict[str, Any] = {"temperature": 1.0, "top_k": 20, "top_p": 0.95}
 # Steps of decode: before the clock starts, while it runs on a GPU or a CPU, and after it stops.
 _WARM, _TIMED_ON_GPU, _TIMED_ON_CPU, _SPARE = 4, 100, 20, 16
 
@@ -136,11 +136,11 @@ def _median_time(call: Callable[[], object]) -> float:
 
 def _time_ours(llm: LLM, prompts: torch.Tensor, phase: str) -> float:
     if phase == "prefill":
-        return _median_time(lambda: llm.generate(prompts, max_new_tokens=1, **_SAMPLING))
+        return _median_time(lambda: llm.generate(prompts, max_new_tokens=1, **SAMPLING))
     # From a little after the last sequence has started, for as long as all are running.
     timed = _TIMED_ON_GPU if llm.device.type == "cuda" else _TIMED_ON_CPU
     last, times = _WARM + timed, []
-    for result in llm.stream(prompts, max_new_tokens=last + _SPARE, stop_tokens=(), **_SAMPLING):
+    for result in llm.stream(prompts, max_new_tokens=last + _SPARE, stop_tokens=(), **SAMPLING):
         if result.prompt_index == len(prompts) - 1 and len(result.token_ids) in (_WARM, last):
             times.append(time.perf_counter())
     if len(times) < 2:
@@ -168,7 +168,7 @@ def _time_theirs(model: Any, prompts: torch.Tensor, phase: str) -> float:
         "do_sample": True,
         "pad_token_id": 0,
         "eos_token_id": None,
-        **_SAMPLING,
+        **SAMPLING,
     }
     if phase == "prefill":
         return _median_time(lambda: model.generate(ids, max_new_tokens=1, **options).cpu())
@@ -201,7 +201,7 @@ def measure_model(
         for work in progress(works, lambda w: w.name)
     ]
     is_profiled = device.type == "cuda" and works[0].phase == "decode"
-    shares = step_breakdown(llm, _prompts(config, works[0]), _SAMPLING) if is_profiled else []
+    shares = step_breakdown(llm, _prompts(config, works[0]), SAMPLING) if is_profiled else []
     del llm
     _release(device)
 

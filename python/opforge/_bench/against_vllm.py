@@ -1,0 +1,94 @@
+"""Stock vLLM, vLLM with the plugin, and opforge's own engine, one after another on one card."""
+
+import json
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from rich.table import Table
+
+from opforge._bench.model import SHAPES, Rate
+from opforge._bench.vllm_engine import START
+
+Figures = dict[str, float]
+
+_PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
+_MROPE = {
+    "rope_type": "default",
+    "rope_theta": 1e7,
+    "partial_rotary_factor": 0.25,
+    "mrope_interleaved": True,
+    "mrope_section": [11, 11, 10],
+}
+
+
+def _config_of(shape: str, quantize: str | None) -> dict[str, Any]:
+    """As such a model is published."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CLASSES
+
+    model_type, sizes = SHAPES[shape]
+    config = {**sizes, "max_position_embeddings": 2**18}
+    if model_type.endswith("_text"):
+        text = {**config, "rope_parameters": _MROPE, "mamba_ssm_dtype": "float32"}
+        config, name = (
+            {"text_config": text},
+            CLASSES[model_type].replace("CausalLM", "ConditionalGeneration"),
+        )
+    else:
+        name = CLASSES[model_type]
+    if quantize:
+        gates = [
+            f"model.language_model.layers.{i}.linear_attn.in_proj_{x}"
+            for i in range(64)
+            for x in "ab"
+        ]
+        config["quantization_config"] = {
+            "quant_method": "fp8",
+            "activation_scheme": "dynamic",
+            "weight_block_size": [128, 128],
+            "modules_to_not_convert": gates,
+        }
+    return {"model_type": model_type.removesuffix("_text"), "architectures": [name], **config}
+
+
+def time_vllm(
+    model: str, quantize: str | None, dtype: str, rows: list[str], with_plugin: bool
+) -> Figures:
+    if not find_spec("vllm"):
+        raise ImportError("--vllm needs vLLM: pip install 'opforge[vllm]'")
+    with TemporaryDirectory() as folder:
+        options = {"model": model, "dtype": dtype, "quantization": quantize}
+        if model in SHAPES:
+            Path(folder, "config.json").write_text(json.dumps(_config_of(model, quantize)))
+            options["model"] = folder
+        exchange = Path(folder, "figures.json")
+        exchange.write_text(json.dumps([options, rows]))
+        done = subprocess.run(
+            [sys.executable, "-m", "opforge._bench.vllm_engine", exchange],
+            env={**os.environ, **_PRIVATE, "OPFORGE_VLLM": str(int(with_plugin))},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        )
+        if done.returncode != 0 or ("opforge runs this" in done.stdout) != with_plugin:
+            lines = done.stdout.splitlines()
+            said = [line for line in lines if "opforge is not used" in line] or lines[-30:]
+            which = "with the plugin" if with_plugin else "by itself"
+            raise ValueError(f"vLLM did not run {which}:\n" + "\n".join(said))
+        figures: Figures = json.loads(exchange.read_text())
+        return figures
+
+
+def table(stock: Figures, plugged: Figures, own: list[Rate]) -> Table:
+    shown = Table("Tokens per second", "Stock vLLM", "With the plugin", "Ratio", "opforge.LLM")
+    engine = {rate.name: f"{rate.opforge:,.0f}" for rate in own}
+    for name in sorted(stock, key=lambda name: name == START):
+        label = "seconds to start" if name == START else name
+        figures = (f"{side[name]:,.0f}" for side in (stock, plugged))
+        shown.add_row(label, *figures, f"{plugged[name] / stock[name]:.2f}", engine.get(name, ""))
+    return shown

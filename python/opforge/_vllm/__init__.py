@@ -1,0 +1,1 @@
+"""opforge's models inside vLLM; see docs/vllm.md."""

@@ -1,0 +1,72 @@
+"""From vLLM's metadata to what each block needs, on the device and so inside any CUDA graph."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.v1.attention.backend import CommonAttentionMetadata
+
+from opforge._models.layers import Step
+
+
+class Steps:
+    """Of one forward pass. Each group of caches has a block table of its own."""
+
+    def __init__(
+        self,
+        any_group: CommonAttentionMetadata,
+        angles: dict[str, Any],
+        state_block_size: int,
+    ) -> None:
+        self._seq_lens: Tensor = any_group.seq_lens
+        self._angles, self._state_block_size = angles, state_block_size
+        count = angles["positions"].shape[-1]
+        is_decode = any_group.max_query_len == 1 and len(any_group.seq_lens) == count
+        self._cu_seqlens: Tensor | None = None if is_decode else any_group.query_start_loc
+        self._count = count
+        self._steps: dict[int, Step] = {}
+
+    def of(self, group: CommonAttentionMetadata, is_paged: bool) -> Step:
+        if id(group) not in self._steps:
+            table, seq_lens = group.block_table_tensor, group.seq_lens
+            self._steps[id(group)] = Step(
+                slot_mapping=group.slot_mapping[: self._count],
+                block_table=table,
+                seq_lens=seq_lens,
+                cu_seqlens=self._cu_seqlens,
+                slots=seq_lens if is_paged else self._slots(table),
+                has_state=seq_lens if is_paged else self._has_state,
+                **self._angles,
+            )
+        return self._steps[id(group)]
+
+    def _slots(self, table: Tensor) -> Tensor:
+        """A state is in the block of its sequence's last token. Padding's block 0 becomes -1."""
+        return (table if table.shape[1] == 1 else table.gather(1, self._last_blocks))[:, 0] - 1
+
+    @cached_property
+    def _last_blocks(self) -> Tensor:
+        last_tokens = (self._seq_lens - 1).clamp_(min=0).long()
+        return (last_tokens // self._state_block_size)[:, None]
+
+    @cached_property
+    def _has_state(self) -> Tensor:
+        """A prompt of one token looks like decode, and its block is dirty."""
+        return self._seq_lens > (1 if self._cu_seqlens is None else self._cu_seqlens.diff())
+
+
+def idle_step(count: int, angles: dict[str, Any]) -> Step:
+    """For vLLM's memory profile, before there are caches: a prompt that needs all the workspace of
+    a real one, and touches none."""
+    device = angles["positions"].device
+    nowhere, zero = (torch.full((count,), value, device=device) for value in (-1, 0))
+    return Step(
+        slot_mapping=nowhere,
+        block_table=zero[None],
+        seq_lens=zero[:1],
+        cu_seqlens=torch.arange(2, device=device) * count,
+        slots=nowhere[:1],
+        has_state=zero[:1],
+        **angles,
+    )

@@ -1,0 +1,44 @@
+"""Runs in an environment with vLLM: starts one engine, and plays the steps that a test saved."""
+
+import pickle
+import sys
+from pathlib import Path
+
+
+def load_weights(worker, path):
+    import torch
+
+    worker.model_runner.get_model().load_weights(torch.load(path).items())
+
+
+def play(options, steps):
+    import vllm
+
+    llm = vllm.LLM(**options)
+    for step in steps:
+        if "weights" in step:
+            llm.collective_rpc(load_weights, args=(step["weights"],))
+            llm.reset_prefix_cache()
+        if step.get("reloads"):
+            llm.collective_rpc("reload_weights")
+            llm.reset_prefix_cache()
+        sampling = vllm.SamplingParams(temperature=0, logprobs=0, **step["sampling"])
+        results = llm.generate(step["prompts"], sampling, use_tqdm=False)
+        yield [
+            {
+                "prompt": list(result.prompt_token_ids),
+                "cached": result.num_cached_tokens,
+                "tokens": list(output.token_ids),
+                "logprobs": [
+                    best[token].logprob
+                    for token, best in zip(output.token_ids, output.logprobs, strict=True)
+                ],
+            }
+            for result in results
+            for output in result.outputs
+        ]
+
+
+if __name__ == "__main__":
+    path = Path(sys.argv[1])
+    path.write_bytes(pickle.dumps(list(play(*pickle.loads(path.read_bytes())))))
