@@ -68,6 +68,8 @@ def side_by_side(*names: str) -> str:
 def rates(name: str, quantised: str = "") -> str:
     run = _load(name)
     others = {rate[0]: figure(rate[1]) for rate in _load(quantised).rates} if quantised else {}
+    if not quantised and not any(theirs for _, _, theirs in run.rates):
+        return _table(("Row", "opforge"), ((row, figure(ours)) for row, ours, _ in run.rates))
     return _table(
         ("Row", "opforge", "opforge in FP8" if quantised else "transformers"),
         (
