@@ -173,7 +173,12 @@ def norm_gated_linear(
 ) -> Results:
     both, *others = norm_linear(x, residual, norm_weight, weight, None, eps, weight_offset)
     assert both.alternatives
-    references = [gate(way.value, way.slack, activation) for way in both.alternatives()]
+    references = []
+    for way in both.alternatives():
+        value, slack, *_ = gate(way.value, way.slack, activation)
+        # The norm's rounding may move a gate and its up product by more than either one's size.
+        gate_slack, up_slack = way.slack.chunk(2, dim=-1)
+        references.append(Expected(value, slack + 1.13 * gate_slack * up_slack))
     return [any_of(references.__iter__), *others]
 
 
