@@ -43,16 +43,19 @@ inline constexpr auto norm_gated_linear =
 inline constexpr auto group_gemm =
     Product<opforge::group_gemm, void(Tensor, Tensor), void(Tensor, OptionalTensor)>::call;
 
-/// `Routing` are the parameters of kLayer between the weights and the options.
-template <auto kLayer, bool kHasLogits, class... Routing>
-struct Moe {
+/// For kLayer, whose routing lies between its weights and its options, and `Later` after those.
+template <auto kLayer, bool kHasLogits, class Routing, class Later>
+struct Moe;
+
+template <auto kLayer, bool kHasLogits, class... Routing, class... Later>
+struct Moe<kLayer, kHasLogits, void(Routing...), void(Later...)> {
   static void call(const Context& ctx, const Tensor& out, const Tensor& x, const Tensor& w13,
                    const Tensor& w2, const Routing&... routing, Activation activation,
                    int64_t expert_offset, const OptionalTensor& shared_w13,
                    const OptionalTensor& shared_w2, const OptionalTensor& shared_token_weights,
                    const OptionalTensor& w13_scale, const OptionalTensor& w2_scale,
                    const OptionalTensor& shared_w13_scale, const OptionalTensor& shared_w2_scale,
-                   int64_t quantize_activations) {
+                   int64_t quantize_activations, const Later&... later) {
     const auto weight = [&](const Tensor& data, const OptionalTensor& scale, int bit) {
       return Weight(data, scale, (quantize_activations >> bit & 1) != 0);
     };
@@ -64,12 +67,15 @@ struct Moe {
       throw InvalidArgument(std::string(kHasLogits ? "routed_moe" : "fused_moe") +
                             ": a shared expert must have both w13 and w2, got a part of one");
     }
-    kLayer(ctx, out, x, weight(w13, w13_scale, 0), weight(w2, w2_scale, 1), routing..., options);
+    kLayer(ctx, out, x, weight(w13, w13_scale, 0), weight(w2, w2_scale, 1), routing..., options,
+           later...);
   }
 };
 
-inline constexpr auto fused_moe = Moe<opforge::fused_moe, false, Tensor, Tensor>::call;
-inline constexpr auto routed_moe = Moe<opforge::routed_moe, true, Tensor, int64_t, bool>::call;
+inline constexpr auto fused_moe =
+    Moe<opforge::fused_moe, false, void(Tensor, Tensor), void()>::call;
+inline constexpr auto routed_moe =
+    Moe<opforge::routed_moe_ex, true, void(Tensor, int64_t, bool), void(OptionalTensor)>::call;
 
 inline void gated_deltanet(const Context& ctx, const Tensor& out, const Tensor& qkv,
                            const Tensor& z, const Tensor& a, const Tensor& b,
@@ -94,6 +100,22 @@ inline void qk_norm_rope_cache(const Context& ctx, const Tensor& out, const Tens
       {q_weight, k_weight, eps, weight_offset, is_neox, position_axes, k_scale, v_scale});
 }
 
+inline void qk_norm_rope_attention(
+    const Context& ctx, const Tensor& out, const Tensor& query, const Tensor& key,
+    const Tensor& value, const Tensor& positions, const Tensor& cos_sin_cache,
+    const Tensor& key_cache, const Tensor& value_cache, const Tensor& slot_mapping,
+    const Tensor& block_table, const Tensor& seq_lens, const OptionalTensor& cu_seqlens_q,
+    const OptionalTensor& q_weight, const OptionalTensor& k_weight, float eps, float weight_offset,
+    bool is_neox, const OptionalTensor& position_axes, const OptionalTensor& k_scale,
+    const OptionalTensor& v_scale, const OptionalTensor& gate, std::optional<float> scale,
+    std::optional<int64_t> window, std::optional<float> softcap, const OptionalTensor& sinks) {
+  const PrologueOptions prologue{q_weight, k_weight,      eps,     weight_offset,
+                                 is_neox,  position_axes, k_scale, v_scale};
+  opforge::qk_norm_rope_attention(ctx, out, query, key, value, positions, cos_sin_cache, key_cache,
+                                  value_cache, slot_mapping, block_table, seq_lens, cu_seqlens_q,
+                                  {prologue, gate, scale, window, softcap, sinks});
+}
+
 inline void causal_conv1d(const Context& ctx, const Tensor& out, const Tensor& x,
                           const Tensor& weight, const Tensor& state,
                           const OptionalTensor& cu_seqlens, const OptionalTensor& slots,
@@ -113,14 +135,27 @@ inline void gated_delta_rule(const Context& ctx, const Tensor& out, const Tensor
 }
 
 /// An option's tensor, where given, stands in for its scalar.
+template <class T>
+PerRow<T> either(T all, const OptionalTensor& each) {
+  return each ? PerRow<T>(*each) : PerRow<T>(all);
+}
+
+inline void apply_penalties(const Context& ctx, const Tensor& out, const Tensor& logits,
+                            const Tensor& counts, const Tensor& slots,
+                            const OptionalTensor& new_tokens, const OptionalTensor& bias,
+                            float repetition, const OptionalTensor& repetitions, float presence,
+                            const OptionalTensor& presences, float frequency,
+                            const OptionalTensor& frequencies) {
+  opforge::apply_penalties(ctx, out, logits, counts, slots, new_tokens,
+                           {bias, either(repetition, repetitions), either(presence, presences),
+                            either(frequency, frequencies)});
+}
+
 inline void sample(const Context& ctx, const Tensor& out, const Tensor& logits, const Tensor& seeds,
                    const OptionalTensor& steps, float temperature,
                    const OptionalTensor& temperatures, int64_t top_k, const OptionalTensor& top_ks,
                    float top_p, const OptionalTensor& top_ps, float min_p,
                    const OptionalTensor& min_ps) {
-  const auto either = [](auto all, const OptionalTensor& each) {
-    return each ? PerRow<decltype(all)>(*each) : PerRow<decltype(all)>(all);
-  };
   opforge::sample(ctx, out, logits, seeds, steps,
                   {either(temperature, temperatures), either(top_k, top_ks), either(top_p, top_ps),
                    either(min_p, min_ps)});

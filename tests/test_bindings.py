@@ -28,7 +28,7 @@ def python(*arguments, binding):
 
 
 # What the Python functions take in another form than the declarations do.
-SPELLED_OUT = {"out": "", "dim": "", "return_lse": "lse", "shared": "shared_w13"}
+SPELLED_OUT = {"out": "", "out_dtype": "", "dim": "", "return_lse": "lse", "shared": "shared_w13"}
 
 
 @every_op

@@ -51,7 +51,8 @@ def test_inputs_written_by_the_preceding_kernel(op, gpu):
 
 def weights_of(arguments):
     """What `constant_weights` is about. Kernels load nothing else early."""
-    named = [arguments.get(name) for name in ("weight", "w13", "w2")]
+    names = ("weight", "w13", "w2", "q_weight", "k_weight", "cos_sin_cache", "position_axes")
+    named = [arguments.get(name) for name in names]
     return list(tensors_in([named, (arguments.get("shared") or ())[:2]]))
 
 
@@ -66,7 +67,7 @@ def test_constant_weights_change_no_bit(op, gpu):
         trials = []
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
-            for late in [t for t in tensors_in(arguments) if id(t) not in constant][:8]:
+            for late in [t for t in tensors_in(arguments) if id(t) not in constant][:10]:
                 target = poisoned(torch.empty_like(late))
                 trial = mapped(
                     arguments,

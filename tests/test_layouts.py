@@ -132,7 +132,7 @@ def test_more_rows_than_a_grid_dimension_holds(op, device):
         pytest.skip("its heads are large; test_gdn.py has a large batch of its parts")
     is_slow = op in (*PRODUCTS, "routed_moe", "qk_norm_rope_cache", "gated_delta_rule", "sample")
     rows = 3000 if op == "block_copy" or (device.type == "cpu" and is_slow) else 70_000
-    if op in ("paged_attention", "varlen_attention"):
+    if op.endswith("_attention"):
         pytest.skip("test_attention.py has its own large batch")
     assert_right(op, sample(op, device, with_rows(op, rows)))
 

@@ -10,7 +10,7 @@ import torch
 
 import opforge
 from conftest import CPU
-from helpers import CASES, assert_same_bits, cloned, sample
+from helpers import CASES, GuardBands, assert_same_bits, cloned, sample
 from opforge import _cli
 from opforge._bench import plans
 from opforge._checks.compare import compare
@@ -26,7 +26,13 @@ CHOOSING = [
         "fused_moe",
         "routed_moe",
     ),
-    *("paged_attention", "varlen_attention", "gated_delta_rule", "gated_deltanet"),
+    *(
+        "paged_attention",
+        "varlen_attention",
+        "qk_norm_rope_attention",
+        "gated_delta_rule",
+        "gated_deltanet",
+    ),
 ]
 
 
@@ -46,6 +52,20 @@ def test_every_plan_is_right(op, case):
         assert plan in opforge.last_plan().split()
         for pair in zip(results, expected, strict=True):
             compare(*pair)
+
+
+@pytest.mark.parametrize("case", CASES["linear"], ids=str)
+def test_float32_results_are_the_sums_before_their_rounding(case, device):
+    arguments = sample("linear", device, case)
+    [expected], [rounded] = expect("linear", arguments), run("linear", arguments)
+    for plan in [opforge.last_plan(), *opforge.other_plans()]:
+        bands = GuardBands(3)
+        with opforge.override(plan=plan):
+            out = opforge.linear(**arguments, out=bands(rounded.float() * torch.nan))
+            assert_same_bits(out.to(rounded.dtype), opforge.linear(**arguments))
+        compare(out, expected)
+        bands.assert_intact()
+    assert opforge.linear(**arguments, out_dtype=torch.float32).dtype == torch.float32
 
 
 @pytest.mark.parametrize(

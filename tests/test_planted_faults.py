@@ -21,6 +21,7 @@ BY_HEAD = [
     "qk_norm_rope_cache",
     "paged_attention",
     "varlen_attention",
+    "qk_norm_rope_attention",
     "merge_attention_states",
     "gated_delta_rule",
     "gated_deltanet",
@@ -86,7 +87,13 @@ def test_a_dropped_key(length, e4m3):
 
 @pytest.mark.parametrize("name", ["k_scale", "v_scale"])
 def test_a_caches_scale_that_is_5_percent_off(name):
-    for op in ("paged_attention", "varlen_attention", "reshape_paged_cache", "qk_norm_rope_cache"):
+    for op in (
+        "paged_attention",
+        "varlen_attention",
+        "reshape_paged_cache",
+        "qk_norm_rope_cache",
+        "qk_norm_rope_attention",
+    ):
         arguments = sample(op, CPU, next(case for case in CASES[op] if "e4m3" in case.options))
         expected = expect(op, arguments)
         assert_noticed(run(op, {**arguments, name: arguments[name] * 1.05}), expected)

@@ -12,7 +12,10 @@ from hypothesis import strategies as st
 
 from helpers import ROOT
 from opforge import _cli
+from opforge._bench.against_vllm import Comparison
+from opforge._bench.breakdown import Share
 from opforge._bench.measure import Measurement
+from opforge._bench.model import Rate
 from opforge._bench.report import cells, remarks
 from opforge._bench.results import Results
 from opforge._bench.sweep import sweeps_for
@@ -183,3 +186,23 @@ def test_no_row_beats_its_ceiling_or_meets_a_peer_of_another_format(path):
         _, _, _, share, *peer = cells(row, ceilings)
         assert int(share.removesuffix("%")) <= 100
         assert not (peer and ("-fp8" in row.name or "-int4" in row.name))
+
+
+def test_a_steps_floors_follow_from_the_memorys_ceiling(tmp_path):
+    """An operator that loads its weights early seems faster than the memory."""
+    (tmp_path / "run.json").write_text(json.dumps({**FIRST_RELEASE, "rows": []}))
+    run = Results.load(tmp_path / "run.json")
+    run.step.append(Share("linear", 1, 1, 1.0, 1e9))
+    assert run.best_rates == run.ceilings
+
+
+def test_a_comparison_with_vllm_is_saved_and_shown(tmp_path, capsys):
+    (tmp_path / "run.json").write_text(json.dumps({**FIRST_RELEASE, "rows": [], "model": "m"}))
+    run = Results.load(tmp_path / "run.json")
+    run.rates.append(Rate("decode/1/8", 500.0, None))
+    run.vllm += [Comparison("decode/1/8", 200.0, 450.0), Comparison("start", 120.0, 30.0)]
+    (tmp_path / "run.json").write_bytes(run.to_json())
+    assert bench("--load", tmp_path / "run.json") == 0
+    *_, decode, start = (line.split() for line in capsys.readouterr().out.splitlines())
+    assert decode == ["decode/1/8", "200", "450", "2.25x", "500"]
+    assert start == ["start,", "s", "120", "30.0", "4.00x"]

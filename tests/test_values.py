@@ -150,3 +150,14 @@ def test_nan_in_what_is_not_used_stays_out(num_tokens, device):
     arguments["x"][1:2] = NAN
     out = opforge.fused_moe(**arguments)
     assert_same_bits([out[:1], out[2:]], [clean[:1], clean[2:]])
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_bad_logit_shows_in_its_rows_log_probabilities_alone(bad, device):
+    arguments = sample("token_logprobs", device, Case(3, 2500, top=4))
+    clean = opforge.token_logprobs(**arguments)
+    arguments["logits"][1, 1500] = bad
+    chosen, ids, best = opforge.token_logprobs(**arguments)
+    assert chosen[1].isnan() and best[1].isnan().all()
+    assert len(set(ids[1].tolist()) & set(range(2500))) == 4
+    assert_same_bits([x[::2] for x in (chosen, ids, best)], [x[::2] for x in clean])

@@ -10,8 +10,21 @@ foreach(declaration IN LISTS declarations)
   set(name "${CMAKE_MATCH_1}")
   string(REGEX MATCHALL "[a-z0-9_]+[,)]" arguments "${CMAKE_MATCH_2}")
   list(JOIN arguments " " arguments)
-  string(APPEND definitions "${declaration} {\n  return opforge::c::call(opforge::flat::${name}, "
-                            "\"${name}(${arguments}\", ${arguments};\n}\n")
+  string(REPLACE ")" "" arguments "${arguments}")
+  set(call "opforge::c::call(opforge::flat::${name}, \"${name}(${arguments}")
+  if(NOT text MATCHES "struct opforge_${name}_options {\n  size_t size;([^}]*)}")
+    string(APPEND definitions "${declaration} {\n  return ${call})\", ${arguments});\n}\n")
+    continue()
+  endif()
+  # The fields of its options come last, and the released form leaves them at their defaults.
+  string(REGEX REPLACE "[^;]* ([a-z0-9_]+);\n?" ", \\1" fields "${CMAKE_MATCH_1}")
+  string(REPLACE ", " ", known." values "${fields}")
+  string(REGEX MATCH "\nOPFORGE_C_API opforge_status opforge_${name}_ex\\([^)]*\\)" extended "${text}")
+  string(APPEND definitions
+    "${declaration} {\n  return opforge_${name}_ex(${arguments}, nullptr);\n}\n"
+    "${extended} {\n  opforge_${name}_options known{};\n"
+    "  const opforge_status status = opforge::c::read_options(&known, sizeof(known), options, \"${name}(options)\");\n"
+    "  return status ? status : ${call}${fields})\", ${arguments}${values});\n}\n")
 endforeach()
 file(CONFIGURE OUTPUT operators.cc CONTENT "${definitions}")
 

@@ -69,6 +69,22 @@ Context context_of(const opforge_context& ctx, Site site) {
   return {device, nullptr, measure, /*dry_run=*/true};
 }
 
+opforge_status read_options(void* known, size_t size, const void* given,
+                            const char* signature) noexcept {
+  return guarded([&] {
+    if (given == nullptr) return;
+    const Site site{signature, 0};
+    const size_t given_size = *static_cast<const size_t*>(given);
+    const auto* bytes = static_cast<const char*>(given);
+    if (given_size < sizeof(size_t))
+      site.refuse("have its size set, got " + std::to_string(given_size));
+    if (given_size > size &&
+        std::any_of(bytes + size, bytes + given_size, [](char byte) { return byte != 0; }))
+      site.refuse("set no field that this release of the library lacks");
+    std::copy_n(bytes, std::min(size, given_size), static_cast<char*>(known));
+  });
+}
+
 }  // namespace opforge::c
 
 const char* opforge_last_error() { return opforge::c::last_error; }

@@ -31,6 +31,11 @@ Device device_of(opforge_device device, Site site);
 Tensor tensor_of(const opforge_tensor& tensor, Site site);
 Context context_of(const opforge_context& ctx, Site site);
 
+/// Copies an options struct of any release, which starts with its size, or leaves the defaults for
+/// null. Fields that this release lacks must be zero.
+opforge_status read_options(void* known, size_t size, const void* given,
+                            const char* signature) noexcept;
+
 template <class T>
 inline constexpr bool kIsOptional = false;
 template <class T>

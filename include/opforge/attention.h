@@ -3,7 +3,7 @@
 // positions. With 16-bit inputs, probabilities may be rounded to that type.
 #pragma once
 
-#include "opforge/context.h"
+#include "opforge/rope.h"
 
 namespace opforge {
 
@@ -35,6 +35,28 @@ OPFORGE_API void varlen_attention(const Context& ctx, const Tensor& out, const O
                                   const Tensor& q, const Tensor& k, const Tensor& v,
                                   const Tensor& cu_seqlens_q, const Tensor& cu_seqlens_k,
                                   const AttentionOptions& options = {});
+
+struct RopeAttentionOptions {
+  PrologueOptions prologue;
+  OptionalTensor gate;  ///< Like the query. The result is multiplied by its sigmoid.
+  // As in AttentionOptions.
+  std::optional<float> scale;
+  std::optional<int64_t> window;
+  std::optional<float> softcap;
+  OptionalTensor sinks;
+};
+
+/// All that lies between an attention layer's projections: qk_norm_rope_cache, causal
+/// paged_attention and sigmoid_gate. A token's slot is negative, or the place that `block_table`
+/// gives it, which no other sequence of the call may see. A small decode is one launch on Hopper.
+OPFORGE_API void qk_norm_rope_attention(const Context& ctx, const Tensor& out, const Tensor& query,
+                                        const Tensor& key, const Tensor& value,
+                                        const Tensor& positions, const Tensor& cos_sin_cache,
+                                        const Tensor& key_cache, const Tensor& value_cache,
+                                        const Tensor& slot_mapping, const Tensor& block_table,
+                                        const Tensor& seq_lens,
+                                        const OptionalTensor& cu_seqlens_q = {},
+                                        const RopeAttentionOptions& options = {});
 
 /// Joins attention over two disjoint sets of keys. A part whose LSE is infinite is empty.
 OPFORGE_API void merge_attention_states(const Context& ctx, const Tensor& out, const Tensor& lse,

@@ -79,6 +79,13 @@ typedef struct opforge_outs {
   size_t count;
 } opforge_outs;
 
+/* What an operator has gained since its release, for its _ex form. Set `size` to the struct's own,
+ * and leave zeros for the defaults. */
+typedef struct opforge_routed_moe_options {
+  size_t size;
+  opforge_optional_in upcoming;
+} opforge_routed_moe_options;
+
 /* As in runtime.h. Tiers and instruction sets go by name. Strings live as long as the library. */
 typedef struct opforge_settings {
   const char* max_tier;
@@ -245,6 +252,14 @@ OPFORGE_OPERATOR opforge_routed_moe(
     opforge_optional_in shared_token_weights, opforge_optional_in w13_scale,
     opforge_optional_in w2_scale, opforge_optional_in shared_w13_scale,
     opforge_optional_in shared_w2_scale, int64_t quantize_activations);
+OPFORGE_C_API opforge_status opforge_routed_moe_ex(
+    const opforge_context* ctx, opforge_out out, opforge_in x, opforge_in w13, opforge_in w2,
+    opforge_in logits, int64_t top_k, bool renormalize, opforge_name activation,
+    int64_t expert_offset, opforge_optional_in shared_w13, opforge_optional_in shared_w2,
+    opforge_optional_in shared_token_weights, opforge_optional_in w13_scale,
+    opforge_optional_in w2_scale, opforge_optional_in shared_w13_scale,
+    opforge_optional_in shared_w2_scale, int64_t quantize_activations,
+    const opforge_routed_moe_options* options);
 
 /* attention.h */
 OPFORGE_OPERATOR opforge_paged_attention(
@@ -254,6 +269,15 @@ OPFORGE_OPERATOR opforge_paged_attention(
     opforge_optional_int window, opforge_optional_in kv_starts, opforge_optional_float softcap,
     opforge_optional_in alibi_slopes, opforge_optional_in sinks, opforge_optional_in k_scale,
     opforge_optional_in v_scale);
+OPFORGE_OPERATOR opforge_qk_norm_rope_attention(
+    const opforge_context* ctx, opforge_out out, opforge_in query, opforge_in key, opforge_in value,
+    opforge_in positions, opforge_in cos_sin_cache, opforge_out key_cache, opforge_out value_cache,
+    opforge_in slot_mapping, opforge_in block_table, opforge_in seq_lens,
+    opforge_optional_in cu_seqlens_q, opforge_optional_in q_weight, opforge_optional_in k_weight,
+    float eps, float weight_offset, bool is_neox, opforge_optional_in position_axes,
+    opforge_optional_in k_scale, opforge_optional_in v_scale, opforge_optional_in gate,
+    opforge_optional_float scale, opforge_optional_int window, opforge_optional_float softcap,
+    opforge_optional_in sinks);
 OPFORGE_OPERATOR opforge_varlen_attention(
     const opforge_context* ctx, opforge_out out, opforge_optional_out lse, opforge_in q,
     opforge_in k, opforge_in v, opforge_in cu_seqlens_q, opforge_in cu_seqlens_k,
@@ -292,5 +316,14 @@ OPFORGE_OPERATOR opforge_sample(const opforge_context* ctx, opforge_out out, opf
                                 opforge_optional_in temperatures, int64_t top_k,
                                 opforge_optional_in top_ks, float top_p, opforge_optional_in top_ps,
                                 float min_p, opforge_optional_in min_ps);
+OPFORGE_OPERATOR opforge_token_logprobs(const opforge_context* ctx, opforge_out logprobs,
+                                        opforge_out top_ids, opforge_out top_logprobs,
+                                        opforge_in logits, opforge_in token_ids, int64_t top);
+OPFORGE_OPERATOR opforge_apply_penalties(const opforge_context* ctx, opforge_out out,
+                                         opforge_in logits, opforge_out counts, opforge_in slots,
+                                         opforge_optional_in new_tokens, opforge_optional_in bias,
+                                         float repetition, opforge_optional_in repetitions,
+                                         float presence, opforge_optional_in presences,
+                                         float frequency, opforge_optional_in frequencies);
 
 #endif /* OPFORGE_C_API_H */

@@ -6,7 +6,7 @@
 
 namespace opforge {
 
-/// out [..., N] = x [..., K] * weight [N, K]^T + bias [N].
+/// out [..., N] = x [..., K] * weight [N, K]^T + bias [N]. `out` has the dtype of x, or float32.
 OPFORGE_API void linear(const Context& ctx, const Tensor& out, const Tensor& x,
                         const Weight& weight, const OptionalTensor& bias = {});
 

@@ -64,4 +64,11 @@ OPFORGE_API void routed_moe(const Context& ctx, const Tensor& out, const Tensor&
                             const Weight& w13, const Weight& w2, const Tensor& logits,
                             int64_t top_k, bool renormalize = true, const MoeOptions& options = {});
 
+/// The same. `upcoming` is the weights that the next layer reads first: if they are contiguous, a
+/// GPU may bring some into its L2 while routing leaves the memory idle. No result depends on them.
+OPFORGE_API void routed_moe_ex(const Context& ctx, const Tensor& out, const Tensor& x,
+                               const Weight& w13, const Weight& w2, const Tensor& logits,
+                               int64_t top_k, bool renormalize, const MoeOptions& options,
+                               const OptionalTensor& upcoming);
+
 }  // namespace opforge

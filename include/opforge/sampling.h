@@ -30,4 +30,28 @@ OPFORGE_API void sample(const Context& ctx, const Tensor& out, const Tensor& log
                         const Tensor& seeds, const OptionalTensor& steps = {},
                         const SamplingOptions& options = {});
 
+/// The log-softmax of `logits` [num_rows, vocabulary] at `token_ids` [num_rows], or 0 for a
+/// negative id; and the likeliest tokens, best first and ties to the lower, in `top_ids` (int64)
+/// and `top_logprobs`, both [num_rows, top]. Results are float32, and NaN for a row with NaN or
+/// +inf.
+OPFORGE_API void token_logprobs(const Context& ctx, const Tensor& logprobs, const Tensor& top_ids,
+                                const Tensor& top_logprobs, const Tensor& logits,
+                                const Tensor& token_ids, int64_t top = 0);
+
+/// They apply in this order.
+struct Penalties {
+  OptionalTensor bias;           ///< float32, like `counts`. It is added.
+  PerRow<float> repetition = 1;  ///< Divides a seen token's logit, or multiplies a negative one.
+  PerRow<float> presence = 0;    ///< Is taken from the logit of a token that has been generated.
+  PerRow<float> frequency = 0;   ///< Likewise, once for each time.
+};
+
+/// `counts` is float32 [num_slots, vocabulary]: how often each sequence has generated each token,
+/// or -1 for one that is only in its prompt. Row r of `logits` belongs to `slots[r]`, and is copied
+/// where that is negative. Its `new_tokens[r]`, unless negative, is first counted, in place.
+OPFORGE_API void apply_penalties(const Context& ctx, const Tensor& out, const Tensor& logits,
+                                 const Tensor& counts, const Tensor& slots,
+                                 const OptionalTensor& new_tokens = {},
+                                 const Penalties& penalties = {});
+
 }  // namespace opforge

@@ -16,6 +16,7 @@ enum class Choice : uint8_t {
   shared_w13,
   shared_w2,
   attention,
+  rope_attention,
   delta_rule,
   deltanet,
 };

@@ -33,6 +33,43 @@ class CLinear : public testing::Test {
   opforge_tensor out_view{out.data(), OPFORGE_FLOAT32, 2, square, nullptr, {}};
 };
 
+TEST(COptions, MayBeOfAnEarlierOrALaterRelease) {
+  std::vector<float> x{2}, w13{1, 3}, w2{0.5}, out{0};
+  const int64_t one[] = {1, 1, 1}, two[] = {1, 2, 1};
+  const auto view = [](std::vector<float>& values, int32_t rank, const int64_t* sizes) {
+    return opforge_tensor{values.data(), OPFORGE_FLOAT32, rank, sizes, nullptr, {}};
+  };
+  const opforge_tensor row = view(x, 2, one), up = view(w13, 3, two), down = view(w2, 3, one),
+                       result = view(out, 2, one);
+  std::vector<char> workspace(1 << 20);
+  const opforge_context ctx{{}, nullptr, workspace.data(), workspace.size(), nullptr};
+  struct {
+    opforge_routed_moe_options known;
+    int64_t later;
+  } options{{sizeof(options), &down}, 0};
+  const auto run = [&] {
+    return opforge_routed_moe_ex(&ctx, &result, &row, &up, &down, &row, 1, true, "silu", 0, nullptr,
+                                 nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, 0,
+                                 &options.known);
+  };
+  ASSERT_EQ(run(), OPFORGE_OK) << opforge_last_error();
+  EXPECT_NEAR(out[0], 5.2848, 1e-3);  // silu(2) * 6 / 2
+  options.known.upcoming = &result;
+  EXPECT_EQ(run(), OPFORGE_INVALID_ARGUMENT);
+  options.known.size = sizeof(size_t);
+  EXPECT_EQ(run(), OPFORGE_OK);
+  options.known.size = 0;
+  EXPECT_EQ(run(), OPFORGE_INVALID_ARGUMENT);
+  options = {{sizeof(options), nullptr}, 1};
+  EXPECT_EQ(run(), OPFORGE_INVALID_ARGUMENT);
+  EXPECT_STREQ(opforge_last_error(),
+               "routed_moe: options must set no field that this release of the library lacks");
+  out[0] = 0;
+  opforge_routed_moe(&ctx, &result, &row, &up, &down, &row, 1, true, "silu", 0, nullptr, nullptr,
+                     nullptr, nullptr, nullptr, nullptr, nullptr, 0);
+  EXPECT_NEAR(out[0], 5.2848, 1e-3);
+}
+
 TEST(CPackInt4, GivesWeightsThatLinearTakes) {
   // Each of 8 rows has the codes 0 to 7 four times over, a zero point of 8 and a scale of its own.
   std::vector<uint32_t> qweight(32, 0x76543210);

@@ -1,7 +1,7 @@
 """Defines torch.ops.opforge over the C API, for releases of PyTorch without the stable ABI."""
 
 from collections.abc import Callable
-from ctypes import byref, c_bool, c_float, c_int64, c_size_t, pointer
+from ctypes import POINTER, Structure, byref, c_bool, c_float, c_int64, c_size_t, pointer, sizeof
 from typing import Any
 
 import torch
@@ -42,7 +42,7 @@ def _views(tensors: list[torch.Tensor]) -> c_api.Tensors:
 
 # For each kind of parameter in c_api.h: how a value becomes one.
 _KINDS: dict[str, Callable[[Any], object]] = {
-    **dict.fromkeys(("in", "out", "optional_in", "optional_out"), lambda x: byref(_view(x))),
+    **dict.fromkeys(("in", "out", "optional_in", "optional_out"), lambda x: pointer(_view(x))),
     "outs": _views,
     "bool": c_bool,
     "int64_t": c_int64,
@@ -52,6 +52,13 @@ _KINDS: dict[str, Callable[[Any], object]] = {
     "name": c_api.text,
     "optional_name": c_api.text,
 }
+
+
+def _options(values: list[Any]) -> object:
+    """The struct of an `_ex` form. So far, all fields are optional tensors."""
+    fields = [("size", c_size_t), *((f"_{i}", POINTER(c_api.Tensor)) for i in range(len(values)))]
+    struct = type("Options", (Structure,), {"_fields_": fields})
+    return byref(struct(sizeof(struct), *values))
 
 
 def _kernel(op: str) -> Callable[..., None]:
@@ -68,7 +75,9 @@ def _kernel(op: str) -> Callable[..., None]:
                 raise ValueError(f"{op}: {name} must {complaint}") from None
         items = (item for value in values for item in (value if type(value) is list else [value]))
         device = next(item.device for item in items if isinstance(item, torch.Tensor))
-        function = getattr(c_api.library, f"opforge_{op}")
+        if count := c_api.OPERATORS[op].num_options:
+            arguments[-count:] = [_options(arguments[-count:])]
+        function = getattr(c_api.library, f"opforge_{op}{'_ex' * bool(count)}")
 
         needed = c_size_t()
         context = c_api.Context(device_of(device), workspace_needed=pointer(needed))

@@ -34,15 +34,19 @@ class Parameter(NamedTuple):
 class Declaration(NamedTuple):
     op: str
     parameters: list[Parameter]  # After the context.
+    num_options: int  # So many of the last are the fields of a struct, in C's `_ex` form.
 
     @property
     def defaults(self) -> dict[str, object]:
-        """A weight's scales, and whether activations are quantised, come last and are optional."""
-        *others, last = self.parameters
+        """A weight's scales, and whether activations are quantised, come last and are optional.
+        So is all that an operator has gained since its release."""
+        count = len(self.parameters) - self.num_options
+        *others, last = self.parameters[:count]
+        options = {name: None for _, name in self.parameters[count:]}
         if last.name != "quantize_activations":
-            return {}
+            return {**options}
         scales = dict.fromkeys(name for _, name in others if name.endswith("scale"))
-        return {**scales, last.name: False if last.kind == "bool" else 0}
+        return {**scales, last.name: False if last.kind == "bool" else 0, **options}
 
     @property
     def schema(self) -> str:
@@ -54,14 +58,17 @@ class Declaration(NamedTuple):
         return f"{self.op}({', '.join(texts)}) -> ()"
 
 
+def _parameters(texts: list[str]) -> list[Parameter]:
+    return [Parameter(*text.strip().removeprefix("opforge_").split()) for text in texts]
+
+
 def read(header: Path) -> dict[str, Declaration]:
-    pattern = r"^OPFORGE_OPERATOR opforge_(\w+)\([^,]+,([^)]*)\)"
-    return {
-        op: Declaration(
-            op, [Parameter(*x.strip().removeprefix("opforge_").split()) for x in texts.split(",")]
-        )
-        for op, texts in re.findall(pattern, header.read_text(), re.M)
-    }
+    text, declarations = header.read_text(), {}
+    structs = dict(re.findall(r"struct opforge_(\w+)_options {\s*size_t size;([^}]*)}", text))
+    for op, own in re.findall(r"^OPFORGE_OPERATOR opforge_(\w+)\([^,]+,([^)]*)\)", text, re.M):
+        options = _parameters(structs.get(op, "").split(";")[:-1])
+        declarations[op] = Declaration(op, _parameters(own.split(",")) + options, len(options))
+    return declarations
 
 
 if __name__ == "__main__":

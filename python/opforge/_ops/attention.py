@@ -8,7 +8,12 @@ from torch import Tensor
 from opforge._native import ops
 from opforge._ops.tensors import result, results, rows
 
-__all__ = ["merge_attention_states", "paged_attention", "varlen_attention"]
+__all__ = [
+    "merge_attention_states",
+    "paged_attention",
+    "qk_norm_rope_attention",
+    "varlen_attention",
+]
 
 Output = Tensor | tuple[Tensor, Tensor]
 
@@ -71,6 +76,54 @@ def paged_attention(
     options = (scale, causal, window, kv_starts, softcap, alibi_slopes, sinks, k_scale, v_scale)
     ops.paged_attention(values, lse, *operands, *options)
     return (values, lse) if return_lse else values
+
+
+def qk_norm_rope_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    positions: Tensor,
+    cos_sin_cache: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    cu_seqlens_q: Tensor | None = None,
+    *,
+    q_weight: Tensor | None = None,
+    k_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    is_neox: bool = True,
+    position_axes: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    gate: Tensor | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """All that lies between an attention layer's projections: `qk_norm_rope_cache`, causal
+    `paged_attention` and `sigmoid_gate`. A small decode is one launch on Hopper.
+
+    Arguments are those of the first two, and:
+
+    Args:
+        query: [num_tokens, heads, head_dim]; `key` and `value` likewise.
+        slot_mapping: A token's slot is negative, or the place that `block_table` gives it, which no
+            other sequence of the call may see.
+        gate: Like `query`. The result is multiplied by its sigmoid.
+    """
+    out = result(out, query)
+    tensors = (rows(query), rows(key), rows(value), positions, rows(cos_sin_cache))
+    cache = (key_cache, value_cache, slot_mapping, block_table, seq_lens, cu_seqlens_q)
+    norm = (rows(q_weight), rows(k_weight), eps, weight_offset)
+    options = (is_neox, position_axes, k_scale, v_scale, rows(gate), scale, window, softcap, sinks)
+    ops.qk_norm_rope_attention(out, *tensors, *cache, *norm, *options)
+    return out
 
 
 def varlen_attention(

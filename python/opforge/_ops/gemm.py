@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from opforge._native import ops
@@ -19,10 +20,20 @@ def _in_act_order(x: Tensor, order: Tensor) -> Tensor:
 
 
 def linear(
-    x: Tensor, weight: Weight, bias: Tensor | None = None, *, out: Tensor | None = None
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None = None,
+    *,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """Return `x @ weight.T + bias` for `x` [..., K] and `weight` [N, K], which may be quantised."""
-    out = result(out, x, (*x.shape[:-1], *weight.shape[:1]))
+    """Return `x @ weight.T + bias` for `x` [..., K] and `weight` [N, K], which may be quantised.
+
+    The result has the dtype of `x`, or with `out_dtype` or `out`, may be float32.
+    """
+    out = result(out, x, (*x.shape[:-1], *weight.shape[:1]), out_dtype)
+    if out_dtype not in (None, out.dtype):
+        raise ValueError(f"linear: out must have dtype {out_dtype}, as out_dtype, got {out.dtype}")
     if isinstance(weight, Int4Weight) and weight._order is not None:
         x, weight = _in_act_order(x, weight._order), replace(weight, _order=None)
     data, *quantization = parts_of(weight)

@@ -157,6 +157,7 @@ def routed_moe(
     expert_offset: int = 0,
     shared: SharedExpert | None = None,
     out: Tensor | None = None,
+    upcoming: Weight | None = None,
 ) -> Tensor:
     """`moe_topk` with softmax scoring, and then `fused_moe`.
 
@@ -165,9 +166,12 @@ def routed_moe(
     Args:
         logits: [T, all experts], with the dtype of `x`.
         shared: Here its `token_weights` are logits too, whose sigmoids are the weights.
+        upcoming: The weights that the next layer reads first. If they are contiguous, a GPU may
+            bring some into its L2 while routing leaves the memory idle. No result depends on them.
     """
     out = result(out, x)
     weights, rest = _flatten(w13, w2, shared)
     inputs = (rows(x), *weights, rows(logits), top_k, renormalize)
-    ops.routed_moe(out, *inputs, activation, expert_offset, *rest)
+    ahead = None if upcoming is None else parts_of(upcoming)[0]
+    ops.routed_moe(out, *inputs, activation, expert_offset, *rest, ahead)
     return out

@@ -2,9 +2,9 @@ import torch
 from torch import Tensor
 
 from opforge._native import ops
-from opforge._ops.tensors import result, rows
+from opforge._ops.tensors import result, results, rows
 
-__all__ = ["sample"]
+__all__ = ["apply_penalties", "sample", "token_logprobs"]
 
 
 def _either(option: float | Tensor) -> tuple[float, Tensor | None]:
@@ -42,4 +42,58 @@ def sample(
         seeds = torch.randint(2**63 - 1, logits.shape[:1], device=logits.device)
     options = (*_either(temperature), *_either(top_k), *_either(top_p), *_either(min_p))
     ops.sample(out, rows(logits), seeds, steps, *options)
+    return out
+
+
+def token_logprobs(
+    logits: Tensor,
+    token_ids: Tensor,
+    *,
+    top: int = 0,
+    out: tuple[Tensor, Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The log-softmax of `logits` [num_rows, vocabulary] at `token_ids` [num_rows], or 0 for a
+    negative id.
+
+    Returns those, and the int64 ids of the `top` likeliest tokens with their log probabilities,
+    each [num_rows, top]: best first, and ties to the lower token. Log probabilities are float32,
+    and NaN for a row with NaN or `inf`.
+    """
+    chosen, top_ids, top_logprobs = results("token_logprobs", out, 3)
+    shape = (*logits.shape[:1], min(max(top, 0), logits.shape[-1] if logits.ndim else 0))
+    chosen = result(chosen, logits, shape[:-1], torch.float32)
+    top_ids = result(top_ids, logits, shape, torch.int64)
+    top_logprobs = result(top_logprobs, logits, shape, torch.float32)
+    ops.token_logprobs(chosen, top_ids, top_logprobs, rows(logits), token_ids, top)
+    return chosen, top_ids, top_logprobs
+
+
+def apply_penalties(
+    logits: Tensor,
+    counts: Tensor,
+    slots: Tensor,
+    new_tokens: Tensor | None = None,
+    *,
+    bias: Tensor | None = None,
+    repetition: float | Tensor = 1.0,
+    presence: float | Tensor = 0.0,
+    frequency: float | Tensor = 0.0,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`logits` [num_rows, vocabulary] after a bias and three penalties, in that order. Each penalty
+    is a number, or float32 [num_rows].
+
+    Args:
+        counts: float32 [num_slots, vocabulary]: how often each sequence has generated each token,
+            or -1 for one that is only in its prompt.
+        slots: [num_rows], each row's sequence. A negative one leaves the row as it is.
+        new_tokens: [num_rows]. Each that is not negative is first counted, in place.
+        bias: Like `counts`. It is added.
+        repetition: Divides a seen token's logit, or multiplies a negative one.
+        presence: Is taken from the logit of a token that has been generated.
+        frequency: Likewise, once for each time.
+    """
+    out = result(out, logits)
+    penalties = (*_either(repetition), *_either(presence), *_either(frequency))
+    ops.apply_penalties(out, rows(logits), counts, slots, new_tokens, rows(bias), *penalties)
     return out

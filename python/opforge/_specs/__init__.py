@@ -3,9 +3,20 @@
 import torch
 
 from opforge._checks.spec import Row
-from opforge._specs import attention, cache, elementwise, gdn, gemm, moe, norm, reduce, sampling
+from opforge._specs import (
+    attention,
+    cache,
+    elementwise,
+    gdn,
+    gemm,
+    moe,
+    norm,
+    reduce,
+    rope_attention,
+    sampling,
+)
 
-_FAMILIES = (elementwise, reduce, norm, cache, gemm, moe, attention, gdn, sampling)
+_FAMILIES = (elementwise, reduce, norm, cache, gemm, moe, attention, rope_attention, gdn, sampling)
 SPECS = {spec.op: spec for family in _FAMILIES for spec in family.SPECS}
 
 

@@ -68,6 +68,7 @@ def _attend(
     v: Tensor,
     first_position: int,
     kv_start: int,
+    errors: tuple[Tensor, Tensor] | None,
     scale: float | None = None,
     causal: bool = True,
     window: int | None = None,
@@ -75,7 +76,8 @@ def _attend(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
 ) -> Iterator[Tensor]:
-    """Some queries of one sequence. Yields the result, the LSE, and the slack of each."""
+    """Some queries of one sequence. Yields the result, the LSE, and the slack of each. `errors`
+    bounds how far the operator's own q and k may be from these."""
     dtype, (num_queries, _, head_dim), num_kv_heads = q.dtype, q.shape, k.shape[1]
     distance = torch.arange(num_queries, device=q.device)[:, None] + first_position
     distance = distance - (keys := torch.arange(len(k), device=q.device))
@@ -90,15 +92,20 @@ def _attend(
     def by_head(x: Tensor) -> Tensor:
         return x.double().reshape(num_kv_heads, -1, 1, 1)
 
-    # [kv head, head of its group, query or key, channel]
-    q = q.double().unflatten(1, (num_kv_heads, -1)).permute(1, 2, 0, 3)
-    q = q * (head_dim**-0.5 if scale is None else scale)
-    k, v = (x[used].transpose(0, 1) for x in (k, v))
+    def as_queries(x: Tensor) -> Tensor:
+        """[kv head, head of its group, query, channel]"""
+        x = torch.unflatten(x.double(), 1, (num_kv_heads, -1)).permute(1, 2, 0, 3)
+        return x * (head_dim**-0.5 if scale is None else scale)
+
+    q, k, v = as_queries(q), k[used].transpose(0, 1), v[used].transpose(0, 1)
 
     def product(a: Tensor, b: Tensor) -> Tensor:
         return torch.unflatten(a.flatten(1, 2) @ b, 1, (q.shape[1], num_queries))
 
     logits, error = product(q, k.mT), sum_slack(product(q.abs(), k.abs().mT), head_dim)
+    if errors is not None:
+        q_error, k_error = as_queries(errors[0]).abs(), errors[1][used].transpose(0, 1)
+        error += product(q_error, (k.abs() + k_error).mT) + product(q.abs(), k_error.mT)
     if softcap is not None:
         error += 8 * F32 * (8 * logits.abs()).clamp(max=softcap)
         logits = softcap * (logits / softcap).tanh()
@@ -141,25 +148,28 @@ def _attention(
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
     return_lse: bool = False,
+    q_error: Tensor | None = None,
     **options: Any,
 ) -> Results:
+    """With `q_error`, `keys_of` also gives that of the keys."""
     out, slack = (torch.zeros_like(q, dtype=torch.float64) for _ in range(2))
     lse, lse_slack = (torch.full_like(out[..., :1], value) for value in (-math.inf, 0))
     for index, (begin, end) in enumerate(pairwise(cu_seqlens_q)):
-        k, v = (
+        k, v, *k_error = (
             x if scale is None else x * scale.reshape(-1, 1)
-            for x, scale in zip(keys_of(index), (k_scale, v_scale), strict=True)
+            for x, scale in zip(keys_of(index), (k_scale, v_scale, k_scale), strict=False)
         )
         kv_start = 0 if kv_starts is None else int(kv_starts[index])
         step = max(_LOGITS // (q.shape[1] * (len(k) + 1)), 1)
         for first in range(begin, end, step):
             rows = slice(first, min(first + step, end))
-            parts = _attend(q[rows], k, v, len(k) - (end - first), kv_start, **options)
+            errors = None if q_error is None else (q_error[rows], k_error[0])
+            parts = _attend(q[rows], k, v, len(k) - (end - first), kv_start, errors, **options)
             out[rows], lse[rows], slack[rows], lse_slack[rows] = parts
     return [Expected(out, slack), Expected(lse[..., 0], lse_slack[..., 0])][: 1 + return_lse]
 
 
-def _paged_attention_inputs(
+def paged_attention_inputs(
     s: Samples,
     num_seqs: int,
     num_heads: int,
@@ -196,6 +206,7 @@ def paged_attention(
     block_table: Tensor,
     seq_lens: Tensor,
     cu_seqlens_q: Tensor | None = None,
+    key_errors: tuple[Tensor, ...] = (),
     **options: Any,
 ) -> Results:
     def keys_of(index: int) -> tuple[Tensor, ...]:
@@ -208,7 +219,7 @@ def paged_attention(
             .double()
             .where(exists[:, None, None, None], 0)
             .flatten(0, 1)[:length]
-            for cache in (key_cache, value_cache)
+            for cache in (key_cache, value_cache, *key_errors)
         )
 
     offsets = list(range(len(q) + 1)) if cu_seqlens_q is None else cu_seqlens_q.tolist()
@@ -398,7 +409,7 @@ _ATTENTION = [
 SPECS = [
     Spec(
         "paged_attention",
-        inputs=_paged_attention_inputs,
+        inputs=paged_attention_inputs,
         reference=paged_attention,
         cases=[
             Case(6, 4, 2, 64, 40, q_len=12, ragged=True, extras=True, return_lse=True),

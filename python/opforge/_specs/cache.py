@@ -12,7 +12,7 @@ from opforge._checks.spec import Case, Spec, eager, size_of
 from opforge._specs.norm import eager_rms_norm, rms_norm
 
 
-def _rotary_embedding_inputs(
+def rotary_embedding_inputs(
     s: Samples,
     num_tokens: int,
     num_heads: int,
@@ -145,7 +145,7 @@ def _qk_norm_rope_cache_inputs(
     **options: Any,
 ) -> Arguments:
     weights = {"q_weight": s.normal(head_dim), "k_weight": s.normal(head_dim)}
-    rope = _rotary_embedding_inputs(s, num_tokens, num_heads, num_kv_heads, head_dim, **options)
+    rope = rotary_embedding_inputs(s, num_tokens, num_heads, num_kv_heads, head_dim, **options)
     del rope["head_dim"]
     cache = _reshape_paged_cache_inputs(s, num_tokens, num_kv_heads, head_dim, e4m3=e4m3)
     return {**weights, **cache, **rope}
@@ -197,7 +197,7 @@ def qk_norm_rope_cache(
     ]
 
 
-def _eager_qk_norm_rope_cache(
+def eager_qk_norm_rope_cache(
     query: Tensor,
     key: Tensor,
     positions: Tensor,
@@ -255,7 +255,7 @@ def _block_copy_bytes(a: Arguments, pools: list[Tensor]) -> int:
 SPECS = [
     Spec(
         "rotary_embedding",
-        inputs=_rotary_embedding_inputs,
+        inputs=rotary_embedding_inputs,
         reference=rotary_embedding,
         cases=[
             Case(6, 4, 2, 128, rot=64),
@@ -300,7 +300,7 @@ SPECS = [
             Case(9, 2, 1, 512, fp32_table=False),
             Case(701, 7, 1, 32, rot=16),
         ],
-        peers=eager(_eager_qk_norm_rope_cache),
+        peers=eager(eager_qk_norm_rope_cache),
         cpu_rows=[Case(512, 16, 2, 256, rot=64)],
         gpu_rows=[Case(16384, 16, 2, 256, rot=64)],
         changes=("key_cache", "value_cache"),

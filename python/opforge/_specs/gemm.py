@@ -369,6 +369,9 @@ SPECS = [
             Case(1, 130, 576, kind="fp8"),
             Case(1, 4501, 1024, kind="fp8r"),
             Case(1, 130, 512, kind="int4"),
+            Case(4, 264, 2048),
+            Case(3, 130, 2040, with_bias=True, residual=None),
+            Case(2, 70, 576, kind="fp8r"),
             Case(31, 33, 35, with_bias=True),
         ],
         peers=eager(_eager_norm_linear),
@@ -382,6 +385,7 @@ SPECS = [
         cases=[
             Case(6, 72, 256),
             Case(1, 1150, 2040, weight_offset=1.0, activation="gelu"),
+            Case(3, 200, 512),
             Case(1, 131, 3072, residual=None, eps=0.1),
             Case(1, 2250, 1024, kind="fp8r", activation="gelu_tanh"),
             Case(1, 65, 512, kind="int4"),

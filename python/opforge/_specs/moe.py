@@ -259,13 +259,15 @@ def _routed_moe_inputs(
     top_k: int,
     *sizes: Any,
     elsewhere: int = 0,
+    upcoming: int = 0,
     **options: Any,
 ) -> Arguments:
     """Beside the local experts there are `elsewhere` more."""
     arguments = _fused_moe_inputs(s, num_tokens, num_experts, top_k, *sizes, **options)
     del arguments["topk_weights"], arguments["topk_ids"]
     logits = s.normal(num_tokens, num_experts + elsewhere)
-    return {**arguments, "logits": logits, "top_k": top_k}
+    ahead = {"upcoming": s.normal(upcoming, 1031)} if upcoming else {}
+    return {**arguments, "logits": logits, "top_k": top_k, **ahead}
 
 
 def routed_moe(
@@ -276,6 +278,7 @@ def routed_moe(
     top_k: int,
     renormalize: bool = True,
     shared: SharedExpert | None = None,
+    upcoming: Tensor | None = None,
     **options: Any,
 ) -> Results:
     weights, ids = (part.value for part in moe_topk(logits, top_k, renormalize=renormalize))
@@ -393,11 +396,12 @@ SPECS = [
         cases=[
             Case(6, 4, 2, 64, 32, shared_width=24, elsewhere=46),
             Case(1, 16, 8, 520, 136, shared_width=264, activation="gelu", renormalize=False),
-            Case(1, 12, 8, 2048, 512, shared_width=256, elsewhere=4),
+            Case(1, 12, 8, 2048, 512, shared_width=256, elsewhere=4, upcoming=3),
             Case(
                 5, 20, 3, 768, 512, shared_width=768, kind="fp8r", shared_kind="fp8r", elsewhere=44
             ),
-            Case(3, 300, 10, 64, 32, expert_offset=100, elsewhere=212),
+            Case(3, 300, 10, 64, 32, expert_offset=100, elsewhere=212, upcoming=700),
+            Case(20, 6, 2, 64, 32, upcoming=700),
             Case(37, 5, 3, 45, 19, shared_width=7, renormalize=False),
         ],
         peers=grouped_peers(_eager_routed_moe),

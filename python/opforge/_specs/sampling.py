@@ -1,11 +1,13 @@
-"""`sample`, whose reference sorts whole rows."""
+"""What follows the logits. The references sort whole rows."""
 
+import math
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opforge._checks.compare import Expected, Results
+from opforge._checks.compare import F32, Expected, Results
 from opforge._checks.samples import Arguments, Samples
 from opforge._checks.spec import Case, Row, Spec, eager
 
@@ -116,7 +118,122 @@ def sample_row(num_rows: int, name: str = "", **options: object) -> Row:
     return Row(f"sample/{num_rows}{name}", "sample", case)
 
 
+def _token_logprobs_inputs(
+    s: Samples, num_rows: int, vocabulary: int, top: int = 0, masked: bool = False
+) -> Arguments:
+    logits = s.normal(num_rows, vocabulary, deviation=3)
+    if masked:  # The second row has fewer finite logits than are asked for, and the third none.
+        logits[1:2, : -top // 2], logits[2:3] = -math.inf, -math.inf
+    return {"logits": logits, "token_ids": s.integers(vocabulary, num_rows), "top": top}
+
+
+def token_logprobs(logits: Tensor, token_ids: Tensor, top: int = 0) -> Results:
+    x = logits.double()
+    ids = x.nan_to_num(-math.inf, math.inf, -math.inf).argsort(descending=True, stable=True)[
+        :, :top
+    ]
+    is_token = (token_ids >= 0) & (token_ids < x.shape[1])
+    everywhere = x.log_softmax(1).masked_fill(x.isneginf().all(1, keepdim=True), -math.inf)
+    chosen = everywhere.gather(1, (token_ids.long() * is_token)[:, None])[:, 0].where(is_token, 0)
+    first, best = (
+        Expected(y, F32 * (32 + 4 * y.abs().nan_to_num(posinf=0)))
+        for y in (chosen, everywhere.gather(1, ids))
+    )
+    return [first, Expected(ids), best]
+
+
+def _eager_token_logprobs(logits: Tensor, token_ids: Tensor, top: int) -> list[Tensor]:
+    everywhere = logits.log_softmax(1, dtype=torch.float32)
+    values, ids = everywhere.topk(top)
+    return [everywhere.gather(1, token_ids[:, None])[:, 0], ids, values]
+
+
+def _apply_penalties_inputs(
+    s: Samples, num_rows: int, vocabulary: int, plain: bool = False
+) -> Arguments:
+    floats = partial(s.normal, dtype=torch.float32)
+    arguments = {
+        "logits": s.normal(num_rows, vocabulary, deviation=3),
+        "counts": floats(num_rows + 2, vocabulary).round().clamp(min=-1) + 0,
+        "slots": s.distinct(num_rows + 2, num_rows),
+    }
+    if plain:
+        return {**arguments, "repetition": 1.3, "presence": 0.5, "frequency": -0.2}
+    return {
+        **arguments,
+        "new_tokens": s.integers(vocabulary, num_rows),
+        "bias": floats(num_rows + 2, vocabulary),
+        "repetition": floats(num_rows).exp(),
+        "presence": floats(num_rows),
+        "frequency": floats(num_rows),
+    }
+
+
+def apply_penalties(
+    logits: Tensor,
+    counts: Tensor,
+    slots: Tensor,
+    new_tokens: Tensor | None = None,
+    bias: Tensor | None = None,
+    **penalties: Any,
+) -> Results:
+    repetition, presence, frequency = (
+        torch.as_tensor(penalties.get(name, neutral), device=logits.device).double().reshape(-1, 1)
+        for name, neutral in (("repetition", 1), ("presence", 0), ("frequency", 0))
+    )
+    counts, has_slot = counts.clone(), (slots >= 0) & (slots < len(counts))
+    if new_tokens is not None:
+        is_new = has_slot & (new_tokens >= 0) & (new_tokens < counts.shape[1])
+        at = (slots[is_new].long(), new_tokens[is_new].long())
+        counts[at] = counts[at].clamp(min=0) + 1
+    own, x = slots.long() * has_slot, logits.double()
+    x, seen = x if bias is None else x + bias[own], counts[own]
+    x = (x / repetition).where(x > 0, x * repetition).where(seen != 0, x)
+    terms = torch.stack((x, -presence * (seen > 0), -frequency * seen.clamp(min=0)))
+    out = terms.sum(0).where(has_slot[:, None], logits.double())
+    return [Expected(out, 4 * F32 * terms.abs().sum(0).nan_to_num(posinf=0)), Expected(counts)]
+
+
+def _eager_apply_penalties(
+    logits: Tensor,
+    counts: Tensor,
+    slots: Tensor,
+    repetition: float,
+    presence: float,
+    frequency: float,
+) -> list[Tensor]:
+    seen, x = counts[slots], logits.float()
+    x = (x / repetition).where(x > 0, x * repetition).where(seen != 0, x)
+    return [(x - presence * (seen > 0) - frequency * seen.clamp(min=0)).to(logits.dtype), counts]
+
+
 SPECS = [
+    Spec(
+        "token_logprobs",
+        inputs=_token_logprobs_inputs,
+        reference=token_logprobs,
+        cases=[
+            Case(6, 70, top=5),
+            Case(3, 1025, top=1025),
+            Case(4, 3000, top=9, masked=True),
+            Case(2, 70000, top=20),
+            Case(5, 1, top=0),
+        ],
+        peers=eager(_eager_token_logprobs),
+        cpu_rows=[Case(16, 248320)],
+        gpu_rows=[Case(1, 248320), Case(256, 248320)],
+    ),
+    Spec(
+        "apply_penalties",
+        inputs=_apply_penalties_inputs,
+        reference=apply_penalties,
+        cases=[Case(6, 64), Case(3, 102, plain=True), Case(2, 40001)],
+        peers=eager(_eager_apply_penalties),
+        cpu_rows=[Case(16, 248320, plain=True)],
+        gpu_rows=[Case(64, 248320, plain=True)],
+        changes=("counts",),
+        bytes_moved=lambda a, _: a["logits"].numel() * (4 + 2 * a["logits"].itemsize),
+    ),
     Spec(
         "sample",
         inputs=_sample_inputs,

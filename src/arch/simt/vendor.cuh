@@ -149,6 +149,14 @@ OPFORGE_DEVICE void prefetch_line([[maybe_unused]] const void* address) {
 #endif
 }
 
+/// Starts bringing a multiple of 16 bytes into the L2. Unlike a load, this is safe before
+/// pdl_wait_and_launch(), which is its purpose; so it does nothing without PDL.
+OPFORGE_DEVICE void prefetch_early([[maybe_unused]] const void* from, [[maybe_unused]] int bytes) {
+#if OPFORGE_SM >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
+}
+
 /// Subnormal results may be flushed to zero.
 OPFORGE_DEVICE float fast_exp2(float x) {
 #if OPFORGE_SM

@@ -179,12 +179,4 @@ OPFORGE_DEVICE uint4 load_once(const void* from) {
   return v;
 }
 
-/// Starts bringing a multiple of 16 bytes into the L2. Unlike a load, this is safe before
-/// pdl_wait_and_launch(), which is its purpose; so it does nothing without PDL.
-OPFORGE_DEVICE void prefetch_early([[maybe_unused]] const void* from, [[maybe_unused]] int bytes) {
-#if OPFORGE_SM >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-#endif
-}
-
 }  // namespace opforge::sm80

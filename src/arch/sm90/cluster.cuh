@@ -1,16 +1,36 @@
 #pragma once
 
+#include <cute/arch/cluster_sm90.hpp>
 #include <map>
 #include <mutex>
 #include <tuple>
 
 #include "arch/simt/launch.cuh"
+#include "arch/sm80/mma.cuh"
 #include "core/gpu.h"
 
 namespace opforge::sm90 {
 
 /// Every Hopper card, and every MIG slice of one, holds a cluster of this many CTAs.
 inline constexpr int kPortableCluster = 8;
+
+/// Stores to `to` in CTA `owner` of the cluster, and counts the bytes at that CTA's `barrier`.
+template <class Floats>
+OPFORGE_DEVICE void send(Floats* to, int owner, Floats value, uint64_t* barrier) {
+  const uint32_t address = cute::set_block_rank(sm80::shared_address(to), owner),
+                 counter = cute::set_block_rank(sm80::shared_address(barrier), owner);
+#define OPFORGE_SEND "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
+  if constexpr (std::is_same_v<Floats, float2>) {
+    asm volatile(OPFORGE_SEND ".v2.f32 [%0], {%2, %3}, [%1];" ::"r"(address), "r"(counter),
+                 "f"(value.x), "f"(value.y)
+                 : "memory");
+  } else {
+    asm volatile(OPFORGE_SEND ".v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(address), "r"(counter),
+                 "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
+                 : "memory");
+  }
+#undef OPFORGE_SEND
+}
 
 /// Whether GPU `index` can hold one cluster of `grid`, whose shared memory is the kernel's only
 /// size.

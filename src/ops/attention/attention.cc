@@ -1,5 +1,6 @@
 #include "opforge/attention.h"
 
+#include "ops/attention/paged.h"
 #include "ops/attention/plan.h"
 
 namespace opforge {
@@ -16,12 +17,13 @@ Cache cache_of(Call& call, const Tensor& cache, const char* scale_name,
 }
 
 /// Checks q, and that keys and values, with `leading` sizes before their heads, go with it.
-void check_operands(Call& call, const Tensor& q, const char* key_name, const Tensor& keys,
-                    const char* value_name, const Tensor& values, size_t leading) {
-  call.input("q", q).floating().rank(3).rows();
-  call.require(q.size(2) >= 1 && q.size(2) <= kMaxHeadDim, "q must have a head_dim from 1 to ",
-               kMaxHeadDim, ", got ", q.size(2));
-  call.require(q.size(0) * q.size(1) < kMaxLength, "q must have fewer than ", kMaxLength,
+void check_operands(Call& call, const char* q_name, const Tensor& q, const char* key_name,
+                    const Tensor& keys, const char* value_name, const Tensor& values,
+                    size_t leading) {
+  call.input(q_name, q).floating().rank(3).rows();
+  call.require(q.size(2) >= 1 && q.size(2) <= kMaxHeadDim, q_name,
+               " must have a head_dim from 1 to ", kMaxHeadDim, ", got ", q.size(2));
+  call.require(q.size(0) * q.size(1) < kMaxLength, q_name, " must have fewer than ", kMaxLength,
                " tokens times heads, got shape ", Shape(q));
   std::vector<int64_t> shape(leading + 1, kAny);
   shape.push_back(q.size(2));
@@ -29,7 +31,7 @@ void check_operands(Call& call, const Tensor& q, const char* key_name, const Ten
   q.dtype == DType::float32 ? argument.dtype(q.dtype)
                             : argument.dtype({q.dtype, DType::float8_e4m3});
   call.require(keys.size(-2) >= 1 && q.size(1) % keys.size(-2) == 0, key_name,
-               " must have a number of heads that divides q's ", q.size(1), ", got ",
+               " must have a number of heads that divides ", q_name, "'s ", q.size(1), ", got ",
                keys.size(-2));
   call.require(greatest(keys.size(0), keys.size(1)) < kMaxLength, key_name,
                " must have sizes below ", kMaxLength, ", got shape ", Shape(keys));
@@ -120,12 +122,12 @@ void check_block_table(const Call& call, AttentionParams p, const Tensor& block_
 
 }  // namespace
 
-void paged_attention(const Context& ctx, const Tensor& out, const OptionalTensor& lse,
-                     const Tensor& q, const Tensor& key_cache, const Tensor& value_cache,
-                     const Tensor& block_table, const Tensor& seq_lens,
-                     const OptionalTensor& cu_seqlens_q, const AttentionOptions& options) {
-  Call call(ctx, "paged_attention");
-  check_operands(call, q, "key_cache", key_cache, "value_cache", value_cache, 2);
+AttentionParams check_paged(Call& call, const Tensor& out, const OptionalTensor& lse,
+                            const char* q_name, const Tensor& q, const Tensor& key_cache,
+                            const Tensor& value_cache, const Tensor& block_table,
+                            const Tensor& seq_lens, const OptionalTensor& cu_seqlens_q,
+                            const AttentionOptions& options) {
+  check_operands(call, q_name, q, "key_cache", key_cache, "value_cache", value_cache, 2);
   call.input("seq_lens", seq_lens).index().shape({cu_seqlens_q ? kAny : q.size(0)});
   const int64_t num_seqs = seq_lens.size(0);
   call.input("block_table", block_table).index().shape({num_seqs, kAny});
@@ -138,14 +140,23 @@ void paged_attention(const Context& ctx, const Tensor& out, const OptionalTensor
   p.max_kv_len =
       static_cast<int>(least<int64_t>(block_table.size(1) * p.block_size, kMaxLength - 1));
   check_block_table(call, p, block_table, seq_lens, cu_seqlens_q, options.kv_starts);
-  run_attention(call, p);
+  return p;
+}
+
+void paged_attention(const Context& ctx, const Tensor& out, const OptionalTensor& lse,
+                     const Tensor& q, const Tensor& key_cache, const Tensor& value_cache,
+                     const Tensor& block_table, const Tensor& seq_lens,
+                     const OptionalTensor& cu_seqlens_q, const AttentionOptions& options) {
+  Call call(ctx, "paged_attention");
+  run_attention(call, check_paged(call, out, lse, "q", q, key_cache, value_cache, block_table,
+                                  seq_lens, cu_seqlens_q, options));
 }
 
 void varlen_attention(const Context& ctx, const Tensor& out, const OptionalTensor& lse,
                       const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& cu_seqlens_q,
                       const Tensor& cu_seqlens_k, const AttentionOptions& options) {
   Call call(ctx, "varlen_attention");
-  check_operands(call, q, "k", k, "v", v, 1);
+  check_operands(call, "q", q, "k", k, "v", v, 1);
   call.input("cu_seqlens_q", cu_seqlens_q).index().rank(1);
   call.require(cu_seqlens_q.size(0) >= 1, "cu_seqlens_q must have an element, got none");
   call.input("cu_seqlens_k", cu_seqlens_k).index().shape(shape_of(cu_seqlens_q));

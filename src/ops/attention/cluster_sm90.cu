@@ -49,8 +49,8 @@ class Inbox {
       for (int j = 0; j < N / 4; ++j) {
         const int run = threadIdx.x / 32 * (N / 4) + j, owner = run & (parts - 1);
         Run& to = runs_[row][run - owner + own];
-        send_pair(&to.pairs[t], owner, acc[4 * j + 2 * h], acc[4 * j + 2 * h + 1]);
-        if (j == t) send_pair(&to.state, owner, state.max, state.sum);
+        sm90::send(&to.pairs[t], owner, {acc[4 * j + 2 * h], acc[4 * j + 2 * h + 1]}, &arrived_);
+        if (j == t) sm90::send(&to.state, owner, {state.max, state.sum}, &arrived_);
       }
     }
   }
@@ -82,14 +82,6 @@ class Inbox {
   struct Run {
     float2 pairs[4], state;
   };
-
-  OPFORGE_DEVICE void send_pair(float2* to, int owner, float first, float second) {
-    asm volatile(
-        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::
-            "r"(cute::set_block_rank(shared_address(to), owner)),
-        "f"(first), "f"(second), "r"(cute::set_block_rank(shared_address(&arrived_), owner))
-        : "memory");
-  }
 
   Run runs_[kShortKvRows][kRuns + 1];
   uint64_t arrived_;

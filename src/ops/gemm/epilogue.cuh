@@ -48,9 +48,16 @@ OPFORGE_DEVICE void write_pair(const GemmParams& p, T* row, int column, int dist
     row[column] = round_to<T>(gated(p.activation, first, second));
     return;
   }
-  row[column] = round_to<T>(first + bias_at<T>(p, column));
-  column += distance;
-  if (column < p.n) row[column] = round_to<T>(second + bias_at<T>(p, column));
+  const auto write = [&](int at, float value) {
+    value += bias_at<T>(p, at);
+    if (p.has_float_out) {
+      reinterpret_cast<float*>(row)[at] = value;
+    } else {
+      row[at] = round_to<T>(value);
+    }
+  };
+  write(column, first);
+  if (column + distance < p.n) write(column + distance, second);
 }
 
 /// The weight row behind one sum of such a pair.

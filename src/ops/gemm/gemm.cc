@@ -51,7 +51,8 @@ void linear(const Context& ctx, const Tensor& out, const Tensor& x, const Weight
   call.input("bias", bias).coefficients_for(x).shape({weight.size(0)}).rows();
   std::vector<int64_t> shape = shape_of(x);
   shape.back() = weight.size(0);
-  call.output("out", out).dtype(x.dtype).shape(shape).rows();
+  Argument& checked = call.output("out", out).shape(shape).rows();
+  x.dtype == DType::float32 ? checked.dtype(x.dtype) : checked.dtype({x.dtype, DType::float32});
   require_gemm_sizes(call, count_rows(x), weight);
 
   call.run([&](Arena& arena) {
@@ -59,6 +60,8 @@ void linear(const Context& ctx, const Tensor& out, const Tensor& x, const Weight
     const Staged result(out, as_matrix(out).has_value(), arena);
     GemmParams p = gemm_params(*as_matrix(result.usable), *as_matrix(rows.usable), weight);
     p.bias = Coefficients(bias);
+    p.has_float_out = out.dtype != x.dtype;
+    p.out.row_stride *= p.has_float_out ? 2 : 1;
     const PaddedOperands padded(p, call, arena);
     return [=, plan = GemmPlan(p, call.device(), arena)](const Launch& launch) {
       rows.copy_in(launch);

@@ -14,8 +14,9 @@ namespace {
 constexpr Kernel<NormLinearParams> kKernel{"norm_linear_sm80", OPFORGE_SM80(norm_linear_sm80)};
 
 bool suits_one_launch(const NormLinearParams& p, const DeviceInfo& device) {
-  return device.tier >= kKernel.tier && suits_tensor_cores(p) && p.n > 0 && p.num_rows == 1 &&
-         !p.norm_weight.is_float && p.k <= NormLinearParams::kWidest &&
+  return device.tier >= kKernel.tier && suits_tensor_cores(p) && p.n > 0 &&
+         in_range(p.num_rows - 1, NormLinearParams::kMostTokens) && !p.norm_weight.is_float &&
+         p.k <= NormLinearParams::widest(p.num_rows) &&
          std::min({p.residual.vector, p.normed.vector, p.sum.vector, p.norm_weight.vector}) >= 8;
 }
 
@@ -53,9 +54,9 @@ void run(const char* op, const Context& ctx, const Tensor& out, const Tensor& no
   require_gemm_sizes(call, x.size(0), weight);
 
   NormLinearParams p{gemm_params(out, x, weight),
-                     Rows(residual),
-                     Rows(normed),
-                     Rows(sum),
+                     residual ? Matrices(*residual) : Matrices(),
+                     Matrices(normed),
+                     Matrices(sum),
                      Coefficients(norm_weight),
                      eps,
                      weight_offset};

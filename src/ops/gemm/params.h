@@ -24,6 +24,8 @@ struct GemmParams : Tiles {
   int32_t num_rows = 0;  ///< Of each group; with `counts`, of all groups together.
   int32_t n = 0, k = 0;
   Matrices out, x;
+  /// Of a plain product of 16-bit values. The strides of `out` still count 16-bit elements.
+  bool has_float_out = false;
   int32_t x_rows = 0;
   Weights weight;
   Coefficients bias;
@@ -89,9 +91,10 @@ struct ZeroUnreachedParams {
 
 /// A GEMM whose rows are first added to a residual and normalised.
 struct NormLinearParams : GemmParams {
-  static constexpr int kWidest = 4096;
+  static constexpr int kMostTokens = 4;
+  static constexpr int widest(int tokens) { return tokens == 1 ? 4096 : 2048; }
 
-  Rows residual, normed, sum;
+  Matrices residual, normed, sum;
   Coefficients norm_weight;
   float eps, weight_offset;
 };

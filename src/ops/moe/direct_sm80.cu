@@ -8,6 +8,7 @@
 #include "ops/gemm/epilogue.cuh"
 #include "ops/gemm/gemv/warp_tile.cuh"
 #include "ops/moe/router.cuh"
+#include "ops/moe/upcoming.cuh"
 
 namespace opforge {
 namespace {
@@ -99,6 +100,7 @@ __global__ __maxnreg__(Kinds::kRegisters) void up_kernel(const __grid_constant__
     prefetch_matrix(p.shared.w13, 2 * p.shared.width, p.hidden_size);
     prefetch_matrix(p.shared.w2, p.hidden_size, p.shared.width);
   }
+  prefetch_upcoming(p.topk.upcoming);
   pdl_wait();
   int expert = 0;
   if (!is_shared) {

@@ -17,6 +17,8 @@ constexpr struct {
   /// while there are so many experts for each slot, and no option beyond so many tokens.
   int direct_experts_per_slot = 4, most_direct_tokens = 64;
   int l2_per_shared_expert = 6;  ///< A shared expert that is no larger is prefetched.
+  /// Of the upcoming weights. More would hold the routing up, which takes longer with a sort.
+  int l2_per_direct_prefetch = 8, l2_per_sorted_prefetch = 5, most_prefetching_tokens = 32;
   /// From these on, tokens are laid out in order first, for TMA to load.
   int expanding_width = 2048, expanding_rows = 64;
   int64_t gpu_piece_bytes = int64_t{1} << 30, cpu_piece_bytes = int64_t{1} << 28;
@@ -198,6 +200,21 @@ auto direct_work(DirectParams p, Arena& arena) {
   return [p](const Launch& launch) { launch_kernel(kDirectKernel, p, launch); };
 }
 
+/// Large weights' own kernel loads their first third of an L2 early.
+Upcoming plan_upcoming(const OptionalTensor& weights, int64_t num_tokens, int l2_per_prefetch,
+                       const DeviceInfo& device) {
+  if (!weights || !is_contiguous(*weights) || !device.dependent_launch ||
+      num_tokens > kTuning.most_prefetching_tokens)
+    return {};
+  const int64_t size = weights->numel() * size_of(weights->dtype), l2 = device.l2_bytes;
+  const int64_t skipped = (3 * size > 2 * l2 ? l2 / 3 : 0) & -int64_t{Upcoming::kPiece};
+  const auto first = skipped + static_cast<int64_t>(-reinterpret_cast<uintptr_t>(weights->data) %
+                                                    Upcoming::kPiece);
+  const int64_t pieces = least(size - first, l2 / l2_per_prefetch) / Upcoming::kPiece;
+  if (pieces <= 0 || weights->data == nullptr) return {};
+  return {static_cast<const char*>(weights->data) + first, static_cast<int>(pieces)};
+}
+
 void require_width(const Call& call, const char* name, const Weight& w13) {
   const int64_t rows = w13.size(-2);
   call.require(rows > 0 && rows % 2 == 0 && greatest(rows, w13.size(-1)) < kMaxGemmSize, name,
@@ -250,8 +267,15 @@ void fused_moe(const Context& ctx, const Tensor& out, const Tensor& x, const Wei
 void routed_moe(const Context& ctx, const Tensor& out, const Tensor& x, const Weight& w13,
                 const Weight& w2, const Tensor& logits, int64_t top_k, bool renormalize,
                 const MoeOptions& options) {
+  routed_moe_ex(ctx, out, x, w13, w2, logits, top_k, renormalize, options, {});
+}
+
+void routed_moe_ex(const Context& ctx, const Tensor& out, const Tensor& x, const Weight& w13,
+                   const Weight& w2, const Tensor& logits, int64_t top_k, bool renormalize,
+                   const MoeOptions& options, const OptionalTensor& upcoming) {
   Call call(ctx, "routed_moe");
   check_layer(call, out, x, w13, w2, options);
+  call.input("upcoming", upcoming);
   call.input("logits", logits).dtype(x.dtype).shape({x.size(0), kAny}).rows();
   call.require(top_k >= 1 && top_k <= logits.size(1), "top_k must be from 1 to ", logits.size(1),
                ", got ", top_k);
@@ -285,7 +309,8 @@ void routed_moe(const Context& ctx, const Tensor& out, const Tensor& x, const We
                 Rows(layer.topk_weights),
                 Rows(layer.topk_ids),
                 Rows(logits),
-                {}};
+                {},
+                plan_upcoming(upcoming, x.size(0), kTuning.l2_per_direct_prefetch, call.device())};
       return direct_work(p, arena);
     });
   }
@@ -293,7 +318,8 @@ void routed_moe(const Context& ctx, const Tensor& out, const Tensor& x, const We
     const Layer layer = take_layer(arena);
     TopkOptions scoring;
     scoring.renormalize = renormalize;
-    moe_topk(inner, layer.topk_weights, layer.topk_ids, logits, top_k, scoring);
+    run_topk(inner, layer.topk_weights, layer.topk_ids, logits, top_k, scoring,
+             plan_upcoming(upcoming, x.size(0), kTuning.l2_per_sorted_prefetch, call.device()));
     fused_moe(inner, out, x, w13, w2, layer.topk_weights, layer.topk_ids, options);
   });
 }

@@ -9,6 +9,14 @@
 
 namespace opforge {
 
+/// Weights of a later operator, for the L2 to take in while routing leaves the memory idle.
+struct Upcoming {
+  static constexpr int kPiece = 4096, kCtas = 128;
+
+  const char* data = nullptr;  ///< Aligned to a piece.
+  int pieces = 0;
+};
+
 struct TopkParams {
   DType dtype;
   int64_t num_tokens;
@@ -17,6 +25,7 @@ struct TopkParams {
   float scale;
   Rows weights, ids, logits;
   Coefficients bias;
+  Upcoming upcoming = {};
 };
 
 /// Which expert each slot takes.

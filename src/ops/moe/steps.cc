@@ -36,6 +36,11 @@ SortParams plan_sort(const Routing& routing, void* src_to_dst, const Tensor& dst
 
 void moe_topk(const Context& ctx, const Tensor& topk_weights, const Tensor& topk_ids,
               const Tensor& logits, int64_t top_k, const TopkOptions& options) {
+  run_topk(ctx, topk_weights, topk_ids, logits, top_k, options, {});
+}
+
+void run_topk(const Context& ctx, const Tensor& topk_weights, const Tensor& topk_ids,
+              const Tensor& logits, int64_t top_k, const TopkOptions& options, Upcoming upcoming) {
   Call call(ctx, "moe_topk");
   call.input("logits", logits).floating().rows();
   const int64_t num_experts = logits.size(-1);
@@ -59,7 +64,7 @@ void moe_topk(const Context& ctx, const Tensor& topk_weights, const Tensor& topk
                          static_cast<int>(top_k), static_cast<int>(num_groups),
                          static_cast<int>(top_groups), options.scoring == Scoring::sigmoid,
                          options.renormalize, options.scale, Rows(topk_weights), Rows(topk_ids),
-                         Rows(logits), Coefficients(options.bias)});
+                         Rows(logits), Coefficients(options.bias), upcoming});
 }
 
 void moe_compute_index(const Context& ctx, const Tensor& src_to_dst, const Tensor& dst_to_src,

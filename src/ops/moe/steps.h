@@ -22,6 +22,10 @@ inline Routing routing_of(const Tensor& topk_ids, int64_t num_experts, int64_t e
           static_cast<int>(num_experts)};
 }
 
+/// moe_topk.
+void run_topk(const Context& ctx, const Tensor& topk_weights, const Tensor& topk_ids,
+              const Tensor& logits, int64_t top_k, const TopkOptions& options, Upcoming upcoming);
+
 /// The outputs are contiguous and int32.
 SortParams plan_sort(const Routing& routing, void* src_to_dst, const Tensor& dst_to_src,
                      const Tensor& counts, const DeviceInfo& device, Arena& arena);

@@ -3,8 +3,8 @@
 #include "arch/simt/math.cuh"
 #include "arch/simt/vector.cuh"
 #include "core/online_softmax.h"
-#include "ops/moe/params.h"
 #include "ops/moe/scoring.h"
+#include "ops/moe/upcoming.cuh"
 
 namespace opforge {
 namespace {
@@ -44,6 +44,7 @@ __global__ void topk_kernel(const OPFORGE_GRID_CONSTANT WithTrigger<TopkParams> 
   const int64_t token = least(wanted, p.num_tokens - 1);
   const T* row = p.logits.row<T>(token);
   const auto logit = [&](int expert) { return tame(as_float(row[expert])); };
+  prefetch_upcoming(p.upcoming);
   pdl_wait_and_launch(p.triggers_first);
 
   // What divides a score: 1 for a sigmoid, and the sum over all experts for a softmax.
@@ -98,10 +99,12 @@ __global__ void topk_kernel(const OPFORGE_GRID_CONSTANT WithTrigger<TopkParams> 
 void topk_simt(const TopkParams& p, const Launch& launch) {
   const size_t bytes_per_token = sizeof(uint32_t) * (p.num_experts + p.num_groups);
   const auto tokens = static_cast<unsigned>(least<size_t>(48 * 1024 / bytes_per_token, 4));
+  const int64_t ctas = greatest<int64_t>(ceil_div(p.num_tokens, tokens),
+                                         p.upcoming.pieces > 0 ? Upcoming::kCtas : 0);
   dispatch_float(p.dtype, [&](auto type) {
     launch_grid(topk_kernel<type_of<decltype(type)>>,
-                {ceil_div(p.num_tokens, tokens), dim3(kWarpSize, tokens), tokens * bytes_per_token},
-                launch, with_trigger(p, launch));
+                {ctas, dim3(kWarpSize, tokens), tokens * bytes_per_token}, launch,
+                with_trigger(p, launch));
   });
 }
 

@@ -15,10 +15,17 @@ struct Rotary {
   Indices position_axes;  ///< Absent with one axis.
 
   /// The offset of a frequency's cosine in the table, or -1 if the pair is not to rotate.
-  OPFORGE_INLINE int64_t cosine_offset(int64_t token, int64_t frequency) const {
+  /// position_on(axis) is the token's.
+  OPFORGE_EITHER_SIDE
+  template <class F>
+  OPFORGE_INLINE int64_t cosine_offset_at(F position_on, int64_t frequency) const {
     const int64_t axis = position_axes.present ? position_axes(frequency) : 0;
-    const int64_t position = in_range(axis, num_axes) ? positions(axis, token) : -1;
+    const int64_t position = in_range(axis, num_axes) ? position_on(axis) : -1;
     return in_range(position, max_position) ? position * table.row_stride + frequency : -1;
+  }
+
+  OPFORGE_INLINE int64_t cosine_offset(int64_t token, int64_t frequency) const {
+    return cosine_offset_at([&](int64_t axis) { return positions(axis, token); }, frequency);
   }
 };
 

@@ -3,76 +3,12 @@
 // linear, so the norm's factor comes last, and no load waits for it.
 #include "arch/simt/thread_group.cuh"
 #include "ops/cache/store.cuh"
-#include "ops/rope/params.h"
+#include "ops/rope/mixer.cuh"
 
 namespace opforge {
 namespace {
 
 using namespace simt;
-
-/// What becomes of N channels, but for the norm's factor: own * x + mate * x[partner].
-template <class T, int N>
-struct Mixer {
-  int partner;
-  uint32_t rotating = 0;  ///< A bit per channel.
-  Vector<float, N> own, mate;
-
-  OPFORGE_DEVICE Mixer(const PrologueParams& p, const Coefficients& weight, bool rotates,
-                       int64_t token, int column)
-      : partner(column) {
-    const Rotary& rotary = p.rotary;
-    const auto half = static_cast<int>(rotary.num_frequencies);
-    rotates &= column < 2 * half;
-    if (rotates)
-      partner =
-          rotary.is_neox ? (column < half ? column + half : column - half) : column ^ (N == 1);
-    const auto factors = [&](int at) {
-      Vector<float, N> values = weight.data ? load_floats<N, T>(weight, at) : Vector<float, N>{};
-#pragma unroll
-      for (int i = 0; i < N; ++i) values[i] += weight.data ? p.weight_offset : 1;
-      return values;
-    };
-    own = mate = factors(column);
-    if (!rotates) return;
-    mate = facing(factors(partner), rotary.is_neox);
-
-    Vector<float, N> cos{}, sin{};
-    if (rotary.is_neox && !rotary.position_axes.present) {
-      const int64_t at = rotary.cosine_offset(token, least(column, partner));
-      if (at < 0) return;
-      cos = load_floats<N, T>(rotary.table, at);
-      sin = load_floats<N, T>(rotary.table, at + half);
-      rotating = ~0u;
-    } else {
-      int64_t at[N];
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        at[i] = rotary.cosine_offset(
-            token, rotary.is_neox ? least(column, partner) + i : (column + i) / 2);
-      }
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        cos[i] = at[i] < 0 ? 1 : rotary.table.at<T>(at[i]);
-        sin[i] = at[i] < 0 ? 0 : rotary.table.at<T>(at[i] + half);
-        rotating |= (at[i] >= 0) << i;
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const bool is_first = rotary.is_neox ? column < half : (column + i) % 2 == 0;
-      own[i] *= cos[i];
-      mate[i] *= is_first ? -sin[i] : sin[i];
-    }
-  }
-
-  /// The vector at `partner`, with each channel opposite its mate.
-  static OPFORGE_DEVICE Vector<float, N> facing(const Vector<float, N>& vec, bool is_neox) {
-    Vector<float, N> result;
-#pragma unroll
-    for (int i = 0; i < N; ++i) result[i] = is_neox ? vec[i] : vec[(i ^ 1) % N];
-    return result;
-  }
-};
 
 /// The weights and the likely angles of a column, which no other kernel keeps in the L2.
 template <class T>
@@ -118,6 +54,7 @@ __global__ __launch_bounds__(kThreads) void prologue_kernel(
 
   const int64_t slot = cache.slots(token);
   const bool is_padding = !in_range(slot, cache.num_slots);
+  const auto position_on = [&](int64_t axis) { return p.rotary.positions(axis, token); };
   float scales[kHeads];
 #pragma unroll 1
   for (int begin = 0; begin < width; begin += step) {
@@ -127,7 +64,7 @@ __global__ __launch_bounds__(kThreads) void prologue_kernel(
     Vector<T, N> mates[kHeads];
 #pragma unroll
     for (int h = 0; h < kHeads; ++h) own[h][0] = load<N>(x[h] + column);
-    const Mixer<T, N> mixer(p, weight, !is_value, token, column);
+    const Mixer<T, N> mixer(p, weight, !is_value, position_on, column);
 #pragma unroll
     for (int h = 0; h < kHeads; ++h) mates[h] = load<N>(x[h] + mixer.partner);
 
@@ -143,14 +80,7 @@ __global__ __launch_bounds__(kThreads) void prologue_kernel(
         squares = warp_reduce(squares, Plus{}, blockDim.x);
         scales[h] = weight.data ? rsqrtf(__fdividef(squares, width) + p.eps) : 1;
       }
-      Vector<float, N> values = as_float(own[h][0]);
-      const Vector<float, N> others = mixer.facing(as_float(mates[h]), p.rotary.is_neox);
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        values[i] *= mixer.own[i];
-        if (mixer.rotating >> i & 1) values[i] += others[i] * mixer.mate[i];
-        values[i] *= scales[h];
-      }
+      const Vector<float, N> values = mixer(own[h][0], mates[h], p.rotary.is_neox, scales[h]);
       if (!exists || h >= count || wanted != token) continue;
       if (is_query) {
         store(p.out.row<T>(token * num_heads + first_head + h) + column,

@@ -1,7 +1,7 @@
 #include "opforge/rope.h"
 
 #include "ops/cache/cache_write.h"
-#include "ops/rope/params.h"
+#include "ops/rope/prologue.h"
 
 namespace opforge {
 namespace {
@@ -69,12 +69,11 @@ void rotary_embedding(const Context& ctx, const Tensor& positions, const Tensor&
                          q.dtype, q.size(0), q.size(1), k ? k->size(1) : 0, Rows(q), Rows(k)});
 }
 
-void qk_norm_rope_cache(const Context& ctx, const Tensor& out, const Tensor& query,
-                        const Tensor& key, const Tensor& value, const Tensor& positions,
-                        const Tensor& cos_sin_cache, const Tensor& key_cache,
-                        const Tensor& value_cache, const Tensor& slot_mapping,
-                        const PrologueOptions& options) {
-  Call call(ctx, "qk_norm_rope_cache");
+PrologueParams check_prologue(Call& call, const Tensor& out, const Tensor& query, const Tensor& key,
+                              const Tensor& value, const Tensor& positions,
+                              const Tensor& cos_sin_cache, const Tensor& key_cache,
+                              const OptionalTensor& value_cache, const Tensor& slot_mapping,
+                              const PrologueOptions& options) {
   call.require(key_cache.rank == 4 && key_cache.size(3) > 0,
                "key_cache must have 4 dimensions, the last not empty, got shape ",
                Shape(key_cache));
@@ -86,18 +85,27 @@ void qk_norm_rope_cache(const Context& ctx, const Tensor& out, const Tensor& que
   call.input("q_weight", options.q_weight).coefficients_for(q).shape({head_dim}).rows();
   call.input("k_weight", options.k_weight).coefficients_for(q).shape({head_dim}).rows();
   call.require(options.eps >= 0, "eps must be zero or more, got ", options.eps);
+  return {check_rotary(call, q, positions, cos_sin_cache, options.is_neox, options.position_axes),
+          check_cache_write(call, k, v, key_cache, value_cache, slot_mapping, options.k_scale,
+                            options.v_scale),
+          q.size(1),
+          Rows(o),
+          Rows(q),
+          {Coefficients(options.q_weight), Coefficients(options.k_weight)},
+          options.eps,
+          options.weight_offset};
+}
+
+void qk_norm_rope_cache(const Context& ctx, const Tensor& out, const Tensor& query,
+                        const Tensor& key, const Tensor& value, const Tensor& positions,
+                        const Tensor& cos_sin_cache, const Tensor& key_cache,
+                        const Tensor& value_cache, const Tensor& slot_mapping,
+                        const PrologueOptions& options) {
+  Call call(ctx, "qk_norm_rope_cache");
   const OptionalTensor values = value_cache;
   call.launch(kPrologueKernels,
-              PrologueParams{check_rotary(call, q, positions, cos_sin_cache, options.is_neox,
-                                          options.position_axes),
-                             check_cache_write(call, k, v, key_cache, values, slot_mapping,
-                                               options.k_scale, options.v_scale),
-                             q.size(1),
-                             Rows(o),
-                             Rows(q),
-                             {Coefficients(options.q_weight), Coefficients(options.k_weight)},
-                             options.eps,
-                             options.weight_offset});
+              check_prologue(call, out, query, key, value, positions, cos_sin_cache, key_cache,
+                             values, slot_mapping, options));
 }
 
 }  // namespace opforge

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <cmath>
+
 #include "core/kernel.h"
+#include "core/online_softmax.h"
 #include "core/views.h"
 
 namespace opforge {
@@ -44,6 +47,49 @@ struct SampleParams {
   Segment* segments;  ///< [num_rows, num_segments], on a GPU.
 };
 
+struct LogprobsParams {
+  /// A row is summed in runs of so many logits, and searched again only in the best run.
+  static constexpr int kRun = 1024;
+
+  struct Run {
+    OnlineSoftmax state;
+    Rank best;  ///< Of its tokens that are not yet among the top.
+  };
+
+  DType dtype;
+  int64_t num_rows;
+  int vocabulary, num_runs, top;
+  float* logprobs;
+  Rows top_ids, top_logprobs, logits;
+  Indices token_ids;
+  Run* runs;  ///< [num_rows, num_runs]
+
+  /// `total` is of the whole row, in natural units.
+  static OPFORGE_INLINE float logprob(float logit, OnlineSoftmax total) {
+    return logit - total.origin() - (total.sum == 0 ? 0 : logf(total.sum));
+  }
+};
+
+struct PenaltyParams {
+  DType dtype;
+  int64_t num_rows, vocabulary, num_slots;
+  Rows out, logits, counts, bias;
+  Indices slots, new_tokens;
+  RowFloats repetition, presence, frequency;
+
+  /// For a float, or a vector of them.
+  template <class Float>
+  OPFORGE_INLINE Float penalize(int64_t row, Float logit, Float count) const {
+    const Float repeated = logit > 0.0f ? logit / repetition(row) : logit * repetition(row);
+    const Float generated = repeated - (presence(row) + count * frequency(row));
+    return count > 0.0f ? generated : count < 0.0f ? repeated : logit;
+  }
+
+  static OPFORGE_INLINE float counted(float count) { return greatest(count, 0.0f) + 1; }
+};
+
 OPFORGE_DECLARE_PORTABLE(sample, SampleParams);
+OPFORGE_DECLARE_PORTABLE(logprobs, LogprobsParams);
+OPFORGE_DECLARE_PORTABLE(penalties, PenaltyParams);
 
 }  // namespace opforge

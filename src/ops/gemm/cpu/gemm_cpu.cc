@@ -307,8 +307,12 @@ class Gemm {
         const Vec bias = p_.bias.data ? load<T>(p_.bias, first_column + column, n) : Vec{};
         for (int r = 0; r < least(kLanes, tile.rows - panel * kLanes); ++r) {
           const int to = p_.destination(tile.begin + panel * kLanes + r);
-          if (to >= 0)
-            store(p_.out.row<T>(tile.group, to) + first_column + column, square[r] + bias, n);
+          if (to < 0) continue;
+          const auto write_to = [&](auto* row) {
+            store(row + first_column + column, square[r] + bias, n);
+          };
+          T* row = p_.out.row<T>(tile.group, to);
+          p_.has_float_out ? write_to(reinterpret_cast<float*>(row)) : write_to(row);
         }
       });
     }

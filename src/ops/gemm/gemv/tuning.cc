@@ -94,7 +94,8 @@ int gemv_tile_rows(const GemmParams& p) {
 /// The memory is fastest when whole rows are read at once, so many warps share them, equally. Two
 /// CTAs of half the most warps fit in an SM, and one covers the other's start and end.
 int gemv_warps(const DeviceInfo& device, Format format, int64_t ctas, int64_t k, int fragments) {
-  int64_t most = ctas <= device.num_units && fragments == 1 ? kMaxGemvWarps : kMaxGemvWarps / 2;
+  const int alone = format == Format::plain ? kMaxGemvWarps : kGemv.resident_warps;
+  int64_t most = ctas <= device.num_units && fragments == 1 ? alone : kMaxGemvWarps / 2;
   if (format != Format::plain) {
     const int64_t to_fill = kGemv.resident_warps * device.num_units / greatest<int64_t>(ctas, 1);
     most = least(most, greatest(ceil_div(k, kWarpTileK * kGemv.most_quantised_steps), to_fill));
@@ -155,9 +156,9 @@ Int4Cta int4_cta(const GemmParams& p, const DeviceInfo& device) {
 }
 
 bool prefers_fused_norm(const GemmParams& p, const DeviceInfo& device) {
-  // Above half the widest row a CTA fills an SM, which is slow over several waves.
+  // Over several waves, every CTA's norms add up; and above half the widest row a CTA fills an SM.
   return ceil_div(p.weight_rows(), kWarpTileRows) <= device.num_units ||
-         p.k <= NormLinearParams::kWidest / 2;
+         (p.num_rows == 1 && p.k <= NormLinearParams::widest(1) / 2);
 }
 
 }  // namespace opforge

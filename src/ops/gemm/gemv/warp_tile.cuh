@@ -17,7 +17,7 @@ OPFORGE_DEVICE int fragment_row() { return threadIdx.x % 32 / 4; }
 /// Starts bringing the plan's part of a CTA's 16 rows into the L2, given this lane's two.
 OPFORGE_DEVICE void prefetch_rows(WeightRow low, WeightRow high, const Prefetch& plan) {
   if (blockIdx.x < plan.ctas && plan.bytes > 0 && threadIdx.x < 32 && threadIdx.x % 4 < 2)
-    prefetch_early((threadIdx.x % 2 ? high.data : low.data) + plan.skipped, plan.bytes);
+    simt::prefetch_early((threadIdx.x % 2 ? high.data : low.data) + plan.skipped, plan.bytes);
 }
 
 /// Only a grouped GEMM may need the preceding kernel's results to find its operands.

@@ -135,8 +135,32 @@ class Epilogue {
       });
     } else if (p_.out_row_bytes > 0) {
       transpose_and_store<true>(acc, work, skipped);
+    } else if (!Tile::kTransposed && p_.has_float_out) {
+      store_floats(acc, work, skipped);
     } else {
       transpose_and_store<false>(acc, work, skipped);
+    }
+  }
+
+  /// Straight from the accumulators: eight lanes fill a sector.
+  template <int kAccumulators>
+  OPFORGE_DEVICE void store_floats(const float (&acc)[kMmas][kAccumulators], const Work& work,
+                                   int skipped) {
+    const int first_token = thread() % 4 * 2, rows = work.tile.rows - first_token;
+    T* top = p_.out.row<T>(0, work.tile.begin + skipped + first_token);
+#pragma unroll
+    for (int i = 0; i < kMmas * 2; ++i) {
+      const int offset = i / 2 * 64 + thread() / 32 * 16 + i % 2 * 8 + thread() % 32 / 4;
+      const int column = work.column + offset;
+      if (index_ * kMmas * 64 + offset >= p_.columns || column >= p_.n) continue;
+      const float bias = simt::bias_at<T>(p_, column);
+#pragma unroll
+      for (int j = 0; j < kAccumulators / 2; ++j) {
+        const int token = j / 2 * 8 + j % 2;
+        if (token >= rows) break;
+        reinterpret_cast<float*>(top + token * p_.out.row_stride)[column] =
+            acc[i / 2][j / 2 * 4 + i % 2 * 2 + j % 2] + bias;
+      }
     }
   }
 

@@ -104,7 +104,8 @@ HopperParams describe_to_tma(const GemmParams& p, const DeviceInfo& device) {
   params.gathers = gathers_tokens(p, tile);
   params.row_chunks = static_cast<uint32_t>(p.x.row_stride / x_unit / 8);
   params.slots_per_row = Divisor(p.gather_divisor);
-  params.out_row_bytes = has_even_rows(p) ? 2 * std::max<int64_t>(p.out.row_stride, 8) : 0;
+  params.out_row_bytes =
+      has_even_rows(p) && !p.has_float_out ? 2 * std::max<int64_t>(p.out.row_stride, 8) : 0;
 
   const auto groups = [&](const Matrices& m, int unit) {
     return TensorMapDim{m.group_stride ? p.num_groups : 1, m.group_stride / unit, 1};

@@ -151,6 +151,7 @@ class Fp8Consumer {
 
   /// Lane r has the `destination` of the warp's row r.
   OPFORGE_DEVICE void store(const Work& work, int destination) {
+    if (p_.has_float_out) return store_floats(work, destination);
     T* rows[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -170,6 +171,20 @@ class Fp8Consumer {
           [&](int i, uint4 chunk) {
             if (rows[i]) store_chunk(rows[i] + column, chunk, whole, p_.n - column);
           });
+    }
+  }
+
+  OPFORGE_DEVICE void store_floats(const Work& work, int destination) {
+    const int first = lane() % 4 * 2, columns = least(p_.columns, p_.n - work.column) - first;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const int row = simt::shuffle(destination, 8 * h + lane() / 4);
+      float* to = reinterpret_cast<float*>(p_.out.row<T>(0, row)) + work.column + first;
+#pragma unroll
+      for (int i = 0; i < 32 * kHalves; ++i) {
+        const int column = i / 2 * 8 + i % 2;
+        if (row >= 0 && column < columns) to[column] = acc_[i / 2 * 4 + 2 * h + i % 2];
+      }
     }
   }
 

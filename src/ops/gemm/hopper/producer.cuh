@@ -76,7 +76,7 @@ OPFORGE_DEVICE void guess_weights(const HopperParams& p) {
   if (p.guessed_bytes == 0 || threadIdx.x >= Tile::kWeightRows) return;
   const int row = blockIdx.x * Tile::kWeightRows + threadIdx.x, rows = p.weight_rows();
   if (row / rows >= p.num_groups) return;
-  sm80::prefetch_early(p.weight.at<T, Tile::kFormat>(row / rows, row % rows).data, p.guessed_bytes);
+  simt::prefetch_early(p.weight.at<T, Tile::kFormat>(row / rows, row % rows).data, p.guessed_bytes);
 }
 
 /// By the first kLoaders warps, which take the stages in turn.
