@@ -141,13 +141,12 @@ def test_an_adapter_is_named(tmp_path):
     [
         ("suppress_tokens", [3], []),
         ("bad_words_ids", [[3]], None),
-        ("repetition_penalty", 1.1, 1.0),
+        ("typical_p", 0.9, 1.0),
         ("no_repeat_ngram_size", 3, 0),
-        ("min_new_tokens", 5, 0),
+        ("min_length", 5, 0),
         ("num_beams", 4, 1),
         ("forced_eos_token_id", 3, None),
         ("forced_bos_token_id", 0, None),
-        ("stop_strings", ["a"], None),
         ("final_logit_softcapping", 30.0, None),
     ],
 )
@@ -157,6 +156,13 @@ def test_settings_that_are_not_applied_are_named(file, key, value, neutral, tmp_
     load(tmp_path)
     edit(tmp_path / file, **{key: value})
     with pytest.warns(UserWarning, match=f"{file} are not applied: '{key}'$"):
+        assert len(load(tmp_path).generate([1], max_new_tokens=1)) == 1
+
+
+def test_stop_strings_without_a_tokenizer_are_named(tmp_path):
+    saved(tmp_path, "llama")
+    edit(tmp_path / "generation_config.json", stop_strings=["a"])
+    with pytest.warns(UserWarning, match="without a tokenizer.*'stop_strings'"):
         assert len(load(tmp_path).generate([1], max_new_tokens=1)) == 1
 
 

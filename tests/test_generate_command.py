@@ -88,8 +88,10 @@ def test_results_are_written_as_they_finish(folder, tmp_path, monkeypatch):
         (b'{"prompt": 3}', [], "line 1, must be text, token ids or chat messages, got 3"),
         (b'{"prompt": "\\ud800"}', [], "line 1, could not be tokenised"),
         (b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', [], "only text"),
-        (b'{"prompt": "a", "stop": "."}', [], "line 1: stop must be left out"),
-        (b'{"prompt": "a", "logprobs": 0}', [], "line 1: logprobs must be left out"),
+        (b'{"prompt": "a", "echo": true}', [], "line 1: echo must be left out"),
+        (b'{"prompt": "a", "stop": [""]}', [], "line 1, has a bad option: stop must be"),
+        (b"a", ["--logit-bias", "3"], "--logit-bias must be a JSON object"),
+        (b'{"prompt": "a", "top_logprobs": 2}', [], "line 1: top_logprobs must come with"),
         (b'{"prompt": "a", "top_p": 7}', [], "line 1, has a bad option: sample: top_p must"),
         (b'{"prompt": "a", "n": 2, "samples": 3}', [], "n must agree with the samples beside it"),
         (b'{"prompt": "a", "top_p": NaN}', [], "top_p must be a number, got nan"),
@@ -149,6 +151,31 @@ def test_an_entrys_options_go_over_the_commands(folder, tmp_path, capsys):
     assert found[1]["token_ids"] == llm.generate("hi", max_new_tokens=7, **own)[0].token_ids
     [record] = records(folder, tmp_path, capsys, ["hi"], "--no-thinking", "--temp", 0)
     assert record["prompt_tokens"] == 32
+
+
+def test_flags_and_openais_keys_mean_what_the_options_do(folder, tmp_path, capsys):
+    llm, bias = opforge.LLM(folder, device="cpu"), {"70": 2.5, "71": 2.0}
+    options = {"presence_penalty": 0.5, "frequency_penalty": 0.25, "repetition_penalty": 1.1}
+    [free] = llm.generate("hi", max_new_tokens=30, logit_bias=bias, **options)
+    options["stop"] = next(x for x in free.text[4:] if x.isalnum() and x not in free.text[:4])
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    flags += ["--logit-bias", json.dumps(bias), "--logprobs=2", "--prompt-logprobs=0"]
+    options |= {"logit_bias": bias, "prompt_logprobs": 0}
+    [wanted] = llm.generate("hi", logprobs=2, **options)
+    assert wanted.finish_reason == "stop" and free.text.startswith(wanted.text + options["stop"])
+    entry = {"prompt": "hi", "logprobs": True, "top_logprobs": 2, "min_tokens": 0, **options}
+    for entries, arguments in ((["hi"], flags), ([entry], [])):
+        [record] = records(folder, tmp_path, capsys, entries, *arguments)
+        assert record == {"item": 1, **json.loads(json.dumps(vars(wanted)))}
+
+
+def test_one_prompt_is_scored_as_json(folder, capsys):
+    assert generate(folder, "hi", "--raw", "--max-new-tokens=0", "--prompt-logprobs=1") == 0
+    printed = capsys.readouterr()
+    record = json.loads(printed.out)
+    assert record["token_ids"] == [] and "logprobs" not in record
+    assert record["prompt_logprobs"][0] is None and record["prompt_logprobs"][1] < 0
+    assert "2 prompt tokens and 0 new" in printed.err
 
 
 @pytest.mark.parametrize("prompt", [[5, 6, 7], [{"role": "user", "content": "a"}] * 2])

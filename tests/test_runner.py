@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 import rank_worker
 import real_layers
 from helpers import torchrun
+from opforge import Request
 from opforge._runner import memory
 from quantised_models import WIDE, int4, quantised_checkpoint
 from tiny_models import (
@@ -193,6 +194,7 @@ def test_every_operation_of_a_step_is_ours(family, best, tmp_path):
         "unsqueeze",
         "view",
         "alias",
+        "unbind",
     }
     theirs = {name.split("::")[1].split(".")[0] for name in seen if name.startswith("aten")}
     assert not theirs - moves - views
@@ -220,7 +222,22 @@ def test_a_stream_is_ended_by_the_next_call(tmp_path):
         ([[1], [-1]], {}, "prompt 1 must have token ids from 0 to 202, got -1"),
         ([[1.5]], {}, r"prompt 0 must be text, token ids or chat messages, got \[1.5\]"),
         ("text", {}, "prompt 0 must be token ids, since the checkpoint has no tokenizer"),
-        ([1], {"max_new_tokens": 0}, "max_new_tokens must be a whole number from 1 up, got 0"),
+        ([1], {"max_new_tokens": -1}, "max_new_tokens must be a whole number from 0 up, got -1"),
+        ([1], {"stop": ""}, "stop must be a string or several, none of them empty"),
+        ([1], {"stop": [3]}, "stop must be a string or several"),
+        ([1], {"stop": "."}, "stop needs a tokenizer"),
+        ([1], {"logprobs": True}, "logprobs must be the number of likeliest tokens"),
+        ([1], {"logprobs": 204}, "logprobs must be a whole number from 0 to 203, got 204"),
+        ([1], {"prompt_logprobs": -1}, "prompt_logprobs must be a whole number from 0"),
+        ([1], {"repetition_penalty": 0}, "repetition_penalty must be above 0"),
+        ([1], {"presence_penalty": float("nan")}, "presence_penalty must be a number, got nan"),
+        ([1], {"frequency_penalty": "1"}, "frequency_penalty must be a number"),
+        ([1], {"min_new_tokens": 1.5}, "min_new_tokens must be a whole number"),
+        ([1], {"logit_bias": [1]}, "logit_bias must map token ids to numbers"),
+        ([1], {"logit_bias": {203: 1}}, "a token of logit_bias must be .* to 202, got 203"),
+        ([1], {"logit_bias": {"a": 1}}, "a token of logit_bias must be .* got 'a'"),
+        ([1], {"logit_bias": {2: float("inf")}}, r"logit_bias\[2\] must be a number, got inf"),
+        ([[1], Request([2], top_p=3)], {}, "prompt 1 has a bad option: .*top_p must"),
         ([1], {"top_p": 2}, "top_p must be from 0 to 1, got 2"),
         ([1], {"top_k": 0.5}, "top_k must be a whole number, got 0.5"),
         ([1], {"seed": "a"}, "seed must be a whole number"),

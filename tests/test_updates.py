@@ -37,8 +37,9 @@ def test_quantised_tensors_one_by_one_through_a_reused_buffer(form, best, tmp_pa
     quantised_checkpoint(tmp_path / "old", (packer, config), **WIDE)
     new = quantised_checkpoint(tmp_path / "new", (another_packer, config), **WIDE)
     llm = load(tmp_path / "old", best)
+    _, updater = llm._parts
     for name, tensor in sorted(read_tensors(tmp_path / "new").items(), reverse=True):
-        llm._updater.write(llm._updater.checked(name, tensor))  # As vLLM streams them.
+        updater.write(updater.checked(name, tensor))  # As vLLM streams them.
         tensor.view(-1).view(torch.uint8).zero_()
     assert_matches(llm, new, prompts_of(9), max_new_tokens=3)
 

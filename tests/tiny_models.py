@@ -80,7 +80,7 @@ def generate_with_logits(llm, prompts, **options):
 
     def recording(executor, plan):
         wait = launch(executor, plan)
-        for (sequence, _, _), logits in zip(plan.draws, executor.logits, strict=False):
+        for (sequence, *_), logits in zip(plan.draws, executor.logits, strict=False):
             key = (sequence.prompt_index, sequence.sample_index)
             rows.setdefault(key, []).append(logits.to("cpu", torch.float32, copy=True))
         return wait

@@ -12,7 +12,9 @@ from opforge._ops.norm import *
 from opforge._ops.reduce import *
 from opforge._ops.sampling import *
 from opforge._ops.weights import *
-from opforge._runner.llm import LLM, Generation
+from opforge._runner.generation import Generation
+from opforge._runner.llm import LLM
+from opforge._runner.options import Request
 from opforge._runtime import build_info as _build_info
 from opforge._runtime import last_kernels, last_plan, other_plans, override
 
@@ -22,6 +24,7 @@ __all__ = [
     "LLM",
     "Generation",
     "PatchReport",
+    "Request",
     "last_kernels",
     "last_plan",
     "other_plans",

@@ -52,12 +52,10 @@ def _bytes_moved(op: str, a: dict[str, Any]) -> float:
         used = {"x": len(a["out"]) / len(a["x"])}
     elif op == "routed_moe":
         share = len(a["logits"].topk(a["top_k"]).indices.unique()) / len(a["w13"])
-        used = dict.fromkeys(("w13", "w2", "w13_scale", "w2_scale"), share)
-    elif op == "paged_attention":
+        used = dict.fromkeys(("w13", "w2", "w13_scale", "w2_scale"), share) | {"upcoming": 0}
+    elif op == "qk_norm_rope_attention":
         share = int(a["seq_lens"].sum()) / a["key_cache"].shape[:2].numel()
-        used = {"key_cache": share, "value_cache": share}
-    elif op == "qk_norm_rope_cache":
-        used = dict.fromkeys(("key_cache", "value_cache", "cos_sin_cache"), 0)
+        used = {"key_cache": share, "value_cache": share, "cos_sin_cache": 0}
     elif op == "gated_deltanet":
         used = dict.fromkeys(("state", "conv_state"), 2 * len(a["out"]) / len(a["state"]))
     return sum(t.nbytes * used.get(name, 1) for name in a for t in tensors_in(a[name]))
@@ -68,7 +66,7 @@ def step_breakdown(llm: LLM, prompts: Tensor, options: dict[str, Any]) -> list[S
     for result in llm.stream(prompts, max_new_tokens=32, stop_tokens=(), **options):
         if result.prompt_index == len(prompts) - 1 and len(result.token_ids) == 4:
             break
-    executor = llm._executor
+    executor = llm._parts[0].executor
     assert executor is not None
     with torch.inference_mode():
         with _Recorder() as recorder:

@@ -58,7 +58,7 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
 
 SAMPLING: dict[str, Any] = {"temperature": 1.0, "top_k": 20, "top_p": 0.95}
 # Steps of decode: before the clock starts, while it runs on a GPU or a CPU, and after it stops.
-_WARM, _TIMED_ON_GPU, _TIMED_ON_CPU, _SPARE = 4, 100, 20, 16
+WARM, TIMED_ON_GPU, _TIMED_ON_CPU, SPARE = 4, 100, 20, 16
 
 
 class Work(NamedTuple):
@@ -115,7 +115,7 @@ def works_for(device: torch.device, checkpoint: Checkpoint) -> list[Work]:
         ((1, 16), 128, 1024) if device.type == "cpu" else ((1, 4, 16, 64), 1024, 8192)
     )
     context = checkpoint.arch.rope.context
-    longest = context - (_WARM + _TIMED_ON_GPU + _SPARE)
+    longest = context - (WARM + TIMED_ON_GPU + SPARE)
     short, long = (length if length <= longest else context // 2 for length in (short, long))
     return [*(Work("decode", count, short) for count in counts), Work("prefill", 1, long)]
 
@@ -138,10 +138,10 @@ def _time_ours(llm: LLM, prompts: torch.Tensor, phase: str) -> float:
     if phase == "prefill":
         return _median_time(lambda: llm.generate(prompts, max_new_tokens=1, **SAMPLING))
     # From a little after the last sequence has started, for as long as all are running.
-    timed = _TIMED_ON_GPU if llm.device.type == "cuda" else _TIMED_ON_CPU
-    last, times = _WARM + timed, []
-    for result in llm.stream(prompts, max_new_tokens=last + _SPARE, stop_tokens=(), **SAMPLING):
-        if result.prompt_index == len(prompts) - 1 and len(result.token_ids) in (_WARM, last):
+    timed = TIMED_ON_GPU if llm.device.type == "cuda" else _TIMED_ON_CPU
+    last, times = WARM + timed, []
+    for result in llm.stream(prompts, max_new_tokens=last + SPARE, stop_tokens=(), **SAMPLING):
+        if result.prompt_index == len(prompts) - 1 and len(result.token_ids) in (WARM, last):
             times.append(time.perf_counter())
     if len(times) < 2:
         raise ValueError(f"--row must leave {last} tokens of the model's context to decode")

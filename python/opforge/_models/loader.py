@@ -11,7 +11,7 @@ from torch import Tensor
 from opforge._models.formats.int4 import Unpacked, are_alike, read_together
 from opforge._models.formats.matrix import PLAIN, Format, Matrix, common_format
 from opforge._models.source import Source
-from opforge._models.weights import PIECE_BYTES, Shape, Stored
+from opforge._models.weights import PIECE_BYTES, Shape, Stored, fill_randomly
 from opforge._ops.weights import FP8_BLOCK, Fp8Weight, Int4Weight, Weight, parts_of
 
 Rows = tuple[str, int, range]
@@ -120,6 +120,8 @@ class Loader:
         can_join = together > 1 and are_alike(matrices) and matrices[0].format == form
         if can_join and isinstance(weight, Int4Weight):
             self._first_load[start:] = [partial(self._read_together, matrices, together, weight)]
+        elif self.source.tensors.is_random and form.block_rows > 1:
+            self._first_load[start:] = [partial(self._quantize_noise, weight)]
         return weight
 
     def _choose_format(
@@ -213,6 +215,14 @@ class Loader:
             out = Int4Weight(data[run].flatten(0, 1), scale[run].flatten(0, 1))
             read_together(matrices[run], out)
             yield out._data.nbytes + out._scale.nbytes
+
+    def _quantize_noise(self, weight: Weight) -> Iterator[int]:
+        """One expert at a time, random weights would take longer than real ones."""
+        assert isinstance(weight, Fp8Weight)
+        count = max(16 * PIECE_BYTES // (4 * weight.data[0].numel()), 1)
+        for data, scale in zip(weight.data.split(count), weight.scale.split(count), strict=True):
+            made = Fp8Weight.quantize(fill_randomly(scale.new_empty(data.shape)))
+            yield data.copy_(made.data).nbytes + scale.copy_(made.scale).nbytes
 
     def load(self) -> Iterator[int]:
         """Yields the bytes of each piece that it has read."""

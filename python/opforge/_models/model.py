@@ -1,6 +1,7 @@
 """A decoder of any supported family."""
 
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -31,6 +32,17 @@ class Model:
             layer = Layer(index, self.hidden_size, arch.norm_options, loader, ranks, cache_dtype)
             self.blocks += arch.blocks(layer)
 
+        for block, following in pairwise(self.blocks):
+            block.upcoming = following.first_weight
+        pools = [(block.window, pool.is_paged) for block in self.blocks for pool in block.pools]
+        self.has_states = not all(is_paged for _, is_paged in pools)
+        # Layers with the same window share a block table.
+        self.windows = list(dict.fromkeys(window for window, is_paged in pools if is_paged)) or [
+            None
+        ]
+        places = {window: place for place, window in enumerate(self.windows)}
+        self.window_places = [places.get(block.window, 0) for block in self.blocks]
+
         self.norm_weight = loader.take("norm.weight", (self.hidden_size,))
         self.head: Weight = self.embeddings
         if head != embeddings or self.ranks.size > 1:
@@ -59,6 +71,10 @@ class Model:
         return residual_rms_norm(x, residual, self.norm_weight, **self.arch.norm_options)[0]
 
     def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
-        if self.ranks.size == 1:
-            return linear(hidden, self.head, out=out)
-        return self.ranks.concatenate(linear(hidden, self.head), self.vocab_size, out=out)
+        """In float32."""
+        own = linear(
+            hidden, self.head, out=out if self.ranks.size == 1 else None, out_dtype=torch.float32
+        )
+        return (
+            own if self.ranks.size == 1 else self.ranks.concatenate(own, self.vocab_size, out=out)
+        )

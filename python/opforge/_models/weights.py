@@ -53,12 +53,16 @@ class Stored(NamedTuple):
         return self.store.view(self.name, index) if given is None else given[index]
 
     def read(self, out: Tensor, *ranges: range) -> None:
-        if self.name in self.store.given or not isinstance(self.store, RandomWeights):
-            out.copy_(self.view(*ranges))
-        elif self.name == "embed_tokens.weight":
-            out.normal_(0, 16)  # They dominate every layer's input, which makes routing uniform.
+        if self.store.is_random and self.name not in self.store.given:
+            fill_randomly(out, self.name)
         else:
-            out.normal_(float(self.name.endswith("norm.weight")), 0.02)
+            out.copy_(self.view(*ranges))
+
+
+def fill_randomly(out: Tensor, name: str = "") -> Tensor:
+    if name == "embed_tokens.weight":
+        return out.normal_(0, 16)  # They dominate every layer's input, which makes routing uniform.
+    return out.normal_(float(name.endswith("norm.weight")), 0.02)
 
 
 class Tensors(Protocol):
@@ -73,14 +77,18 @@ class Tensors(Protocol):
 class Store(Tensors):
     """All of a model's tensors."""
 
+    is_random = False
+
     def __init__(self) -> None:
-        self.claims: dict[
-            str, tuple[Shape, Sequence[str]]
-        ] = {}  # With the dtypes that it may have.
+        # Each with its shape, and the dtypes that it may have.
+        self.claims: dict[str, tuple[Shape, Sequence[str]]] = {}
         self.given: dict[str, Tensor] = {}  # New values, which stand in while they are read.
 
     def view(self, name: str, index: tuple[int | slice, ...]) -> Tensor:
         raise NotImplementedError
+
+    def unused(self) -> list[str]:
+        return []
 
 
 def short_name(name: str) -> str:
@@ -231,6 +239,8 @@ class Stacked(NamedTuple):
 
 class RandomWeights(Store):
     """For timing, for sizing a model before its weights are fetched, and until updates come."""
+
+    is_random = True
 
     def __init__(self, stacks_experts: bool = True) -> None:
         super().__init__()

@@ -1,30 +1,44 @@
 """One call of a model: its sequences, stepped until all have finished."""
 
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from typing import NamedTuple
 
 import torch
 
 from opforge._runner.executor import NOT_FINITE, Executor
-from opforge._runner.scheduler import Plan, Scheduler, Sequence
+from opforge._runner.generation import Generation, Report
+from opforge._runner.plan import Outcome, Plan
+from opforge._runner.scheduler import Scheduler
+from opforge._runner.sequence import Sequence
 
 
-class Growth(NamedTuple):
-    """A sequence as it was when it gained a token."""
+def _require_finite(plan: Plan, outcome: Outcome, dtype: torch.dtype) -> None:
+    places = [
+        f"new token {number + 1} of prompt {s.prompt_index}"
+        for (s, _, _, number), token in zip(plan.draws, outcome.tokens, strict=True)
+        if token == NOT_FINITE and not s.finish_reason
+    ]
+    scored = ((chunk.sequence, position) for chunk in plan.chunks for position in chunk.scored)
+    places += [
+        f"token {position + 1} of prompt {s.prompt_index}"
+        for score, (s, position) in zip(outcome.prompt_scores, scored, strict=False)
+        if math.isnan(score.logprob)
+    ]
+    if places:
+        overflow = ", or the model overflows float16 and needs bfloat16" * (dtype == torch.float16)
+        raise ValueError(
+            f"the logits for {places[0]} are not finite: a weight is NaN or too large{overflow}"
+        )
 
-    sequence: Sequence
-    length: int
-    finish_reason: str | None
 
-
-def _steps(
+def _outcomes(
     scheduler: Scheduler, executor: Executor, stream: torch.cuda.Stream | None
-) -> Iterator[list[Growth] | list[None]]:
-    """What each step adds, and then `None`. A step is launched before the last is waited for."""
-    in_flight: tuple[Plan, Callable[[], list[int]]] | None = None
+) -> Iterator[tuple[Plan, Outcome]]:
+    """A step is launched before the last is waited for."""
+    in_flight: tuple[Plan, Callable[[], Outcome]] | None = None
     while (plan := scheduler.plan()) or in_flight:
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode())
@@ -33,29 +47,59 @@ def _steps(
                 stack.enter_context(torch.cuda.stream(stream))
             previous, in_flight = in_flight, (plan, executor.launch(plan)) if plan else None
         if previous:
-            planned, wait = previous
-            grown = scheduler.commit(planned, wait())
-            for sequence in grown:
-                _require_finite(sequence, executor.model.dtype)
-            yield [Growth(s, len(s.generated), s.finish_reason) for s in grown]
-    del executor  # Its caches must not live as long as the stream does.
+            _require_finite(previous[0], outcome := previous[1](), executor.model.dtype)
+            yield previous[0], outcome
+
+
+def _steps(
+    scheduler: Scheduler,
+    outcomes: Iterator[tuple[Plan, Outcome]],
+    report_of: Callable[[Sequence], Report],
+    is_streamed: bool,
+) -> Iterator[list[Generation] | list[None]]:
+    """What each step adds, and then `None`."""
+    reports: dict[Sequence, Report] = {}
+    for plan, outcome in outcomes:
+        results = []
+        for sequence in scheduler.commit(plan, outcome):
+            report = reports.pop(sequence, None) or report_of(sequence)
+            if report.meets_a_stop_string() and sequence.finish_reason != "stop":
+                scheduler.stop(sequence)
+            if not sequence.finish_reason:
+                reports[sequence] = report
+            if sequence.finish_reason or is_streamed:
+                results.append(report.so_far())
+        yield results
     yield [None]
 
 
 class Call:
     """Its methods need the model's lock."""
 
-    def __init__(self, scheduler: Scheduler, executor: Executor) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        executor: Executor,
+        report_of: Callable[[Sequence], Report],
+        is_streamed: bool,
+    ) -> None:
         self._thread, device = threading.current_thread(), executor.model.ranks.device
         stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        self._steps = _steps(scheduler, executor, stream)
-        self._ready: deque[Growth | Exception | None] = deque()
+        self._steps = _steps(
+            scheduler, _outcomes(scheduler, executor, stream), report_of, is_streamed
+        )
+        self._ready: deque[Generation | Exception | None] = deque()
+        self.has_ended = False  # Otherwise its pools may name prefixes that were never computed.
 
-    def take(self) -> Growth | None:
+    def _keep(self, step: list[Generation] | list[None]) -> None:
+        self._ready += step
+        self.has_ended = step[:1] == [None]
+
+    def take(self) -> Generation | None:
         while not self._ready:
             if (step := next(self._steps, None)) is None:
                 raise RuntimeError("this stream was ended by a later call on the same model")
-            self._ready += step
+            self._keep(step)
         if isinstance(first := self._ready.popleft(), Exception):
             raise first
         return first
@@ -66,16 +110,7 @@ class Call:
         if threading.current_thread() is not self._thread:
             try:
                 for step in self._steps:
-                    self._ready += step
+                    self._keep(step)
             except Exception as error:  # It is that reader's.
                 self._ready.append(error)
         self._steps = iter(())
-
-
-def _require_finite(sequence: Sequence, dtype: torch.dtype) -> None:
-    if sequence.generated[-1] == NOT_FINITE:
-        overflow = ", or the model overflows float16 and needs bfloat16" * (dtype == torch.float16)
-        raise ValueError(
-            f"the logits for new token {len(sequence.generated)} of prompt "
-            f"{sequence.prompt_index} are not finite: a weight is NaN or too large{overflow}"
-        )

@@ -114,6 +114,8 @@ class Checkpoint:
                 ["adapter_config.json"],
             )
         tokenizer = _load_tokenizer(folder, arch.config)
+        if tokenizer is None and defaults.pop("stop_strings", None):
+            warn_of("without a tokenizer, these settings are not applied", ["stop_strings"])
         return Checkpoint(arch, folder, tokenizer, defaults, quantization, weights_file)
 
     def weights(self) -> Safetensors | None:

@@ -8,15 +8,17 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from typing import TextIO, cast
+from typing import Any, TextIO, cast
 
 import torch.distributed as dist
 
 from opforge._models.ranks import Ranks
 from opforge._runner.checkpoint import Checkpoint
-from opforge._runner.llm import LLM, Generation
-from opforge._runner.options import Job, Options, count_results, prepare, settle
+from opforge._runner.generation import Generation
+from opforge._runner.llm import LLM
+from opforge._runner.options import Job, Options, Request, count_results, prepare, settle
 from opforge._runner.prompt_file import Entry, read_bytes, read_prompts
 from opforge._runtime import DTYPES, choose_device
 from opforge._terminal import bar, harmless
@@ -31,10 +33,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-new-tokens", type=int, metavar="N", help="default: the checkpoint's, or 256")
     for name, kind in (("temperature", float), ("top-k", int), ("top-p", float), ("min-p", float)):
         add(f"--{name}", type=kind, metavar="X", help="default: the checkpoint's")
-    # They were short for --temperature before --template-options began the same way.
-    add("--te", "--tem", "--temp", dest="temperature", type=float, help=argparse.SUPPRESS)
     add("--seed", type=int, metavar="N", help="make the draws repeatable")
     add("--samples", type=int, metavar="N", help="results per prompt, up to 65,536")
+    add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
+    add("--logprobs", type=int, metavar="N", help="report log probabilities, with the N likeliest")
+    add("--prompt-logprobs", type=int, metavar="N", help="the same for the prompt")
+    for name in ("repetition", "presence", "frequency"):
+        add(f"--{name}-penalty", type=float, metavar="X", help="default: the checkpoint's")
+    add("--logit-bias", metavar="JSON", help="an object that maps token ids to numbers")
+    add("--min-new-tokens", type=int, metavar="N", help="before any stop token")
     add("--raw", dest="chat", action="store_false", help="continue text without the chat template")
     add("--template-options", metavar="JSON", help="an object, for the chat template")
     add("--no-thinking", action="store_true", help="set the template's enable_thinking to false")
@@ -43,6 +50,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--kv-cache", choices=["auto", "fp8"], default="auto", help="default: as --dtype")
     add("--device", default="auto", help="auto (default), cpu, cuda or cuda:N")
     add("--max-sequences", type=int, default=64, metavar="N", help="at once; default: 64")
+    # These were enough before other flags began the same way.
+    keep = partial(add, help=argparse.SUPPRESS, default=argparse.SUPPRESS)
+    keep("--te", "--tem", "--temp", dest="temperature", type=float)
+    keep("--mi", "--min", "--min-", dest="min_p", type=float)
+    keep("--p", "--pr", "--pro", "--prom", "--promp", "--prompt", dest="prompts")
+    keep("--r", dest="chat", action="store_false")
 
 
 def _check_output(path: Path) -> None:
@@ -66,7 +79,8 @@ def _write_lines(
     with bar() as shown:
         task = shown.add_task("Generating", total=total, visible=not file.isatty())
         for result in (result for result in results if result.finish_reason):
-            record = {**entries[result.prompt_index].labels, **vars(result)}
+            fields = {name: value for name, value in vars(result).items() if value is not None}
+            record = {**entries[result.prompt_index].labels, **fields}
             print(json.dumps(record), file=file, flush=True)
             shown.advance(task)
 
@@ -77,8 +91,8 @@ def _timed(results: Iterator[Generation]) -> Iterator[Generation]:
     for result in results:
         if new_tokens == 0:
             first = time.perf_counter()
-        new_tokens += 1
-        if result.sample_index == 0 and len(result.token_ids) == 1:
+        new_tokens += bool(result.token_ids)
+        if result.sample_index == 0 and len(result.token_ids) <= 1:
             prompt_tokens += result.prompt_tokens
         yield result
     end = time.perf_counter()
@@ -90,33 +104,32 @@ def _timed(results: Iterator[Generation]) -> Iterator[Generation]:
     )
 
 
+def _json_object(flag: str, text: str | None) -> dict[str, Any]:
+    try:
+        value = json.loads(text or "{}")
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise ValueError(f"{flag} must be a JSON object, got {text!r}")
+    return value
+
+
 def _options_of(args: argparse.Namespace) -> Options:
     options = {name: value for name, value in vars(args).items() if name in Options.__annotations__}
-    try:
-        template = json.loads(args.template_options or "{}")
-    except (ValueError, RecursionError):
-        template = None
-    if not isinstance(template, dict):
-        raise ValueError(f"--template-options must be a JSON object, got {args.template_options!r}")
+    options["logit_bias"] = _json_object("--logit-bias", args.logit_bias)
+    options["template_options"] = _json_object("--template-options", args.template_options)
     if args.no_thinking:
-        template["enable_thinking"] = False
-    return cast(Options, {**options, "template_options": template})
+        options["template_options"]["enable_thinking"] = False
+    return cast(Options, options)
 
 
 def _prepare(
     checkpoint: Checkpoint, entries: list[Entry], options: Options, file: str
 ) -> list[Job]:
-    """An entry's own options go over the command's."""
     usual, jobs = settle(checkpoint, options), []
     for prompt, labels, own in entries:
         name = "{}, {} {},".format(file, *next(iter(labels.items()))) if labels else "the prompt"
-        try:
-            settings = settle(checkpoint, options | own) if own else usual
-        except ValueError as error:
-            raise ValueError(f"{name} has a bad option: {error}") from None
-        merged = {**usual.template_options, **settings.template_options}
-        job = prepare(checkpoint, prompt, settings._replace(template_options=merged), name)
-        jobs.append(job._replace(has_own_seed="seed" in own))
+        jobs.append(prepare(checkpoint, Request(prompt, **own), usual, name))
     return jobs
 
 
@@ -134,7 +147,7 @@ def generate(args: argparse.Namespace) -> int:
         entries = read_prompts(args.prompts, ranks.from_first(lambda: read_bytes(args.prompts)))
     checkpoint = Checkpoint.open(args.model)
     jobs = _prepare(checkpoint, entries, options, args.prompts)
-    total = count_results(jobs)
+    total, is_scored = count_results(jobs), (args.logprobs, args.prompt_logprobs) != (None, None)
 
     with ExitStack() as stack:
         llm = LLM(
@@ -149,7 +162,7 @@ def generate(args: argparse.Namespace) -> int:
         if ranks.rank > 0:
             for _ in results:
                 pass
-        elif args.prompts is None and args.output is None and total == 1:
+        elif args.prompts is None and args.output is None and total == 1 and not is_scored:
             _print_text(_timed(results), checkpoint.tokenizer is not None)
         else:
             file = stack.enter_context(args.output.open("a")) if args.output else sys.stdout

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from opforge._fields import FLAG, Fields, number, whole
+from opforge._fields import FLAG, POSITIVE, Fields, Kind, either, list_of, number, whole
 from opforge._models.architecture import TOKENS
 from opforge._models.folder import Folder
 
@@ -13,12 +13,23 @@ _SAMPLING = {
     "min_p": number(0, 1),
 }
 
+_STOP = Kind("text that is not empty", lambda x: isinstance(x, str) and x != "")
+_ALWAYS = {
+    "eos_token_id": TOKENS,
+    "max_new_tokens": whole(1),
+    "do_sample": FLAG,
+    "repetition_penalty": POSITIVE,
+    "presence_penalty": number(-1e6, 1e6),
+    "frequency_penalty": number(-1e6, 1e6),
+    "min_new_tokens": whole(0),
+    "stop_strings": either(_STOP, list_of(_STOP)),
+}
+
 NEUTRAL: dict[str, Any] = {
-    **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty", "typical_p"), 1),
+    **dict.fromkeys(("encoder_repetition_penalty", "typical_p"), 1),
     **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences", "guidance_scale"), 1),
-    **dict.fromkeys(("presence_penalty", "frequency_penalty", "diversity_penalty"), 0),
     **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "penalty_alpha"), 0),
-    **dict.fromkeys(("min_length", "min_new_tokens", "epsilon_cutoff", "eta_cutoff"), 0),
+    **dict.fromkeys(("min_length", "diversity_penalty", "epsilon_cutoff", "eta_cutoff"), 0),
     **dict.fromkeys(("remove_invalid_values", "token_healing"), False),
 }
 """Options that are not built, at the values that ask for nothing."""
@@ -48,11 +59,7 @@ _HARMLESS = (
 
 
 def read_settings(stored: Fields, context: int) -> dict[str, Any]:
-    values = {
-        "eos_token_id": stored.read("eos_token_id", TOKENS),
-        "max_new_tokens": stored.read("max_new_tokens", whole(1)),
-        "do_sample": stored.read("do_sample", FLAG),
-    }
+    values = {key: stored.read(key, kind) for key, kind in _ALWAYS.items()}
     if values["do_sample"]:
         values |= {key: stored.read(key, kind) for key, kind in _SAMPLING.items()}
     stored.ignore(*_SAMPLING, *_HARMLESS)

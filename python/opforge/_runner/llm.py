@@ -1,10 +1,10 @@
 """Offline generation from a checkpoint."""
 
+import gc
 import hashlib
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -17,38 +17,27 @@ from opforge._models.updates import NamedTensors, Updater
 from opforge._runner import memory
 from opforge._runner.call import Call
 from opforge._runner.checkpoint import Checkpoint
-from opforge._runner.executor import Executor
+from opforge._runner.engine import Engine
+from opforge._runner.generation import Generation, Report
 from opforge._runner.loading import Loading
-from opforge._runner.memory import Capacity, Memory
-from opforge._runner.options import Job, Options, count_results, prepare, require_positive, settle
+from opforge._runner.memory import Memory
+from opforge._runner.options import (
+    Job,
+    Options,
+    Request,
+    count_results,
+    prepare,
+    require_whole,
+    settle,
+)
 from opforge._runner.prompts import Prompt
-from opforge._runner.scheduler import Scheduler, Sequence
-from opforge._runner.text import GrowingText
+from opforge._runner.sequence import Sequence
+from opforge._runner.text import GrowingText, StopStrings
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-Prompts = Prompt | Iterable[Prompt]
-
-
-@dataclass(frozen=True)
-class Generation:
-    """One continuation of one prompt.
-
-    Attributes:
-        text: A chat's reply, or else what the tokens add to the prompt's text, without special
-            tokens or the stop token. Empty if the checkpoint has no tokenizer.
-        token_ids: The new tokens, with the stop token.
-        finish_reason: "stop" or "length", or `None` while it is being streamed.
-        prompt_tokens: The length of the prompt, with its chat template.
-    """
-
-    text: str
-    token_ids: list[int]
-    finish_reason: str | None
-    prompt_index: int
-    sample_index: int
-    prompt_tokens: int
+Prompts = Prompt | Request | Iterable[Prompt | Request]
 
 
 def _as_list(prompts: Any) -> list[Any]:
@@ -78,6 +67,8 @@ class LLM:
         distributed: Under torchrun, share the model among all ranks. Each must then make the same
             calls, and each gets all results.
         progress: Show the loading on standard error.
+        prefix_cache: Keep the prefixes of prompts between calls, which may change rounding. Those
+            of one call are always shared.
     """
 
     def __init__(
@@ -93,6 +84,7 @@ class LLM:
         cache_bytes: int | None = None,
         distributed: bool = True,
         progress: bool = True,
+        prefix_cache: bool = False,
     ) -> None:
         self.device = _runtime.choose_device(str(device))
         self._checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.open(model)
@@ -105,55 +97,86 @@ class LLM:
             "kv_cache", kv_cache, ["auto"] if self.dtype == torch.float32 else ["auto", "fp8"]
         )
         cache_dtype = torch.float8_e4m3fn if kv_cache == "fp8" else self.dtype
-        self._max_sequences = require_positive("max_sequences", max_sequences)
+        max_sequences = require_whole("max_sequences", max_sequences)
         usual = 8192 if self.device.type == "cuda" else 1024
-        self._chunk_tokens = require_positive(
+        chunk_tokens = require_whole(
             "chunk_tokens", usual if chunk_tokens is None else chunk_tokens
         )
-        limit = None if cache_bytes is None else require_positive("cache_bytes", cache_bytes)
+        limit = None if cache_bytes is None else require_whole("cache_bytes", cache_bytes)
+        if prefix_cache not in (True, False):
+            raise ValueError(f"prefix_cache must be True or False, got {prefix_cache!r:.60}")
         self._ranks = Ranks.join(self.device) if distributed else Ranks(self.device)
-        limits = (self._chunk_tokens, self._max_sequences)
+        limits = (chunk_tokens, max_sequences)
         loading = Loading(self._checkpoint, self._ranks, self.dtype, cache_dtype, *limits)
-        self._model, loader, self._memory, spare = loading.run(quantize, progress)
-        self._updater = Updater(loader, self._checkpoint.arch.config.tie_word_embeddings)
-        self._cache_budget = min(spare, limit or spare)
-        self._executor: Executor | None = None
-        self._call: Call | None = None
+        built, loader, self._memory, spare = loading.run(quantize, progress)
+        engine = Engine(
+            built, max_sequences, chunk_tokens, min(spare, limit or spare), prefix_cache
+        )
+        updater = Updater(loader, self._checkpoint.arch.config.tie_word_embeddings)
+        self._open: tuple[Engine, Updater] | None = (engine, updater)
         self._lock = threading.RLock()
+
+    @property
+    def _parts(self) -> tuple[Engine, Updater]:
+        if self._open is None:
+            raise RuntimeError("this LLM has been closed")
+        return self._open
 
     @property
     def memory(self) -> Memory:
         """The bytes of this rank's `weights`, its `caches` so far, and a step's `workspace`."""
-        capacity = self._executor.capacity if self._executor else Capacity(0, 0, 0)
-        return self._memory._replace(caches=memory.cache_bytes(self._model, capacity))
+        return (
+            self._memory._replace(caches=self._open[0].cache_bytes)
+            if self._open
+            else Memory(0, 0, 0)
+        )
+
+    def close(self) -> None:
+        """Give back the weights and the caches. A running stream makes way, as for any call."""
+        with self._lock, memory.CAPTURE_LOCK:
+            if self._open:
+                self._open[0].make_way()
+            self._open = None
+            gc.collect()  # The loader and its jobs refer to each other.
+            memory.release(self.device)
+
+    def __enter__(self) -> "LLM":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def generate(self, prompts: Prompts, **options: "Unpack[Options]") -> list[Generation]:
         """Continue one prompt or several, and return the results in order.
 
         Args:
-            prompts: Each is text, a list of chat messages, or a list of token ids.
+            prompts: Each is text, a list of chat messages, or a list of token ids; or a
+                `Request`, which has options of its own.
             max_new_tokens: By default the checkpoint's, or 256. The context ends a result too.
+                0 only scores the prompt.
             temperature: With `top_k`, `top_p` and `min_p`, as for `sample`. By default the
                 checkpoint's, or greedy if it does not sample and none of these is given.
             seed: Makes the draws repeatable. By default it comes from PyTorch's generator.
             samples: Results per prompt, up to 65,536, which share its work and its cache.
             stop_tokens: Token ids, in place of the checkpoint's.
+            stop: A string or several. The text ends before the first match.
+            logprobs: Report each new token's log probability, and those of so many likeliest
+                tokens. They are the model's own, before any penalty, temperature or filter.
+            prompt_logprobs: The same for the prompt.
+            repetition_penalty: With `presence_penalty` and `frequency_penalty`, as for
+                `apply_penalties`. By default the checkpoint's.
+            logit_bias: Maps token ids to what is added to their logits.
+            min_new_tokens: No stop token is drawn before so many others.
             chat: Whether text is a user's message, if there is a chat template. By default it is.
             template_options: For the chat template, such as `enable_thinking` or `tools`.
         """
         with self._lock:
-            done = [result for result in self.stream(prompts, **options) if result.finish_reason]
+            done = list(self._stream(self._jobs(prompts, options), is_streamed=False))
         return sorted(done, key=lambda result: (result.prompt_index, result.sample_index))
 
     def stream(self, prompts: Prompts, **options: "Unpack[Options]") -> Iterator[Generation]:
         """As `generate`, but yield each result so far whenever it has gained a token."""
-        settings = settle(self._checkpoint, options)
-        return self._stream(
-            [
-                prepare(self._checkpoint, prompt, settings, f"prompt {index}")
-                for index, prompt in enumerate(_as_list(prompts))
-            ]
-        )
+        return self._stream(self._jobs(prompts, options))
 
     def update_weights(self, tensors: NamedTensors) -> None:
         """Replace some or all weights in place. A running stream makes way, as for any call.
@@ -162,22 +185,33 @@ class LLM:
             tensors: A mapping or (name, tensor) pairs, named as in the checkpoint or in
                 transformers' model. A wrong one is refused before anything changes.
         """
-        checked = self._updater.whole(tensors)
         with self._lock:
-            if self._call is not None:
-                self._call.make_way()
-            self._updater.write(checked)
+            engine, updater = self._parts
+            checked = updater.whole(tensors)
+            engine.make_way(forgets_prefixes=True)
+            updater.write(checked)
 
-    def _stream(self, jobs: list[Job]) -> Iterator[Generation]:
-        if count_results(jobs) == 0:
-            return iter(())
+    def _jobs(self, prompts: Prompts, options: Options) -> list[Job]:
+        usual = settle(self._checkpoint, options)
+        return [
+            prepare(self._checkpoint, prompt, usual, f"prompt {index}")
+            for index, prompt in enumerate(_as_list(prompts))
+        ]
+
+    def _stream(self, jobs: list[Job], is_streamed: bool = True) -> Iterator[Generation]:
+        tokenizer = self._checkpoint.tokenizer
+
+        def report_of(s: Sequence) -> Report:
+            (_, is_chat), settings, _ = jobs[s.prompt_index]
+            return Report(
+                s, GrowingText(tokenizer, () if is_chat else s.prompt), StopStrings(settings.stop)
+            )
+
         with self._lock:
-            if self._call is not None:
-                self._call.make_way()
-            sequences = self._sequences(jobs)
-            executor, (slots, blocks, _) = self._reserve([s.blocks_needed for s in sequences])
-            self._call = Call(Scheduler(sequences, slots, blocks, self._chunk_tokens), executor)
-            return self._results(self._call, jobs)
+            engine, _ = self._parts
+            if count_results(jobs) == 0:
+                return iter(())
+            return self._results(engine.start(self._sequences(jobs), report_of, is_streamed))
 
     def _sequences(self, jobs: list[Job]) -> list[Sequence]:
         fresh = 0
@@ -185,7 +219,7 @@ class LLM:
             fresh = self._ranks.least(int(torch.randint(2**62, (), device="cpu")))
         sequences, rope = [], self._checkpoint.arch.rope
         for index, ((tokens, _), settings, has_own_seed) in enumerate(jobs):
-            length = min(settings.max_new_tokens, rope.context - len(tokens))
+            length = min(settings.max_new_tokens, max(rope.context - len(tokens), 0))
             seed = fresh if settings.seed is None else int(settings.seed)
             sequences += [
                 Sequence(
@@ -197,37 +231,18 @@ class LLM:
                     settings.sampling,
                     settings.stop_tokens,
                     rope.long_after,
+                    settings.penalties,
+                    settings.logprobs,
+                    settings.prompt_logprobs,
                 )
                 for number in range(settings.samples)
             ]
         return sequences
 
-    def _reserve(self, needs: list[int]) -> tuple[Executor, Capacity]:
-        """Caches for a call, which stay for later calls that fit them."""
-        planned = memory.plan_capacity(self._model, needs, self._max_sequences, self._cache_budget)
-        wanted = Capacity(*map(self._ranks.least, planned))
-        if self._executor is None or any(
-            a > b for a, b in zip(wanted, self._executor.capacity, strict=True)
-        ):
-            with memory.CAPTURE_LOCK:
-                self._executor = None
-                memory.release(self.device)
-            with torch.inference_mode():
-                self._executor = Executor(self._model, wanted, self._chunk_tokens)
-        return self._executor, wanted
-
-    def _results(self, call: Call, jobs: list[Job]) -> Iterator[Generation]:
-        texts: dict[Sequence, GrowingText] = {}
+    def _results(self, call: Call) -> Iterator[Generation]:
         while True:
             with self._lock:
-                growth = call.take()
-            if growth is None:
+                result = call.take()
+            if result is None:
                 return
-            s, length, finish_reason = growth
-            if s not in texts:
-                continued = () if jobs[s.prompt_index].prompt.is_chat else s.prompt
-                texts[s] = GrowingText(self._checkpoint.tokenizer, continued)
-            shown = s.generated[: length - (finish_reason == "stop")]
-            text = (texts.pop(s) if finish_reason else texts[s]).update(shown, bool(finish_reason))
-            place = (s.prompt_index, s.sample_index)
-            yield Generation(text, s.generated[:length], finish_reason, *place, len(s.prompt))
+            yield result

@@ -5,14 +5,41 @@ from typing import NamedTuple
 import torch
 
 from opforge._fields import warn_of
+from opforge._models.architecture import Architecture
 from opforge._models.loader import Loader
 from opforge._models.model import Model
 from opforge._models.ranks import Ranks
 from opforge._models.source import Source
 from opforge._models.weights import RandomWeights
 from opforge._runner import memory
+from opforge._runner.capacity import cache_bytes, least_capacity
 from opforge._runner.checkpoint import Checkpoint
-from opforge._runner.memory import Capacity, Memory, size_text
+from opforge._runner.memory import Memory, size_text
+
+
+def load(
+    arch: Architecture,
+    source: Source,
+    ranks: Ranks,
+    dtypes: tuple[torch.dtype, torch.dtype],
+    progress: bool = False,
+) -> tuple[Model, Loader]:
+    """`dtypes` are those of the activations and the KV cache."""
+    loader = Loader(source, dtypes[0], ranks.device)
+    model = Model(arch, loader, ranks, dtypes[1])
+    warn_of("these tensors of the checkpoint are not used", source.tensors.unused())
+    warn_of(
+        f"no kernel takes these weights as they are stored, so they are {loader.dtype}",
+        loader.dequantised,
+    )
+    pieces = loader.load()
+    if progress and ranks.rank == 0:
+        from opforge._terminal import bytes_progress
+
+        pieces = bytes_progress(pieces, loader.total_bytes, "Loading")
+    for _ in pieces:
+        pass
+    return model, loader
 
 
 class Loading(NamedTuple):
@@ -23,17 +50,14 @@ class Loading(NamedTuple):
     chunk_tokens: int
     max_sequences: int
 
-    def _lay_out(self, source: Source, device: torch.device) -> tuple[Model, Loader]:
-        loader = Loader(source, self.dtype, device)
-        return Model(self.checkpoint.arch, loader, self.ranks, self.cache_dtype), loader
-
     def _measure(self, source: Source, free: int) -> Memory:
         """This checks every tensor too."""
         try:
-            outline, weights = self._lay_out(source, torch.device("meta"))
+            weights = Loader(source, self.dtype, torch.device("meta"))
+            outline = Model(self.checkpoint.arch, weights, self.ranks, self.cache_dtype)
             workspace = memory.workspace_bytes(outline, self.chunk_tokens, self.max_sequences)
             sizes = Memory(weights.total_bytes, 0, workspace)
-            needed = sum(sizes) + memory.cache_bytes(outline, Capacity(1, 1, 1))
+            needed = sum(sizes) + cache_bytes(outline, least_capacity(outline, 1))
             if needed > free:
                 raise ValueError(
                     f"too little memory: the model needs {size_text(needed)} on "
@@ -56,17 +80,6 @@ class Loading(NamedTuple):
         if stored := self.checkpoint.weights():
             source = Source(stored, scheme)
             sizes = self._measure(source, free)
-            warn_of("these tensors of the checkpoint are not used", stored.unused())
-        model, loader = self._lay_out(source, self.ranks.device)
-        warn_of(
-            f"no kernel takes these weights as they are stored, so they are {self.dtype}",
-            loader.dequantised,
-        )
-        pieces = loader.load()
-        if progress and self.ranks.rank == 0:
-            from opforge._terminal import bytes_progress
-
-            pieces = bytes_progress(pieces, loader.total_bytes, "Loading")
-        for _ in pieces:
-            pass
+        dtypes = (self.dtype, self.cache_dtype)
+        model, loader = load(self.checkpoint.arch, source, self.ranks, dtypes, progress)
         return model, loader, sizes, free - sum(sizes)

@@ -1,17 +1,13 @@
-"""How much memory a model takes, and how the rest is shared out among its caches."""
+"""How much memory there is, and how much a step takes."""
 
-import math
 import os
 import threading
-from collections.abc import Sequence
 from contextlib import suppress
-from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from opforge._models.layers import BLOCK_SIZE
 from opforge._models.model import Model
 
 CAPTURE_LOCK = threading.RLock()
@@ -25,12 +21,6 @@ class Memory(NamedTuple):
     weights: int
     caches: int
     workspace: int
-
-
-class Capacity(NamedTuple):
-    slots: int  # Sequences at once.
-    blocks: int
-    longest: int  # The blocks of one sequence.
 
 
 def size_text(count: float) -> str:
@@ -62,43 +52,13 @@ def available_bytes(device: torch.device) -> int:
     return int(0.95 * free) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
+def logits_bytes(model: Model) -> int:
+    """Of one row, with the copies that gathering it takes."""
+    return int(4 * model.vocab_size * (1 if model.ranks.size == 1 else 4))
+
+
 def workspace_bytes(model: Model, chunk_tokens: int, max_sequences: int) -> int:
     per_token = max(block.scratch for block in model.blocks) + 5 * model.hidden_size
     per_token += per_token // 4  # For quantised or reordered activations.
-    per_sequence = model.vocab_size * (1 if model.ranks.size == 1 else 4)
-    values = (chunk_tokens + max_sequences) * per_token + max_sequences * per_sequence
-    return int(values * model.dtype.itemsize) + (64 << 20)
-
-
-def cache_bytes(model: Model, capacity: Capacity) -> int:
-    pools = (
-        math.prod(pool.shape)
-        * pool.dtype.itemsize
-        * (capacity.blocks if pool.is_paged else capacity.slots)
-        for block in model.blocks
-        for pool in block.pools
-    )
-    rope = model.arch.rope
-    rotary_table = rope.table_rows(capacity.longest * BLOCK_SIZE) * rope.dim
-    return sum(pools) + 4 * (rotary_table + capacity.slots * capacity.longest)
-
-
-def plan_capacity(model: Model, needs: Sequence[int], max_sequences: int, budget: int) -> Capacity:
-    """For sequences that need so many blocks each: room for as many as the budget allows."""
-    longest = max(needs)
-    least = cache_bytes(model, Capacity(1, longest, longest))
-    if least > budget:
-        raise ValueError(
-            f"too little memory: a sequence of up to {longest * BLOCK_SIZE:,} tokens needs "
-            f"{size_text(least)} of cache, and there is room for {size_text(max(budget, 0))}"
-        )
-    worst = list(accumulate(sorted(needs, reverse=True)[:max_sequences]))
-    mean = sum(needs) / len(needs)
-    slots = next(
-        slots
-        for slots in range(len(worst), 0, -1)
-        if cache_bytes(model, Capacity(slots, max(int(slots * mean), longest), longest)) <= budget
-    )
-    fixed = cache_bytes(model, Capacity(slots, 0, longest))
-    per_block = max(cache_bytes(model, Capacity(0, 1, 0)), 1)
-    return Capacity(slots, min(worst[slots - 1], (budget - fixed) // per_block), longest)
+    activations = (chunk_tokens + max_sequences) * per_token * model.dtype.itemsize
+    return int(activations) + max_sequences * logits_bytes(model) + (64 << 20)

@@ -19,15 +19,13 @@ _SPELLINGS = {
     "max_completion_tokens": "max_new_tokens",
     "n": "samples",
     "stop_token_ids": "stop_tokens",
+    "min_tokens": "min_new_tokens",
     "chat_template_kwargs": "template_options",
 }
 _FOR_THE_TEMPLATE = ("tools", "documents", "enable_thinking")
 
-_NEUTRAL = {**NEUTRAL, "logprobs": False, "echo": False, "best_of": 1, "stream": False}
-_NOT_BUILT = {
-    *(_NEUTRAL.keys() - {"stream"}),
-    *("stop", "logit_bias", "top_logprobs", "prompt_logprobs", "min_tokens", "response_format"),
-}
+_NEUTRAL = {**NEUTRAL, "echo": False, "best_of": 1, "stream": False}
+_NOT_BUILT = {*(_NEUTRAL.keys() - {"stream"}), "response_format"}
 
 
 class Entry(NamedTuple):
@@ -36,23 +34,32 @@ class Entry(NamedTuple):
     options: Options
 
 
+def _whole(value: Any) -> Any:
+    """pandas writes a column of whole numbers as floats once a row lacks one."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def _options_of(fields: Fields) -> Options:
     options: dict[str, Any] = {}
     for key, name in _SPELLINGS.items():
         if (value := fields.values.get(key)) is not None:
             if name in options and options[name] != value:
                 raise fields.refusal(key, f"agree with the {name} beside it")
-            # pandas writes a column of whole numbers as floats once a row lacks one.
-            options[name] = int(value) if isinstance(value, float) and value.is_integer() else value
+            options[name] = _whole(value)
             fields.ignore(key)
     for key in _FOR_THE_TEMPLATE:
         if fields.values.get(key) not in (None, []):
             others = Fields(options, fields.where).read("template_options", OBJECT, {})
             options["template_options"] = {**others, key: fields.values[key]}
             fields.ignore(key)
-    if fields.values.get("logprobs") is False:  # 0 asks for the chosen token's.
-        fields.ignore("logprobs")
-    fields.ignore_at({key: value for key, value in _NEUTRAL.items() if key != "logprobs"})
+    if isinstance(options.get("logprobs"), bool):  # As in OpenAI's chat API.
+        options["logprobs"] = (
+            _whole(fields.values.get("top_logprobs") or 0) if options["logprobs"] else None
+        )
+    if fields.values.get("top_logprobs") and fields.values.get("logprobs") is not True:
+        raise fields.refusal("top_logprobs", 'come with "logprobs": true')
+    fields.ignore("top_logprobs")
+    fields.ignore_at(_NEUTRAL)
     for key in fields.leftovers():
         if key in _NOT_BUILT:
             raise fields.refusal(key, "be left out, since that option is not supported")

@@ -86,6 +86,7 @@ def encode(
     tokenizer: Any,
     chat: bool,
     template_options: Mapping[str, Any],
+    needs_room: bool,
 ) -> Encoded:
     """Text becomes a user's message if `chat` is set and there is a template."""
     if hasattr(prompt, "tolist"):
@@ -102,7 +103,8 @@ def encode(
         warn_of("these options do nothing for a prompt without a chat template", template_options)
     if not tokens:
         raise ValueError(f"{name} is empty")
-    if len(tokens) >= arch.rope.context:
+    # The last token of a prompt that is only scored is no input to any score.
+    if len(tokens) + (1 if needs_room else -1) > arch.rope.context:
         raise ValueError(
             f"{name} has {len(tokens):,} tokens, which leaves no room in the model's "
             f"context of {arch.rope.context:,}"

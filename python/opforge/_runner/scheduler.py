@@ -1,193 +1,295 @@
 """Which tokens each step takes. All of this is bookkeeping on the host.
 
-A sequence gets all the blocks that it can come to need when it starts, so none is ever evicted. A
-step is planned before the tokens of the one before it are known.
+A sequence takes blocks as it grows. When they run out, the youngest gives its own back, and is
+computed again later. A step is planned before the tokens of the one before it are known.
 """
 
 from collections import Counter, deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import zip_longest
 
 from opforge._models.layers import BLOCK_SIZE
+from opforge._runner.plan import Chunk, Draw, Outcome, Plan, TableEntries
+from opforge._runner.pools import Pools, most_held
+from opforge._runner.prefixes import Prefix, Score
+from opforge._runner.sequence import Sequence, blocks_for
 
 
-class Sampling(NamedTuple):
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-
-
-@dataclass(eq=False)
-class Sequence:
-    prompt_index: int
-    sample_index: int
-    prompt: list[int]
-    max_new_tokens: int
-    seed: int
-    sampling: Sampling = field(default_factory=Sampling)
-    stop_tokens: frozenset[int] = frozenset()
-    long_after: int | None = None  # As in `Rope`. On growing past it, a sequence is recomputed.
-    generated: list[int] = field(default_factory=list)
-    finish_reason: str | None = None
-
-    slot: int = -1
-    blocks: list[int] = field(default_factory=list)
-    forks: list["Sequence"] = field(default_factory=list)  # Those that wait for its prompt.
-    cached: int = 0  # Tokens that steps have taken.
-    drawn: int = 0  # Tokens that steps have drawn or will, of which `generated` has those known.
-    row: int = -1  # Of its latest draw, among those of that step.
-
-    @property
-    def length(self) -> int:
-        return len(self.prompt) + self.drawn
-
-    @property
-    def backlog(self) -> int:
-        """Tokens that no step has taken. The very last one need not be."""
-        return self.length - self.cached if self.drawn < self.max_new_tokens else 0
-
-    @property
-    def blocks_needed(self) -> int:
-        return -(-(len(self.prompt) + self.max_new_tokens - 1) // BLOCK_SIZE)
-
-    @property
-    def blocks_shared(self) -> int:
-        """With other samples of its prompt. A sequence that may be recomputed shares none."""
-        may_be_recomputed = 0 <= (self.long_after or 0) - len(self.prompt) < self.max_new_tokens - 1
-        return 0 if may_be_recomputed else len(self.prompt) // BLOCK_SIZE
-
-    def known_tokens(self, begin: int, end: int) -> list[int]:
-        """Those in this range that have reached the host."""
-        skip = len(self.prompt)
-        if begin >= skip:
-            return self.generated[begin - skip : end - skip]
-        return self.prompt[begin:end] + self.generated[: max(end - skip, 0)]
-
-
-class Chunk(NamedTuple):
-    sequence: Sequence
-    positions: range
-    rotary_rows: range
-    tokens: list[int]  # Empty where the one token is still on the device, in row `row`.
-    row: int
-
-
-class Draw(NamedTuple):
-    sequence: Sequence
-    token: int  # The one in this step whose logits are drawn from.
-    number: int
-
-
-@dataclass
-class Plan:
-    started: list[Sequence] = field(default_factory=list)
-    chunks: list[Chunk] = field(default_factory=list)
-    draws: list[Draw] = field(default_factory=list)
-    # Sources and destinations, to copy after the step.
-    block_copies: list[tuple[int, int]] = field(default_factory=list)
-    state_copies: list[tuple[int, int]] = field(default_factory=list)
+def _cut(score: Score, top: int) -> Score:
+    return score._replace(top=dict(list(score.top.items())[:top]))
 
 
 class Scheduler:
     def __init__(
         self,
         sequences: Iterable[Sequence],
-        num_slots: int,
-        num_blocks: int,
+        pools: Pools,
+        max_sequences: int,
         chunk_tokens: int,
+        keeps_prefixes: bool = False,
     ) -> None:
         """Samples of one prompt come together. Each sequence must fit the pools alone."""
         self._waiting, self._running = deque(sequences), list[Sequence]()
-        self._free_slots, self._free_blocks = list(range(num_slots)), list(range(num_blocks))
-        self._users = Counter[int]()
-        self._chunk_tokens = chunk_tokens
+        self._pools, self._keeps_prefixes = pools, keeps_prefixes
+        self._room, self._chunk_tokens = max_sequences, chunk_tokens  # Room for more sequences.
+        self._shares = not pools.has_states or pools.slots.available > max_sequences
+        self._wanted = Counter(prefix for s in self._waiting for prefix in s.shareable)
 
     def plan(self) -> Plan | None:
-        plan, used = Plan(), 0
+        plan, coming = Plan(), set[Prefix]()
         # Decoding goes first, so that a long prompt holds nothing up.
-        ready: deque[Sequence] = deque()
-        prefilling: list[Sequence] = []
-        for running in self._running:
-            if backlog := running.backlog:
-                (ready if running.drawn and backlog == 1 else prefilling).append(running)
-        ready += prefilling
-        while used < self._chunk_tokens and (
-            sequence := ready.popleft() if ready else self._start_next(plan)
-        ):
-            used += self._advance(sequence, plan, used)
-        return plan if used else None
-
-    def commit(self, plan: Plan, tokens: list[int]) -> list[Sequence]:
-        """Take a step's draws, and return the sequences that they made longer."""
-        grown = []
-        for (sequence, _, _), token in zip(plan.draws, tokens, strict=True):
-            if sequence.finish_reason:  # It stopped after this step was planned.
+        has_room = True
+        for sequence in sorted(self._running, key=lambda s: s.length - s.computed > 1):
+            if sequence.slot < 0 or plan.tokens == self._chunk_tokens:
                 continue
-            sequence.generated.append(token)
-            grown.append(sequence)
-            stops = token in sequence.stop_tokens
-            if stops or len(sequence.generated) == sequence.max_new_tokens:
-                sequence.finish_reason = "stop" if stops else "length"
-                self._release(sequence)
-        return grown
+            if sequence.computed < len(sequence.prompt):
+                coming.update(sequence.shareable[sequence.computed // BLOCK_SIZE :])
+            has_room &= self._make_room(sequence, plan)
+            self._advance(sequence, plan)
+        if has_room:
+            self._start_more(plan, coming)
+        self._close(plan)
+        return plan if plan.chunks else None
 
-    def _start_next(self, plan: Plan) -> Sequence | None:
-        """With as many more samples of its prompt as there is room for."""
-        if not self._waiting or not self._try_to_start(self._waiting[0], [], plan):
-            return None
-        first = self._waiting.popleft()
-        shared = first.blocks[: first.blocks_shared]
-        while (
-            self._waiting
-            and self._waiting[0].prompt_index == first.prompt_index
-            and self._try_to_start(self._waiting[0], shared, plan)
-        ):
-            first.forks.append(self._waiting.popleft())
-        self._running.append(first)
-        return first
+    def commit(self, plan: Plan, outcome: Outcome) -> list[Sequence]:
+        """Take a step's results, and return the sequences that have grown or finished."""
+        changed, scores = [], iter(outcome.prompt_scores)
+        for chunk in plan.chunks:
+            s = chunk.sequence
+            for position in chunk.scored:
+                score = _cut(next(scores), s.prompt_logprobs or 0)
+                s.prefixes[position // BLOCK_SIZE].scores[position] = score
+            if s.max_new_tokens == 0 and chunk.positions.stop == len(s.prompt):
+                s.finish_reason = "length"
+                changed.append(s)
+        for row, (s, *_) in enumerate(plan.draws):
+            if s.finish_reason:  # It stopped after this step was planned.
+                continue
+            s.generated.append(token := outcome.tokens[row])
+            if s.logprobs is not None:
+                s.scores.append(_cut(outcome.scores[row], s.logprobs))
+            if token in s.stop_tokens:
+                self.stop(s)
+            elif len(s.generated) == s.max_new_tokens:
+                s.finish_reason = "length"
+            changed.append(s)
+        return changed
 
-    def _try_to_start(self, sequence: Sequence, shared: list[int], plan: Plan) -> bool:
-        count = sequence.blocks_needed - len(shared)
-        if not self._free_slots or count > len(self._free_blocks):
-            return False
-        sequence.slot = self._free_slots.pop()
-        sequence.blocks = shared + [self._free_blocks.pop() for _ in range(count)]
-        self._users.update(sequence.blocks)
-        plan.started.append(sequence)
-        return True
+    def stop(self, sequence: Sequence) -> None:
+        sequence.finish_reason = "stop"
+        if sequence.slot >= 0:
+            self._release(sequence)
+        elif sequence.drawn < sequence.max_new_tokens:
+            self._waiting.remove(sequence)
+            self._wanted.subtract(sequence.shareable)
+
+    def _start_more(self, plan: Plan, coming: set[Prefix]) -> None:
+        """In order, but past those that wait for a prefix or for their last token."""
+        passed: list[Sequence] = []
+        while self._waiting and len(passed) < self._room and plan.tokens < self._chunk_tokens:
+            sequence = self._waiting[0]
+            path = sequence.shareable if self._shares else []
+            matched, found = self._pools.find(path)
+            if len(sequence.generated) < sequence.drawn or not coming.isdisjoint(path[found:]):
+                passed.append(self._waiting.popleft())
+            elif self._fits(sequence, path[:found]):
+                self._start(self._waiting.popleft(), path, matched, found, plan)
+                coming.update(path[found:])
+                self._advance(sequence, plan)
+            else:
+                break
+        self._waiting.extendleft(reversed(passed))
+
+    def _lacks(self, sequence: Sequence, place: int, tokens: int) -> int:
+        """The blocks that it must still take to reach so many tokens, or its last one."""
+        pool, count = self._pools.blocks[place], min(blocks_for(tokens), sequence.most_blocks)
+        held = len(sequence.blocks[place]) - pool.first_seen(sequence.computed)
+        return max(most_held(count, pool.window) - held, 0)
+
+    def _spare_blocks(self, place: int) -> int:
+        """Once every running sequence has room for what it has, and a block more."""
+        lacking = sum(self._lacks(s, place, s.length + BLOCK_SIZE) for s in self._running)
+        return self._pools.blocks[place].available - lacking
+
+    def _fits(self, sequence: Sequence, found: list[Prefix]) -> bool:
+        for place, pool in enumerate(self._pools.blocks):
+            units = [pool.units[p] for p in found[pool.first_seen(len(found) * BLOCK_SIZE) :]]
+            needed = most_held(blocks_for(sequence.length), pool.window) - len(units)
+            if self._running and needed + pool.count_idle(units) > self._spare_blocks(place):
+                return False
+        slots = self._pools.slots  # A state that is restored in this step is not free before it.
+        return slots.available > slots.count_idle(
+            slots.units[p] for p in found[-1:] if p in slots.units
+        )
+
+    def _seat(self, sequence: Sequence, plan: Plan) -> None:
+        sequence.slot, self._room = self._pools.slots.take(), self._room - 1
+        self._wanted.subtract(sequence.shareable)
+        plan.started.append((sequence, sequence.slot))
+
+    def _start(
+        self, sequence: Sequence, path: list[Prefix], matched: int, found: int, plan: Plan
+    ) -> None:
+        """After `found` blocks of its path, with as many more samples as there is room for."""
+        pools, sequence.computed = self._pools, found * BLOCK_SIZE
+        if sequence.drawn == 0:
+            sequence.cached_tokens = sequence.computed
+        state = (
+            pools.slots.hold(pools.slots.units[path[found - 1]])
+            if found and pools.has_states
+            else -1
+        )
+        self._seat(sequence, plan)
+        if state >= 0:
+            plan.restored_states.append((state, sequence.slot))
+        sequence.blocks = []
+        for place, pool in enumerate(pools.blocks):
+            first = pool.first_seen(sequence.computed)
+            held = [pool.hold(pool.units[prefix]) for prefix in path[first:found]]
+            sequence.blocks.append([-1] * first + held)
+            plan.entries.append(TableEntries(place, sequence.slot, first, held))
+        self._running.append(sequence)
+        while self._waiting and self._can_fork(sequence, self._waiting[0]):
+            sequence.forks.append(fork := self._waiting.popleft())
+            self._seat(fork, plan)
+            tail = len(sequence.prompt) % BLOCK_SIZE > 0
+            fork.blocks = [[pool.take()] if tail else [] for pool in pools.blocks]
+
+        # A state is saved where waiting prompts part from this one, and where later calls may.
+        wanted = [self._wanted[prefix] for prefix in path]
+        pairs = enumerate(zip_longest(wanted, wanted[1:], fillvalue=0), 1)
+        counts = {count for count, (here, further) in pairs if here > further}
+        counts |= {matched, len(path)} if self._keeps_prefixes else set()
+        sequence.snapshots = sorted(
+            n * BLOCK_SIZE for n in counts if n > found and pools.has_states
+        )
+
+    def _can_fork(self, sequence: Sequence, other: Sequence) -> bool:
+        return (
+            other.prompt_index == sequence.prompt_index
+            and other.drawn == sequence.drawn == 0 < sequence.max_new_tokens
+            and min(self._room, self._pools.slots.available) > 0
+            and all(self._spare_blocks(place) > 0 for place in range(len(self._pools.blocks)))
+        )
+
+    def _reach(self, sequence: Sequence) -> int:
+        """The tokens that it could hold with all the blocks that are free."""
+        pairs = zip(sequence.blocks, self._pools.blocks, strict=True)
+        return BLOCK_SIZE * min(len(own) + pool.available for own, pool in pairs)
+
+    def _make_room(self, sequence: Sequence, plan: Plan) -> bool:
+        """For its next token, at the cost of younger ones. Returns whether there was some."""
+        had_room = True
+        while sequence.computed % BLOCK_SIZE == 0 and self._reach(sequence) <= sequence.computed:
+            had_room, youngest = False, self._running[-1]
+            if youngest is sequence or any(s is youngest for s, *_ in (*plan.chunks, *plan.draws)):
+                break
+            self._preempt(youngest)
+        return had_room
+
+    def _preempt(self, sequence: Sequence) -> None:
+        for each in (*reversed(sequence.forks), sequence):
+            self._release(each)
+            self._waiting.appendleft(each)
+            self._wanted.update(each.shareable)
+        sequence.forks = []
 
     def _release(self, sequence: Sequence) -> None:
         """A step still in flight may use them, but it comes before any that they are given to."""
-        self._running.remove(sequence)
-        self._free_slots.append(sequence.slot)
-        self._users.subtract(sequence.blocks)
-        self._free_blocks += [block for block in sequence.blocks if self._users[block] == 0]
+        if sequence in self._running:
+            self._running.remove(sequence)
+        self._pools.slots.drop(sequence.slot)
+        sequence.slot, self._room = -1, self._room + 1
+        for own, pool in zip(sequence.blocks, self._pools.blocks, strict=True):
+            for block in reversed(own):
+                if block >= 0:
+                    pool.drop(block)
 
-    def _advance(self, sequence: Sequence, plan: Plan, used: int) -> int:
-        begin, length, long_after = sequence.cached, sequence.length, sequence.long_after
-        tokens = sequence.known_tokens(begin, begin + self._chunk_tokens - used)
-        count = len(tokens) or 1
-        sequence.cached = end = begin + count
-        positions = rotary_rows = range(begin, end)
-        if long_after and length > long_after:
-            rotary_rows = range(long_after + begin, long_after + end)
-        plan.chunks.append(Chunk(sequence, positions, rotary_rows, tokens, sequence.row))
-        if end < length:
-            return count
+    def _advance(self, s: Sequence, plan: Plan) -> None:
+        begin, length, budget = s.computed, s.length, self._chunk_tokens - plan.tokens
+        end = min(length, begin + budget, self._reach(s), *s.snapshots[:1])
+        if end == begin:
+            return
+        count = blocks_for(end)
+        for place, (own, pool) in enumerate(zip(s.blocks, self._pools.blocks, strict=True)):
+            if len(own) < count:
+                new = [pool.take() for _ in range(len(own), count)]
+                plan.entries.append(TableEntries(place, s.slot, len(own), new))
+                own += new
+        shift = s.long_after if s.long_after and s.is_long else 0
+        is_scored = s.prompt_logprobs is not None and s.drawn == 0
+        plan.chunks.append(
+            Chunk(
+                s,
+                s.slot,
+                range(begin, end),
+                range(shift + begin, shift + end),
+                [own[begin // BLOCK_SIZE : count] for own in s.blocks],
+                s.known_tokens(begin, end),
+                s.row,
+                range(begin, min(end, length - 1) if is_scored else begin),
+                s.shareable[begin // BLOCK_SIZE : end // BLOCK_SIZE]
+                if begin < len(s.prompt)
+                else [],
+            )
+        )
+        s.computed, plan.tokens = end, plan.tokens + end - begin
+        if end == length and s.max_new_tokens > 0:
+            for each in (s, *self._fork(s, plan)):
+                each.row = len(plan.draws)
+                plan.draws.append(Draw(each, each.slot, plan.tokens - 1, each.drawn))
+                each.drawn += 1
 
-        for fork in sequence.forks:
-            fork.cached = end
+    def _fork(self, sequence: Sequence, plan: Plan) -> list[Sequence]:
+        """The other samples share its whole blocks, and get copies of the last and of its state."""
+        forks, sequence.forks = sequence.forks, []
+        whole = sequence.computed // BLOCK_SIZE
+        for fork in forks:
+            fork.computed = fork.cached_tokens = sequence.computed
             plan.state_copies.append((sequence.slot, fork.slot))
-            own = slice(sequence.blocks_shared, -(-end // BLOCK_SIZE))
-            plan.block_copies += zip(sequence.blocks[own], fork.blocks[own], strict=True)
-        for each in (sequence, *sequence.forks):
-            each.row = len(plan.draws)
-            plan.draws.append(Draw(each, used + count - 1, each.drawn))
-            each.drawn += 1
-            if end == long_after:
-                each.cached = 0
-        self._running += sequence.forks
-        sequence.forks = []
-        return count
+            for place, pool in enumerate(self._pools.blocks):
+                theirs, tail = sequence.blocks[place], fork.blocks[place]
+                plan.block_copies.setdefault(place, []).extend(
+                    zip(theirs[whole:], tail, strict=True)
+                )
+                first = pool.first_seen(sequence.computed)
+                fork.blocks[place] = [-1] * min(first, whole) + [
+                    *map(pool.hold, theirs[first:whole]),
+                    *tail,
+                ]
+                plan.entries.append(TableEntries(place, fork.slot, 0, list(fork.blocks[place])))
+        self._running += forks
+        return forks
+
+    def _close(self, plan: Plan) -> None:
+        """What the step computes can be shared from the next on, and what it frees used."""
+        slots = self._pools.slots
+        for state, _ in plan.restored_states:
+            slots.drop(state)
+        saved = []
+        for chunk in plan.chunks:
+            s = chunk.sequence
+            if s.snapshots[:1] == [s.computed]:
+                prefix = s.prefixes[s.snapshots.pop(0) // BLOCK_SIZE - 1]
+                if prefix not in slots.units and slots.available:
+                    saved.append(unit := slots.take())
+                    slots.remember(prefix, unit)
+                    plan.state_copies.append((s.slot, unit))
+            for own, written, pool in zip(s.blocks, chunk.blocks, self._pools.blocks, strict=True):
+                for prefix, block in zip(chunk.completed, written, strict=False):
+                    pool.remember(prefix, block)
+                for number in range(
+                    pool.first_seen(chunk.positions.start), pool.first_seen(s.computed)
+                ):
+                    pool.drop(own[number])
+                    own[number] = -1
+        for unit in saved:
+            slots.drop(unit)
+        for s, *_ in plan.chunks:
+            if s.max_new_tokens == 0 and s.computed == s.length:
+                self._release(s)
+        for s, *_ in plan.draws:
+            if s.drawn == s.max_new_tokens:
+                self._release(s)
+            elif s.length - 1 == s.long_after:
+                self._preempt(s)

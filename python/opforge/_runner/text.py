@@ -1,3 +1,5 @@
+"""The text of a sequence while it grows."""
+
 from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
@@ -40,3 +42,19 @@ class GrowingText:
             self._text += added
             self._context, self._shown = new, len(tokens)
         return self._text
+
+
+class StopStrings:
+    """Finds the first of them in a growing text."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self._safe = stops, 0  # No match starts before so many characters.
+
+    def cut(self, text: str, is_last: bool) -> tuple[str, bool]:
+        """What can be shown for good, and whether a match has ended it."""
+        starts = [at for stop in self._stops if (at := text.find(stop, self._safe)) >= 0]
+        if starts or is_last or not self._stops:
+            return text[: min(starts, default=None)], bool(starts)
+        while not any(stop.startswith(text[self._safe :]) for stop in self._stops):
+            self._safe += 1
+        return text[: self._safe], False

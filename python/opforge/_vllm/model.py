@@ -12,17 +12,15 @@ from vllm.distributed import get_tp_group
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.models.interfaces import IsHybrid, SupportsMRoPE
 
-from opforge._fields import warn_of
 from opforge._models import layers
-from opforge._models.loader import Loader
-from opforge._models.model import Model
 from opforge._models.ranks import Ranks
 from opforge._models.source import Source
 from opforge._models.updates import Updater
 from opforge._models.weights import RandomWeights
+from opforge._runner.loading import load
 from opforge._runtime import override
 from opforge._vllm.caches import PagedCache, StateCache
-from opforge._vllm.releases import qwen35_class
+from opforge._vllm.releases import qwen35_class, skip_warm_up_of_other_models
 from opforge._vllm.steps import Steps, idle_step
 from opforge._vllm.support import FP8_CACHES, open_checkpoint
 
@@ -51,15 +49,15 @@ class OpforgeForCausalLM(nn.Module):
         arch, dtype = checkpoint.arch, vllm_config.model_config.dtype
         device = torch.empty(0).device
         is_fp8 = self._cache_config.cache_dtype in FP8_CACHES
-        with torch.device("cpu"):
-            files = checkpoint.weights()
-            source = Source(files or RandomWeights(stacks_experts=False), checkpoint.quantization)
-            loader = Loader(source, dtype, device)
-            ranks = _TensorParallelRanks(device, group.rank_in_group, group.world_size)
-            self._model = Model(arch, loader, ranks, torch.float8_e4m3fn if is_fp8 else dtype)
-            warn_of("these tensors of the checkpoint are not used", files.unused() if files else ())
-            for _ in loader.load():
-                pass
+        files = checkpoint.weights()
+        source = Source(files or RandomWeights(stacks_experts=False), checkpoint.quantization)
+        ranks = _TensorParallelRanks(device, group.rank_in_group, group.world_size)
+        with torch.device("cpu"):  # vLLM has made its own device the default.
+            self._model, loader = load(
+                arch, source, ranks, (dtype, torch.float8_e4m3fn if is_fp8 else dtype)
+            )
+        if device.type == "cuda":
+            skip_warm_up_of_other_models()
         self._updater = Updater(loader, arch.config.tie_word_embeddings)
         self._awaits_checkpoint = files is not None
 
@@ -120,9 +118,8 @@ class OpforgeForCausalLM(nn.Module):
         if self._awaits_checkpoint:
             self._awaits_checkpoint = False
             return
-        updater = self._updater
-        updater.write(
-            pair for name, tensor in weights for pair in list(updater.checked(name, tensor))
+        self._updater.write(
+            pair for named in weights for pair in list(self._updater.checked(*named))
         )
 
 

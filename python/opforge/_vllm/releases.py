@@ -14,6 +14,13 @@ def qwen35_class(name: str) -> Any:
     )
 
 
+def skip_warm_up_of_other_models() -> None:
+    """0.26 compiles 64 kernels for DeepSeek's routers at every start on Hopper."""
+    warm_up = import_module("vllm.model_executor.warmup.kernel_warmup")
+    if hasattr(warm_up, "_LL_BF16_WARMUP_MODEL_SHAPES"):
+        vars(warm_up)["_warmup_ll_bf16_router_gemm"] = lambda: None
+
+
 def option(config: Any, path: str) -> Any:
     """Such as "cache_config.use_replayssm", or `None` in a release without it."""
     for name in path.split("."):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
@@ -71,7 +72,7 @@ def require_served_options(config: VllmConfig) -> None:
         "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
         "speculation in a hybrid model": model.is_hybrid and config.speculative_config,
         "VLLM_SSM_CONV_STATE_LAYOUT=DS": model.is_hybrid and is_conv_state_dim_first(),
-        f"head_dtype={model.head_dtype}": model.head_dtype != model.dtype,
+        f"head_dtype={model.head_dtype}": model.head_dtype not in (model.dtype, torch.float32),
         "hf_overrides that are a function": callable(model.hf_overrides),
     }
     for name, is_asked_for in obstacles.items():

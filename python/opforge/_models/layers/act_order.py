@@ -45,6 +45,7 @@ def routed_moe(
     local_ids: Tensor,
     shared: SharedExpert | None,
     out: Tensor,
+    upcoming: Weight | None,
 ) -> Tensor:
     weights, ids = moe_topk(logits, top_k, renormalize=renormalize)
     ids = gather_rows(local_ids, ids)[..., 0]

@@ -11,9 +11,7 @@ from opforge._models.layers.block import BLOCK_SIZE, Block, Layer, Pool, Step
 from opforge._models.layers.linear import ColumnParallelLinear, RowParallelLinear, sections
 from opforge._models.ranks import scaled
 from opforge._models.weights import Stored
-from opforge._ops.attention import paged_attention
-from opforge._ops.cache import qk_norm_rope_cache
-from opforge._ops.elementwise import sigmoid_gate
+from opforge._ops.attention import qk_norm_rope_attention
 
 
 class Heads(NamedTuple):
@@ -62,14 +60,14 @@ class Attention(Block):
         kv = (heads.keys * dim, scaled(kv_heads, dim))
         self.widths = [len(rows) for _, rows in (q, kv, kv)]
         self.qkv_proj = ColumnParallelLinear(layer, norm, sections(name, qkv, q, kv, kv), qkv_bias)
+        self.first_weight = self.qkv_proj.widest
         norms = {
             f"{x}_weight": layer.loader.take(f"{name}.{x}_norm.weight", (dim,))
             for x in "qk"
             if qk_norm
         }
         scales = _cache_scales(layer, name, heads.keys, kv_heads)
-        self.prologue = {**layer.norm_options, **norms, **scales}
-        self.options: dict[str, Any] = {"window": window, **scales}
+        self.options: dict[str, Any] = {"window": window, **layer.norm_options, **norms, **scales}
         self.o_proj = RowParallelLinear(
             layer, f"{name}.o_proj", heads.queries * dim, scaled(q_heads, dim), o_bias
         )
@@ -83,14 +81,20 @@ class Attention(Block):
         qkv, _, residual = self.qkv_proj(x, residual)
         q, k, v = qkv[:, : sum(self.widths)].split(self.widths, dim=1)
         q, gate = q.unflatten(1, (-1, self.q_dim)).tensor_split([self.dim], dim=2)
+        k, v = (heads.unflatten(1, (-1, self.dim)) for heads in (k, v))
         keys, values = pools
         angles, cache = (step.positions, step.rotary_table), (keys, values, step.slot_mapping)
-        q = qk_norm_rope_cache(
-            q, k, v, *angles, *cache, position_axes=step.position_axes, **self.prologue
+        out = qk_norm_rope_attention(
+            q,
+            k,
+            v,
+            *angles,
+            *cache,
+            step.block_table,
+            step.seq_lens,
+            step.cu_seqlens,
+            position_axes=step.position_axes,
+            gate=gate if gate.shape[2] > 0 else None,
+            **self.options,
         )
-        out = paged_attention(
-            q, keys, values, step.block_table, step.seq_lens, step.cu_seqlens, **self.options
-        )
-        if gate.shape[2] > 0:
-            sigmoid_gate(out, gate, out=out)
         return self.o_proj(out.flatten(1)), residual

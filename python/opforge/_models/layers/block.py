@@ -10,6 +10,7 @@ from torch import Tensor
 
 from opforge._models.loader import Loader
 from opforge._models.ranks import Ranks
+from opforge._ops.weights import Weight
 
 BLOCK_SIZE = 64
 """The tokens in a block of the KV cache."""
@@ -41,6 +42,9 @@ class Block(ABC):
     """A norm, and the attention, recurrence or feed-forward network that follows it."""
 
     pools: Sequence[Pool] = ()
+    window: int | None = None  # The tokens that it sees of its paged pools.
+    first_weight: Weight  # The largest of those that it reads first.
+    upcoming: Weight | None = None  # The next block's, which this one may prefetch.
     scratch: int  # An upper bound on the values per token that it holds at once.
 
     @abstractmethod

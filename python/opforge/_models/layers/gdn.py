@@ -33,6 +33,7 @@ class GatedDeltaNet(Block):
         zab = sections(name, ["in_proj_z", "in_proj_a", "in_proj_b"], v, per_head, per_head)
         self.widths = [sum(len(rows) for *_, rows in qkv), *(len(rows) for *_, rows in zab)]
         self.in_proj = ColumnParallelLinear(layer, norm, qkv + zab)
+        self.first_weight = self.in_proj.widest
         filters = named("weight", sections(name, ["conv1d"], k, k, v))
         self.conv = loader.stack((1, taps), *filters)[:, 0]
         self.a_log, self.dt_bias = (

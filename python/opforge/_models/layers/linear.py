@@ -62,6 +62,7 @@ class ColumnParallelLinear:
             weight = loader.matrix(named("weight", run), hidden_size, multiple=multiple)
             biases = loader.stack((), *named("bias", run), multiple=multiple) if bias else None
             self.gemms.append((weight, biases))
+        self.widest = max((weight for weight, _ in self.gemms), key=lambda weight: weight.shape[0])
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """As `norm_linear`. The projections are padded to a multiple of 8 columns."""
@@ -72,7 +73,9 @@ class ColumnParallelLinear:
         outs = whole[:, : sum(widths)].split(widths, dim=1)
         normed, total = x.new_empty(x.shape), x.new_empty(x.shape)
         products = list(zip(self.gemms, outs, strict=True))
-        if len(x) == 1:  # Behind the narrowest, the next one's weights can load.
+        if (
+            len(x) <= 4
+        ):  # The narrowest takes in the norm, and behind it the next one's weights can load.
             products.sort(key=lambda product: product[1].shape[1])
         (first, out), *others = products
         norm_linear(x, residual, self.norm_weight, *first, **self.options, out=(out, normed, total))

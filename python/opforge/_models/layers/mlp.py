@@ -32,6 +32,7 @@ class Mlp(Block):
         own = share_inputs(layer, f"{name}.down_proj", width)
         rows = sections(name, gate_up, (width, own), (width, own))
         self.gate_up_proj = ColumnParallelLinear(layer, norm, rows, bias)
+        self.first_weight = self.gate_up_proj.widest
         self.down_proj = RowParallelLinear(layer, f"{name}.down_proj", width, own, bias)
         self.width, self.activation, self.scratch = len(own), activation, 3 * len(own)
         (weight, _), *others = self.gate_up_proj.gemms

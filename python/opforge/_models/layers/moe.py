@@ -62,6 +62,7 @@ class Moe(Block):
             self.shared = _shared_expert(layer, f"{name}.shared_expert", shared_width)
             gates.append((f"{name}.shared_expert_gate", 1, range(1)))
         self.router = ColumnParallelLinear(layer, norm, gates)
+        self.first_weight = self.router.widest
         self.scratch = num_experts + shared_width + (top_k + 1) * (width + layer.hidden_size)
         self.routed_moe = partial(routed_moe, expert_offset=own.start)
         if any(map(act_order.is_in_act_order, (self.w13, self.w2, *(self.shared or ())))):
@@ -84,5 +85,6 @@ class Moe(Block):
             activation=self.activation,
             shared=shared,
             out=x,
+            upcoming=self.upcoming,
         )
         return out, residual
