@@ -31,12 +31,13 @@ COMMANDS = [shlex.split(line, True) for _, code in snippets("sh") for line in co
 @pytest.mark.parametrize(("page", "code"), snippets("python"), ids=lambda text: text[:12])
 def test_python(page, code, capsys):
     names = {"opforge": opforge}
-    if page in ("generation", "transformers"):
+    if page in ("evaluation", "generation", "transformers"):
         names["model"], _ = real_layers.load_checkpoint()
     exec(code, names)
     printed = capsys.readouterr().out
     wanted = {
         "README": "gemm_",
+        "evaluation": "}\n-",
         "generation": "blue",
         "porting": "[2, 8, 64]",
         "quantisation": "[3, 512]",
@@ -71,8 +72,8 @@ def test_commands(words, tmp_path, monkeypatch, capsys):
 
 
 def test_the_other_commands_build_or_install():
-    """CI runs those: build.sh itself, scripts/packages.sh and test_builds.py."""
-    assert {words[0] for words in COMMANDS} == {"opforge", "torchrun", "pip", "./build.sh", "cmake"}
+    """CI runs those: build.sh itself, scripts/packages.sh, test_builds.py and test_lm_eval.py."""
+    assert {words[0] for words in COMMANDS} == {"opforge", "torchrun", "pip", "./build.sh", "cmake", "python"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,5 +1,6 @@
 """The examples run as they are written."""
 
+import re
 import runpy
 
 import pytest
@@ -32,3 +33,11 @@ def test_generate(capsys):
     real_layers.load_checkpoint()
     printed = printed_by("generate.py", capsys)
     assert "Paris" in printed and "Rome" in printed
+
+
+@pytest.mark.slow
+def test_rl_loop(capsys):
+    """The second step's gap from transformers shows that the new weights have arrived."""
+    real_layers.load_checkpoint()
+    gaps = [float(gap) for gap in re.findall(r"\d\.\de[-+]\d+", printed_by("rl_loop.py", capsys))]
+    assert len(gaps) == 4 and max(gaps) < 1e-3
