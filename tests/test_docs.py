@@ -73,7 +73,14 @@ def test_commands(words, tmp_path, monkeypatch, capsys):
 
 def test_the_other_commands_build_or_install():
     """CI runs those: build.sh itself, scripts/packages.sh, test_builds.py and test_lm_eval.py."""
-    assert {words[0] for words in COMMANDS} == {"opforge", "torchrun", "pip", "./build.sh", "cmake", "python"}
+    assert {words[0] for words in COMMANDS} == {
+        "opforge",
+        "torchrun",
+        "pip",
+        "./build.sh",
+        "cmake",
+        "python",
+    }
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

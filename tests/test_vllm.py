@@ -68,6 +68,11 @@ def python(request):
     return sys.executable if ON_GPU else PYTHONS[request.param]
 
 
+def runs_every_kernel(python):
+    """On a CPU, releases after 0.26 have no top-k, drafts or grammar masks that work."""
+    return ON_GPU or "0.26" in Path(python).parts
+
+
 def environment(**changes):
     return os.environ | ENVIRONMENT | ({} if ON_GPU else WITHOUT_A_GPU) | changes
 
@@ -150,6 +155,21 @@ def test_a_sliding_window_under_preemption(python, tmp_path):
     assert_agree(results, model, tolerance=0.03)
 
 
+def test_ngram_speculation_changes_no_token(python, tmp_path):
+    if not runs_every_kernel(python):
+        pytest.skip("later releases draft in a kernel that Triton's interpreter cannot run")
+    model = saved(tmp_path, "qwen3")
+    drafting = {
+        "method": "ngram",
+        "num_speculative_tokens": 3,
+        "prompt_lookup_max": 2,
+        "prompt_lookup_min": 1,
+    }
+    prompts = [list(range(203)), [7, 8] * 9]  # Whatever follows the first, it has been seen.
+    (results,), _ = play(python, tmp_path, [step(prompts, 12)], speculative_config=drafting)
+    assert_agree(results, model)
+
+
 @pytest.mark.skipif(ON_GPU and torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_two_ranks_with_an_fp8_checkpoint(python, tmp_path):
     wide = {"head_dim": 128, "moe_intermediate_size": 128, "intermediate_size": 256}
@@ -216,6 +236,19 @@ def test_an_image_through_vllms_own_vision_tower(python, tmp_path):
     pixels = torch.full((24, 3 * 2 * 16 * 16), 191 / 127.5 - 1)
     assert_agree(seen, model, pixel_values=pixels, image_grid_thw=torch.tensor([[1, 4, 6]]))
     assert_agree(text, model)
+
+
+def test_the_benchmark_drives_an_engine_in_its_own_process(python, tmp_path):
+    if not runs_every_kernel(python):
+        pytest.skip("on a CPU, later releases' top-k needs an extension that their wheel lacks")
+    saved(tmp_path, **HYBRID)
+    path, rows = tmp_path / "figures.json", ["decode/2/8", "prefill/1/40"]
+    path.write_text(json.dumps([{"model": str(tmp_path), **OPTIONS}, rows]))
+    command = [python, "-m", "opforge._bench.vllm_engine", path]
+    subprocess.run(command, env=environment(VLLM_ENABLE_V1_MULTIPROCESSING="1"), check=True)
+    figures = json.loads(path.read_text())
+    assert list(figures) == [*rows, "start"]
+    assert all(figure > 0 for figure in figures.values())
 
 
 CHOICES = """
@@ -313,4 +346,6 @@ def test_a_chat_with_smollm2_over_http(python, tmp_path):
         messages = [{"role": "user", "content": "What is the capital of France?"}]
         chat = {"model": "smol", "messages": messages, "temperature": 0, "max_tokens": 12}
         assert "Paris" in post(**chat)
+        if runs_every_kernel(python):
+            assert post(**chat, structured_outputs={"choice": ["Lyon", "Nice"]}) in ("Lyon", "Nice")
     assert (tmp_path / "log").read_text().count("opforge runs this Llama model") == 1

@@ -15,3 +15,5 @@ class Host(CpuPlatform):
         from vllm.v1.sample.ops import topk_topp_sampler
 
         topk_topp_sampler.HAS_TRITON = False
+        tensor = torch.tensor  # The grammar mask asks for pinned memory, which needs a driver.
+        torch.tensor = lambda *data, pin_memory=False, **options: tensor(*data, **options)

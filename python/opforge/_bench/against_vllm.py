@@ -1,4 +1,4 @@
-"""Stock vLLM, vLLM with the plugin, and opforge's own engine, one after another on one card."""
+"""vLLM with the plugin and without it, one after the other on one card."""
 
 import json
 import os
@@ -7,16 +7,19 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
-from rich.table import Table
+from opforge._bench.model import SHAPES
+from opforge._terminal import progress
 
-from opforge._bench.model import SHAPES, Rate
-from opforge._bench.vllm_engine import START
-
-Figures = dict[str, float]
-
-_PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
+_VARIABLES = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_DEEP_GEMM_WARMUP": "skip",  # Each row warms up what it needs.
+}
 _MROPE = {
     "rope_type": "default",
     "rope_theta": 1e7,
@@ -24,6 +27,14 @@ _MROPE = {
     "mrope_interleaved": True,
     "mrope_section": [11, 11, 10],
 }
+
+
+class Comparison(NamedTuple):
+    """In tokens per second, but for the start, which is in seconds."""
+
+    name: str
+    stock: float
+    plugin: float
 
 
 def _config_of(shape: str, quantize: str | None) -> dict[str, Any]:
@@ -55,11 +66,9 @@ def _config_of(shape: str, quantize: str | None) -> dict[str, Any]:
     return {"model_type": model_type.removesuffix("_text"), "architectures": [name], **config}
 
 
-def time_vllm(
+def _time_vllm(
     model: str, quantize: str | None, dtype: str, rows: list[str], with_plugin: bool
-) -> Figures:
-    if not find_spec("vllm"):
-        raise ImportError("--vllm needs vLLM: pip install 'opforge[vllm]'")
+) -> dict[str, float]:
     with TemporaryDirectory() as folder:
         options = {"model": model, "dtype": dtype, "quantization": quantize}
         if model in SHAPES:
@@ -69,7 +78,7 @@ def time_vllm(
         exchange.write_text(json.dumps([options, rows]))
         done = subprocess.run(
             [sys.executable, "-m", "opforge._bench.vllm_engine", exchange],
-            env={**os.environ, **_PRIVATE, "OPFORGE_VLLM": str(int(with_plugin))},
+            env={**os.environ, **_VARIABLES, "OPFORGE_VLLM": str(int(with_plugin))},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -80,15 +89,16 @@ def time_vllm(
             said = [line for line in lines if "opforge is not used" in line] or lines[-30:]
             which = "with the plugin" if with_plugin else "by itself"
             raise ValueError(f"vLLM did not run {which}:\n" + "\n".join(said))
-        figures: Figures = json.loads(exchange.read_text())
+        figures: dict[str, float] = json.loads(exchange.read_text())
         return figures
 
 
-def table(stock: Figures, plugged: Figures, own: list[Rate]) -> Table:
-    shown = Table("Tokens per second", "Stock vLLM", "With the plugin", "Ratio", "opforge.LLM")
-    engine = {rate.name: f"{rate.opforge:,.0f}" for rate in own}
-    for name in sorted(stock, key=lambda name: name == START):
-        label = "seconds to start" if name == START else name
-        figures = (f"{side[name]:,.0f}" for side in (stock, plugged))
-        shown.add_row(label, *figures, f"{plugged[name] / stock[name]:.2f}", engine.get(name, ""))
-    return shown
+def compare(model: str, quantize: str | None, dtype: str, rows: list[str]) -> list[Comparison]:
+    """Stock vLLM goes second, and so finds the files that both read in memory."""
+    if not find_spec("vllm"):
+        raise ImportError("--vllm needs vLLM: pip install 'opforge[vllm]'")
+    plugged, stock = (
+        _time_vllm(model, quantize, dtype, rows, with_plugin)
+        for with_plugin in progress([True, False], lambda on: "the plugin" if on else "stock vLLM")
+    )
+    return [Comparison(name, stock[name], plugged[name]) for name in stock]

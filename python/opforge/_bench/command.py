@@ -78,8 +78,10 @@ def _check_arguments(args: argparse.Namespace) -> None:
         raise ValueError("--every-plan takes none of --model, --compile, --plot, --json and --load")
     if not args.model and (args.quantize or args.no_transformers):
         raise ValueError("--quantize and --no-transformers need --model")
-    if args.vllm and (not args.model or args.json):
-        raise ValueError("--vllm needs --model, and takes no --json")
+    if args.vllm and not args.model:
+        raise ValueError("--vllm needs --model")
+    if args.vllm and (args.device not in ("auto", "cuda") or torch.cuda.device_count() == 0):
+        raise ValueError("--vllm needs a GPU, and takes the first that CUDA_VISIBLE_DEVICES names")
 
 
 def _matching(candidates: Sequence[Named], pattern: str, op: str = "all") -> list[Named]:
@@ -114,36 +116,25 @@ def _works(args: argparse.Namespace, device: torch.device, checkpoint: Checkpoin
     return [named] if named else _matching(works_for(device, checkpoint), args.row)
 
 
-def _compare_with_vllm(args: argparse.Namespace) -> int:
-    """This process takes the card last, since it would not give all of it back."""
-    device, checkpoint = torch.device("cuda"), checkpoint_of(args.model)
-    if args.device not in ("auto", "cuda") or torch.cuda.device_count() == 0:
-        raise ValueError("--vllm needs a GPU, and takes the first that CUDA_VISIBLE_DEVICES names")
-    works = _works(args, device, checkpoint)
+def _compare_with_vllm(args: argparse.Namespace) -> list[against_vllm.Comparison]:
+    works = _works(args, torch.device("cuda"), checkpoint_of(args.model))
     rows = [work.name for work in works] + [MIXED] * (args.row == "*")
-    stock, plugged = (
-        against_vllm.time_vllm(args.model, args.quantize, args.dtype, rows, with_plugin)
-        for with_plugin in progress([False, True], lambda on: "the plugin" if on else "stock vLLM")
-    )
-    own, _ = measure_model(
-        checkpoint, works, device, _runtime.DTYPES[args.dtype], False, args.quantize
-    )
-    show(against_vllm.table(stock, plugged, own))
-    return 0
+    return against_vllm.compare(args.model, args.quantize, args.dtype, rows)
 
 
 def _measure(args: argparse.Namespace) -> Results:
+    # This process takes the card last, since it would not give all of it back.
+    vllm = _compare_with_vllm(args) if args.vllm else []
     device, dtype = _runtime.use_device(args.device), _runtime.DTYPES[args.dtype]
     setting = setting_of(device, args.dtype)
     if args.model:
         checkpoint = checkpoint_of(args.model)
         works = _works(args, device, checkpoint)
         ceilings = measure_ceilings(device, dtype)
-        rates, step = measure_model(
-            checkpoint, works, device, dtype, not args.no_transformers, args.quantize
-        )
+        with_peer = not (args.no_transformers or args.vllm)
+        rates, step = measure_model(checkpoint, works, device, dtype, with_peer, args.quantize)
         setting |= {"model": args.model, "quantize": args.quantize}
-        return Results(setting, ceilings, rates=rates, step=step)
+        return Results(setting, ceilings, rates=rates, step=step, vllm=vllm)
     rows = _rows(args, device)
     results = Results(setting, measure_ceilings(device, dtype))
     for row in progress(rows, lambda row: row.name):
@@ -153,8 +144,6 @@ def _measure(args: argparse.Namespace) -> Results:
 
 def bench(args: argparse.Namespace) -> int:
     _check_arguments(args)
-    if args.vllm:
-        return _compare_with_vllm(args)
     if args.every_plan:
         return _time_every_plan(args)
     results = Results.load(args.load) if args.load else _measure(args)

@@ -10,6 +10,7 @@ from opforge._bench.measure import Measurement
 from opforge._bench.results import Results
 from opforge._bench.sweep import cliffs
 from opforge._bench.timing import Ceilings
+from opforge._bench.vllm_engine import START
 from opforge._terminal import harmless
 
 
@@ -62,6 +63,21 @@ def _rates_table(results: Results) -> Table:
     return table
 
 
+def vllm_lines(results: Results) -> Iterator[list[str]]:
+    """Stock vLLM, the plugin, its speed-up, and opforge's own engine."""
+    own = {rate.name: figure(rate.opforge) for rate in results.rates}
+    for name, stock, plugin in results.vllm:
+        label, ratio = ("start, s", stock / plugin) if name == START else (name, plugin / stock)
+        yield [harmless(label), figure(stock), figure(plugin), f"{ratio:.2f}x", own.get(name, "")]
+
+
+def _vllm_table(results: Results) -> Table:
+    table = _table(results.title, "tokens/s", "vLLM", "with the plugin", "speed-up", "opforge.LLM")
+    for line in vllm_lines(results):
+        table.add_row(*line)
+    return table
+
+
 def _step_table(results: Results) -> Table:
     title = f"One step of {results.rates[0].name}"
     table = _table(title, "operator", "calls", "kernels", "µs", "floor, µs", "ceiling")
@@ -82,7 +98,8 @@ def _step_table(results: Results) -> Table:
 def tables(results: Results) -> list[Table]:
     if not results.rates:
         return [_rows_table(results)]
-    return [_rates_table(results), *([_step_table(results)] if results.step else [])]
+    first = _vllm_table(results) if results.vllm else _rates_table(results)
+    return [first, *([_step_table(results)] if results.step else [])]
 
 
 def remarks(results: Results) -> Iterator[str]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from opforge._bench.against_vllm import Comparison
 from opforge._bench.breakdown import Share
 from opforge._bench.measure import Measurement
 from opforge._bench.model import Rate
@@ -17,7 +18,7 @@ from opforge._runtime import build_info, current_settings, describe
 
 FORMAT_VERSION = 1
 
-_PEER_PACKAGES = {"fla-core", "flashinfer-python", "transformers", "triton"}
+_PEER_PACKAGES = {"fla-core", "flashinfer-python", "transformers", "triton", "vllm"}
 
 
 def setting_of(device: torch.device, dtype: str) -> dict[str, Any]:
@@ -40,6 +41,7 @@ class Results:
     rows: list[Measurement] = field(default_factory=list)
     rates: list[Rate] = field(default_factory=list)
     step: list[Share] = field(default_factory=list)
+    vllm: list[Comparison] = field(default_factory=list)
 
     @property
     def title(self) -> str:
@@ -49,9 +51,9 @@ class Results:
 
     @property
     def best_rates(self) -> Ceilings:
-        """The ceilings, raised to what any row has reached: a limit that is beaten was none."""
+        """The ceilings, raised to what any row has reached: a limit that is beaten was none.
+        A step's shares do not count, since each loads weights in its predecessor's time."""
         timed = [(*row.cost, row.time_us) for row in self.rows if row.time_us]
-        timed += [(share.bytes, 0, share.time_us) for share in self.step if share.time_us]
         reached = [(size / us / 1e3, operations / us / 1e6) for size, operations, us in timed]
         return Ceilings(*map(max, zip(self.ceilings, *reached, strict=True)))
 
@@ -62,6 +64,8 @@ class Results:
         if "model" in self.setting:
             lists["rates"] = [rate._asdict() for rate in self.rates]
             lists["step"] = [share._asdict() for share in self.step]
+        if self.vllm:
+            lists["vllm"] = [row._asdict() for row in self.vllm]
         texts = {name: json.dumps(value) for name, value in head.items()}
         for name, items in lists.items():
             texts[name] = "[" + ",".join(f"\n  {json.dumps(item)}" for item in items) + "\n ]"
@@ -80,6 +84,7 @@ class Results:
                 [Measurement(**row) for row in document.pop("rows")],
                 [Rate(**rate) for rate in document.pop("rates", [])],
                 [Share(**share) for share in document.pop("step", [])],
+                [Comparison(**row) for row in document.pop("vllm", [])],
             )
             results._check()
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -96,7 +101,8 @@ class Results:
             texts += [row.name, row.series or "", *row.peers_failed.values()]
             divisors += [*row.peers_us.values(), 1 if row.time_us is None else row.time_us]
             amounts += [row.bytes, row.operations, row.tokens or 0]
-        for name, *figures in (*self.rates, *self.step):
+        divisors += [figure for row in self.vllm for figure in row[1:]]
+        for name, *figures in (*self.rates, *self.step, *self.vllm):
             texts.append(name)
             amounts += [figure or 0 for figure in figures]
         if not all(isinstance(text, str) for text in texts):

@@ -4,92 +4,93 @@ import json
 import random
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-import torch
-
-from opforge._bench.model import SAMPLING, Work
+from opforge._bench.model import SAMPLING, SPARE, TIMED_ON_GPU, WARM, Work
 
 MIXED, START = "mixed", "start"
-_MIXED_REQUESTS, _MIXED_PROMPTS, _MIXED_ANSWERS = 256, (32, 2048), (16, 512)
-_SHORT, _LONG = 40, 168  # New tokens. A rate of decode comes from the difference.
+_MIXED_REQUESTS, _MIXED_PROMPTS, _MIXED_ANSWERS = 256, (32, 2048), (16, 256)
+_NEW_TOKENS = WARM + TIMED_ON_GPU + SPARE
+
+Lengths = list[tuple[int, int]]
+"""Of each request's prompt and answer."""
 
 
-class Randomizer:
-    """Mixed into vLLM's worker."""
+class _Engine:
+    def __init__(self, options: dict[str, Any], works: list[Work]) -> None:
+        import vllm
 
-    model_runner: Any
+        mixed = _MIXED_PROMPTS[1] + _MIXED_ANSWERS[1]
+        settings = {
+            "load_format": "dummy",
+            "skip_tokenizer_init": True,
+            "language_model_only": True,
+            "enable_prefix_caching": False,
+            "gpu_memory_utilization": 0.96,
+            "max_model_len": max([mixed] + [work.prompt_tokens + _NEW_TOKENS for work in works]),
+            "max_num_seqs": max([64] + [work.sequences for work in works]),
+            "worker_extension_cls": "opforge._bench.vllm_worker.Extension",
+        }
+        self.llm, self.draw = vllm.LLM(**settings | options), random.Random(0)
 
-    def randomize(self) -> None:
-        """As opforge draws its own. vLLM's are near zero, so all tokens take the same experts."""
-        for name, parameter in self.model_runner.get_model().named_parameters():
-            if "scale" in name:
-                parameter.data.fill_(2**-12)
-            elif parameter.ndim > 1:
-                size = (
-                    16 if "embed_tokens" in name else 0.02 * 2 ** (12 * (parameter.itemsize == 1))
-                )
-                for part in parameter.data.split(max(2**26 // parameter[0].numel(), 1)):
-                    part.copy_(
-                        torch.randn_like(part, dtype=torch.float32).mul_(size).clamp_(-448, 448)
-                    )
-            elif "norm" in name:
-                parameter.data.fill_(1)
+    def _requests(self, lengths: Lengths) -> tuple[list[Any], list[Any]]:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        tokens = range(self.llm.llm_engine.model_config.get_vocab_size())
+        options = {"ignore_eos": True, "detokenize": False, "output_kind": RequestOutputKind.DELTA}
+        return (
+            [{"prompt_token_ids": self.draw.choices(tokens, k=n)} for n, _ in lengths],
+            [SamplingParams(max_tokens=n, **options, **SAMPLING) for _, n in lengths],
+        )
+
+    def seconds(self, lengths: Lengths) -> float:
+        requests, start = self._requests(lengths), time.perf_counter()
+        self.llm.generate(*requests, use_tqdm=False)
+        return time.perf_counter() - start
+
+    def decode_rate(self, count: int, length: int) -> float:
+        """From a little after the last sequence has started, as for opforge's own engine."""
+        engine, made, marks = self.llm.llm_engine, Counter[str](), []
+        for i, request in enumerate(
+            zip(*self._requests([(length, _NEW_TOKENS)] * count), strict=True)
+        ):
+            engine.add_request(str(i), *request)
+        while engine.has_unfinished_requests():
+            for result in engine.step():
+                made[result.request_id] += len(result.outputs[0].token_ids)
+            if WARM <= made[str(count - 1)] <= WARM + TIMED_ON_GPU:
+                marks.append((made.total(), time.perf_counter()))
+        (before, start), (after, end) = marks[0], marks[-1]
+        return (after - before) / (end - start)
 
 
 def _figures(options: dict[str, Any], names: list[str]) -> Iterator[tuple[str, float]]:
-    started = time.perf_counter()
-    import vllm
-
-    works = {name: work for name in names if (work := Work.parse(name))}
-    longest = max(
-        [sum(x[1] for x in (_MIXED_PROMPTS, _MIXED_ANSWERS))]
-        + [w.prompt_tokens + _LONG for w in works.values()]
-    )
-    llm = vllm.LLM(
-        **options,
-        load_format="dummy",
-        skip_tokenizer_init=True,
-        language_model_only=True,
-        enable_prefix_caching=False,
-        max_model_len=longest,
-        max_num_seqs=max([64] + [work.sequences for work in works.values()]),
-        worker_extension_cls="opforge._bench.vllm_engine.Randomizer",
-    )
-    draw, vocab_size = random.Random(0), llm.llm_engine.model_config.get_vocab_size()
-
-    def seconds(lengths: list[tuple[int, int]]) -> float:
-        prompts = [{"prompt_token_ids": draw.choices(range(vocab_size), k=n)} for n, _ in lengths]
-        sampling = [
-            vllm.SamplingParams(max_tokens=n, ignore_eos=True, detokenize=False, **SAMPLING)
-            for _, n in lengths
-        ]
-        start = time.perf_counter()
-        llm.generate(prompts, sampling, use_tqdm=False)
-        return time.perf_counter() - start
-
-    seconds([(16, 1)])
-    yield START, time.perf_counter() - started
-    llm.collective_rpc("randomize")
-    for name, (phase, count, length) in works.items():
-        seconds([(length, 2)] * count)
-        if phase == "prefill":
-            yield name, count * length / median(seconds([(length, 1)] * count) for _ in range(5))
+    started, works = time.perf_counter(), [work for name in names if (work := Work.parse(name))]
+    engine = _Engine(options, works)
+    engine.seconds([(16, 1)])
+    start = time.perf_counter() - started
+    engine.llm.collective_rpc("randomize")
+    for work in works:
+        phase, count, length = work
+        engine.seconds([(length, 3)] * count)
+        if phase == "decode":
+            yield work.name, engine.decode_rate(count, length)
         else:
-            extra = (
-                seconds([(length, _LONG)] * count) - seconds([(length, _SHORT)] * count)
-                for _ in range(3)
+            yield (
+                work.name,
+                work.tokens / median(engine.seconds([(length, 1)] * count) for _ in range(5)),
             )
-            yield name, count * (_LONG - _SHORT) / median(extra)
     if MIXED in names:
-        mix = [
-            (draw.randint(*_MIXED_PROMPTS), draw.randint(*_MIXED_ANSWERS))
-            for _ in range(_MIXED_REQUESTS)
-        ]
-        yield MIXED, sum(new for _, new in mix) / seconds(mix)
+        draw = engine.draw.randint
+        mix = [(draw(*_MIXED_PROMPTS), draw(*_MIXED_ANSWERS)) for _ in range(_MIXED_REQUESTS)]
+        # Stock vLLM compiles some kernels when it first meets their sizes.
+        engine.seconds([(prompt, new // 16) for prompt, new in mix[:96]])
+        yield MIXED, sum(new for _, new in mix) / engine.seconds(mix)
+    yield START, start
 
 
 if __name__ == "__main__":
