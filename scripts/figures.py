@@ -12,7 +12,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from opforge._bench.plot import draw
-from opforge._bench.report import cells, figure, vllm_lines
+from opforge._bench.report import cells, figure
 from opforge._bench.results import Results
 from opforge._bench.sweep import by_series, cliffs
 
@@ -79,11 +79,6 @@ def rates(name: str, quantised: str = "") -> str:
     )
 
 
-def vllm(name: str) -> str:
-    headings = ("Row", "Stock vLLM", "With the plugin", "Speed-up")
-    return _table(headings, (line[: len(headings)] for line in vllm_lines(_load(name))))
-
-
 def step(name: str) -> str:
     run = _load(name)
     lines = [
@@ -117,16 +112,7 @@ def cliff_table(name: str) -> str:
     return _table(("Series", "N", "Worst"), lines) if lines else "There are none."
 
 
-_KINDS: list[Callable[..., str]] = [
-    setting,
-    rows,
-    side_by_side,
-    rates,
-    vllm,
-    step,
-    plot,
-    cliff_table,
-]
+_KINDS: list[Callable[..., str]] = [setting, rows, side_by_side, rates, step, plot, cliff_table]
 
 
 def refreshed(page: str) -> str:
