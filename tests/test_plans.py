@@ -25,6 +25,7 @@ CHOOSING = [
         "group_gemm",
         "fused_moe",
         "routed_moe",
+        "fused_feed_forward",
     ),
     *(
         "paged_attention",

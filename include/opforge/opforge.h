@@ -4,6 +4,7 @@
 #include "opforge/attention.h"
 #include "opforge/cache.h"
 #include "opforge/elementwise.h"
+#include "opforge/feed_forward.h"
 #include "opforge/gdn.h"
 #include "opforge/gemm.h"
 #include "opforge/moe.h"

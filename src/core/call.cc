@@ -9,7 +9,7 @@ namespace opforge {
 namespace {
 
 thread_local std::vector<std::string_view> launched;
-thread_local bool is_composing = false;
+thread_local int compose_depth = 0;
 
 }  // namespace
 
@@ -88,8 +88,8 @@ Call::Call(const Context& ctx, const char* op)
   device.dependent_launch &= limits.dependent_launch;
   launch_.constant_weights = limits.constant_weights && device.dependent_launch;
   arguments_.reserve(12);
-  if (!is_composing) launched.clear();
-  begin_plan(op, is_composing);
+  if (compose_depth == 0) launched.clear();
+  begin_plan(op, compose_depth > 0);
 }
 
 Argument& Call::add(const char* name, const Tensor* tensor, bool is_output) {
@@ -142,7 +142,7 @@ void* Call::take_workspace(size_t bytes) const {
   } catch (const InvalidArgument& error) {
     require(false, error.what());
   }
-  const bool may_lack = ctx_.dry_run && (has_workspace() || !is_composing);
+  const bool may_lack = ctx_.dry_run && (has_workspace() || compose_depth == 0);
   require(workspace != nullptr || may_lack, "workspace must hold ", bytes, " bytes, got none");
   return workspace;
 }
@@ -150,8 +150,8 @@ void* Call::take_workspace(size_t bytes) const {
 void Call::compose(const std::function<void(const Context&, Arena&)>& steps) const {
   const auto run_steps = [&](const Context& inner, Arena& arena) {
     const struct Composing {
-      Composing() { is_composing = true; }
-      ~Composing() { is_composing = false; }
+      Composing() { ++compose_depth; }
+      ~Composing() { --compose_depth; }
     } composing;
     try {
       steps(inner, arena);
@@ -160,7 +160,7 @@ void Call::compose(const std::function<void(const Context&, Arena&)>& steps) con
     }
   };
   const bool has_work = check_outputs();
-  Arena counter(ctx_.device);
+  Arena counter = Arena::nested(compose_depth, ctx_.device);
   const size_t inner_bytes = workspace_size(ctx_.device, [&](Context dry) {
     if (has_work && !has_workspace() && !ctx_.dry_run) dry.workspace = nullptr;
     run_steps(dry, counter);

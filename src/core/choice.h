@@ -19,6 +19,7 @@ enum class Choice : uint8_t {
   rope_attention,
   delta_rule,
   deltanet,
+  feed_forward,
 };
 
 namespace detail {

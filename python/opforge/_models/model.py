@@ -8,6 +8,8 @@ from torch import Tensor
 
 from opforge._models.architecture import Architecture
 from opforge._models.layers import Block, Layer, Step
+from opforge._models.layers.block import Network
+from opforge._models.layers.mixer import MOST_LINKED_TOKENS, Mixer, link
 from opforge._models.loader import Loader
 from opforge._models.ranks import Ranks
 from opforge._ops.elementwise import gather_rows
@@ -34,6 +36,9 @@ class Model:
 
         for block, following in pairwise(self.blocks):
             block.upcoming = following.first_weight
+        # Ranks must all-reduce between any two blocks.
+        triples = zip(self.blocks, self.blocks[1:], self.blocks[2:], strict=False)
+        self._links = {blocks[0]: link(*blocks) for blocks in triples if ranks.size == 1}
         pools = [(block.window, pool.is_paged) for block in self.blocks for pool in block.pools]
         self.has_states = not all(is_paged for _, is_paged in pools)
         # Layers with the same window share a block table.
@@ -62,10 +67,20 @@ class Model:
     ) -> Tensor:
         """The last hidden states of the tokens numbered in `picks`, or else of all. Each block has
         its step and its pools."""
-        residual = None
+        links = self._links if len(x) <= MOST_LINKED_TOKENS else {}
+        residual = projected = None
         for block, step, own in zip(self.blocks, steps, pools, strict=False):
-            x, residual = block(x, residual, step, own)
-            x = self.ranks.add(x)
+            if isinstance(block, Mixer):
+                if projected is None:
+                    projected, residual = block.in_proj(x, residual)[::2]
+                x, projected = block.mix(projected, step, own), None
+                if (linked := links.get(block)) and residual is not None:
+                    projected, residual = linked(x, residual)
+                else:
+                    x = self.ranks.add(block.out_proj(x))
+            elif isinstance(block, Network) and projected is None:  # Or else a link has run it.
+                x, residual = block(x, residual)
+                x = self.ranks.add(x)
         if picks is not None and residual is not None:
             x, residual = gather_rows(x, picks), gather_rows(residual, picks)
         return residual_rms_norm(x, residual, self.norm_weight, **self.arch.norm_options)[0]

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opforge._models.layers.block import BLOCK_SIZE, Block, Layer, Pool, Step
+from opforge._models.layers.block import BLOCK_SIZE, Layer, Pool, Step
 from opforge._models.layers.linear import ColumnParallelLinear, RowParallelLinear, sections
+from opforge._models.layers.mixer import Mixer
 from opforge._models.ranks import scaled
 from opforge._models.weights import Stored
 from opforge._ops.attention import qk_norm_rope_attention
@@ -36,7 +37,7 @@ def _cache_scales(layer: Layer, name: str, count: int, own: range) -> dict[str, 
     return scales if layer.cache_dtype == torch.float8_e4m3fn else {}
 
 
-class Attention(Block):
+class Attention(Mixer):
     """With `output_gate`, each query head is followed by the gate of its output."""
 
     def __init__(
@@ -59,8 +60,8 @@ class Attention(Block):
         q = (heads.queries * self.q_dim, scaled(q_heads, self.q_dim))
         kv = (heads.keys * dim, scaled(kv_heads, dim))
         self.widths = [len(rows) for _, rows in (q, kv, kv)]
-        self.qkv_proj = ColumnParallelLinear(layer, norm, sections(name, qkv, q, kv, kv), qkv_bias)
-        self.first_weight = self.qkv_proj.widest
+        self.in_proj = ColumnParallelLinear(layer, norm, sections(name, qkv, q, kv, kv), qkv_bias)
+        self.first_weight = self.in_proj.widest
         norms = {
             f"{x}_weight": layer.loader.take(f"{name}.{x}_norm.weight", (dim,))
             for x in "qk"
@@ -68,18 +69,15 @@ class Attention(Block):
         }
         scales = _cache_scales(layer, name, heads.keys, kv_heads)
         self.options: dict[str, Any] = {"window": window, **layer.norm_options, **norms, **scales}
-        self.o_proj = RowParallelLinear(
+        self.out_proj = RowParallelLinear(
             layer, f"{name}.o_proj", heads.queries * dim, scaled(q_heads, dim), o_bias
         )
         self.window, self.num_heads = window, len(q_heads)
         self.pools = [Pool(True, (BLOCK_SIZE, len(kv_heads), dim), layer.cache_dtype)] * 2
         self.scratch = sum(self.widths) + 2 * len(q_heads) * dim
 
-    def __call__(
-        self, x: Tensor, residual: Tensor | None, step: Step, pools: Sequence[Tensor]
-    ) -> tuple[Tensor, Tensor]:
-        qkv, _, residual = self.qkv_proj(x, residual)
-        q, k, v = qkv[:, : sum(self.widths)].split(self.widths, dim=1)
+    def mix(self, projected: Tensor, step: Step, pools: Sequence[Tensor]) -> Tensor:
+        q, k, v = projected[:, : sum(self.widths)].split(self.widths, dim=1)
         q, gate = q.unflatten(1, (-1, self.q_dim)).tensor_split([self.dim], dim=2)
         k, v = (heads.unflatten(1, (-1, self.dim)) for heads in (k, v))
         keys, values = pools
@@ -97,4 +95,4 @@ class Attention(Block):
             gate=gate if gate.shape[2] > 0 else None,
             **self.options,
         )
-        return self.o_proj(out.flatten(1)), residual
+        return out.flatten(1)

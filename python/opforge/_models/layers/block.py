@@ -38,7 +38,7 @@ class Pool(NamedTuple):
     dtype: torch.dtype
 
 
-class Block(ABC):
+class Block:
     """A norm, and the attention, recurrence or feed-forward network that follows it."""
 
     pools: Sequence[Pool] = ()
@@ -47,10 +47,14 @@ class Block(ABC):
     upcoming: Weight | None = None  # The next block's, which this one may prefetch.
     scratch: int  # An upper bound on the values per token that it holds at once.
 
+
+class Network(Block, ABC):
+    """A feed-forward block, which takes each token alone."""
+
+    fused: Mapping[str, Any] | None = None  # Its arguments, if `fused_feed_forward` can run it.
+
     @abstractmethod
-    def __call__(
-        self, x: Tensor, residual: Tensor | None, step: Step, pools: Sequence[Tensor]
-    ) -> tuple[Tensor, Tensor]:
+    def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         """From the previous block's output and the residual stream, its own output, which is
         still to be all-reduced, and the new stream."""
 

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from opforge._models.layers.block import Block, Layer, Pool, Step
+from opforge._models.layers.block import Layer, Pool, Step
 from opforge._models.layers.linear import ColumnParallelLinear, RowParallelLinear, named, sections
+from opforge._models.layers.mixer import Mixer
 from opforge._models.ranks import scaled
 from opforge._ops.gdn import gated_deltanet
 
 
-class GatedDeltaNet(Block):
+class GatedDeltaNet(Mixer):
     def __init__(
         self,
         layer: Layer,
@@ -49,13 +50,10 @@ class GatedDeltaNet(Block):
         ]
         self.scratch = 2 * sum(self.widths) + len(k_heads) * key_dim + 100 * len(v_heads)
 
-    def __call__(
-        self, x: Tensor, residual: Tensor | None, step: Step, pools: Sequence[Tensor]
-    ) -> tuple[Tensor, Tensor]:
-        projected, _, residual = self.in_proj(x, residual)
+    def mix(self, projected: Tensor, step: Step, pools: Sequence[Tensor]) -> Tensor:
         qkv, z, a, b = projected[:, : sum(self.widths)].split(self.widths, dim=1)
         weights, (conv_state, state) = (self.conv, self.a_log, self.dt_bias, self.norm), pools
-        out = gated_deltanet(
+        return gated_deltanet(
             qkv,
             z,
             a,
@@ -68,4 +66,3 @@ class GatedDeltaNet(Block):
             has_state=step.has_state,
             eps=self.eps,
         )
-        return self.out_proj(out), residual

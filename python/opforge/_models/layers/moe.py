@@ -1,14 +1,14 @@
 """A mixture of experts: a softmax router, the top k of many gated MLPs, and maybe a shared one."""
 
-from collections.abc import Sequence
 from functools import partial
 
 from torch import Tensor
 
 from opforge._models.layers import act_order
-from opforge._models.layers.block import Block, Layer, Step
+from opforge._models.layers.block import Layer, Network
 from opforge._models.layers.linear import ColumnParallelLinear, RowParallelLinear, share_inputs
 from opforge._ops.elementwise import Activation
+from opforge._ops.feed_forward import GatedMlp, RoutedExperts
 from opforge._ops.moe import SharedExpert, routed_moe
 from opforge._ops.weights import Weight
 
@@ -36,7 +36,7 @@ def _shared_expert(layer: Layer, name: str, width: int) -> SharedExpert:
     return SharedExpert(layer.loader.matrix(ups, layer.hidden_size), down.weight)
 
 
-class Moe(Block):
+class Moe(Network):
     """Each rank has some of the routed experts whole, and some of the shared expert's width. The
     shared expert's sigmoid gate is one more row of the router."""
 
@@ -69,10 +69,16 @@ class Moe(Block):
             local_ids = act_order.local_ids(layer.loader, own, num_experts)
             self.routed_moe = partial(act_order.routed_moe, local_ids=local_ids)
             self.scratch *= 5  # Each slot's input, its int32 order, and the two gathered.
+        elif len(self.router.gemms) == 1 and isinstance(self.first_weight, Tensor):
+            router = self.first_weight[: num_experts + len(gates) - 1]
+            self.fused = {
+                "norm_weight": self.router.norm_weight,
+                "dense": self.shared and GatedMlp(self.shared.w13, self.shared.w2),
+                "routed": RoutedExperts(router, self.w13, self.w2, top_k, renormalize),
+                "activation": activation,
+            }
 
-    def __call__(
-        self, x: Tensor, residual: Tensor | None, step: Step, pools: Sequence[Tensor]
-    ) -> tuple[Tensor, Tensor]:
+    def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         logits, x, residual = self.router(x, residual)
         shared = self.shared and self.shared._replace(token_weights=logits[:, self.num_experts])
         out = self.routed_moe(
