@@ -26,4 +26,10 @@ if __name__ == "__main__":
         unseeded = llm.generate([1], temperature=1.0, max_new_tokens=3)[0].token_ids
         record = ([result.token_ids for result in results], logits, llm.memory.weights, unseeded)
         torch.save(record, root / f"{folder.name}.{dist.get_rank()}.pt")
+    with opforge.override(batch_invariant=True):
+        prompts = prompts_of(9, 40, 1)
+        (_, [alone]), (_, batched) = (
+            generate_with_logits(llm, some, max_new_tokens=2) for some in (prompts[:1], prompts)
+        )
+    assert torch.equal(alone, batched[0])
     dist.destroy_process_group()

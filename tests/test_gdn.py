@@ -226,11 +226,11 @@ def test_the_pass_never_overtakes_its_terms(gpu, lengths, heads, dtype):
 
 def test_the_chunk_kernels_run_where_they_should(gpu):
     tier = _runtime.current_settings().tier
-    chunked = [] if tier == "simt" else ["delta_prepare_sm80", f"delta_chunks_{tier}"]
+    chunked = ["delta_recurrent_simt", "delta_prepare_sm80", f"delta_chunks_{tier}"]
     run(RULE, batch(RULE, gpu, [100, 1]))
-    assert opforge.last_kernels() == ["delta_recurrent_simt", *chunked]
+    assert opforge.last_kernels() == (["delta_scan_simt"] if tier == "simt" else chunked)
     run(RULE, batch(RULE, gpu, [100, 1], dtype=torch.float32))
-    assert opforge.last_kernels() == ["delta_recurrent_simt"]
+    assert opforge.last_kernels() == ["delta_scan_simt"]
 
 
 def test_gating_at_the_extremes(every_kernel, dtype):

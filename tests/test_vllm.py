@@ -148,6 +148,15 @@ def test_graphs_and_their_padding_on_the_tuned_kernels(caches_prefixes, python, 
     assert_agree([result for some in results for result in some], model, tolerance=0.02)
 
 
+def test_vllms_batch_invariance_switch(python, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    model, prompts = saved(tmp_path, **HYBRID), prompts_of(7, 70, 1, 33)
+    steps = [step(prompts), *(step([prompt]) for prompt in prompts)]
+    (batched, *alone), _ = play(python, tmp_path, steps)
+    assert [r["logprobs"] for r in batched] == [r["logprobs"] for (r,) in alone]
+    assert_agree(batched, model)
+
+
 def test_a_sliding_window_under_preemption(python, tmp_path):
     model = quantised_checkpoint(tmp_path, int4("gptq", 32, stored_zero=8), family="mistral")
     options = {"num_gpu_blocks_override": 9, "max_model_len": 64, "dtype": "float16"}

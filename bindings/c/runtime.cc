@@ -61,8 +61,11 @@ opforge_status opforge_set_settings(const opforge_settings* settings) {
     constexpr const char* kSignature = "set_settings(settings, max_tier, max_isa)";
     const opforge_settings& s = required(settings, {kSignature, 0});
     opforge::settings() = {parse_tier(&required(s.max_tier, {kSignature, 1})),
-                           parse_isa(&required(s.max_isa, {kSignature, 2})), s.debug,
-                           s.dependent_launch, opforge::settings().constant_weights};
+                           parse_isa(&required(s.max_isa, {kSignature, 2})),
+                           s.debug,
+                           s.dependent_launch,
+                           opforge::settings().constant_weights,
+                           opforge::settings().batch_invariant};
   });
 }
 
@@ -74,6 +77,15 @@ opforge_status opforge_get_constant_weights(bool* promised) {
 
 opforge_status opforge_set_constant_weights(bool promised) {
   return guarded([&] { settings().constant_weights = promised; });
+}
+
+opforge_status opforge_get_batch_invariant(bool* wanted) {
+  return guarded(
+      [&] { required(wanted, {"get_batch_invariant(wanted)", 0}) = settings().batch_invariant; });
+}
+
+opforge_status opforge_set_batch_invariant(bool wanted) {
+  return guarded([&] { settings().batch_invariant = wanted; });
 }
 
 opforge_status opforge_last_plan(const char** plan) {

@@ -128,6 +128,8 @@ OPFORGE_C_API opforge_status opforge_get_settings(opforge_settings* settings);
 OPFORGE_C_API opforge_status opforge_set_settings(const opforge_settings* settings);
 OPFORGE_C_API opforge_status opforge_get_constant_weights(bool* promised);
 OPFORGE_C_API opforge_status opforge_set_constant_weights(bool promised);
+OPFORGE_C_API opforge_status opforge_get_batch_invariant(bool* wanted);
+OPFORGE_C_API opforge_status opforge_set_batch_invariant(bool wanted);
 
 /* Plans are text. What these give is valid until the calling thread's next call of one of them.
  * Other plans have spaces between them. */

@@ -25,6 +25,9 @@ struct Settings {
   /// writes a call's weights, their scales, norm weights or tables. Kernels then load them while
   /// their predecessors run. Results have the same bits.
   bool constant_weights = false;
+  /// OPFORGE_BATCH_INVARIANT: only kernels whose result for a token has the same bits, whatever
+  /// else is in the call and however its sequence is cut into calls.
+  bool batch_invariant = false;
 };
 
 /// The calling thread's settings, which start from the environment.
@@ -40,6 +43,7 @@ struct DeviceInfo {
   int64_t shared_bytes = 0;  ///< The most that one CTA can have.
   int64_t l2_bytes = 0;
   bool dependent_launch = false;
+  bool batch_invariant = false;  ///< The setting, within a call. describe() leaves it false.
 };
 
 OPFORGE_API DeviceInfo describe(Device device);

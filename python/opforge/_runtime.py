@@ -47,6 +47,7 @@ class Settings(NamedTuple):
     dependent_launch: bool
     plan: str
     constant_weights: bool
+    batch_invariant: bool
 
 
 def _ask(function: str, answer: ctypes.Structure, *arguments: object) -> list[Any]:
@@ -62,6 +63,16 @@ def _ask_text(function: str) -> str:
     return (text.value or b"").decode(errors="replace")
 
 
+def _ask_flag(function: str) -> bool:
+    flag = ctypes.c_bool()
+    c_api.check(getattr(c_api.library, function)(ctypes.byref(flag)))
+    return flag.value
+
+
+def is_batch_invariant() -> bool:
+    return _ask_flag("opforge_get_batch_invariant")
+
+
 def build_info() -> BuildInfo:
     version, compiler, cuda, architectures, tiers = _ask(
         "opforge_describe_build", c_api.BuildInfo()
@@ -71,17 +82,17 @@ def build_info() -> BuildInfo:
 
 def current_settings() -> Settings:
     fields = _ask("opforge_get_settings", c_api.Settings())
-    promised = ctypes.c_bool()
-    c_api.check(c_api.library.opforge_get_constant_weights(ctypes.byref(promised)))
-    return Settings._make([*fields, _ask_text("opforge_forced_plan"), promised.value])
+    flags = _ask_flag("opforge_get_constant_weights"), is_batch_invariant()
+    return Settings._make([*fields, _ask_text("opforge_forced_plan"), *flags])
 
 
 def _apply(settings: Settings) -> None:
-    tier, isa, debug, dependent_launch, plan, constant_weights = settings
+    tier, isa, debug, dependent_launch, plan, constant_weights, batch_invariant = settings
     fields = c_api.Settings(c_api.text(tier), c_api.text(isa), debug, dependent_launch)
     c_api.check(c_api.library.opforge_set_settings(ctypes.byref(fields)))
     c_api.check(c_api.library.opforge_force_plan(c_api.text(plan)))
     c_api.check(c_api.library.opforge_set_constant_weights(ctypes.c_bool(constant_weights)))
+    c_api.check(c_api.library.opforge_set_batch_invariant(ctypes.c_bool(batch_invariant)))
 
 
 def devices() -> list[torch.device]:
@@ -124,6 +135,7 @@ def override(
     dependent_launch: bool | None = None,
     plan: str | None = None,
     constant_weights: bool | None = None,
+    batch_invariant: bool | None = None,
 ) -> Iterator[None]:
     """Change the calling thread's settings within a `with` block.
 
@@ -135,6 +147,8 @@ def override(
         plan: Choices to force, as `last_plan` words them. Default: `OPFORGE_PLAN`.
         constant_weights: Promise that no kernel still running on the stream writes a call's
             weights, so that they may be loaded early. Default: `OPFORGE_CONSTANT_WEIGHTS`.
+        batch_invariant: Give a token's results the same bits, whatever else is in the call and
+            however its sequence is cut into calls. Default: `OPFORGE_BATCH_INVARIANT`.
     """
     before = current_settings()
     wanted: dict[str, Any] = {
@@ -144,6 +158,7 @@ def override(
         "dependent_launch": dependent_launch,
         "plan": plan,
         "constant_weights": constant_weights,
+        "batch_invariant": batch_invariant,
     }
     try:
         _apply(before._replace(**{name: new for name, new in wanted.items() if new is not None}))

@@ -86,6 +86,7 @@ Call::Call(const Context& ctx, const char* op)
   device.tier = std::min(device.tier, limits.max_tier);
   device.isa = std::min(device.isa, limits.max_isa);
   device.dependent_launch &= limits.dependent_launch;
+  device.batch_invariant = limits.batch_invariant;
   launch_.constant_weights = limits.constant_weights && device.dependent_launch;
   arguments_.reserve(12);
   if (compose_depth == 0) launched.clear();

@@ -55,7 +55,8 @@ Option choose(Choice choice, Option preferred, List list) {
   return preferred;
 }
 
-/// A way to run a call that the general way would do too.
+/// A way to run a call that the general way would do too. It suits only some batches and rounds in
+/// its own way, so it never pays under batch invariance.
 struct Shortcut {
   const char* name;
   bool can_run, pays;

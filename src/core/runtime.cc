@@ -42,6 +42,7 @@ Settings settings_from_environment() {
   read_variable("OPFORGE_DEBUG", result.debug, kFlagNames);
   read_variable("OPFORGE_DEPENDENT_LAUNCH", result.dependent_launch, kFlagNames);
   read_variable("OPFORGE_CONSTANT_WEIGHTS", result.constant_weights, kFlagNames);
+  read_variable("OPFORGE_BATCH_INVARIANT", result.batch_invariant, kFlagNames);
   return result;
 }
 

@@ -3,13 +3,15 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from opforge._ops.elementwise import copy
+from opforge._ops.elementwise import copy, vector_add
+from opforge._runtime import is_batch_invariant
 
 T = TypeVar("T")
 
@@ -72,8 +74,12 @@ class Ranks:
         return range(count)[self.rank * size :][:size], size
 
     def add(self, x: Tensor) -> Tensor:
-        if self.size > 1:
-            dist.all_reduce(x)
+        if self.size > 2 and is_batch_invariant():  # An all-reduce's order follows the size.
+            return reduce(vector_add, self.gather(x))
+        return self.all_reduce(x) if self.size > 1 else x
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        dist.all_reduce(x)
         return x
 
     def gather(self, x: Tensor) -> Tensor:

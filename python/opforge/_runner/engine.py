@@ -29,6 +29,7 @@ class Engine:
         self._tree = PrefixTree()
         self._kept: Pools | None = None  # What the executor's caches hold, between calls.
         self._call: Call | None = None
+        self._batch_invariant = False
 
     @property
     def cache_bytes(self) -> int:
@@ -39,6 +40,13 @@ class Engine:
             self._call.make_way()
         if forgets_prefixes or not (self._call and self._call.has_ended):
             self._kept, self._tree = None, PrefixTree()
+
+    def set_batch_invariant(self, wanted: bool) -> None:
+        """Graphs and cached prefixes are of one setting."""
+        if wanted != self._batch_invariant:
+            self.make_way(forgets_prefixes=True)
+            self.release()
+            self._batch_invariant = wanted
 
     def start(
         self, sequences: list[Sequence], report_of: Callable[[Sequence], Report], is_streamed: bool
@@ -88,7 +96,9 @@ class Engine:
             self.release()
             with torch.inference_mode():
                 caches = caches or Caches(self.model, wanted)
-                self.executor = Executor(self.model, caches, wanted, self._chunk_tokens)
+                self.executor = Executor(
+                    self.model, caches, wanted, self._chunk_tokens, self._batch_invariant
+                )
         return self.executor, wanted
 
     def _is_worth_keeping(self, capacity: Capacity, wanted: Capacity) -> bool:

@@ -29,7 +29,15 @@ _MOST_SCORED_AT_ONCE = 512
 class Executor:
     """Owns the block tables, and a CUDA graph for each shape of decode step that has come up."""
 
-    def __init__(self, model: Model, caches: Caches, capacity: Capacity, chunk_tokens: int) -> None:
+    def __init__(
+        self,
+        model: Model,
+        caches: Caches,
+        capacity: Capacity,
+        chunk_tokens: int,
+        batch_invariant: bool,
+    ) -> None:
+        self._batch_invariant = batch_invariant
         self.model, self.caches, self.capacity = model, caches, capacity
         self._device, rows, windows = model.ranks.device, capacity.sequences, len(model.windows)
 
@@ -97,7 +105,7 @@ class Executor:
             )
         ]
         logits, scores = self.logits[: shape.draws], None
-        with override(constant_weights=True):
+        with override(constant_weights=True, batch_invariant=self._batch_invariant):
             of_blocks = ([steps[place] for place in model.window_places], self.caches.of_blocks)
             hidden = model.transform(
                 model.embed(tokens), *of_blocks, None if shape.is_decode else c.picks

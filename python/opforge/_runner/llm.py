@@ -69,6 +69,8 @@ class LLM:
         progress: Show the loading on standard error.
         prefix_cache: Keep the prefixes of prompts between calls, which may change rounding. Those
             of one call are always shared.
+        batch_invariant: Give a sequence's logits the same bits, whatever the batch, the chunks and
+            the cache, and whether a token is decoded or scored. So does the setting of that name.
     """
 
     def __init__(
@@ -85,6 +87,7 @@ class LLM:
         distributed: bool = True,
         progress: bool = True,
         prefix_cache: bool = False,
+        batch_invariant: bool = False,
     ) -> None:
         self.device = _runtime.choose_device(str(device))
         self._checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.open(model)
@@ -103,8 +106,10 @@ class LLM:
             "chunk_tokens", usual if chunk_tokens is None else chunk_tokens
         )
         limit = None if cache_bytes is None else require_whole("cache_bytes", cache_bytes)
-        if prefix_cache not in (True, False):
-            raise ValueError(f"prefix_cache must be True or False, got {prefix_cache!r:.60}")
+        for name, flag in (("prefix_cache", prefix_cache), ("batch_invariant", batch_invariant)):
+            if flag not in (True, False):
+                raise ValueError(f"{name} must be True or False, got {flag!r:.60}")
+        self._is_batch_invariant = batch_invariant
         self._ranks = Ranks.join(self.device) if distributed else Ranks(self.device)
         limits = (chunk_tokens, max_sequences)
         loading = Loading(self._checkpoint, self._ranks, self.dtype, cache_dtype, *limits)
@@ -211,6 +216,7 @@ class LLM:
             engine, _ = self._parts
             if count_results(jobs) == 0:
                 return iter(())
+            engine.set_batch_invariant(self._is_batch_invariant or _runtime.is_batch_invariant())
             return self._results(engine.start(self._sequences(jobs), report_of, is_streamed))
 
     def _sequences(self, jobs: list[Job]) -> list[Sequence]:

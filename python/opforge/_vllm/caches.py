@@ -68,6 +68,10 @@ class _PagedBackend(AttentionBackend):
     def get_supported_kernel_block_sizes(*_: Any) -> list[Any]:
         return [MultipleOf(16)]
 
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
 
 class _StateBackend(_PagedBackend):
     @staticmethod

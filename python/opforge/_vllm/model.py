@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
 from vllm.forward_context import get_forward_context
@@ -27,7 +28,7 @@ from opforge._vllm.support import FP8_CACHES, open_checkpoint
 
 @dataclass(frozen=True)
 class _TensorParallelRanks(Ranks):
-    def add(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         total: Tensor = get_tp_group().all_reduce(x)
         return total
 
@@ -60,6 +61,7 @@ class OpforgeForCausalLM(nn.Module):
             skip_warm_up_of_other_models()
         self._updater = Updater(loader, arch.config.tie_word_embeddings)
         self._awaits_checkpoint = files is not None
+        self._batch_invariant = bool(envs.VLLM_BATCH_INVARIANT) or None
 
         # As in vLLM's own models, LongRoPE's factors follow from the longest sequence allowed.
         length = vllm_config.model_config.max_model_len
@@ -103,7 +105,7 @@ class OpforgeForCausalLM(nn.Module):
         first = groups[self._caches[0].layer_name]
         steps = Steps(first, angles, self._cache_config.mamba_block_size)
         caches = self._caches
-        with override(constant_weights=True):
+        with override(constant_weights=True, batch_invariant=self._batch_invariant):
             return self._model.transform(
                 x,
                 [steps.of(groups[c.layer_name], isinstance(c, PagedCache)) for c in caches],
@@ -111,7 +113,8 @@ class OpforgeForCausalLM(nn.Module):
             )
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
-        return self._model.logits(hidden_states)
+        with override(batch_invariant=self._batch_invariant):
+            return self._model.logits(hidden_states)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """The first call brings the checkpoint, which has been read already."""

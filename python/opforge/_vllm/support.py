@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from vllm import envs
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.platforms import current_platform
@@ -69,7 +68,6 @@ def require_served_options(config: VllmConfig) -> None:
         f"{current_platform.device_name} devices": not (
             current_platform.is_cuda() or current_platform.is_cpu()
         ),
-        "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
         "speculation in a hybrid model": model.is_hybrid and config.speculative_config,
         "VLLM_SSM_CONV_STATE_LAYOUT=DS": model.is_hybrid and is_conv_state_dim_first(),
         f"head_dtype={model.head_dtype}": model.head_dtype not in (model.dtype, torch.float32),

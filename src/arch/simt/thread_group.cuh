@@ -26,6 +26,7 @@ struct ThreadGroups {
 inline ThreadGroups plan_thread_groups(int64_t num_rows, int64_t vectors_per_row,
                                        const DeviceInfo& device) {
   const bool fills_device =
+      device.batch_invariant ||
       num_rows * vectors_per_row >= int64_t{device.num_units} * kFillingVectorsPerSm;
   int vectors = fills_device && vectors_per_row >= kLeastPairedRow ? 2 : 1;
   while (vectors < 4 &&

@@ -55,10 +55,11 @@ template <class F>
 void for_each_step(const AttentionParams& p, const RowBlock& block, F step) {
   const KeyRange seen = p.seen_by_any(block);
   KeyPlace places[2 * kKeys];
-  for (int first = seen.begin - kKeys; first < seen.end; first += kKeys) {
+  const int begin = seen.begin / kKeys * kKeys;
+  for (int first = begin - kKeys; first < seen.end; first += kKeys) {
     for (int key = 0; key < kKeys; ++key)
       places[kKeys + key] = p.place(block.seq, seen, first + kKeys + key);
-    if (first >= seen.begin) step(first, places);
+    if (first >= begin) step(first, places);
     memcpy(places, places + kKeys, sizeof(places) / 2);
   }
 }
@@ -230,7 +231,9 @@ class Band {
   /// Turns panel i's scores into weights, and returns the correction of its earlier accumulators.
   Vec weigh(const AttentionParams& p, Panels* s, int i, int first_key, int count) {
     float scale = p.scale * p.keys.scales(block_.kv_head);
-    if (p.bends_logits() || !(scale > 0) || !p.seen_by_all(block_).has_all(first_key, count)) {
+    // Masking rounds the logits, which are otherwise scaled within a fused multiply-add.
+    if (p.bends_logits() || !(scale > 0) || p.batch_invariant ||
+        !p.seen_by_all(block_).has_all(first_key, count)) {
       for (int j = 0; j < count; ++j) {
         const int key = first_key + j;
         const Vec logits = p.bend<Math>(s[j][i] * scale, slopes_[i],
@@ -302,7 +305,8 @@ void attend_many(const AttentionParams& p, const RowBlock& block) {
 template <class T, class Stored>
 void attend(const AttentionParams& p, const RowBlock& block, Isa isa) {
   // The sequence decides, not the block, so that no bit depends on how its rows were divided.
-  if (block.seq.q_len * p.gqa_ratio <= kFewRows) return attend_few<T, Stored>(p, block);
+  if (block.seq.q_len * p.gqa_ratio <= kFewRows && !p.batch_invariant)
+    return attend_few<T, Stored>(p, block);
   if constexpr (kMayHavePairDot && std::is_same_v<Stored, BFloat16>) {
     if (isa == Isa::avx512_bf16) return attend_many<T, Stored, true>(p, block);
   }
@@ -315,8 +319,9 @@ std::vector<RowBlock> list_blocks(const AttentionParams& p, int threads) {
   for (int index = 0; index < p.num_seqs; ++index) {
     const Sequence seq = p.sequence(index);
     const int rows = seq.q_len * p.gqa_ratio;
-    const int size = least(round_up(ceil_div(rows, parts), rows <= kFewRows ? 1 : kBandRows),
-                           kBands * kBandRows);
+    const int size = least(
+        round_up(ceil_div(rows, parts), rows <= kFewRows && !p.batch_invariant ? 1 : kBandRows),
+        kBands * kBandRows);
     for (int head = 0; head < p.num_kv_heads && rows > 0; ++head) {
       // Later rows see more keys, so they start first.
       for (int row = (rows - 1) / size * size; row >= 0; row -= size) {

@@ -78,6 +78,8 @@ struct AttentionParams {
   int window;  ///< kMaxLength for none.
   Coefficients alibi_slopes, sinks;
   int short_rows;  ///< See is_short().
+  /// Then every query goes through all its keys in one order, in steps from key 0.
+  bool batch_invariant;
 
   /// Lengths are clamped, so that no value on the device leads outside a tensor.
   OPFORGE_INLINE Sequence sequence(int index) const {
@@ -289,7 +291,7 @@ struct PrefillParams : AttentionParams {
   Staging staging = {};
 
   /// A lone sequence is prefilled even if it turns out short, which saves the other launches.
-  OPFORGE_INLINE bool takes_all() const { return num_seqs == 1; }
+  OPFORGE_INLINE bool takes_all() const { return num_seqs == 1 || batch_invariant; }
 
   OPFORGE_INLINE int num_tiles() const {
     return queue ? queue->count : ceil_div(sequence(0).q_len * gqa_ratio, tile_rows);

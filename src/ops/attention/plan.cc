@@ -59,13 +59,14 @@ int most_queries(const AttentionParams& p) { return p.cu_seqlens_q.present ? p.n
 bool may_prefill(const AttentionParams& p) {
   Sequence longest{};
   longest.q_len = most_queries(p);
-  return !is_short(p, longest);
+  return !is_short(p, longest) || p.batch_invariant;
 }
 
 int most_prefill_tiles(const AttentionParams& p, int rows) {
   const int all_rows = p.num_tokens * p.gqa_ratio;
-  return p.num_seqs == 1 ? ceil_div(all_rows, rows)
-                         : all_rows / rows + std::min(p.num_seqs, p.num_tokens / 2);
+  return p.num_seqs == 1
+             ? ceil_div(all_rows, rows)
+             : all_rows / rows + std::min(p.num_seqs, p.num_tokens / (p.batch_invariant ? 1 : 2));
 }
 
 bool is_one_wave(const AttentionParams& p, int rows, const DeviceInfo& device) {
@@ -112,7 +113,8 @@ bool prefers_short_kv(const AttentionParams& p, const DeviceInfo& device) {
 }
 
 bool can_split_prefill(const AttentionParams& p, const DeviceInfo& device) {
-  return 2 * p.num_kv_heads <= device.num_units && p.max_kv_len >= 2 * kLeastPartKeys;
+  return !p.batch_invariant && 2 * p.num_kv_heads <= device.num_units &&
+         p.max_kv_len >= 2 * kLeastPartKeys;
 }
 
 bool prefers_split_prefill(const AttentionParams& p, int rows, const DeviceInfo& device) {
@@ -157,13 +159,13 @@ struct Option {
 
 Option preferred_option(const AttentionParams& p, int most_rows, const Call& call) {
   const DeviceInfo& device = call.device();
-  if (prefers_short_kv(p, device)) return {true};
+  if (prefers_short_kv(p, device) && !p.batch_invariant) return {true};
   if (const int shift = preferred_parts_shift(p, device); shift > 0) return {true, 0, false, shift};
   if (!may_prefill(p)) return {false};
   const bool splits = call.has_workspace() && prefers_split_prefill(p, most_rows, device);
   // Lower tiles are faster if they still all run at once. Parts do so anyway.
   const bool is_low = splits ? p.num_tokens * p.gqa_ratio <= kSm80PrefillRows * p.num_seqs
-                             : is_one_wave(p, kSm80PrefillRows, device);
+                             : is_one_wave(p, kSm80PrefillRows, device) || most_queries(p) == 1;
   const int rows = is_low ? kSm80PrefillRows : most_rows;
   const bool stages = call.has_workspace() && staged_slabs(p, rows, device) > 0 &&
                       std::min(p.max_kv_len, p.window) >= kTuning.least_staged_keys;
@@ -187,7 +189,7 @@ std::vector<Option> all_options(const AttentionParams& p, int most_rows, const D
 
 PortableParams plan_portable(const AttentionParams& given, const Call& call, Arena& arena) {
   PortableParams p{given};
-  if (call.device().tier == Tier::cpu || !call.has_workspace()) return p;
+  if (call.device().tier == Tier::cpu || !call.has_workspace() || p.batch_invariant) return p;
   const int64_t ctas = int64_t{kTuning.portable_ctas_per_sm} * call.device().num_units;
   const int steps = ceil_div(std::min(p.max_kv_len, p.window), kPortableKeys);
   const int64_t parts = std::min<int64_t>(ctas / std::max<int64_t>(p.num_row_blocks(), 1), steps);
@@ -258,6 +260,7 @@ MergePartialsParams plan_merge(const PrefillParams& p) {
 
 void run_attention(const Call& call, AttentionParams p) {
   const DeviceInfo& device = call.device();
+  p.batch_invariant = device.batch_invariant;
   if (!suits_tensor_cores(p, device)) {
     takes_shortcut(Choice::attention, {"tensor_cores", false, false}, "portable");
     return call.run([&](Arena& arena) {

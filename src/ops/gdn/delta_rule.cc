@@ -11,7 +11,17 @@ constexpr int64_t kAny = Argument::kAny;
 /// Up to here a sequence costs little more token by token than moving its state does.
 constexpr int kLongestRecurrent = 8;
 
-constexpr Kernel<DeltaParams> kRecurrentKernels[] = {OPFORGE_PORTABLE(delta_recurrent)};
+/// Where no chunk kernel takes the long sequences. Under batch invariance it must then take all.
+bool suits_scan(const DeltaParams& p, const DeviceInfo& device) {
+  const bool has_long_runs = p.longest_recurrent == kMaxLength &&
+                             p.batch.num_tokens > int64_t{kLongestRecurrent} * p.batch.num_seqs;
+  return (has_long_runs || device.batch_invariant) && p.key_dim <= kNarrowKeyDim &&
+         least(p.vector, p.state_vector) >= 4;
+}
+
+constexpr Kernel<DeltaParams> kRecurrentKernels[] = {
+    {"delta_scan_simt", OPFORGE_SIMT(delta_scan_simt), suits_scan},
+    OPFORGE_PORTABLE(delta_recurrent)};
 constexpr Kernel<ChunkParams> kPrepareKernel{"delta_prepare_sm80",
                                              OPFORGE_SM80(delta_prepare_sm80)};
 

@@ -125,6 +125,7 @@ struct StepParams {
 OPFORGE_DECLARE_PORTABLE(conv, ConvParams);
 OPFORGE_DECLARE_PORTABLE(gating, GatingParams);
 OPFORGE_DECLARE_PORTABLE(delta_recurrent, DeltaParams);
+void delta_scan_simt(const DeltaParams&, const Launch&);
 void delta_prepare_sm80(const ChunkParams&, const Launch&);
 void delta_chunks_sm80(const ChunkParams&, const Launch&);
 void delta_chunks_sm90(const ChunkParams&, const Launch&);

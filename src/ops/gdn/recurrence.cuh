@@ -40,6 +40,30 @@ OPFORGE_DEVICE void store_four(T* to, const Vector<T, 4>& vec, int count) {
   }
 }
 
+/// A coefficient on its way from memory. Converting it at once would wait for it.
+template <class T>
+struct Pending {
+  uint32_t bits;
+  bool is_float;
+
+  Pending() = default;
+  OPFORGE_DEVICE Pending(const Coefficients& from, int64_t index)
+      : is_float(sizeof(T) > 2 || from.is_float) {
+    bits = is_float ? static_cast<const uint32_t*>(from.data)[index]
+                    : static_cast<const uint16_t*>(from.data)[index];
+  }
+
+  OPFORGE_DEVICE float value() const {
+    if constexpr (sizeof(T) == 2) {
+      if (!is_float) return as_float(T{static_cast<uint16_t>(bits)});
+    }
+    return bit_cast<float>(bits);
+  }
+};
+
+/// An error in a weak decay would add up over the tokens that it lets through.
+OPFORGE_DEVICE float decay_of(float g) { return g > -0.5f ? 1 + expm1f(g) : expf(g); }
+
 template <class T, int kPatches, bool kAligned>
 class Recurrence {
  public:
@@ -133,8 +157,7 @@ class Recurrence {
         }
       }
     }
-    // An error in a weak decay would add up over the tokens that it lets through.
-    const float decay = token.g > -0.5f ? 1 + expm1f(token.g) : expf(token.g);
+    const float decay = decay_of(token.g);
     sums = sum_over_rows(sums, t);
     const float k_scale = p_.normalizes ? rsqrtf(sums[kKK] + kNormEpsilon) : 1;
     const float q_scale = p_.scale * (p_.normalizes ? rsqrtf(sums[kQQ] + kNormEpsilon) : 1);
@@ -142,13 +165,13 @@ class Recurrence {
     Vector<float, 4> u = as_float(token.v), out;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      u[j] = (u[j] - decay * k_scale * sums[kStateK + j]) * (token.beta * k_scale);
-      out[j] = (decay * sums[kStateQ + j] + sums[kKQ] * u[j]) * q_scale;
+      u[j] = fmaf(-decay * k_scale, sums[kStateK + j], u[j]) * (token.beta * k_scale);
+      out[j] = fmaf(sums[kKQ], u[j], decay * sums[kStateQ + j]) * q_scale;
 #pragma unroll
       for (int patch = 0; patch < kPatches; ++patch) {
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          state_[patch][i][j] = decay * state_[patch][i][j] + keys[patch][i] * u[j];
+          state_[patch][i][j] = fmaf(keys[patch][i], u[j], decay * state_[patch][i][j]);
       }
     }
     return round_to<T>(out);

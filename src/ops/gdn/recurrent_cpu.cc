@@ -23,9 +23,11 @@ class Recurrence {
         first_column_(first_column),
         columns_(least(p.value_dim - first_column, kColumns)) {}
 
-  void advance(const Run& run) {
+  /// A compiler may fuse other multiply-adds in step_in_place() than in a strip.
+  void advance(const Run& run, bool batch_invariant) {
     float* state = p_.state(run.slot, head_) + first_column_ * p_.value_stride;
-    if (run.length == 1 && run.has_state && p_.value_stride == 1 && columns_ % kStep == 0)
+    if (run.length == 1 && run.has_state && p_.value_stride == 1 && columns_ % kStep == 0 &&
+        !batch_invariant)
       return step_in_place(state, run.begin);
     if (!run.has_state || columns_ % kStrip != 0)
       memset(state_, 0, sizeof(Vec) * kVectors * p_.key_dim * ceil_div(columns_, kStrip));
@@ -190,7 +192,7 @@ void delta_recurrent_cpu(const DeltaParams& p, const Launch& launch) {
       }
       if (run.slot < 0 || run.length == 0) return;
       for (int column = 0; column < p.value_dim; column += kColumns)
-        Recurrence<T>(p, head, column).advance(run);
+        Recurrence<T>(p, head, column).advance(run, launch.device.batch_invariant);
     };
     // Single tokens cost the same, and a thread that takes consecutive heads can fetch ahead.
     const int64_t cost = int64_t{p.key_dim} * p.value_dim;

@@ -16,23 +16,6 @@ namespace {
 
 using namespace simt;
 
-/// A coefficient on its way from memory. Converting it at once would wait for it.
-template <class T>
-struct Pending {
-  uint32_t bits;
-  bool is_float;
-
-  Pending() = default;
-  OPFORGE_DEVICE Pending(const Coefficients& from, int index) : is_float(from.is_float) {
-    bits = is_float ? static_cast<const uint32_t*>(from.data)[index]
-                    : static_cast<const uint16_t*>(from.data)[index];
-  }
-
-  OPFORGE_DEVICE float value() const {
-    return is_float ? __uint_as_float(bits) : as_float(T{static_cast<uint16_t>(bits)});
-  }
-};
-
 /// One sum over each run of kCount CTAs of a cluster.
 template <int kCount>
 class ClusterSum {

@@ -98,8 +98,10 @@ GemmParams as_run_by(const GemmKernel& kernel, GemmParams p) {
 }
 
 GemmOption preferred_option(const GemmParams& p, const DeviceInfo& device) {
-  const GemmKernel& kernel = select_kernel(
-      kKernels, p, device, [&](const GemmKernel& k) { return !k.pays || k.pays(p, device); });
+  // Under batch invariance the weights alone choose the kernel. All its tiles sum K in one order.
+  const GemmKernel& kernel = select_kernel(kKernels, p, device, [&](const GemmKernel& k) {
+    return !k.pays || (device.batch_invariant ? !k.is_gemv() : k.pays(p, device));
+  });
   if (!kernel.is_hopper())
     return {&kernel, kernel.best_rows ? kernel.best_rows(p) : kernel.least_rows};
   const HopperTile tile = choose_hopper_tile(as_run_by(kernel, p), device);

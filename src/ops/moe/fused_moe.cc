@@ -90,7 +90,8 @@ class SortedPipeline {
     const auto add_gemms = [&](Choice of_w13, const GemmParams& w13, Choice of_w2,
                                const GemmParams& w2) {
       GemmPlan& first = gemms_.emplace_back(w13, device, arena, of_w13);
-      first.quantize_for(gemms_.emplace_back(w2, device, arena, of_w2, &first));
+      GemmPlan& second = gemms_.emplace_back(w2, device, arena, of_w2, &first);
+      if (!device.batch_invariant) first.quantize_for(second);  // Only some tiles can.
     };
     add_gemms(Choice::w13, up, Choice::w2, down);
     for (int i = 0; i < 2 && device.tier != Tier::cpu; ++i)

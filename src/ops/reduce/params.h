@@ -23,8 +23,8 @@ struct Segments {
   }
 };
 
-/// The CPU's segment length. It is fixed, so that results do not depend on the number of threads.
-inline constexpr int64_t kCpuSegment = 16384;
+/// The segment length where results must not depend on the CPU's threads, or on the batch.
+inline constexpr int64_t kFixedSegment = 16384;
 
 /// Writes one value per segment.
 struct ReduceParams {

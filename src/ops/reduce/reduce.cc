@@ -23,9 +23,9 @@ Segments whole_rows(const Tensor& x) { return {count_rows(x), x.size(-1), 1, x.s
 Segments plan_segments(const Tensor& x, const DeviceInfo& device) {
   const int64_t width = x.size(-1);
   const int64_t sms = device.num_units;
-  int64_t length = kCpuSegment;
+  int64_t length = kFixedSegment;
   if (width <= length) return whole_rows(x);
-  if (device.tier != Tier::cpu) {
+  if (device.tier != Tier::cpu && !device.batch_invariant) {
     if (count_rows(x) >= kTuning.whole_rows_per_sm * sms) return whole_rows(x);
     length = std::clamp<int64_t>(x.numel() / (kTuning.ctas_per_sm * sms), kTuning.shortest,
                                  kTuning.longest);

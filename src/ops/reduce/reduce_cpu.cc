@@ -98,7 +98,7 @@ void softmax_segment(const SoftmaxParams& p, int64_t segment, Stores stores) {
                        return Math::exp(load(x + i, n) - origin) * scale;
                      });
   }
-  alignas(Vec) float kept[kCpuSegment];
+  alignas(Vec) float kept[kFixedSegment];
   const OnlineSoftmax state = measure(x, count, kept);
   if (p.pass == SoftmaxParams::Pass::measure) {
     p.states[segment] = state;

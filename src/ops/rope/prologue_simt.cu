@@ -112,6 +112,7 @@ void prologue_simt(const PrologueParams& p, const Launch& launch) {
     };
     if (vector < kFullVector<T>) return start(Constant<1>{}, Constant<1>{});
     const bool fills_device =
+        launch.device.batch_invariant ||
         cache.num_tokens * p.num_heads >= kFillingHeadsPerSm * launch.device.num_units;
     dispatch_value<4, 1>(fills_device ? 4 : 1,
                          [&](auto heads) { start(Constant<kFullVector<T>>{}, heads); });

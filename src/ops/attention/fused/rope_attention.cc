@@ -150,7 +150,8 @@ void qk_norm_rope_attention(const Context& ctx, const Tensor& out, const Tensor&
   const DeviceInfo& device = call.device();
   const bool fuses = can_fuse(p, options.gate, device);
   const Option option = choose(
-      Choice::rope_attention, fuses ? preferred_option(p, device) : Option{},
+      Choice::rope_attention,
+      fuses && !device.batch_invariant ? preferred_option(p, device) : Option{},
       [p, device, fuses] { return fuses ? all_options(p, device) : std::vector<Option>(1); });
   if (option.cluster_shift > 0) {
     p.cluster_shift = option.cluster_shift;

@@ -43,8 +43,11 @@ class Gemm {
   using T = typename W::Element;
 
  public:
-  explicit Gemm(const GemmParams& p)
-      : p_(p), vectors_(ceil_div(p.k, W::kValues)), columns_(p.gated ? kBlock / 2 : kBlock) {}
+  Gemm(const GemmParams& p, const DeviceInfo& device)
+      : p_(p),
+        most_dot_rows_(p.transposed || device.batch_invariant ? 0 : kMostDotRows),
+        vectors_(ceil_div(p.k, W::kValues)),
+        columns_(p.gated ? kBlock / 2 : kBlock) {}
 
   /// Works in waves of as many tiles as the packing buffer holds.
   void run(const Launch& launch) const {
@@ -111,7 +114,7 @@ class Gemm {
     return row.data + v * (W::kValues * kBits / 8);
   }
 
-  bool takes_dots(RowTile tile) const { return tile.rows <= kMostDotRows && !p_.transposed; }
+  bool takes_dots(RowTile tile) const { return tile.rows <= most_dot_rows_; }
 
   /// One panel as [word][row]; a tile of few rows as [vector][row].
   void pack(RowTile tile, int first_row, Vec* to) const {
@@ -319,6 +322,7 @@ class Gemm {
   }
 
   const GemmParams& p_;
+  int most_dot_rows_;
   int vectors_;  ///< In a row of x or of the weights.
   int columns_;  ///< Of the output, per task.
 };
@@ -329,13 +333,15 @@ void gemm_cpu(const GemmParams& p, const Launch& launch) {
   dispatch_float(p.dtype, [&](auto type) {
     using T = type_of<decltype(type)>;
     if (p.weight.format != Format::plain) {
-      return QuantisedFormats::dispatch(
-          p.weight.format, [&](auto format) { Gemm<Words<T, false>, format>(p).run(launch); });
+      return QuantisedFormats::dispatch(p.weight.format, [&](auto format) {
+        Gemm<Words<T, false>, format>(p, launch.device).run(launch);
+      });
     }
     if constexpr (kMayHavePairDot && std::is_same_v<T, BFloat16>) {
-      if (launch.device.isa == Isa::avx512_bf16) return Gemm<Words<T, true>>(p).run(launch);
+      if (launch.device.isa == Isa::avx512_bf16)
+        return Gemm<Words<T, true>>(p, launch.device).run(launch);
     }
-    Gemm<Words<T, false>>(p).run(launch);
+    Gemm<Words<T, false>>(p, launch.device).run(launch);
   });
 }
 

@@ -168,7 +168,8 @@ double dense_cost(const GemmParams& p, HopperTile tile, const DeviceInfo& device
 /// The largest that lets all tiles run at once. Clusters of more than two CTAs leave some of each
 /// GPC's SMs out.
 int widest_split_k(const GemmParams& p, HopperTile tile, const DeviceInfo& device) {
-  if (tile.weight_rows > 128 || tile.cluster > 1 || p.transposed || p.weight.quantizes_activations)
+  if (tile.weight_rows > 128 || tile.cluster > 1 || p.transposed ||
+      p.weight.quantizes_activations || device.batch_invariant)
     return 1;
   const int64_t tiles = tiles_across(p, tile) * ceil_div(busy_rows(p), tile.rows);
   const auto fits = [&](int split_k) {

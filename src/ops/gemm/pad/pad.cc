@@ -15,7 +15,8 @@ constexpr Kernel<PadParams> kKernel{"pad_rows_simt", OPFORGE_SIMT(pad_rows_simt)
 
 bool pays(const GemmParams& p, const DeviceInfo& device) {
   return device.tier >= Tier::sm80 && !suits_tensor_cores(p) && p.dtype != DType::float32 &&
-         p.weight.format == Format::plain && p.num_rows >= kLeastRows && p.k >= kLeastK;
+         p.weight.format == Format::plain && (p.num_rows >= kLeastRows || device.batch_invariant) &&
+         p.k >= kLeastK;
 }
 
 }  // namespace
