@@ -11,7 +11,7 @@ import opforge
 MODEL, GROUP, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 4, 2
 QUESTIONS = ["What is the capital of France?", "What colour is a lemon?"]
 
-llm = opforge.LLM(MODEL, dtype="float32")
+llm = opforge.LLM(MODEL, dtype="float32", batch_invariant=True)
 policy: torch.nn.Module = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
 optimiser = torch.optim.Adam(policy.to(llm.device).parameters(), lr=1e-5)
 tokenizer = AutoTokenizer.from_pretrained(MODEL)

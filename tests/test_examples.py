@@ -40,4 +40,4 @@ def test_rl_loop(capsys):
     """The second step's gap from transformers shows that the new weights have arrived."""
     real_layers.load_checkpoint()
     gaps = [float(gap) for gap in re.findall(r"\d\.\de[-+]\d+", printed_by("rl_loop.py", capsys))]
-    assert len(gaps) == 4 and max(gaps) < 1e-3
+    assert len(gaps) == 4 and max(gaps) < 1e-3 and gaps[::2] == [0, 0]

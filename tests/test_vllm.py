@@ -38,6 +38,7 @@ ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "lo",
     "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",  # For the worker's own function.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "PYTHONDONTWRITEBYTECODE": "",  # Or every engine would compile all of vLLM again.
 }
 WITHOUT_A_GPU = {
     "PYTHONPATH": str(HERE / "vllm_host"),

@@ -7,10 +7,10 @@ namespace {
 
 constexpr struct {
   int multipliers = 8, stages = 16;
-  int boxes_in_flight = 6;
+  int lone_boxes_in_flight = 6, boxes_in_flight = 8;
   int64_t prefetched_bytes = 20 << 20;
   int64_t least_bytes = 48 << 20;
-  int most_tokens = 8;
+  int most_routed_tokens = 8, most_dense_tokens = 1;
 } kTuning;
 
 int64_t bytes_of(const Matrix& m) { return int64_t{m.rows} * m.atoms * kAtomBytes; }
@@ -42,7 +42,8 @@ bool plan_ring(Params& p, const DeviceInfo& device) {
   shared.products = shared.scales + shared.stages * kScaleBytes;
   shared.inputs = SharedLayout::kFixedBytes + shared.stages * stage_bytes;
   shared.bytes = shared.inputs + static_cast<int>(input_bytes);
-  p.boxes_in_flight = kTuning.boxes_in_flight / kProducers;
+  p.boxes_in_flight =
+      (p.num_tokens == 1 ? kTuning.lone_boxes_in_flight : kTuning.boxes_in_flight) / kProducers;
   p.upcoming = plan_prefetch(p.matrices[kIn]);
   return true;
 }
@@ -50,7 +51,8 @@ bool plan_ring(Params& p, const DeviceInfo& device) {
 bool prefers_persistent(const Params& p) {
   int64_t bytes = 0;
   for (const Matrix& m : p.matrices) bytes += bytes_of(m) * (m.experts > 1 ? p.top_k : 1);
-  return bytes >= kTuning.least_bytes && p.num_tokens <= kTuning.most_tokens;
+  return bytes >= kTuning.least_bytes &&
+         p.num_tokens <= (p.top_k > 0 ? kTuning.most_routed_tokens : kTuning.most_dense_tokens);
 }
 
 }  // namespace opforge::feed_forward
