@@ -91,6 +91,10 @@ Matrix matrix_of(const Weight& weight, bool& fits, bool gated = false) {
       m.format == Format::fp8 && (m.has_wide_scales || m.scales.vector >= 2);
   fits &= (m.format == Format::plain || has_readable_scales) && m.is_aligned(m.k) &&
           m.bytes_of(m.k) % kAtomBytes == 0;
+  const auto steps = [](int count, int64_t stride) {
+    return count == 1 || in_range(stride - 1, int64_t{1} << 38);
+  };
+  fits &= steps(m.rows, m.rows * m.row_stride) && steps(m.experts, m.group_stride);
   return m;
 }
 

@@ -16,7 +16,7 @@ class Multiplier {
   OPFORGE_DEVICE Multiplier(const KernelParams& p, int index) : p_(p) { at_.stage = index; }
 
   OPFORGE_DEVICE void run() {
-    for (;; at_.advance(p_, p_.multipliers)) {
+    for (;; at_.advance(p_, kMultipliers)) {
       shared().weights.await_full(at_);
       const Label label = shared().labels[at_.stage];
       if (label.atoms == 0) return;

@@ -5,8 +5,8 @@
 
 namespace opforge::feed_forward {
 
-inline constexpr int kMostTokens = 16, kMostSlots = 160, kMostStages = 24;
-inline constexpr int kFinishers = 4, kProducers = 2;  ///< Warps. The multipliers follow them.
+inline constexpr int kMostTokens = 16, kMostSlots = 160, kMostStages = 16;
+inline constexpr int kFinishers = 4, kProducers = 2, kMultipliers = 8;  ///< Warps, in this order.
 
 /// CTAs take *units* of 16 weight rows, which reach them in *boxes* of four atoms. Here an atom is
 /// 128 bytes of a row, whatever the format.
@@ -65,7 +65,6 @@ struct Params {
   bool renormalize;
 
   SharedLayout shared;
-  int multipliers;
   int boxes_in_flight;  ///< For each producer.
   Upcoming upcoming;    ///< Some of the in-projection.
 };

@@ -69,7 +69,7 @@ void persistent_sm90(const Params& p, const Launch& launch) {
   const ResetParams reset{reinterpret_cast<uint4*>(p.inputs[kFirstSum].data),
                           p.workspace_bytes / 16};
   launch_grid(reset_kernel, {ceil_div(reset.count, 128), 32}, launch, with_trigger(reset, launch));
-  Grid grid{launch.device.num_units, 32u * (kFinishers + kProducers + p.multipliers),
+  Grid grid{launch.device.num_units, 32u * (kFinishers + kProducers + kMultipliers),
             static_cast<size_t>(p.shared.bytes)};
   grid.most_shared_bytes = launch.device.shared_bytes;
   grid.is_cooperative = true;

@@ -27,7 +27,7 @@ class Producer {
 #pragma unroll 1
       for (int i = -1; i < more; ++i) load(i < 0 ? unit : Unit{kRoutedDown, i, unit.index});
     });
-    boxes_.take(p_.multipliers, [&](int) {
+    boxes_.take(kMultipliers, [&](int) {
       shared().weights.await_empty(head_);
       if (lane() == 0) announce({}, 0);
       hand_over();

@@ -52,7 +52,7 @@ struct Shared {
     return sm80::aligned_shared<BFloat16>() + p.shared.inputs / 2u + token * p.shared.input_stride;
   }
 };
-static_assert(sizeof(Shared) <= SharedLayout::kFixedBytes);
+static_assert(sizeof(Shared) <= SharedLayout::kFixedBytes && kMultipliers % kProducers == 0);
 
 OPFORGE_DEVICE Shared& shared() { return *sm80::aligned_shared<Shared>(); }
 

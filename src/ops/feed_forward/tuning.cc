@@ -5,10 +5,11 @@
 namespace opforge::feed_forward {
 namespace {
 
+/// Measured on an H200.
 constexpr struct {
-  int multipliers = 8, stages = 16;
-  int lone_boxes_in_flight = 6, boxes_in_flight = 8;
+  int lone_boxes_in_flight = 6, boxes_in_flight = 8;  ///< For one token, and for more.
   int64_t prefetched_bytes = 20 << 20;
+  /// With fewer weights or more tokens, the exchanges cost more than the kernel boundaries do.
   int64_t least_bytes = 48 << 20;
   int most_routed_tokens = 8, most_dense_tokens = 1;
 } kTuning;
@@ -33,11 +34,10 @@ bool plan_ring(Params& p, const DeviceInfo& device) {
   const int64_t input_bytes = int64_t{2} * p.num_tokens * shared.input_stride;
   const int stage_bytes = kBoxBytes + kScaleBytes + 4 * p.num_tokens * kUnitRows;
   const int64_t room = device.shared_bytes - SharedLayout::kFixedBytes - input_bytes;
-  p.multipliers = kTuning.multipliers;
-  if (room < int64_t{p.multipliers} * stage_bytes) return false;
+  if (room < int64_t{kMultipliers} * stage_bytes) return false;
 
   shared.stages =
-      least(static_cast<int>(room / stage_bytes), kTuning.stages) / p.multipliers * p.multipliers;
+      least(static_cast<int>(room / stage_bytes), kMostStages) / kMultipliers * kMultipliers;
   shared.scales = SharedLayout::kFixedBytes + shared.stages * kBoxBytes;
   shared.products = shared.scales + shared.stages * kScaleBytes;
   shared.inputs = SharedLayout::kFixedBytes + shared.stages * stage_bytes;
