@@ -108,6 +108,7 @@ def test_results_carry_no_gradient(op):
             "activation must be 'silu', 'gelu' or 'gelu_tanh', got ''",
         ),
         ("fused_moe", {"expert_offset": -1}, "expert_offset must not be negative, got -1"),
+        ("scale", {"softcap": 0.0}, "softcap must be positive and finite, got 0"),
         ("rms_norm", {"eps": -1.0}, "eps must be zero or more, got -1"),
         ("rms_norm", {"weight": torch.ones(255)}, "weight must have shape [256], got [255]"),
         ("softmax", {"dim": 2}, "dim must be a dimension of shape [6, 256], got 2"),

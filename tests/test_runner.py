@@ -49,6 +49,7 @@ def test_logits_alone_batched_and_chunked(family, best, tmp_path):
 def test_as_close_as_transformers_in_16_bits(family, half, best, tmp_path):
     """With heads that the fused kernels take. Every expert is chosen, so that none can flip."""
     sizes = {"num_experts_per_tok": 8, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    sizes |= {"topk_group": 4}
     known = transformers.AutoConfig.for_model(family)
     model = tiny(family, **{key: size for key, size in sizes.items() if hasattr(known, key)})
     for parameter in model.parameters():
@@ -272,7 +273,7 @@ def change_config(**changes):
         ),
         (lambda folder: truncate(folder / "config.json"), "config.json is not valid JSON"),
         (lambda folder: (folder / "config.json").unlink(), "lacks config.json"),
-        (change_config(model_type="gpt2"), "model_type must be one of llama, .*, got 'gpt2'"),
+        (change_config(model_type="gpt2"), "model_type must be one of .*llama, .*, got 'gpt2'"),
         (
             change_config(rope_parameters={"rope_type": "spiral", "rope_theta": 1e4}),
             "rope_type must be one of .* got 'spiral'",

@@ -165,6 +165,14 @@ def test_a_sliding_window_under_preemption(python, tmp_path):
     assert_agree(results, model, tolerance=0.03)
 
 
+@pytest.mark.parametrize("family", ["qwen3_next", "gemma3_text"])
+def test_families_whose_caches_differ(family, python, tmp_path):
+    """A hybrid under another name, and a window for each layer type."""
+    model = saved(tmp_path, family, **({"linear_key_head_dim": 32} if "qwen" in family else {}))
+    (results,), _ = play(python, tmp_path, [step(prompts_of(70, 3))])
+    assert_agree(results, model)
+
+
 def test_ngram_speculation_changes_no_token(python, tmp_path):
     if not runs_every_kernel(python):
         pytest.skip("later releases draft in a kernel that Triton's interpreter cannot run")

@@ -1,5 +1,6 @@
 """Small random models of every family."""
 
+import copy
 import json
 from itertools import product
 from unittest import mock
@@ -28,6 +29,17 @@ GDN = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }
+NO_TOKENS = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
+SLIDING = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"] * 2}
+ROPES = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    "full_attention": {
+        "rope_type": "yarn",
+        "rope_theta": 5000.0,
+        "factor": 4.0,
+        "original_max_position_embeddings": 512,
+    },
+}
 FAMILIES = {
     "llama": {**DENSE, "mlp_bias": True, "attention_bias": True},
     "mistral": {**DENSE, "sliding_window": 20},
@@ -38,15 +50,56 @@ FAMILIES = {
     "mixtral": DENSE,
     "qwen3_5_text": {**DENSE, **GDN},
     "qwen3_5_moe_text": {**EXPERTS, **GDN, "shared_expert_intermediate_size": 48},
+    "qwen3_next": {
+        **DENSE,
+        **EXPERTS,
+        **GDN,
+        "shared_expert_intermediate_size": 48,
+        "mlp_only_layers": [2],
+        "norm_topk_prob": False,
+    },
+    "smollm3": {
+        **DENSE,
+        **NO_TOKENS,
+        "no_rope_layer_interval": 2,
+        "use_sliding_window": True,
+        "sliding_window": 20,
+    },
+    "olmo2": {**DENSE, **NO_TOKENS},
+    "olmo3": {**DENSE, **NO_TOKENS, **SLIDING, "attention_bias": True, "rope_parameters": ROPES},
+    "gemma2": {
+        **DENSE,
+        **SLIDING,
+        "query_pre_attn_scalar": 9,
+        "attn_logit_softcapping": 1.5,
+        "final_logit_softcapping": 2.0,
+    },
+    "gemma3_text": {**DENSE, **SLIDING, "query_pre_attn_scalar": 50, "rope_parameters": ROPES},
+    "glm4_moe": {
+        **DENSE,
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "n_shared_experts": 2,
+        "n_group": 4,
+        "topk_group": 2,
+        "routed_scaling_factor": 2.5,
+        "attention_bias": True,
+        "use_qk_norm": True,
+    },
 }
 
 
 @torch.no_grad()
 def tiny(family, **changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **{**SIZES, **FAMILIES[family], **changes})
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    for parameter in model.parameters():
+    config = transformers.AutoConfig.for_model(
+        family, **copy.deepcopy({**SIZES, **FAMILIES[family], **changes})
+    )
+    # Only that one caps scores.
+    attention = {"attn_implementation": "eager"} if family == "gemma2" else {}
+    model = transformers.AutoModelForCausalLM.from_config(config, **attention).eval()
+    for parameter in model.state_dict().values():
         if parameter.ndim == 1:
             parameter += 0.1 * torch.randn_like(parameter)
     return model

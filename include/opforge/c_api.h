@@ -151,6 +151,8 @@ OPFORGE_OPERATOR opforge_vector_add(const opforge_context* ctx, opforge_out out,
                                     opforge_in b);
 OPFORGE_OPERATOR opforge_relu(const opforge_context* ctx, opforge_out out, opforge_in x,
                               float negative_slope);
+OPFORGE_OPERATOR opforge_scale(const opforge_context* ctx, opforge_out out, opforge_in x,
+                               float factor, opforge_optional_float softcap);
 OPFORGE_OPERATOR opforge_sigmoid_gate(const opforge_context* ctx, opforge_out out, opforge_in x,
                                       opforge_in gate);
 OPFORGE_OPERATOR opforge_act_and_mul(const opforge_context* ctx, opforge_out out, opforge_in x,

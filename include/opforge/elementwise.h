@@ -26,6 +26,10 @@ OPFORGE_API void vector_add(const Context& ctx, const Tensor& out, const Tensor&
 OPFORGE_API void relu(const Context& ctx, const Tensor& out, const Tensor& x,
                       float negative_slope = 0.0f);
 
+/// out = x * factor, and with a `softcap`, softcap * tanh(that / softcap).
+OPFORGE_API void scale(const Context& ctx, const Tensor& out, const Tensor& x, float factor,
+                       std::optional<float> softcap = {});
+
 /// out = x * sigmoid(gate), all of one shape.
 OPFORGE_API void sigmoid_gate(const Context& ctx, const Tensor& out, const Tensor& x,
                               const Tensor& gate);

@@ -4,9 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
+import torch
+
 from opforge._fields import FLAG, SIZE, Fields, Kind, either, list_of, number, one_of, whole
 from opforge._models.layers import Block, Heads, Layer
-from opforge._models.rope import Rope
+from opforge._models.loader import Loader
+from opforge._models.ranks import Ranks
+from opforge._models.rope import FULL, Rope
 from opforge._ops.elementwise import Activation
 
 HEAD_DIM = whole(1, 256)
@@ -24,6 +28,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
+ACTIVATION = one_of(*_ACTIVATIONS)
 
 DECODER_FIELDS = {
     "vocab_size": SIZE,
@@ -34,7 +39,6 @@ DECODER_FIELDS = {
     "head_dim": HEAD_DIM,
     "max_position_embeddings": SIZE,
     "rms_norm_eps": number(0),
-    "hidden_act": one_of(*_ACTIVATIONS),
     "tie_word_embeddings": FLAG,
     "eos_token_id": TOKENS,
 }
@@ -48,8 +52,14 @@ class Architecture(ABC):
     # What it reads of config.json beside DECODER_FIELDS. One family's key means nothing to another.
     fields: ClassVar[Mapping[str, Kind]]
     has_partial_rope: ClassVar[bool] = False
+    has_rope_by_layer_type: ClassVar[bool] = False
+    has_unrotated_layers: ClassVar[bool] = False
     rope_aliases: ClassVar[Mapping[str, str]] = {}  # Its own names for rope types.
     norm_offset: ClassVar[float] = 0.0  # Added to the weight of each RMSNorm.
+    activation_key: ClassVar[str] = "hidden_act"
+    scales_embeddings: ClassVar[bool] = False  # By the root of the hidden size.
+    logit_softcap: float | None = None
+    draft_layers: int = 0  # Stored after the last one, and not read.
 
     def __init__(self, config: Any, assumed: tuple[str, ...] = ()) -> None:
         """`assumed` names the sizes that config.json leaves to the family's defaults."""
@@ -57,8 +67,8 @@ class Architecture(ABC):
         count = config.num_attention_heads
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // count
         self.heads = Heads(count, config.num_key_value_heads, head_dim)
-        self.rope = Rope(config, head_dim, self.has_partial_rope)
-        self.activation = _ACTIVATIONS[config.hidden_act]
+        self.rope = Rope(config, head_dim, self.has_partial_rope, self.has_unrotated_layers)
+        self.activation = _ACTIVATIONS[getattr(config, self.activation_key)]
         self.norm_options: dict[str, Any] = {
             "eps": config.rms_norm_eps,
             "weight_offset": self.norm_offset,
@@ -88,17 +98,31 @@ class Architecture(ABC):
             key = "head_dim" if self.rope.dim == self.heads.dim else "partial_rotary_factor"
             raise text.refusal(key, "leave an even number of channels to rotate", self.rope.dim)
         if "num_experts_per_tok" in self.fields:
-            top_k, count = self.config.num_experts_per_tok, self.config.num_experts
+            top_k, count = self.config.num_experts_per_tok, self.num_experts
             if 0 < count < top_k:
                 raise text.refusal("num_experts_per_tok", f"be at most the {count} experts", top_k)
+
+    @property
+    def num_experts(self) -> int:
+        return int(self.config.num_experts)
 
     def require_divisor(self, text: Fields, few: str, many: str) -> None:
         divisor, count = getattr(self.config, few), getattr(self.config, many)
         if count % divisor:
             raise text.refusal(few, f"divide {many}, which is {count}", divisor)
 
+    def layer(self, index: int, loader: Loader, ranks: Ranks, cache_dtype: torch.dtype) -> Layer:
+        columns = self.rope.columns(self.rope_kind(index))
+        hidden_size = self.config.hidden_size
+        return Layer(index, hidden_size, self.norm_options, loader, ranks, cache_dtype, columns)
+
+    def rope_kind(self, index: int) -> str:
+        return self.config.layer_types[index] if self.has_rope_by_layer_type else FULL
+
     def window(self, layer: Layer) -> int | None:
-        """For a family that reads `sliding_window`. Without `layer_types`, every layer slides."""
+        """Without `layer_types`, every layer of a family that reads `sliding_window` slides."""
+        if "sliding_window" not in self.fields:
+            return None
         types = "layer_types" in self.fields and getattr(self.config, "layer_types", None)
         slides = not types or types[layer.index] == "sliding_attention"
         return (self.config.sliding_window or None) if slides else None

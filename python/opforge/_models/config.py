@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from opforge._fields import FLAG, TEXT, Fields, Kind, one_of
-from opforge._models.architecture import DECODER_FIELDS, Architecture
+from opforge._models.architecture import ACTIVATION, DECODER_FIELDS, Architecture
 from opforge._models.families import BY_MODEL_TYPE
 from opforge._models.rope import check_rope_fields
 
@@ -80,13 +80,14 @@ def read_architecture(stored: Fields) -> Architecture:
     family = BY_MODEL_TYPE[stored.require("model_type", one_of(*BY_MODEL_TYPE)).lower()]
     text = family.text_config(stored)
     text.read("model_type", TEXT)
-    kinds = {**DECODER_FIELDS, **family.fields}
+    kinds = {**DECODER_FIELDS, family.activation_key: ACTIVATION, **family.fields}
     for key, kind in kinds.items():
         text.read(key, kind)
-    check_rope_fields(text, family.has_partial_rope, family.rope_aliases)
-    is_tied = False
+    check_rope_fields(
+        text, family.has_partial_rope, family.rope_aliases, family.has_rope_by_layer_type
+    )
+    ties = {level.read("tie_word_embeddings", FLAG) for level in (text, stored)} - {None}
     for level in (text, stored):
-        is_tied |= level.read("tie_word_embeddings", FLAG, False)
         level.read("dtype", _DTYPE), level.read("torch_dtype", _DTYPE)
         level.ignore(*_HARMLESS)
     text.ignore_at(_NEUTRAL)
@@ -99,6 +100,7 @@ def read_architecture(stored: Fields) -> Architecture:
         values = {k: v for k, v in stored.values.items() if v is not None or k not in aliases}
         outer: Any = config_class.from_dict(copy.deepcopy(values))
         config = outer.get_text_config()
+        is_tied = any(ties or [outer.tie_word_embeddings])
         config.dtype, config.tie_word_embeddings = config.dtype or outer.dtype, is_tied
         arch = family(config, _assumed_sizes(text, kinds, config))
         if not all(map(math.isfinite, arch.rope.table(1)[0].tolist())):

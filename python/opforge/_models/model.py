@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from opforge._models.architecture import Architecture
-from opforge._models.layers import Block, Layer, Step
+from opforge._models.layers import Block, Step
 from opforge._models.layers.block import Network
 from opforge._models.layers.mixer import MOST_LINKED_TOKENS, Mixer, link
 from opforge._models.loader import Loader
 from opforge._models.ranks import Ranks
-from opforge._ops.elementwise import gather_rows
+from opforge._ops.elementwise import gather_rows, scale
 from opforge._ops.gemm import linear
-from opforge._ops.norm import residual_rms_norm
+from opforge._ops.norm import residual_rms_norm, rms_norm
 from opforge._ops.weights import Weight
 
 
@@ -28,11 +28,14 @@ class Model:
         self.vocab_size, self.hidden_size = shape = (config.vocab_size, config.hidden_size)
         embeddings, head = loader.source.ends(shape, config.tie_word_embeddings)
         self.embeddings = loader.table(embeddings, shape, *self.ranks.share_equally(shape[1]))
+        root = torch.tensor(self.hidden_size**0.5, dtype=self.dtype, device="cpu")
+        self._embedding_scale = float(root) if arch.scales_embeddings else None
 
         self.blocks: list[Block] = []
         for index in range(config.num_hidden_layers):
-            layer = Layer(index, self.hidden_size, arch.norm_options, loader, ranks, cache_dtype)
-            self.blocks += arch.blocks(layer)
+            self.blocks += arch.blocks(arch.layer(index, loader, ranks, cache_dtype))
+        first = config.num_hidden_layers
+        loader.source.tensors.unread_layers = range(first, first + arch.draft_layers)
 
         for block, following in pairwise(self.blocks):
             block.upcoming = following.first_weight
@@ -56,6 +59,8 @@ class Model:
 
     def embed(self, tokens: Tensor) -> Tensor:
         x = gather_rows(self.embeddings, tokens)
+        if self._embedding_scale is not None:
+            scale(x, self._embedding_scale, out=x)
         return self.ranks.concatenate(x, self.hidden_size) if self.ranks.size > 1 else x
 
     def transform(
@@ -77,19 +82,27 @@ class Model:
                 if (linked := links.get(block)) and residual is not None:
                     projected, residual = linked(x, residual)
                 else:
-                    x = self.ranks.add(block.out_proj(x))
+                    x = self._finish(block, block.out_proj(x))
             elif isinstance(block, Network) and projected is None:  # Or else a link has run it.
                 x, residual = block(x, residual)
-                x = self.ranks.add(x)
+                x = self._finish(block, x)
         if picks is not None and residual is not None:
             x, residual = gather_rows(x, picks), gather_rows(residual, picks)
         return residual_rms_norm(x, residual, self.norm_weight, **self.arch.norm_options)[0]
+
+    def _finish(self, block: Block, x: Tensor) -> Tensor:
+        x = self.ranks.add(x)
+        if block.post_norm is None:
+            return x
+        return rms_norm(x, block.post_norm, **self.arch.norm_options, out=x)
 
     def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
         """In float32."""
         own = linear(
             hidden, self.head, out=out if self.ranks.size == 1 else None, out_dtype=torch.float32
         )
+        if self.arch.logit_softcap:
+            scale(own, softcap=self.arch.logit_softcap, out=own)
         return (
             own if self.ranks.size == 1 else self.ranks.concatenate(own, self.vocab_size, out=out)
         )

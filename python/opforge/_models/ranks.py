@@ -75,7 +75,7 @@ class Ranks:
 
     def add(self, x: Tensor) -> Tensor:
         if self.size > 2 and is_batch_invariant():  # An all-reduce's order follows the size.
-            return reduce(vector_add, self.gather(x))
+            return reduce(vector_add, self.gather(x).unbind())
         return self.all_reduce(x) if self.size > 1 else x
 
     def all_reduce(self, x: Tensor) -> Tensor:

@@ -30,9 +30,25 @@ _TYPES: dict[str, dict[str, Kind]] = {
 }
 
 
-def check_rope_fields(text: Fields, may_be_partial: bool, aliases: Mapping[str, str]) -> None:
+LAYER_TYPES = FULL, SLIDING = "full_attention", "sliding_attention"
+UNROTATED = "unrotated"
+
+
+def check_rope_fields(
+    text: Fields, may_be_partial: bool, aliases: Mapping[str, str], is_by_layer_type: bool
+) -> None:
     """Earlier releases of transformers wrote `rope_scaling`, with the theta outside it."""
-    rope = text.inner("rope_scaling" if text.values.get("rope_scaling") else "rope_parameters")
+    has_scaling = bool(text.values.get("rope_scaling"))
+    if has_scaling or not is_by_layer_type:
+        rope = text.inner("rope_scaling" if has_scaling else "rope_parameters")
+        _check_rope(text, rope, may_be_partial, aliases)
+    for layer_type in LAYER_TYPES if is_by_layer_type else ():
+        _check_rope(text, text.inner("rope_parameters").inner(layer_type), may_be_partial, aliases)
+
+
+def _check_rope(
+    text: Fields, rope: Fields, may_be_partial: bool, aliases: Mapping[str, str]
+) -> None:
     names = one_of(*{**_TYPES, **aliases})
     name = rope.read("rope_type", names) or rope.read("type", names, "default")
     kind = aliases.get(name.lower(), name.lower())
@@ -49,20 +65,38 @@ def check_rope_fields(text: Fields, may_be_partial: bool, aliases: Mapping[str, 
 
 
 class Rope:
-    """Unless it `may_be_partial`, a family rotates whole heads, whatever its config says."""
+    """Unless it `may_be_partial`, a family rotates whole heads, whatever its config says.
 
-    def __init__(self, config: Any, head_dim: int, may_be_partial: bool) -> None:
+    Layers that slide may have settings of their own, and some may not rotate at all. The table then
+    has further columns for them.
+    """
+
+    def __init__(
+        self,
+        config: Any,
+        head_dim: int,
+        may_be_partial: bool,
+        has_unrotated: bool = False,
+        layer_type: str = FULL,
+    ) -> None:
+        self._others: dict[str, Rope | None] = {UNROTATED: None} if has_unrotated else {}
+        if layer_type == FULL and SLIDING in config.rope_parameters:
+            sliding = Rope(config, head_dim, may_be_partial, layer_type=SLIDING)
+            if sliding.long_after:
+                raise ValueError("rope_parameters may have longrope only for full attention")
+            self._others[SLIDING] = sliding
         self._config = config = copy.deepcopy(config)
         parameters = config.rope_parameters
+        config.rope_parameters = parameters = parameters.get(layer_type, parameters)
         share = float(parameters.get("partial_rotary_factor", 1.0)) if may_be_partial else 1.0
         config.partial_rotary_factor = parameters["partial_rotary_factor"] = share
         config.head_dim, self.dim = head_dim, int(head_dim * share)
         self._type = parameters["rope_type"]
 
-        # Configs often leave the length from before a scaling.
+        # Configs often leave the length from before a scaling, but not those that scale by layer.
         stated = config.max_position_embeddings
         original = parameters.get("original_max_position_embeddings") or stated
-        is_stretched = self._type in ("linear", "yarn", "longrope")
+        is_stretched = self._type in ("linear", "yarn", "longrope") and SLIDING not in self._others
         factor = parameters.get("factor") or 1 if is_stretched else 1
         self.context = int(max(stated, original * factor))
         """The most tokens in a sequence."""
@@ -74,13 +108,18 @@ class Rope:
             if len(parameters[key]) != self.dim // 2:
                 raise ValueError(f"{key} must hold {self.dim // 2} numbers, one per frequency")
 
-    def table_rows(self, length: int) -> int:
-        return sum(self._sections(length))
+    def table_size(self, length: int) -> int:
+        return sum(self._sections(length)) * self.dim * (1 + len(self._others))
+
+    def columns(self, kind: str) -> slice:
+        """Of the table, for a layer type or for `UNROTATED`."""
+        place = 1 + list(self._others).index(kind) if kind in self._others else 0
+        return slice(place * self.dim, (place + 1) * self.dim)
 
     def table(self, length: int) -> Tensor:
         """For sequences up to `length`. On the host, and in float32 throughout, as in training."""
         with torch.device("cpu"):
-            return torch.cat([self._cos_sin(rows) for rows in self._sections(length)])
+            return torch.cat([self._side_by_side(rows) for rows in self._sections(length)])
 
     def axes(self) -> Tensor | None:
         """For tokens with a time, a height and a width: which of them turns each frequency. They
@@ -94,6 +133,11 @@ class Rope:
     def _sections(self, length: int) -> list[int]:
         short = self.long_after or length
         return [short, length] if length > short else [length]
+
+    def _side_by_side(self, length: int) -> Tensor:
+        no_turn = torch.tensor([1.0, 0.0]).repeat_interleave(self.dim // 2).expand(length, -1)
+        ropes = (self, *self._others.values())
+        return torch.cat([rope._cos_sin(length) if rope else no_turn for rope in ropes], dim=1)
 
     def _cos_sin(self, length: int) -> Tensor:
         if self._type in ("default", "dynamic"):

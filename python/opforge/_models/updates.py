@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opforge._models.loader import Job, Loader
 from opforge._models.source import EMBEDDINGS, HEAD
-from opforge._models.weights import DTYPES, HARMLESS, short_name
+from opforge._models.weights import DTYPES, short_name
 
 NamedTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 
@@ -83,7 +83,7 @@ class Updater:
             for expert, matrix in enumerate(tensor):
                 for word, rows in zip(words, matrix.tensor_split(len(words)), strict=True):
                     yield from self.checked(f"{stacked[1]}.{expert}.{word}_proj.weight", rows)
-        elif not HARMLESS.search(key) and not key.endswith((".qzeros", "_zero_point")):
+        elif not self._store.is_harmless(key) and not key.endswith((".qzeros", "_zero_point")):
             raise ValueError(f"the model has no weight named {name!r}")
 
     def write(self, checked: Iterable[tuple[str, Tensor]]) -> None:

@@ -29,8 +29,9 @@ DTYPES = {
 
 # The vision tower and the draft head, tables that are computed here, and the scales of activations
 # that stay in 16 bits.
-HARMLESS = re.compile(
-    r"^(visual|mtp)\.|(inv_freq|cos_cached|sin_cached|\.(input|q|prob)_scale|input_zero_point)$"
+_HARMLESS = re.compile(
+    r"^(visual|vision_tower|multi_modal_projector|mtp)\."
+    r"|(inv_freq|cos_cached|sin_cached|\.(input|q|prob)_scale|input_zero_point)$"
 )
 INSIDE = Kind(
     "a file in the checkpoint's folder",
@@ -83,6 +84,12 @@ class Store(Tensors):
         # Each with its shape, and the dtypes that it may have.
         self.claims: dict[str, tuple[Shape, Sequence[str]]] = {}
         self.given: dict[str, Tensor] = {}  # New values, which stand in while they are read.
+        self.unread_layers = range(0)  # A draft head that is stored as further layers.
+
+    def is_harmless(self, name: str) -> bool:
+        """Whether leaving it unread changes no result."""
+        layer = re.match(r"layers\.(\d{1,9})\.", name)
+        return bool(_HARMLESS.search(name) or (layer and int(layer[1]) in self.unread_layers))
 
     def view(self, name: str, index: tuple[int | slice, ...]) -> Tensor:
         raise NotImplementedError
@@ -210,7 +217,7 @@ class Safetensors(Store):
             entry.full_name
             for name, entry in self._entries.items()
             if name not in self.claims
-            and not HARMLESS.search(name)
+            and not self.is_harmless(name)
             and not (name.endswith(".bias") and self._is_zero(name))
         ]
 

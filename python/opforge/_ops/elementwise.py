@@ -13,6 +13,7 @@ __all__ = [
     "gelu_and_mul",
     "gelu_tanh_and_mul",
     "relu",
+    "scale",
     "sigmoid_gate",
     "silu_and_mul",
     "vector_add",
@@ -56,6 +57,15 @@ def relu(x: Tensor, negative_slope: float = 0.0, *, out: Tensor | None = None) -
     """Return `x` where it is not negative, else `x * negative_slope`."""
     out = result(out, x)
     ops.relu(out, rows(x), negative_slope)
+    return out
+
+
+def scale(
+    x: Tensor, factor: float = 1.0, *, softcap: float | None = None, out: Tensor | None = None
+) -> Tensor:
+    """Return `x * factor`, and with a `softcap`, `softcap * tanh(that / softcap)`."""
+    out = result(out, x)
+    ops.scale(out, rows(x), factor, softcap)
     return out
 
 

@@ -42,8 +42,7 @@ def cache_bytes(model: Model, capacity: Capacity) -> int:
         for block in model.blocks
         for pool in block.pools
     )
-    rope = model.arch.rope
-    rotary_table = rope.table_rows(capacity.longest * BLOCK_SIZE) * rope.dim
+    rotary_table = model.arch.rope.table_size(capacity.longest * BLOCK_SIZE)
     # A slot's block tables, and its counts, its bias and the logits after them.
     per_slot = len(blocks) * capacity.longest + 3 * model.vocab_size * capacity.penalizes
     return int(pools + 4 * (rotary_table + capacity.slots * per_slot))

@@ -56,6 +56,14 @@ def relu(x: Tensor, negative_slope: float = 0.0) -> Results:
     return [Expected(out, 2 * F32 * out.abs())]
 
 
+def scale(x: Tensor, factor: float = 1.0, softcap: float | None = None) -> Results:
+    out = x.double() * factor
+    if softcap is None:
+        return [Expected(out, 2 * F32 * out.abs())]
+    out = softcap * (out / softcap).tanh()
+    return [Expected(out, 64 * F32 * out.abs())]
+
+
 def _sigmoid_gate_inputs(s: Samples, *shape: int) -> Arguments:
     return s.rows(*shape, gate=s.normal(*shape, deviation=3))
 
@@ -138,6 +146,19 @@ SPECS = [
         peers=eager(lambda x: x.relu()),
         cpu_rows=[Case(512, 4096)],
         gpu_rows=[Case(16384, 4096)],
+    ),
+    Spec(
+        "scale",
+        inputs=Samples.rows,
+        reference=scale,
+        cases=[
+            Case(6, 256, factor=20.0, softcap=30.0),
+            Case(2, 3, 102, factor=-59.75),
+            Case(3, 4096, factor=300.0, softcap=2.0),
+        ],
+        peers=eager(lambda x, softcap: softcap * (x / softcap).tanh()),
+        cpu_rows=[Case(512, 4096, softcap=30.0)],
+        gpu_rows=[Case(16384, 4096, softcap=30.0)],
     ),
     Spec(
         "sigmoid_gate",

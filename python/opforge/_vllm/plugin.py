@@ -24,6 +24,7 @@ _TEXT, _HYBRID, _VISION, _MOE_VISION = _CLASSES = (
     "vision:OpforgeMoeForConditionalGeneration",
 )
 _BY_ARCHITECTURE = {
+    "Qwen3NextForCausalLM": _HYBRID,
     "Qwen3_5ForCausalLM": _HYBRID,
     "Qwen3_5MoeForCausalLM": _HYBRID,
     "Qwen3_5ForConditionalGeneration": _VISION,

@@ -7,6 +7,7 @@
 #include "core/online_softmax.h"
 #include "core/scales.h"
 #include "core/views.h"
+#include "ops/elementwise/activation.h"
 
 namespace opforge {
 
@@ -160,13 +161,7 @@ struct AttentionParams {
   OPFORGE_EITHER_SIDE
   template <class Math, class Float>
   OPFORGE_INLINE Float bend(Float s, Float slope, Float distance) const {
-    if (softcap > 0) {
-      // Far below the cap, 1 - 2 / (1 + e^2x) cancels, and the series of tanh takes its place.
-      const Float twice = s * (2 / softcap), square = twice * twice;
-      const Float tanh = 1.0f - Math::divide(Float{} + 2.0f, 1.0f + Math::exp(twice));
-      const Float series = 1.0f + square * (square * (1.0f / 120) - 1.0f / 12);
-      s = square < 1.0f / 16 ? s * series : softcap * tanh;
-    }
+    if (softcap > 0) s = capped<Math>(s, softcap);
     return s - slope * Math::abs(distance);
   }
 

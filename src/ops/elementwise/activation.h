@@ -13,6 +13,17 @@ OPFORGE_INLINE Float sigmoid(Float z, Float numerator = Float{} + 1.0f) {
   return Math::divide(numerator, 1.0f + Math::exp(-z));
 }
 
+/// cap * tanh(x / cap). Far below the cap, 1 - 2 / (1 + e^2x) cancels, and the series takes its
+/// place.
+OPFORGE_EITHER_SIDE
+template <class Math, class Float>
+OPFORGE_INLINE Float capped(Float x, float cap) {
+  const Float twice = x * (2 / cap), square = twice * twice;
+  const Float tanh = 1.0f - Math::divide(Float{} + 2.0f, 1.0f + Math::exp(twice));
+  const Float series = 1.0f + square * (square * (1.0f / 120) - 1.0f / 12);
+  return square < 1.0f / 16 ? x * series : cap * tanh;
+}
+
 OPFORGE_EITHER_SIDE
 template <Activation kKind, class Math, class Float>
 OPFORGE_INLINE Float activate(Float x) {

@@ -51,6 +51,16 @@ void relu(const Context& ctx, const Tensor& out, const Tensor& x, float negative
   run_map(call, {MapParams::Kind::relu, negative_slope}, out, x, {});
 }
 
+void scale(const Context& ctx, const Tensor& out, const Tensor& x, float factor,
+           std::optional<float> softcap) {
+  Call call(ctx, "scale");
+  call.input("x", x).floating().unit_stride();
+  call.require(!softcap || (*softcap > 0 && *softcap < kInfinity),
+               "softcap must be positive and finite, got ", softcap.value_or(0));
+  call.output("out", out).like(x).unit_stride().may_alias(x);
+  run_map(call, {MapParams::Kind::scale, factor, {}, softcap.value_or(0)}, out, x, {});
+}
+
 void sigmoid_gate(const Context& ctx, const Tensor& out, const Tensor& x, const Tensor& gate) {
   Call call(ctx, "sigmoid_gate");
   call.input("x", x).floating().unit_stride();

@@ -35,11 +35,15 @@ void map_cpu(const MapParams& p, const Launch& launch) {
       case MapParams::Kind::add:
         return map_rows<T>(p, launch, [](Vec a, Vec b) { return a + b; });
       case MapParams::Kind::relu:
-        if (p.negative_slope == 0) {
+        if (p.factor == 0) {
           return map_rows<T>(p, launch, [](Vec x) { return x < 0.0f ? Vec{} : x; });
         }
         return map_rows<T>(p, launch,
-                           [slope = p.negative_slope](Vec x) { return x < 0.0f ? x * slope : x; });
+                           [slope = p.factor](Vec x) { return x < 0.0f ? x * slope : x; });
+      case MapParams::Kind::scale:
+        return map_rows<T>(p, launch, [factor = p.factor, cap = p.softcap](Vec x) {
+          return cap > 0 ? capped<Math>(x * factor, cap) : x * factor;
+        });
       case MapParams::Kind::sigmoid_gate:
         return map_rows<T>(p, launch, [](Vec x, Vec gate) { return sigmoid<Math>(gate, x); });
       case MapParams::Kind::act_and_mul:

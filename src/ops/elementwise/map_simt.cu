@@ -16,6 +16,13 @@ struct Relu {
   }
 };
 
+struct Scale {
+  float factor, softcap;
+  OPFORGE_DEVICE float operator()(float x, float) const {
+    return softcap > 0 ? capped<Math>(x * factor, softcap) : x * factor;
+  }
+};
+
 struct SigmoidGate {
   OPFORGE_DEVICE float operator()(float x, float gate) const { return sigmoid<Math>(gate, x); }
 };
@@ -35,7 +42,8 @@ struct MapVector {
 
   OPFORGE_DEVICE void operator()(int64_t row, int64_t column) const {
     const Vector<T, N> first = load<N>(p.a.row<T>(row) + column);
-    const Vector<T, N> second = std::is_same_v<F, Relu> ? first : load<N>(p.b.row<T>(row) + column);
+    constexpr bool kUnary = std::is_same_v<F, Relu> || std::is_same_v<F, Scale>;
+    const Vector<T, N> second = kUnary ? first : load<N>(p.b.row<T>(row) + column);
     Vector<float, N> a = as_float(first);
     const Vector<float, N> b = as_float(second);
 #pragma unroll
@@ -61,7 +69,9 @@ void map_simt(const MapParams& p, const Launch& launch) {
     case MapParams::Kind::add:
       return launch_map(p, launch, Plus{});
     case MapParams::Kind::relu:
-      return launch_map(p, launch, Relu{p.negative_slope});
+      return launch_map(p, launch, Relu{p.factor});
+    case MapParams::Kind::scale:
+      return launch_map(p, launch, Scale{p.factor, p.softcap});
     case MapParams::Kind::sigmoid_gate:
       return launch_map(p, launch, SigmoidGate{});
     case MapParams::Kind::act_and_mul:

@@ -8,14 +8,15 @@
 namespace opforge {
 
 struct MapParams {
-  enum class Kind : uint8_t { add, relu, sigmoid_gate, act_and_mul };
+  enum class Kind : uint8_t { add, relu, scale, sigmoid_gate, act_and_mul };
 
   Kind kind;
-  float negative_slope = 0;
+  float factor = 0;  ///< Of relu, for negative values.
   Activation activation = Activation::silu;
+  float softcap = 0;  ///< 0 for none.
   DType dtype{};
   int64_t num_rows = 0, width = 0;
-  Rows out{}, a{}, b{};  ///< relu has no b.
+  Rows out{}, a{}, b{};  ///< relu and scale have no b.
 };
 
 /// Dimensions are ordered so that the columns are the ones closest together in `out`.

@@ -22,6 +22,7 @@ class Llama(Architecture):
             self.heads,
             qkv_bias=config.attention_bias,
             o_bias=config.attention_bias,
+            window=self.window(layer),
         )
         yield Mlp(
             layer,

@@ -26,10 +26,11 @@ HYBRID_FIELDS = {
 
 class Qwen35(Architecture):
     title = "Qwen3.5"
-    model_types = ("qwen3_5", "qwen3_5_text")
+    model_types: ClassVar[tuple[str, ...]] = ("qwen3_5", "qwen3_5_text")
     fields: ClassVar = {"intermediate_size": SIZE, **HYBRID_FIELDS}
     has_partial_rope = True
     norm_offset = 1.0
+    interleaves_projections: ClassVar = False
 
     @classmethod
     def text_config(cls, stored: Fields) -> Fields:
@@ -54,6 +55,7 @@ class Qwen35(Architecture):
                 value_heads=config.linear_num_value_heads,
                 value_dim=config.linear_value_head_dim,
                 taps=config.linear_conv_kernel_dim,
+                is_interleaved=self.interleaves_projections,
             )
         else:
             yield Attention(

@@ -102,7 +102,7 @@ class _QuantisedOnLoad(Matrix):
 class Fp8OnLoad:
     """For `quantize="fp8"`, on a checkpoint that is not quantised."""
 
-    _SENSITIVE = ("embed_", "lm_head", ".gate.", "shared_expert_gate", "in_proj_a.", "in_proj_b.")
+    _SENSITIVE = ("embed_", "lm_head", ".gate.", "shared_expert_gate", "in_proj_a.", "in_proj_b")
 
     def matrix(self, tensors: Tensors, name: str, shape: tuple[int, int]) -> Matrix | None:
         if any(word in name for word in self._SENSITIVE):

@@ -1,10 +1,10 @@
 """The blocks that model families are made of. None knows which family it serves."""
 
-from opforge._models.layers.attention import Attention, Heads
+from opforge._models.layers.attention import Attention, Heads, WholeNormAttention
 from opforge._models.layers.block import BLOCK_SIZE, Block, Layer, Step
 from opforge._models.layers.gdn import GatedDeltaNet
 from opforge._models.layers.mlp import Mlp
-from opforge._models.layers.moe import Moe
+from opforge._models.layers.moe import Moe, SigmoidMoe
 
 __all__ = [
     "BLOCK_SIZE",
@@ -15,5 +15,7 @@ __all__ = [
     "Layer",
     "Mlp",
     "Moe",
+    "SigmoidMoe",
     "Step",
+    "WholeNormAttention",
 ]

@@ -5,6 +5,7 @@ gather. So this is `routed_moe` step by step, with a gather before each GEMM.
 """
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,13 +42,25 @@ def routed_moe(
     top_k: int,
     *,
     renormalize: bool,
+    upcoming: Weight | None,
+    **options: Any,
+) -> Tensor:
+    return fused_moe(x, w13, w2, *moe_topk(logits, top_k, renormalize=renormalize), **options)
+
+
+def fused_moe(
+    x: Tensor,
+    w13: Weight,
+    w2: Weight,
+    weights: Tensor,
+    ids: Tensor,
+    *,
     activation: Activation,
     local_ids: Tensor,
     shared: SharedExpert | None,
     out: Tensor,
-    upcoming: Weight | None,
 ) -> Tensor:
-    weights, ids = moe_topk(logits, top_k, renormalize=renormalize)
+    """The shared expert's `token_weights` are logits, as in `routed_moe`."""
     ids = gather_rows(local_ids, ids)[..., 0]
     _, dst_to_src, counts = moe_compute_index(ids, w13.shape[0])
     experts = gather_rows(ids.view(-1, 1), dst_to_src)[:, 0]
@@ -58,10 +71,11 @@ def routed_moe(
             weight = replace(weight, _order=None)
         return group_gemm(rows, weight, counts, dst_to_src=places)
 
-    inner = act_and_mul(gemm(moe_expand(x, dst_to_src, top_k), w13), activation)
+    inner = act_and_mul(gemm(moe_expand(x, dst_to_src, ids.shape[1]), w13), activation)
     by_slot = gemm(inner, w2, dst_to_src)
-    if shared is None or shared.token_weights is None:
+    if shared is None:
         return moe_combine(by_slot, weights, out=out)
     y = linear(act_and_mul(linear(x, shared.w13), activation), shared.w2)
-    sigmoid_gate(y, shared.token_weights[:, None].expand(y.shape), out=y)
+    if shared.token_weights is not None:
+        sigmoid_gate(y, shared.token_weights[:, None].expand(y.shape), out=y)
     return vector_add(moe_combine(by_slot, weights), y, out=out)

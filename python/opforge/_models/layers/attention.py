@@ -13,6 +13,8 @@ from opforge._models.layers.mixer import Mixer
 from opforge._models.ranks import scaled
 from opforge._models.weights import Stored
 from opforge._ops.attention import qk_norm_rope_attention
+from opforge._ops.elementwise import copy
+from opforge._ops.norm import rms_norm
 
 
 class Heads(NamedTuple):
@@ -43,7 +45,7 @@ class Attention(Mixer):
     def __init__(
         self,
         layer: Layer,
-        norm: str,
+        norm: str | None,
         module: str,
         heads: Heads,
         *,
@@ -53,6 +55,8 @@ class Attention(Mixer):
         qk_norm: bool = False,
         output_gate: bool = False,
         window: int | None = None,
+        scale: float | None = None,
+        softcap: float | None = None,
     ) -> None:
         name, dim = layer.path(module), heads.dim
         kv_heads, q_heads = layer.ranks.share_heads(heads.keys, heads.queries)
@@ -68,7 +72,9 @@ class Attention(Mixer):
             if qk_norm
         }
         scales = _cache_scales(layer, name, heads.keys, kv_heads)
-        self.options: dict[str, Any] = {"window": window, **layer.norm_options, **norms, **scales}
+        self.options: dict[str, Any] = {"window": window, "scale": scale, "softcap": softcap}
+        self.options |= {**layer.norm_options, **norms, **scales}
+        self.rope_columns = layer.rope_columns
         self.out_proj = RowParallelLinear(
             layer, f"{name}.o_proj", heads.queries * dim, scaled(q_heads, dim), o_bias
         )
@@ -81,7 +87,10 @@ class Attention(Mixer):
         q, gate = q.unflatten(1, (-1, self.q_dim)).tensor_split([self.dim], dim=2)
         k, v = (heads.unflatten(1, (-1, self.dim)) for heads in (k, v))
         keys, values = pools
-        angles, cache = (step.positions, step.rotary_table), (keys, values, step.slot_mapping)
+        angles, cache = (
+            (step.positions, step.rotary_table[:, self.rope_columns]),
+            (keys, values, step.slot_mapping),
+        )
         out = qk_norm_rope_attention(
             q,
             k,
@@ -96,3 +105,39 @@ class Attention(Mixer):
             **self.options,
         )
         return out.flatten(1)
+
+
+class WholeNormAttention(Attention):
+    """Queries and keys are normed over all their heads together, and so across the ranks."""
+
+    def __init__(
+        self, layer: Layer, norm: str | None, module: str, heads: Heads, **options: Any
+    ) -> None:
+        super().__init__(layer, norm, module, heads, **options)
+        self.ranks, self.norm_options = layer.ranks, layer.norm_options
+        kv_heads, q_heads = layer.ranks.share_heads(heads.keys, heads.queries)
+        # Of the ranks that hold the same key head, the first contributes it.
+        leads = q_heads.start % (heads.queries // heads.keys) == 0
+        self.norms = []
+        for x, count, own, counts in (
+            ("q", heads.queries, q_heads, True),
+            ("k", heads.keys, kv_heads, leads),
+        ):
+            weight = layer.loader.take(
+                layer.path(f"{module}.{x}_norm.weight"), (count * heads.dim,)
+            )
+            self.norms.append((weight, slice(own.start * heads.dim, own.stop * heads.dim), counts))
+        self.scratch += heads.queries * heads.dim * (layer.ranks.size > 1)
+
+    def mix(self, projected: Tensor, step: Step, pools: Sequence[Tensor]) -> Tensor:
+        parts = projected[:, : sum(self.widths)].split(self.widths, dim=1)
+        for part, (weight, own, counts) in zip(parts, self.norms, strict=False):
+            if self.ranks.size == 1:
+                rms_norm(part, weight, **self.norm_options, out=part)
+                continue
+            whole = part.new_zeros((len(part), len(weight)))
+            if counts:
+                copy(part, out=whole[:, own])
+            normed = rms_norm(self.ranks.all_reduce(whole), weight, **self.norm_options)
+            copy(normed[:, own], out=part)
+        return super().mix(projected, step, pools)

@@ -45,6 +45,7 @@ class Block:
     window: int | None = None  # The tokens that it sees of its paged pools.
     first_weight: Weight  # The largest of those that it reads first.
     upcoming: Weight | None = None  # The next block's, which this one may prefetch.
+    post_norm: Tensor | None = None  # The weight of a norm of its output.
     scratch: int  # An upper bound on the values per token that it holds at once.
 
 
@@ -69,9 +70,17 @@ class Layer:
     loader: Loader
     ranks: Ranks
     cache_dtype: torch.dtype
+    rope_columns: slice  # Of the rotary table.
 
     def path(self, module: str) -> str:
         return f"layers.{self.index}.{module}"
+
+    def norm_weight(self, norm: str) -> Tensor:
+        return self.loader.take(self.path(f"{norm}.weight"), (self.hidden_size,))
+
+    def then_norm(self, block: Block, norm: str) -> Block:
+        block.post_norm = self.norm_weight(norm)
+        return block
 
     def stores(self, module: str) -> bool:
         return self.loader.source.has_matrix(self.path(f"{module}.weight"))

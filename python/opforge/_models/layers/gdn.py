@@ -1,6 +1,7 @@
 """Gated DeltaNet: a short convolution, the gated delta rule and a gated norm."""
 
 from collections.abc import Sequence
+from itertools import accumulate, chain
 
 import torch
 from torch import Tensor
@@ -8,11 +9,33 @@ from torch import Tensor
 from opforge._models.layers.block import Layer, Pool, Step
 from opforge._models.layers.linear import ColumnParallelLinear, RowParallelLinear, named, sections
 from opforge._models.layers.mixer import Mixer
+from opforge._models.loader import Rows
 from opforge._models.ranks import scaled
 from opforge._ops.gdn import gated_deltanet
 
 
+def _by_key_head(
+    module: str, key_heads: int, parts: list[tuple[range, int, int]]
+) -> list[list[Rows]]:
+    """This rank's rows of projections that take turns, once for each key head. A part is the rank's
+    heads of one, its heads for each key head, and their size."""
+    *starts, period = accumulate((count * size for _, count, size in parts), initial=0)
+    return [
+        [
+            (
+                module,
+                key_heads * period,
+                scaled(range(1), size, h // count * period + start + h % count * size),
+            )
+            for h in heads
+        ]
+        for start, (heads, count, size) in zip(starts, parts, strict=True)
+    ]
+
+
 class GatedDeltaNet(Mixer):
+    """If it `is_interleaved`, two stored matrices hold [q, k, v, z] and [b, a] by key head."""
+
     def __init__(
         self,
         layer: Layer,
@@ -24,6 +47,7 @@ class GatedDeltaNet(Mixer):
         value_heads: int,
         value_dim: int,
         taps: int,
+        is_interleaved: bool = False,
     ) -> None:
         name, loader = layer.path(module), layer.loader
         k_heads, v_heads = layer.ranks.share_heads(key_heads, value_heads)
@@ -33,7 +57,13 @@ class GatedDeltaNet(Mixer):
         qkv = sections(name, ["in_proj_qkv"], k, k, v)
         zab = sections(name, ["in_proj_z", "in_proj_a", "in_proj_b"], v, per_head, per_head)
         self.widths = [sum(len(rows) for *_, rows in qkv), *(len(rows) for *_, rows in zab)]
-        self.in_proj = ColumnParallelLinear(layer, norm, qkv + zab)
+        rows = qkv + zab
+        if is_interleaved:
+            ratio = value_heads // key_heads
+            q_k_v_z = [(k_heads, 1, key_dim)] * 2 + [(v_heads, ratio, value_dim)] * 2
+            b, a = _by_key_head(f"{name}.in_proj_ba", key_heads, [(v_heads, ratio, 1)] * 2)
+            rows = [*chain(*_by_key_head(f"{name}.in_proj_qkvz", key_heads, q_k_v_z)), *a, *b]
+        self.in_proj = ColumnParallelLinear(layer, norm, rows)
         self.first_weight = self.in_proj.widest
         filters = named("weight", sections(name, ["conv1d"], k, k, v))
         self.conv = loader.stack((1, taps), *filters)[:, 0]

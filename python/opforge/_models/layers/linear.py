@@ -9,6 +9,7 @@ from opforge._models.formats.matrix import Matrix
 from opforge._models.layers.block import Layer
 from opforge._models.loader import Rows
 from opforge._models.ranks import scaled
+from opforge._ops.elementwise import vector_add
 from opforge._ops.gemm import linear, norm_linear
 from opforge._ops.weights import Weight
 
@@ -40,15 +41,17 @@ def share_inputs(layer: Layer, module: str, width: int) -> range:
 
 
 class ColumnParallelLinear:
-    """A block's norm, and all the projections of its result as one GEMM."""
+    """A block's norm, if it has one, and all the projections of its result as one GEMM."""
 
-    def __init__(self, layer: Layer, norm: str, rows: Sequence[Rows], bias: bool = False) -> None:
+    def __init__(
+        self, layer: Layer, norm: str | None, rows: Sequence[Rows], bias: bool = False
+    ) -> None:
         hidden_size, loader = layer.hidden_size, layer.loader
 
         def matrix_of(part: Rows) -> Matrix:
             return loader.source.matrix(f"{part[0]}.weight", (part[1], hidden_size))
 
-        self.norm_weight = loader.take(layer.path(f"{norm}.weight"), (hidden_size,))
+        self.norm_weight = layer.norm_weight(norm) if norm else None
         self.options = layer.norm_options
         # A quantised checkpoint may have left some as they were. Each format is one GEMM.
         runs = [[rows[0]]]
@@ -66,19 +69,21 @@ class ColumnParallelLinear:
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """As `norm_linear`. The projections are padded to a multiple of 8 columns."""
-        if len(self.gemms) == 1:
+        if len(self.gemms) == 1 and self.norm_weight is not None:
             return norm_linear(x, residual, self.norm_weight, *self.gemms[0], **self.options)
         widths = [weight.shape[0] for weight, _ in self.gemms]
         whole = x.new_empty((len(x), sum(widths) + -sum(widths) % 8))
         outs = whole[:, : sum(widths)].split(widths, dim=1)
-        normed, total = x.new_empty(x.shape), x.new_empty(x.shape)
-        products = list(zip(self.gemms, outs, strict=True))
-        if (
-            len(x) <= 4
-        ):  # The narrowest takes in the norm, and behind it the next one's weights can load.
-            products.sort(key=lambda product: product[1].shape[1])
-        (first, out), *others = products
-        norm_linear(x, residual, self.norm_weight, *first, **self.options, out=(out, normed, total))
+        others = list(zip(self.gemms, outs, strict=True))
+        if self.norm_weight is None:
+            normed = total = x if residual is None else vector_add(x, residual)
+        else:
+            if len(x) <= 4:
+                # The narrowest takes in the norm, and behind it the next one's weights can load.
+                others.sort(key=lambda product: product[1].shape[1])
+            first, out = others.pop(0)
+            results = _, normed, total = out, x.new_empty(x.shape), x.new_empty(x.shape)
+            norm_linear(x, residual, self.norm_weight, *first, **self.options, out=results)
         for gemm, out in others:
             linear(normed, *gemm, out=out)
         return whole, normed, total

@@ -35,7 +35,8 @@ def link(before: Block, network: Block, after: Block) -> Link | None:
     out_proj, in_proj = before.out_proj, after.in_proj
     weights, biases = zip(*in_proj.gemms, strict=True)
     if (
-        out_proj.bias is not None
+        in_proj.norm_weight is None
+        or any(t is not None for t in (out_proj.bias, before.post_norm, network.post_norm))
         or len(weights) > (2 if biases[0] is None else 1)
         or any(map(is_in_act_order, (out_proj.weight, *weights)))
     ):

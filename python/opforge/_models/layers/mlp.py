@@ -21,7 +21,7 @@ class Mlp(Network):
     def __init__(
         self,
         layer: Layer,
-        norm: str,
+        norm: str | None,
         module: str,
         width: int,
         activation: Activation,
@@ -38,7 +38,7 @@ class Mlp(Network):
         self.width, self.activation, self.scratch = len(own), activation, 3 * len(own)
         (weight, _), *others = self.gate_up_proj.gemms
         is_whole = not others and weight.shape[0] == 2 * self.width
-        self.is_fused = is_whole and not bias and not is_in_act_order(weight)
+        self.is_fused = is_whole and norm is not None and not bias and not is_in_act_order(weight)
         if self.is_fused and not is_in_act_order(self.down_proj.weight):
             self.fused = {
                 "norm_weight": self.gate_up_proj.norm_weight,
@@ -48,7 +48,7 @@ class Mlp(Network):
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         ups = self.gate_up_proj
-        if self.is_fused:
+        if self.is_fused and ups.norm_weight is not None:
             operands = (ups.norm_weight, ups.gemms[0][0], self.activation)
             inner, _, residual = norm_gated_linear(x, residual, *operands, **ups.options)
             return self.down_proj(inner), residual

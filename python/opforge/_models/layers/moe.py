@@ -1,7 +1,8 @@
-"""A mixture of experts: a softmax router, the top k of many gated MLPs, and maybe a shared one."""
+"""A mixture of experts: a router, the top k of many gated MLPs, and maybe a shared one."""
 
-from functools import partial
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from opforge._models.layers import act_order
@@ -9,7 +10,9 @@ from opforge._models.layers.block import Layer, Network
 from opforge._models.layers.linear import ColumnParallelLinear, RowParallelLinear, share_inputs
 from opforge._ops.elementwise import Activation
 from opforge._ops.feed_forward import GatedMlp, RoutedExperts
-from opforge._ops.moe import SharedExpert, routed_moe
+from opforge._ops.gemm import linear
+from opforge._ops.moe import SharedExpert, fused_moe, moe_topk, routed_moe
+from opforge._ops.norm import residual_rms_norm
 from opforge._ops.weights import Weight
 
 
@@ -36,9 +39,29 @@ def _shared_expert(layer: Layer, name: str, width: int) -> SharedExpert:
     return SharedExpert(layer.loader.matrix(ups, layer.hidden_size), down.weight)
 
 
-class Moe(Network):
-    """Each rank has some of the routed experts whole, and some of the shared expert's width. The
-    shared expert's sigmoid gate is one more row of the router."""
+class _Experts(Network):
+    """Each rank has some of the routed experts whole, and some of the shared expert's width."""
+
+    def __init__(
+        self, layer: Layer, name: str, width: int, count: int, top_k: int, shared: tuple[str, int]
+    ) -> None:
+        own, (shared_module, shared_width) = layer.ranks.share(count, "experts"), shared
+        self.num_experts, self.top_k = count, top_k
+        self.w13, self.w2 = _routed_experts(layer, f"{name}.experts", width, own, count)
+        self.shared = None
+        if shared_width:
+            self.shared = _shared_expert(layer, f"{name}.{shared_module}", shared_width)
+        self.scratch = 2 * count + shared_width + (top_k + 1) * (width + layer.hidden_size)
+        weights = (self.w13, self.w2, *(self.shared or ()))
+        self.is_in_act_order = any(map(act_order.is_in_act_order, weights))
+        self.placing: dict[str, Any] = {"expert_offset": own.start}
+        if self.is_in_act_order:
+            self.placing = {"local_ids": act_order.local_ids(layer.loader, own, count)}
+            self.scratch *= 5  # Each slot's input, its int32 order, and the two gathered.
+
+
+class Moe(_Experts):
+    """With a softmax router. The shared expert's sigmoid gate is one more row of it."""
 
     def __init__(
         self,
@@ -53,24 +76,16 @@ class Moe(Network):
         renormalize: bool = True,
         shared_width: int = 0,
     ) -> None:
-        name, own = layer.path(module), layer.ranks.share(num_experts, "experts")
-        self.num_experts, self.top_k = num_experts, top_k
+        name = layer.path(module)
+        super().__init__(layer, name, width, num_experts, top_k, ("shared_expert", shared_width))
         self.activation, self.renormalize = activation, renormalize
-        self.w13, self.w2 = _routed_experts(layer, f"{name}.experts", width, own, num_experts)
-        gates, self.shared = [(f"{name}.gate", num_experts, range(num_experts))], None
+        gates = [(f"{name}.gate", num_experts, range(num_experts))]
         if shared_width:
-            self.shared = _shared_expert(layer, f"{name}.shared_expert", shared_width)
             gates.append((f"{name}.shared_expert_gate", 1, range(1)))
         self.router = ColumnParallelLinear(layer, norm, gates)
-        self.first_weight = self.router.widest
-        self.scratch = num_experts + shared_width + (top_k + 1) * (width + layer.hidden_size)
-        self.routed_moe = partial(routed_moe, expert_offset=own.start)
-        if any(map(act_order.is_in_act_order, (self.w13, self.w2, *(self.shared or ())))):
-            local_ids = act_order.local_ids(layer.loader, own, num_experts)
-            self.routed_moe = partial(act_order.routed_moe, local_ids=local_ids)
-            self.scratch *= 5  # Each slot's input, its int32 order, and the two gathered.
-        elif len(self.router.gemms) == 1 and isinstance(self.first_weight, Tensor):
-            router = self.first_weight[: num_experts + len(gates) - 1]
+        self.first_weight = router = self.router.widest
+        if len(self.router.gemms) == 1 and isinstance(router, Tensor) and not self.is_in_act_order:
+            router = router[: num_experts + len(gates) - 1]
             self.fused = {
                 "norm_weight": self.router.norm_weight,
                 "dense": self.shared and GatedMlp(self.shared.w13, self.shared.w2),
@@ -81,7 +96,7 @@ class Moe(Network):
     def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         logits, x, residual = self.router(x, residual)
         shared = self.shared and self.shared._replace(token_weights=logits[:, self.num_experts])
-        out = self.routed_moe(
+        out = (act_order.routed_moe if self.is_in_act_order else routed_moe)(
             x,
             self.w13,
             self.w2,
@@ -92,5 +107,42 @@ class Moe(Network):
             shared=shared,
             out=x,
             upcoming=self.upcoming,
+            **self.placing,
         )
         return out, residual
+
+
+class SigmoidMoe(_Experts):
+    """As in DeepSeek-V3: float32 sigmoid scores, a bias that steers only the choice, and shared
+    experts without a gate. `routing` has the other options of `moe_topk`."""
+
+    def __init__(
+        self,
+        layer: Layer,
+        norm: str,
+        module: str,
+        width: int,
+        activation: Activation,
+        *,
+        num_experts: int,
+        top_k: int,
+        shared_width: int,
+        **routing: Any,
+    ) -> None:
+        name, loader = layer.path(module), layer.loader
+        super().__init__(layer, name, width, num_experts, top_k, ("shared_experts", shared_width))
+        self.norm_weight, self.norm_options = layer.norm_weight(norm), layer.norm_options
+        rows = (f"{name}.gate.weight", num_experts, range(num_experts))
+        self.first_weight = self.router = loader.matrix([rows], layer.hidden_size)
+        bias = loader.take(
+            f"{name}.gate.e_score_correction_bias", (num_experts,), dtype=torch.float32
+        )
+        self.activation, self.routing = activation, {"scoring": "sigmoid", "bias": bias, **routing}
+
+    def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        x, residual = residual_rms_norm(x, residual, self.norm_weight, **self.norm_options)
+        logits = linear(x, self.router, out_dtype=torch.float32)
+        choices = moe_topk(logits, self.top_k, **self.routing)
+        options = {"activation": self.activation, "shared": self.shared, "out": x, **self.placing}
+        experts = act_order.fused_moe if self.is_in_act_order else fused_moe
+        return experts(x, self.w13, self.w2, *choices, **options), residual

@@ -1,0 +1,106 @@
+"""Single families as they are published, where that is not how transformers saves them."""
+
+import json
+import warnings
+
+import pytest
+import torch
+import transformers
+
+from quantised_models import WIDE, int4, quantised_checkpoint, read_tensors, write_tensors
+from tiny_models import FAMILIES, SIZES, assert_matches, edit, load, prompts_of, saved
+
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 256}
+
+
+def assert_loads_quietly_as(folder, model):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "opforge")
+        llm = load(folder)
+    assert_matches(llm, model, prompts_of(50, 3), max_new_tokens=3)
+    return llm
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("olmo3", {"rope_theta": 500000, "rope_scaling": {**YARN, "attention_factor": 1.2}}),
+        (
+            "gemma3_text",
+            {
+                "rope_theta": 3000.0,
+                "rope_local_base_freq": 50.0,
+                "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+                "layer_types": None,
+                "sliding_window_pattern": 3,
+            },
+        ),
+        ("smollm3", {"rope_theta": 900.0, "rope_scaling": YARN, "no_rope_layers": [0, 1, 1, 0]}),
+        ("qwen3_next", {"rope_theta": 900.0, "layer_types": None, "full_attention_interval": 2}),
+        ("glm4_moe", {"rope_theta": 900.0, "partial_rotary_factor": 0.25, "norm_topk_prob": False}),
+    ],
+)
+def test_configs_of_earlier_releases(family, changes, tmp_path):
+    kept = {key: changes[key] for key in ("full_attention_interval",) if key in changes}
+    saved(tmp_path, family, **kept)
+    edit(tmp_path / "config.json", rope_parameters=None, **changes)
+    assert_loads_quietly_as(tmp_path, transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+
+
+def test_gemma_ties_its_embeddings_and_keeps_its_context_without_saying_so(tmp_path):
+    model = saved(tmp_path, "gemma3_text", max_position_embeddings=64)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["tie_word_embeddings"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="context of 64"):
+        assert_loads_quietly_as(tmp_path, model).generate(prompts_of(64))
+
+
+def test_gemma3_beside_its_vision_tower(tmp_path):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+    text = {**SIZES, **FAMILIES["gemma3_text"]}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4
+    )
+    model = transformers.Gemma3ForConditionalGeneration(config).eval()
+    model.save_pretrained(tmp_path)
+    assert "language_model.model.norm.weight" in read_tensors(tmp_path)
+    assert_loads_quietly_as(tmp_path, model)
+
+
+def test_glms_prediction_layer_is_not_read(tmp_path):
+    model, extra = saved(tmp_path, "glm4_moe"), {"model.layers.4.enorm.weight": torch.ones(64)}
+    write_tensors(tmp_path, read_tensors(tmp_path) | extra)
+    assert_loads_quietly_as(tmp_path, model).update_weights(extra)
+    write_tensors(tmp_path, read_tensors(tmp_path) | {"model.layers.5.x": torch.ones(1)})
+    with pytest.warns(UserWarning, match="'model.layers.5.x'"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "glm4_moe", "olmo3", "gemma3_text"])
+@pytest.mark.parametrize(
+    "form",
+    ["fp8", "fp8 by channel", "awq", int4("gptq", 32, act_order=True)],
+    ids=["fp8", "channel", "awq", "act-order"],
+)
+def test_quantised(family, form, tmp_path):
+    sizes = {key: size for key, size in WIDE.items() if key in {**SIZES, **FAMILIES[family]}}
+    model = quantised_checkpoint(tmp_path, form, family=family, **sizes)
+    assert_loads_quietly_as(tmp_path, model)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("olmo3", {"rope_theta": 10, "rope_parameters": None}),
+        ("gemma3_text", {"use_bidirectional_attention": True}),
+        ("smollm3", {"use_sliding_window": False}),
+        ("glm4_moe", {"n_group": 3}),
+    ],
+)
+def test_what_cannot_be_applied_is_refused_by_name(family, changes, tmp_path):
+    saved(tmp_path, family)
+    edit(tmp_path / "config.json", **changes)
+    with pytest.raises(ValueError, match=f"{next(iter(changes))} must"):
+        load(tmp_path)
