@@ -171,7 +171,16 @@ def test_the_flag(tmp_path, capsys):
     saved(tmp_path, HYBRID)
     prompts, file = prompts_of(40, 3), tmp_path / "prompts.json"
     file.write_text(json.dumps([{"prompt": prompt} for prompt in prompts]))
-    flags = ["--batch-invariant", "--device", "cpu", "--logprobs", "0", "--max-new-tokens", "4"]
+    flags = [
+        "--batch-invariant",
+        "--prefix-cache",
+        "--device",
+        "cpu",
+        "--logprobs",
+        "0",
+        "--max-new-tokens",
+        "4",
+    ]
     assert _cli.main(["generate", str(tmp_path), "--prompts", str(file), *flags]) == 0
     lines = sorted(
         map(json.loads, capsys.readouterr().out.splitlines()), key=lambda x: x["prompt_index"]

@@ -48,12 +48,12 @@ def test_configs_of_earlier_releases(family, changes, tmp_path):
 
 
 def test_gemma_ties_its_embeddings_and_keeps_its_context_without_saying_so(tmp_path):
-    model = saved(tmp_path, "gemma3_text", max_position_embeddings=64)
+    model = saved(tmp_path, "gemma3_text", max_position_embeddings=512)
     config = json.loads((tmp_path / "config.json").read_text())
     del config["tie_word_embeddings"]
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(ValueError, match="context of 64"):
-        assert_loads_quietly_as(tmp_path, model).generate(prompts_of(64))
+    with pytest.raises(ValueError, match="context of 512"):
+        assert_loads_quietly_as(tmp_path, model).generate(prompts_of(512))
 
 
 def test_gemma3_beside_its_vision_tower(tmp_path):

@@ -45,8 +45,13 @@ def run_kernels(name, *arguments):
 
 @pytest.fixture(scope="module")
 def runs():
-    """Side by side. CoreX shares all kernels with MACA but those that vote."""
-    chosen = {"nvidia": "", "maca": "", "corex": "card or sort or index or sample or ties"}
+    """Side by side. Poisoned memory and alignment do not depend on the warp's width, and CoreX
+    shares all kernels with MACA but those that vote."""
+    chosen = {
+        "nvidia": "not (poisoned or off_by_one)",
+        "maca": "",
+        "corex": "card or sort or index or sample or ties",
+    }
     with ThreadPoolExecutor(2) as pool:
         yield {name: pool.submit(run_kernels, name, "-k", k) for name, k in chosen.items()}
 

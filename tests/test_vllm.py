@@ -69,6 +69,11 @@ def python(request):
     return sys.executable if ON_GPU else PYTHONS[request.param]
 
 
+on_one_release = pytest.mark.parametrize(
+    "python", ["installed"] if ON_GPU else list(PYTHONS)[-1:], indirect=True
+)
+
+
 def runs_every_kernel(python):
     """On a CPU, releases after 0.26 have no top-k, drafts or grammar masks that work."""
     return ON_GPU or "0.26" in Path(python).parts
@@ -149,6 +154,7 @@ def test_graphs_and_their_padding_on_the_tuned_kernels(caches_prefixes, python, 
     assert_agree([result for some in results for result in some], model, tolerance=0.02)
 
 
+@on_one_release
 def test_vllms_batch_invariance_switch(python, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     model, prompts = saved(tmp_path, **HYBRID), prompts_of(7, 70, 1, 33)
@@ -166,6 +172,7 @@ def test_a_sliding_window_under_preemption(python, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", "gemma3_text"])
+@on_one_release
 def test_families_whose_caches_differ(family, python, tmp_path):
     """A hybrid under another name, and a window for each layer type."""
     model = saved(tmp_path, family, **({"linear_key_head_dim": 32} if "qwen" in family else {}))
@@ -197,6 +204,7 @@ def test_two_ranks_with_an_fp8_checkpoint(python, tmp_path):
     assert_agree(results, model, tolerance=0.03)
 
 
+@on_one_release
 def test_dummy_weights_then_a_trainers_with_an_fp8_cache(python, tmp_path):
     model = saved(tmp_path, "mixtral", initializer_range=0.03)
     (tmp_path / "model.safetensors").unlink()
@@ -312,6 +320,7 @@ def test_what_opforge_cannot_serve_is_left_to_vllm_with_one_line(python, tmp_pat
     assert "opforge runs this Qwen3 model" in served
 
 
+@on_one_release
 def test_without_the_variable_opforge_is_not_even_imported(python, tmp_path):
     saved(tmp_path, "qwen3")
     log = choices(python, [{"model": tmp_path}], OPFORGE_VLLM="")

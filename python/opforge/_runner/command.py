@@ -50,6 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--kv-cache", choices=["auto", "fp8"], default="auto", help="default: as --dtype")
     add("--device", default="auto", help="auto (default), cpu, cuda or cuda:N")
     add("--max-sequences", type=int, default=64, metavar="N", help="at once; default: 64")
+    add("--prefix-cache", action="store_true", help="keep prefixes for as long as there is room")
     add("--batch-invariant", action="store_true", help="results that do not depend on the batch")
     # These were enough before other flags began the same way.
     keep = partial(add, help=argparse.SUPPRESS, default=argparse.SUPPRESS)
@@ -158,6 +159,7 @@ def generate(args: argparse.Namespace) -> int:
             quantize=args.quantize,
             kv_cache=args.kv_cache,
             max_sequences=args.max_sequences,
+            prefix_cache=args.prefix_cache,
             batch_invariant=args.batch_invariant,
         )
         results = llm._stream(jobs)
