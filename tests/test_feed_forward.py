@@ -21,6 +21,7 @@ from helpers import (
 )
 from opforge._checks.run import run
 from opforge._checks.spec import Case
+from tiny_models import FAMILIES, generate_with_logits, load, prompts_of, saved
 
 OP = "fused_feed_forward"
 PERSISTENT = [
@@ -125,6 +126,24 @@ def test_two_streams_do_not_wait_for_each_others_sms(persistent):
 
     with ThreadPoolExecutor(2) as pool:
         assert_same_bits(list(pool.map(on_own_stream, range(2))), [wanted] * 2)
+
+
+@pytest.mark.parametrize("quantize", [None, "fp8"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_5_moe_text"])
+def test_a_model_on_it_gives_the_same_logits(family, quantize, persistent, tmp_path):
+    """Every expert is chosen, so that none can flip."""
+    widths = ("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size")
+    sizes = dict.fromkeys(widths, 128) | {"num_experts_per_tok": 8, "linear_value_head_dim": 32}
+    sizes = {key: size for key, size in sizes.items() if key in FAMILIES[family]}
+    saved(tmp_path, family, **sizes, hidden_size=128, initializer_range=0.04)
+    logits = []
+    for plan in ("persistent", "unfused"):
+        llm = load(tmp_path, persistent, dtype="bfloat16", quantize=quantize)
+        with opforge.override(plan=f"feed_forward={plan}"):
+            logits.append(
+                torch.cat(generate_with_logits(llm, prompts_of(5, 1, 2), max_new_tokens=1)[1])
+            )
+    assert 0 < (logits[0] - logits[1]).norm() < 2**-4 * logits[1].norm()
 
 
 def test_a_network_must_be_whole():
