@@ -24,7 +24,7 @@ def quick_ceilings(monkeypatch):
 def test_info(capsys):
     assert _cli.main(["info"]) == 0
     printed = capsys.readouterr().out
-    assert "tier cpu" in printed and "Mistral, Mixtral, Phi-3, Qwen2, Qwen3" in printed
+    assert "tier cpu" in printed and "Mixtral, OLMo 2, OLMo 3, Phi-3, Qwen2, Qwen3" in printed
 
 
 def test_a_gpu_that_is_not_used_is_explained(monkeypatch):

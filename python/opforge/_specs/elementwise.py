@@ -64,6 +64,10 @@ def scale(x: Tensor, factor: float = 1.0, softcap: float | None = None) -> Resul
     return [Expected(out, 64 * F32 * out.abs())]
 
 
+def _eager_scale(x: Tensor, factor: float = 1.0, softcap: float | None = None) -> Tensor:
+    return x * factor if softcap is None else softcap * (x * (factor / softcap)).tanh()
+
+
 def _sigmoid_gate_inputs(s: Samples, *shape: int) -> Arguments:
     return s.rows(*shape, gate=s.normal(*shape, deviation=3))
 
@@ -156,7 +160,7 @@ SPECS = [
             Case(2, 3, 102, factor=-59.75),
             Case(3, 4096, factor=300.0, softcap=2.0),
         ],
-        peers=eager(lambda x, softcap: softcap * (x / softcap).tanh()),
+        peers=eager(_eager_scale),
         cpu_rows=[Case(512, 4096, softcap=30.0)],
         gpu_rows=[Case(16384, 4096, softcap=30.0)],
     ),
