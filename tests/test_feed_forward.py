@@ -1,4 +1,4 @@
-"""fused_feed_forward's persistent kernel, which the small cases of other tests do not choose."""
+"""fused_feed_forward's persistent kernel, which runs only under a forced plan."""
 
 from concurrent.futures import ThreadPoolExecutor
 

@@ -45,8 +45,7 @@ struct InProjection {
 ///   sum = s + feed_forward(rms_norm(s))
 ///   out = linear(rms_norm(sum), in_proj)
 ///
-/// Each step may be rounded to the dtype of x. For up to 16 tokens on Hopper this is one persistent
-/// kernel, which keeps loading weights while it waits for each step's inputs.
+/// Each step may be rounded to the dtype of x.
 OPFORGE_API void fused_feed_forward(const Context& ctx, const Tensor& out, const Tensor& sum,
                                     const Tensor& x, const Tensor& residual, const Weight& out_proj,
                                     const FeedForward& feed_forward, const InProjection& in_proj,

@@ -73,8 +73,7 @@ def fused_feed_forward(
     """From one mixer's result, return the next one's projections and the new residual stream.
 
     With `s = residual + linear(x, out_proj)`, the stream is `s + network(rms_norm(s))`. The network
-    is `dense`, `routed` or their sum. Each step may be rounded to the dtype of `x`. For up to 16
-    tokens on Hopper this is one persistent kernel.
+    is `dense`, `routed` or their sum. Each step may be rounded to the dtype of `x`.
 
     Args:
         x: [T, K].

@@ -213,7 +213,8 @@ void fused_feed_forward(const Context& ctx, const Tensor& out, const Tensor& sum
   const Arguments a{out, sum, x, residual, out_proj, feed_forward, in_proj, eps, weight_offset};
   check(call, a);
   const std::optional<Params> p = plan_persistent(a, call.device());
-  const Shortcut persistent{"persistent", p.has_value(), p && prefers_persistent(*p)};
+  // On an H100 its exchanges cost more than the kernel boundaries that they replace.
+  const Shortcut persistent{"persistent", p.has_value(), /*pays=*/false};
   if (takes_shortcut(Choice::feed_forward, persistent, "unfused"))
     return run_persistent(call, p.value());
   call.compose([&](const Context& inner, Arena& arena) { run_unfused(inner, arena, a); });

@@ -9,9 +9,6 @@ namespace {
 constexpr struct {
   int lone_boxes_in_flight = 6, boxes_in_flight = 8;  ///< For one token, and for more.
   int64_t prefetched_bytes = 20 << 20;
-  /// Of a lone token's dense 16-bit layer. Elsewhere the exchanges cost as much as the kernel
-  /// boundaries that they replace, or more.
-  int64_t least_bytes = 384 << 20;
 } kTuning;
 
 int64_t bytes_of(const Matrix& m) { return int64_t{m.rows} * m.atoms * kAtomBytes; }
@@ -46,12 +43,6 @@ bool plan_ring(Params& p, const DeviceInfo& device) {
       (p.num_tokens == 1 ? kTuning.lone_boxes_in_flight : kTuning.boxes_in_flight) / kProducers;
   p.upcoming = plan_prefetch(p.matrices[kIn]);
   return true;
-}
-
-bool prefers_persistent(const Params& p) {
-  int64_t bytes = 0;
-  for (const Matrix& m : p.matrices) bytes += m.format == Format::plain ? bytes_of(m) : 0;
-  return p.num_tokens == 1 && p.top_k == 0 && bytes >= kTuning.least_bytes;
 }
 
 }  // namespace opforge::feed_forward
