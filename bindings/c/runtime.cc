@@ -60,12 +60,12 @@ opforge_status opforge_set_settings(const opforge_settings* settings) {
   return guarded([&] {
     constexpr const char* kSignature = "set_settings(settings, max_tier, max_isa)";
     const opforge_settings& s = required(settings, {kSignature, 0});
-    opforge::settings() = {parse_tier(&required(s.max_tier, {kSignature, 1})),
-                           parse_isa(&required(s.max_isa, {kSignature, 2})),
-                           s.debug,
-                           s.dependent_launch,
-                           opforge::settings().constant_weights,
-                           opforge::settings().batch_invariant};
+    Settings changed = opforge::settings();
+    changed.max_tier = parse_tier(&required(s.max_tier, {kSignature, 1}));
+    changed.max_isa = parse_isa(&required(s.max_isa, {kSignature, 2}));
+    changed.debug = s.debug;
+    changed.dependent_launch = s.dependent_launch;
+    opforge::settings() = changed;
   });
 }
 
