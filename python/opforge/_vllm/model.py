@@ -1,6 +1,7 @@
 """A model of any of opforge's families, in the form that vLLM's model runners call."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import repeat
 from typing import Any
@@ -113,7 +114,8 @@ class OpforgeForCausalLM(nn.Module):
             )
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
-        with override(batch_invariant=self._batch_invariant):
+        # No graph holds this, so changing the settings would cost the host on every step.
+        with override(batch_invariant=True) if self._batch_invariant else nullcontext():
             return self._model.logits(hidden_states)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
