@@ -77,41 +77,6 @@ inline constexpr auto fused_moe =
 inline constexpr auto routed_moe =
     Moe<opforge::routed_moe_ex, true, void(Tensor, int64_t, bool), void(OptionalTensor)>::call;
 
-inline void fused_feed_forward(
-    const Context& ctx, const Tensor& out, const Tensor& sum, const Tensor& x,
-    const Tensor& residual, const Tensor& out_proj, const Tensor& norm_weight,
-    const OptionalTensor& dense_w13, const OptionalTensor& dense_w2, const OptionalTensor& router,
-    const OptionalTensor& routed_w13, const OptionalTensor& routed_w2, int64_t top_k,
-    bool renormalize, Activation activation, const Tensor& in_norm_weight, const Tensor& in_weight,
-    const OptionalTensor& in_extra, const OptionalTensor& in_bias, float eps, float weight_offset,
-    const OptionalTensor& out_proj_scale, const OptionalTensor& dense_w13_scale,
-    const OptionalTensor& dense_w2_scale, const OptionalTensor& routed_w13_scale,
-    const OptionalTensor& routed_w2_scale, const OptionalTensor& in_weight_scale,
-    const OptionalTensor& in_extra_scale, int64_t quantize_activations) {
-  const auto weight = [&](const Tensor& data, const OptionalTensor& scale, int bit) {
-    return Weight(data, scale, (quantize_activations >> bit & 1) != 0);
-  };
-  const auto refuse_part = [](const char* whole) {
-    throw InvalidArgument(std::string("fused_feed_forward: ") + whole + ", got a part of that");
-  };
-  FeedForward network{norm_weight, {}, {}, activation};
-  if (dense_w13 && dense_w2) {
-    network.dense = {weight(*dense_w13, dense_w13_scale, 1), weight(*dense_w2, dense_w2_scale, 2)};
-  } else if (dense_w13 || dense_w2) {
-    refuse_part("dense must have w13 and w2");
-  }
-  if (router && routed_w13 && routed_w2) {
-    network.routed = {*router, weight(*routed_w13, routed_w13_scale, 3),
-                      weight(*routed_w2, routed_w2_scale, 4), top_k, renormalize};
-  } else if (router || routed_w13 || routed_w2) {
-    refuse_part("routed must have a router, w13 and w2");
-  }
-  InProjection in_proj{in_norm_weight, weight(in_weight, in_weight_scale, 5), {}, in_bias};
-  if (in_extra) in_proj.extra = weight(*in_extra, in_extra_scale, 6);
-  opforge::fused_feed_forward(ctx, out, sum, x, residual, weight(out_proj, out_proj_scale, 0),
-                              network, in_proj, eps, weight_offset);
-}
-
 inline void gated_deltanet(const Context& ctx, const Tensor& out, const Tensor& qkv,
                            const Tensor& z, const Tensor& a, const Tensor& b,
                            const Tensor& conv_weight, const Tensor& a_log, const Tensor& dt_bias,

@@ -44,8 +44,8 @@ def mapped(value, f):
         return map_tensors(value, f)
     if isinstance(value, dict):
         return {name: mapped(item, f) for name, item in value.items()}
-    if hasattr(value, "_fields"):
-        return type(value)(*(mapped(item, f) for item in value))
+    if isinstance(value, opforge.SharedExpert):
+        return opforge.SharedExpert(*(mapped(item, f) for item in value))
     if isinstance(value, list | tuple):
         return type(value)(mapped(item, f) for item in value)
     return value

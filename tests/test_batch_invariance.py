@@ -46,7 +46,6 @@ BY_ROWS = [
         ("routed_moe", Case(700, 16, 4, 256, 128, kind=kind), ["x", "logits"])
         for kind in (None, "fp8", "fp8a", "int4")
     ),
-    ("fused_feed_forward", Case(40, 256, 128, 72, 64, experts=(8, 2, 64)), ["x", "residual"]),
 ]
 
 

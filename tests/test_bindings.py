@@ -29,7 +29,6 @@ def python(*arguments, binding):
 
 # What the Python functions take in another form than the declarations do.
 SPELLED_OUT = {"out": "", "out_dtype": "", "dim": "", "return_lse": "lse", "shared": "shared_w13"}
-SPELLED_OUT |= {"dense": "dense_w13", "routed": "routed_w13", "in_proj": "in_weight"}
 
 
 @every_op

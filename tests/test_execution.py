@@ -52,7 +52,6 @@ def test_inputs_written_by_the_preceding_kernel(op, gpu):
 def weights_of(arguments):
     """What `constant_weights` is about. Kernels load nothing else early."""
     names = ("weight", "w13", "w2", "q_weight", "k_weight", "cos_sin_cache", "position_axes")
-    names += ("out_proj", "dense", "routed", "in_proj")
     named = [arguments.get(name) for name in names]
     return list(tensors_in([named, (arguments.get("shared") or ())[:2]]))
 

@@ -25,7 +25,6 @@ CHOOSING = [
         "group_gemm",
         "fused_moe",
         "routed_moe",
-        "fused_feed_forward",
     ),
     *(
         "paged_attention",

@@ -265,20 +265,6 @@ OPFORGE_C_API opforge_status opforge_routed_moe_ex(
     opforge_optional_in shared_w2_scale, int64_t quantize_activations,
     const opforge_routed_moe_options* options);
 
-/* feed_forward.h. `quantize_activations` has a bit for each weight, in the order of their scales.
- */
-OPFORGE_OPERATOR opforge_fused_feed_forward(
-    const opforge_context* ctx, opforge_out out, opforge_out sum, opforge_in x, opforge_in residual,
-    opforge_in out_proj, opforge_in norm_weight, opforge_optional_in dense_w13,
-    opforge_optional_in dense_w2, opforge_optional_in router, opforge_optional_in routed_w13,
-    opforge_optional_in routed_w2, int64_t top_k, bool renormalize, opforge_name activation,
-    opforge_in in_norm_weight, opforge_in in_weight, opforge_optional_in in_extra,
-    opforge_optional_in in_bias, float eps, float weight_offset, opforge_optional_in out_proj_scale,
-    opforge_optional_in dense_w13_scale, opforge_optional_in dense_w2_scale,
-    opforge_optional_in routed_w13_scale, opforge_optional_in routed_w2_scale,
-    opforge_optional_in in_weight_scale, opforge_optional_in in_extra_scale,
-    int64_t quantize_activations);
-
 /* attention.h */
 OPFORGE_OPERATOR opforge_paged_attention(
     const opforge_context* ctx, opforge_out out, opforge_optional_out lse, opforge_in q,

@@ -4,7 +4,6 @@
 #include "opforge/attention.h"
 #include "opforge/cache.h"
 #include "opforge/elementwise.h"
-#include "opforge/feed_forward.h"
 #include "opforge/gdn.h"
 #include "opforge/gemm.h"
 #include "opforge/moe.h"

@@ -56,10 +56,10 @@ OPFORGE_API const std::vector<std::string_view>& last_kernels();
 
 /// How the calling thread's latest operator ran, as words CHOICE=OPTION, such as
 /// "moe=sorted w13=gemm_sm90/tile128x256 w2=gemm_sm90/tile128x256/multicast2". Options belong to
-/// one build, and may change with the next. A choice on which its parts differed is left out.
+/// one build, and may change with the next.
 OPFORGE_API std::string last_plan();
 
-/// Each other option that the whole of that call could have taken, as a plan of one word.
+/// Each other option that the choices of last_plan() had, as a plan of one word.
 OPFORGE_API std::vector<std::string> other_plans();
 
 /// Overrules the tuning rules in the calling thread's later calls, for the choices that `plan`

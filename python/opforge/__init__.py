@@ -5,7 +5,6 @@ from opforge._integrations.patch import PatchReport, patch
 from opforge._ops.attention import *
 from opforge._ops.cache import *
 from opforge._ops.elementwise import *
-from opforge._ops.feed_forward import *
 from opforge._ops.gdn import *
 from opforge._ops.gemm import *
 from opforge._ops.moe import *
@@ -35,7 +34,6 @@ __all__ = [
 __all__ += _ops.attention.__all__
 __all__ += _ops.cache.__all__
 __all__ += _ops.elementwise.__all__
-__all__ += _ops.feed_forward.__all__
 __all__ += _ops.gdn.__all__
 __all__ += _ops.gemm.__all__
 __all__ += _ops.moe.__all__

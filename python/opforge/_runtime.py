@@ -182,7 +182,7 @@ def last_plan() -> str:
 
 
 def other_plans() -> list[str]:
-    """Each other option that the whole of that call could have taken, as a plan for `override`."""
+    """Each other option that the choices of `last_plan` had, as a plan for `override`."""
     return _ask_text("opforge_other_plans").split()
 
 

@@ -19,13 +19,6 @@ class Arena {
   explicit Arena(void* workspace, Device device = {})
       : base_(round_up(reinterpret_cast<uintptr_t>(workspace), kAlignment)), device_(device) {}
 
-  /// One that counts, with placeholders apart from those of the `depth` calls around it.
-  static Arena nested(int depth, Device device) {
-    Arena counter(device);
-    counter.base_ += static_cast<uintptr_t>(depth) << 56;
-    return counter;
-  }
-
   template <class T = std::byte>
   T* take(size_t count) {
     const uintptr_t address = base_ + used_;

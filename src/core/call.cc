@@ -9,7 +9,7 @@ namespace opforge {
 namespace {
 
 thread_local std::vector<std::string_view> launched;
-thread_local int compose_depth = 0;
+thread_local bool is_composing = false;
 
 }  // namespace
 
@@ -89,8 +89,8 @@ Call::Call(const Context& ctx, const char* op)
   device.batch_invariant = limits.batch_invariant;
   launch_.constant_weights = limits.constant_weights && device.dependent_launch;
   arguments_.reserve(12);
-  if (compose_depth == 0) launched.clear();
-  begin_plan(op, compose_depth > 0);
+  if (!is_composing) launched.clear();
+  begin_plan(op, is_composing);
 }
 
 Argument& Call::add(const char* name, const Tensor* tensor, bool is_output) {
@@ -143,7 +143,7 @@ void* Call::take_workspace(size_t bytes) const {
   } catch (const InvalidArgument& error) {
     require(false, error.what());
   }
-  const bool may_lack = ctx_.dry_run && (has_workspace() || compose_depth == 0);
+  const bool may_lack = ctx_.dry_run && (has_workspace() || !is_composing);
   require(workspace != nullptr || may_lack, "workspace must hold ", bytes, " bytes, got none");
   return workspace;
 }
@@ -151,8 +151,8 @@ void* Call::take_workspace(size_t bytes) const {
 void Call::compose(const std::function<void(const Context&, Arena&)>& steps) const {
   const auto run_steps = [&](const Context& inner, Arena& arena) {
     const struct Composing {
-      Composing() { ++compose_depth; }
-      ~Composing() { --compose_depth; }
+      Composing() { is_composing = true; }
+      ~Composing() { is_composing = false; }
     } composing;
     try {
       steps(inner, arena);
@@ -161,7 +161,7 @@ void Call::compose(const std::function<void(const Context&, Arena&)>& steps) con
     }
   };
   const bool has_work = check_outputs();
-  Arena counter = Arena::nested(compose_depth, ctx_.device);
+  Arena counter(ctx_.device);
   const size_t inner_bytes = workspace_size(ctx_.device, [&](Context dry) {
     if (has_work && !has_workspace() && !ctx_.dry_run) dry.workspace = nullptr;
     run_steps(dry, counter);

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
-#include <optional>
 #include <sstream>
 
 #include "opforge/runtime.h"
@@ -11,17 +10,15 @@
 namespace opforge {
 namespace {
 
-constexpr std::array kChoiceNames{"gemm",       "norm_linear", "moe",
-                                  "w13",        "w2",          "shared_w13",
-                                  "shared_w2",  "attention",   "rope_attention",
-                                  "delta_rule", "deltanet",    "feed_forward"};
+constexpr std::array kChoiceNames{
+    "gemm",      "norm_linear",    "moe",        "w13",     "w2", "shared_w13", "shared_w2",
+    "attention", "rope_attention", "delta_rule", "deltanet"};
 
 template <class T>
 using PerChoice = std::array<T, kChoiceNames.size()>;
 
 thread_local const char* latest_op = "";
-/// Several parts of a call may make the same choice, each among options of its own.
-thread_local PerChoice<std::vector<detail::OptionNames>> latest_choices;
+thread_local PerChoice<detail::OptionNames> latest_choices;
 
 template <class Texts>
 std::string joined(const Texts& texts, const char* separator) {
@@ -32,27 +29,6 @@ std::string joined(const Texts& texts, const char* separator) {
 
 std::string entry(size_t choice, const std::string& option) {
   return kChoiceNames[choice] + ("=" + option);
-}
-
-/// What can be said of a choice for the whole call, and hence be forced on it.
-struct Agreement {
-  std::string taken;  ///< Empty if the parts differed.
-  std::vector<std::string> options;
-};
-
-Agreement agreement_on(size_t choice) {
-  std::optional<Agreement> all;
-  for (const detail::OptionNames& part : latest_choices[choice]) {
-    const std::vector<std::string> names = part();
-    if (!all) all = {names.front(), {names.begin() + 1, names.end()}};
-    if (all->taken != names.front()) all->taken.clear();
-    const auto is_lacking = [&](const std::string& option) {
-      return std::find(names.begin(), names.end(), option) == names.end();
-    };
-    std::vector<std::string>& options = all->options;
-    options.erase(std::remove_if(options.begin(), options.end(), is_lacking), options.end());
-  }
-  return all.value_or(Agreement{});
 }
 
 PerChoice<std::string> parse_plan(const char* what, std::string_view plan) {
@@ -87,7 +63,7 @@ const std::string& detail::forced_option(Choice choice) {
 }
 
 void detail::record_choice(Choice choice, OptionNames names) {
-  latest_choices[static_cast<size_t>(choice)].push_back(std::move(names));
+  latest_choices[static_cast<size_t>(choice)] = std::move(names);
 }
 
 void detail::refuse_forced_option(Choice choice, const std::vector<std::string>& names) {
@@ -98,8 +74,7 @@ void detail::refuse_forced_option(Choice choice, const std::vector<std::string>&
 
 void begin_plan(const char* op, bool is_part) {
   latest_op = op;
-  if (is_part) return;
-  for (auto& parts : latest_choices) parts.clear();
+  if (!is_part) latest_choices = {};
 }
 
 bool takes_shortcut(Choice choice, Shortcut shortcut, const char* general) {
@@ -119,8 +94,7 @@ bool takes_shortcut(Choice choice, Shortcut shortcut, const char* general) {
 std::string last_plan() {
   std::vector<std::string> entries;
   for (size_t i = 0; i < latest_choices.size(); ++i) {
-    const std::string taken = agreement_on(i).taken;
-    if (!taken.empty()) entries.push_back(entry(i, taken));
+    if (latest_choices[i]) entries.push_back(entry(i, latest_choices[i]().front()));
   }
   return joined(entries, " ");
 }
@@ -128,9 +102,10 @@ std::string last_plan() {
 std::vector<std::string> other_plans() {
   std::vector<std::string> plans;
   for (size_t i = 0; i < latest_choices.size(); ++i) {
-    const auto [taken, options] = agreement_on(i);
-    for (const std::string& option : options) {
-      if (option != taken) plans.push_back(entry(i, option));
+    if (!latest_choices[i]) continue;
+    const std::vector<std::string> names = latest_choices[i]();
+    for (const std::string& name : names) {
+      if (name != names.front()) plans.push_back(entry(i, name));
     }
   }
   return plans;

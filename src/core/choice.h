@@ -19,7 +19,6 @@ enum class Choice : uint8_t {
   rope_attention,
   delta_rule,
   deltanet,
-  feed_forward,
 };
 
 namespace detail {

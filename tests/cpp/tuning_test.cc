@@ -176,31 +176,6 @@ TEST_F(Plans, AreForced) {
   EXPECT_THROW(planned(gemm(8192, 8192, 8192)), InvalidArgument);
 }
 
-TEST_F(Plans, OfSeveralPartsOfferWhatAllCanRun) {
-  const auto plan_both = [](const GemmParams& first, const GemmParams& second) {
-    Arena arena({DeviceType::cuda, 0});
-    planned(first);
-    begin_plan("linear", true);
-    GemmPlan(second, kH100, arena);
-  };
-  const GemmParams wide = gemm(2, 12288, 2048), narrow = gemm(2, 256, 128);
-  plan_both(wide, wide);
-  EXPECT_EQ(last_plan(), "gemm=gemm_stream_sm80/rows8");
-  plan_both(wide, gemm(8192, 8192, 8192));
-  EXPECT_EQ(last_plan(), "");
-
-  planned(wide);
-  const size_t own_options = other_plans().size();
-  plan_both(narrow, wide);
-  const std::vector<std::string> common = other_plans();
-  EXPECT_TRUE(!common.empty() && common.size() < own_options);
-  for (const std::string& plan : common) {
-    force_plan(plan);
-    plan_both(narrow, wide);
-    EXPECT_EQ(last_plan(), plan);
-  }
-}
-
 TEST_F(Plans, HaveNamesOfTheirOwnThatForceThem) {
   std::mt19937 random(4);
   const auto up_to = [&](unsigned most) { return static_cast<int64_t>(1 + random() % most); };

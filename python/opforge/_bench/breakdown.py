@@ -53,9 +53,6 @@ def _bytes_moved(op: str, a: dict[str, Any]) -> float:
     elif op == "routed_moe":
         share = len(a["logits"].topk(a["top_k"]).indices.unique()) / len(a["w13"])
         used = dict.fromkeys(("w13", "w2", "w13_scale", "w2_scale"), share) | {"upcoming": 0}
-    elif op == "fused_feed_forward" and a["routed_w13"] is not None:
-        share = 1 - (1 - a["top_k"] / len(a["routed_w13"])) ** len(a["x"])  # If routing is uniform.
-        used = {name: share for name in a if name.startswith("routed_")}
     elif op == "qk_norm_rope_attention":
         share = int(a["seq_lens"].sum()) / a["key_cache"].shape[:2].numel()
         used = {"key_cache": share, "value_cache": share, "cos_sin_cache": 0}

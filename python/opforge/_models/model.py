@@ -8,8 +8,6 @@ from torch import Tensor
 
 from opforge._models.architecture import Architecture
 from opforge._models.layers import Block, Step
-from opforge._models.layers.block import Network
-from opforge._models.layers.mixer import MOST_LINKED_TOKENS, Mixer, link
 from opforge._models.loader import Loader
 from opforge._models.ranks import Ranks
 from opforge._ops.elementwise import gather_rows, scale
@@ -39,9 +37,6 @@ class Model:
 
         for block, following in pairwise(self.blocks):
             block.upcoming = following.first_weight
-        # Ranks must all-reduce between any two blocks.
-        triples = zip(self.blocks, self.blocks[1:], self.blocks[2:], strict=False)
-        self._links = {blocks[0]: link(*blocks) for blocks in triples if ranks.size == 1}
         pools = [(block.window, pool.is_paged) for block in self.blocks for pool in block.pools]
         self.has_states = not all(is_paged for _, is_paged in pools)
         # Layers with the same window share a block table.
@@ -72,29 +67,15 @@ class Model:
     ) -> Tensor:
         """The last hidden states of the tokens numbered in `picks`, or else of all. Each block has
         its step and its pools."""
-        links = self._links if len(x) <= MOST_LINKED_TOKENS else {}
-        residual = projected = None
+        residual = None
         for block, step, own in zip(self.blocks, steps, pools, strict=False):
-            if isinstance(block, Mixer):
-                if projected is None:
-                    projected, residual = block.in_proj(x, residual)[::2]
-                x, projected = block.mix(projected, step, own), None
-                if (linked := links.get(block)) and residual is not None:
-                    projected, residual = linked(x, residual)
-                else:
-                    x = self._finish(block, block.out_proj(x))
-            elif isinstance(block, Network) and projected is None:  # Or else a link has run it.
-                x, residual = block(x, residual)
-                x = self._finish(block, x)
+            x, residual = block(x, residual, step, own)
+            x = self.ranks.add(x)
+            if block.post_norm is not None:
+                rms_norm(x, block.post_norm, **self.arch.norm_options, out=x)
         if picks is not None and residual is not None:
             x, residual = gather_rows(x, picks), gather_rows(residual, picks)
         return residual_rms_norm(x, residual, self.norm_weight, **self.arch.norm_options)[0]
-
-    def _finish(self, block: Block, x: Tensor) -> Tensor:
-        x = self.ranks.add(x)
-        if block.post_norm is None:
-            return x
-        return rms_norm(x, block.post_norm, **self.arch.norm_options, out=x)
 
     def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
         """In float32."""

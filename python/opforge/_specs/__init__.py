@@ -7,7 +7,6 @@ from opforge._specs import (
     attention,
     cache,
     elementwise,
-    feed_forward,
     gdn,
     gemm,
     moe,
@@ -17,19 +16,7 @@ from opforge._specs import (
     sampling,
 )
 
-_FAMILIES = (
-    elementwise,
-    reduce,
-    norm,
-    cache,
-    gemm,
-    moe,
-    feed_forward,
-    attention,
-    rope_attention,
-    gdn,
-    sampling,
-)
+_FAMILIES = (elementwise, reduce, norm, cache, gemm, moe, attention, rope_attention, gdn, sampling)
 SPECS = {spec.op: spec for family in _FAMILIES for spec in family.SPECS}
 
 

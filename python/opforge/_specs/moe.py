@@ -287,7 +287,7 @@ def routed_moe(
     return fused_moe(x, w13, w2, weights, ids, shared=shared, weight_slack=32 * F32, **options)
 
 
-def eager_routed_moe(grouped: Grouped, logits: Tensor, top_k: int, **layer: Tensor) -> Call:
+def _eager_routed_moe(grouped: Grouped, logits: Tensor, top_k: int, **layer: Tensor) -> Call:
     weights, ids = _eager_moe_topk(logits, top_k, None)
     return _eager_fused_moe(grouped, topk_weights=weights, topk_ids=ids, **layer)
 
@@ -404,7 +404,7 @@ SPECS = [
             Case(20, 6, 2, 64, 32, upcoming=700),
             Case(37, 5, 3, 45, 19, shared_width=7, renormalize=False),
         ],
-        peers=grouped_peers(eager_routed_moe),
+        peers=grouped_peers(_eager_routed_moe),
         cpu_rows=[Case(1, 16, 8, 2048, 512)],
         gpu_rows=[Case(1, 256, 8, 2048, 512)],
         bytes_moved=_layer_bytes,

@@ -234,8 +234,6 @@ struct Grid {
   int cluster = 1;
   /// For a kernel whose need varies between launches: all host threads share its one limit.
   size_t most_shared_bytes = shared_bytes;
-  /// Its CTAs wait for each other, so all must be resident at once.
-  bool is_cooperative = false;
 };
 
 template <class Params>
@@ -252,7 +250,7 @@ cudaError_t start_kernel(void (*kernel)(Params), const Grid& grid, cudaStream_t 
         allow(grid.cluster > 8, cudaFuncAttributeNonPortableClusterSizeAllowed, 1)}) {
     if (status != cudaSuccess) return status;
   }
-  cudaLaunchAttribute attributes[3] = {};
+  cudaLaunchAttribute attributes[2] = {};
   cudaLaunchConfig_t config{ctas, grid.threads, grid.shared_bytes, stream, attributes, 0};
   if (dependent) {
     attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -261,10 +259,6 @@ cudaError_t start_kernel(void (*kernel)(Params), const Grid& grid, cudaStream_t 
   if (grid.cluster > 1) {
     attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
     attributes[config.numAttrs++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
-  }
-  if (grid.is_cooperative) {
-    attributes[config.numAttrs].id = cudaLaunchAttributeCooperative;
-    attributes[config.numAttrs++].val.cooperative = 1;
   }
   return cudaLaunchKernelEx(&config, kernel, params);
 #elif defined(OPFORGE_SIMT_ON_HOST)

@@ -55,9 +55,6 @@ class Pipeline {
     return &full_[at.stage];
   }
 
-  /// One arrival, for a thread that has filled the stage by ordinary stores.
-  OPFORGE_DEVICE void fill(int stage) { Barrier::arrive(&full_[stage]); }
-
   /// Arrives once this thread's cp.async copies have landed.
   OPFORGE_DEVICE void arrive_after_copies(Cursor<kStages> at) {
     cutlass::arch::cpasync_barrier_arrive_noinc(&full_[at.stage]);

@@ -41,19 +41,13 @@ OPFORGE_DEVICE int route(const DirectParams& p, int token, int choice, bool publ
     const int chosen = router.choose(choice);
     if (threadIdx.x == 0) id = chosen;
     if (!publishes) return;
-    const float weight = router.own_weight(p.topk.renormalize);
-    if (threadIdx.x < p.topk.top_k) {
-      p.topk.ids.row<int32_t>(token)[threadIdx.x] = router.expert_in(router.own_key());
-      p.topk.weights.row<float>(token)[threadIdx.x] = weight;
-    }
+    router.write();
     __threadfence();
   };
   if (threadIdx.x < 32) {
     constexpr int kMost = DirectParams::kMostLogits / 32;
-    const T* logits = p.topk.logits.row<T>(token);
-    const int count = p.topk.num_experts;
-    count <= 16 * kMost ? choose(Router<T, kMost / 2>(logits, count))
-                        : choose(Router<T, kMost>(logits, count));
+    p.topk.num_experts <= 16 * kMost ? choose(Router<T, kMost / 2>(p.topk, token))
+                                     : choose(Router<T, kMost>(p.topk, token));
   }
   __syncthreads();
   return p.routing.local(id);

@@ -12,25 +12,17 @@ namespace opforge::simt {
 template <class T, int kPerLane>
 class Router {
  public:
-  OPFORGE_DEVICE Router(const T* row, int num_experts) {
+  OPFORGE_DEVICE Router(const TopkParams& p, int token) : p_(p), token_(token) {
+    const T* row = p.logits.row<T>(token);
     T logits[kPerLane];
 #pragma unroll
-    for (int i = 0; i < kPerLane; ++i) logits[i] = row[least(expert(i), num_experts - 1)];
+    for (int i = 0; i < kPerLane; ++i) logits[i] = row[least(expert(i), p.num_experts - 1)];
 #pragma unroll
-    for (int i = 0; i < kPerLane; ++i)
-      keys_[i] = expert(i) < num_experts ? key(logits[i], expert(i)) : 0;
+    for (int i = 0; i < kPerLane; ++i) {
+      keys_[i] =
+          expert(i) < p.num_experts ? (key_of(as_float(logits[i])) | kIdBits) - expert(i) : 0;
+    }
   }
-
-  /// From this lane's keys, of any experts and with 0 for none, and that of its choice if known.
-  OPFORGE_DEVICE explicit Router(const uint32_t (&keys)[kPerLane], uint32_t own = 0) : own_(own) {
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) keys_[i] = keys[i];
-  }
-
-  static OPFORGE_DEVICE uint32_t key(T logit, int expert) {
-    return (key_of(as_float(logit)) | kIdBits) - expert;
-  }
-  static OPFORGE_DEVICE int expert_in(uint32_t key) { return static_cast<int>(~key & kIdBits); }
 
   /// The expert of choice `last`. Lane c is left with the key of choice c, up to that one.
   OPFORGE_DEVICE int choose(int last) {
@@ -43,22 +35,23 @@ class Router {
       taken += warp_max(below);
       if (choice == threadIdx.x % 32) own_ = taken;
     }
-    return expert_in(taken);
+    return static_cast<int>(~taken & kIdBits);
   }
 
-  /// Of this lane's choice, once all have been made.
-  OPFORGE_DEVICE uint32_t own_key() const { return own_; }
-
-  /// Likewise, by the whole warp.
-  OPFORGE_DEVICE float own_weight(bool renormalize) const {
+  /// The ids and weights, after choosing them all.
+  OPFORGE_DEVICE void write() const {
     const float origin = OnlineSoftmax{logit_in(shuffle(own_, 0))}.origin();
     const auto share = [&](uint32_t key) {
       return key == 0 ? 0 : Math::exp(logit_in(key) - origin);
     };
-    float sum = renormalize ? share(own_) : 0;
+    float sum = p_.renormalize ? share(own_) : 0;
 #pragma unroll
-    for (int i = 0; i < kPerLane && !renormalize; ++i) sum += share(keys_[i]);
-    return share(own_) * OnlineSoftmax{0, warp_reduce(sum, Plus{})}.normalizer();
+    for (int i = 0; i < kPerLane && !p_.renormalize; ++i) sum += share(keys_[i]);
+    const float normalizer = OnlineSoftmax{0, warp_reduce(sum, Plus{})}.normalizer();
+    if (const int choice = threadIdx.x % 32; choice < p_.top_k) {
+      p_.ids.row<int32_t>(token_)[choice] = static_cast<int>(~own_ & kIdBits);
+      p_.weights.row<float>(token_)[choice] = share(own_) * normalizer;
+    }
   }
 
  private:
@@ -69,6 +62,8 @@ class Router {
     return tame(__uint_as_float(__float_as_uint(score_of(key)) & ~kIdBits));
   }
 
+  const TopkParams& p_;
+  int token_;
   uint32_t keys_[kPerLane];
   uint32_t own_ = 0;
 };

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opforge._models.layers.block import BLOCK_SIZE, Layer, Pool, Step
+from opforge._models.layers.block import BLOCK_SIZE, Block, Layer, Pool, Step
 from opforge._models.layers.linear import ColumnParallelLinear, RowParallelLinear, sections
-from opforge._models.layers.mixer import Mixer
 from opforge._models.ranks import scaled
 from opforge._models.weights import Stored
 from opforge._ops.attention import qk_norm_rope_attention
@@ -39,7 +38,7 @@ def _cache_scales(layer: Layer, name: str, count: int, own: range) -> dict[str, 
     return scales if layer.cache_dtype == torch.float8_e4m3fn else {}
 
 
-class Attention(Mixer):
+class Attention(Block):
     """With `output_gate`, each query head is followed by the gate of its output."""
 
     def __init__(
@@ -82,8 +81,15 @@ class Attention(Mixer):
         self.pools = [Pool(True, (BLOCK_SIZE, len(kv_heads), dim), layer.cache_dtype)] * 2
         self.scratch = sum(self.widths) + 2 * len(q_heads) * dim
 
-    def mix(self, projected: Tensor, step: Step, pools: Sequence[Tensor]) -> Tensor:
-        q, k, v = projected[:, : sum(self.widths)].split(self.widths, dim=1)
+    def project(self, x: Tensor, residual: Tensor | None) -> tuple[Sequence[Tensor], Tensor]:
+        """Queries, keys and values, and the new residual stream."""
+        projected, _, residual = self.in_proj(x, residual)
+        return projected[:, : sum(self.widths)].split(self.widths, dim=1), residual
+
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, step: Step, pools: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        (q, k, v), residual = self.project(x, residual)
         q, gate = q.unflatten(1, (-1, self.q_dim)).tensor_split([self.dim], dim=2)
         k, v = (heads.unflatten(1, (-1, self.dim)) for heads in (k, v))
         keys, values = pools
@@ -104,7 +110,7 @@ class Attention(Mixer):
             gate=gate if gate.shape[2] > 0 else None,
             **self.options,
         )
-        return out.flatten(1)
+        return self.out_proj(out.flatten(1)), residual
 
 
 class WholeNormAttention(Attention):
@@ -129,8 +135,8 @@ class WholeNormAttention(Attention):
             self.norms.append((weight, slice(own.start * heads.dim, own.stop * heads.dim), counts))
         self.scratch += heads.queries * heads.dim * (layer.ranks.size > 1)
 
-    def mix(self, projected: Tensor, step: Step, pools: Sequence[Tensor]) -> Tensor:
-        parts = projected[:, : sum(self.widths)].split(self.widths, dim=1)
+    def project(self, x: Tensor, residual: Tensor | None) -> tuple[Sequence[Tensor], Tensor]:
+        parts, residual = super().project(x, residual)
         for part, (weight, own, counts) in zip(parts, self.norms, strict=False):
             if self.ranks.size == 1:
                 rms_norm(part, weight, **self.norm_options, out=part)
@@ -140,4 +146,4 @@ class WholeNormAttention(Attention):
                 copy(part, out=whole[:, own])
             normed = rms_norm(self.ranks.all_reduce(whole), weight, **self.norm_options)
             copy(normed[:, own], out=part)
-        return super().mix(projected, step, pools)
+        return parts, residual

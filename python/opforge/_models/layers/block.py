@@ -38,7 +38,7 @@ class Pool(NamedTuple):
     dtype: torch.dtype
 
 
-class Block:
+class Block(ABC):
     """A norm, and the attention, recurrence or feed-forward network that follows it."""
 
     pools: Sequence[Pool] = ()
@@ -48,14 +48,10 @@ class Block:
     post_norm: Tensor | None = None  # The weight of a norm of its output.
     scratch: int  # An upper bound on the values per token that it holds at once.
 
-
-class Network(Block, ABC):
-    """A feed-forward block, which takes each token alone."""
-
-    fused: Mapping[str, Any] | None = None  # Its arguments, if `fused_feed_forward` can run it.
-
     @abstractmethod
-    def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, step: Step, pools: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
         """From the previous block's output and the residual stream, its own output, which is
         still to be all-reduced, and the new stream."""
 

@@ -6,9 +6,8 @@ from itertools import accumulate, chain
 import torch
 from torch import Tensor
 
-from opforge._models.layers.block import Layer, Pool, Step
+from opforge._models.layers.block import Block, Layer, Pool, Step
 from opforge._models.layers.linear import ColumnParallelLinear, RowParallelLinear, named, sections
-from opforge._models.layers.mixer import Mixer
 from opforge._models.loader import Rows
 from opforge._models.ranks import scaled
 from opforge._ops.gdn import gated_deltanet
@@ -33,7 +32,7 @@ def _by_key_head(
     ]
 
 
-class GatedDeltaNet(Mixer):
+class GatedDeltaNet(Block):
     """If it `is_interleaved`, two stored matrices hold [q, k, v, z] and [b, a] by key head."""
 
     def __init__(
@@ -80,10 +79,13 @@ class GatedDeltaNet(Mixer):
         ]
         self.scratch = 2 * sum(self.widths) + len(k_heads) * key_dim + 100 * len(v_heads)
 
-    def mix(self, projected: Tensor, step: Step, pools: Sequence[Tensor]) -> Tensor:
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, step: Step, pools: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        projected, _, residual = self.in_proj(x, residual)
         qkv, z, a, b = projected[:, : sum(self.widths)].split(self.widths, dim=1)
         weights, (conv_state, state) = (self.conv, self.a_log, self.dt_bias, self.norm), pools
-        return gated_deltanet(
+        out = gated_deltanet(
             qkv,
             z,
             a,
@@ -96,3 +98,4 @@ class GatedDeltaNet(Mixer):
             has_state=step.has_state,
             eps=self.eps,
         )
+        return self.out_proj(out), residual

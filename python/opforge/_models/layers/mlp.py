@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from opforge._models.layers.act_order import is_in_act_order
-from opforge._models.layers.block import Layer, Network
+from opforge._models.layers.block import Block, Layer, Step
 from opforge._models.layers.linear import (
     ColumnParallelLinear,
     RowParallelLinear,
@@ -13,11 +13,10 @@ from opforge._models.layers.linear import (
     share_inputs,
 )
 from opforge._ops.elementwise import Activation, act_and_mul
-from opforge._ops.feed_forward import GatedMlp
 from opforge._ops.gemm import norm_gated_linear
 
 
-class Mlp(Network):
+class Mlp(Block):
     def __init__(
         self,
         layer: Layer,
@@ -39,14 +38,10 @@ class Mlp(Network):
         (weight, _), *others = self.gate_up_proj.gemms
         is_whole = not others and weight.shape[0] == 2 * self.width
         self.is_fused = is_whole and norm is not None and not bias and not is_in_act_order(weight)
-        if self.is_fused and not is_in_act_order(self.down_proj.weight):
-            self.fused = {
-                "norm_weight": self.gate_up_proj.norm_weight,
-                "dense": GatedMlp(weight, self.down_proj.weight),
-                "activation": activation,
-            }
 
-    def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, step: Step, pools: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
         ups = self.gate_up_proj
         if self.is_fused and ups.norm_weight is not None:
             operands = (ups.norm_weight, ups.gemms[0][0], self.activation)

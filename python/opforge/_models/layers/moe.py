@@ -1,15 +1,15 @@
 """A mixture of experts: a router, the top k of many gated MLPs, and maybe a shared one."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opforge._models.layers import act_order
-from opforge._models.layers.block import Layer, Network
+from opforge._models.layers.block import Block, Layer, Step
 from opforge._models.layers.linear import ColumnParallelLinear, RowParallelLinear, share_inputs
 from opforge._ops.elementwise import Activation
-from opforge._ops.feed_forward import GatedMlp, RoutedExperts
 from opforge._ops.gemm import linear
 from opforge._ops.moe import SharedExpert, fused_moe, moe_topk, routed_moe
 from opforge._ops.norm import residual_rms_norm
@@ -39,7 +39,7 @@ def _shared_expert(layer: Layer, name: str, width: int) -> SharedExpert:
     return SharedExpert(layer.loader.matrix(ups, layer.hidden_size), down.weight)
 
 
-class _Experts(Network):
+class _Experts(Block):
     """Each rank has some of the routed experts whole, and some of the shared expert's width."""
 
     def __init__(
@@ -83,17 +83,11 @@ class Moe(_Experts):
         if shared_width:
             gates.append((f"{name}.shared_expert_gate", 1, range(1)))
         self.router = ColumnParallelLinear(layer, norm, gates)
-        self.first_weight = router = self.router.widest
-        if len(self.router.gemms) == 1 and isinstance(router, Tensor) and not self.is_in_act_order:
-            router = router[: num_experts + len(gates) - 1]
-            self.fused = {
-                "norm_weight": self.router.norm_weight,
-                "dense": self.shared and GatedMlp(self.shared.w13, self.shared.w2),
-                "routed": RoutedExperts(router, self.w13, self.w2, top_k, renormalize),
-                "activation": activation,
-            }
+        self.first_weight = self.router.widest
 
-    def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, step: Step, pools: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
         logits, x, residual = self.router(x, residual)
         shared = self.shared and self.shared._replace(token_weights=logits[:, self.num_experts])
         out = (act_order.routed_moe if self.is_in_act_order else routed_moe)(
@@ -139,7 +133,9 @@ class SigmoidMoe(_Experts):
         )
         self.activation, self.routing = activation, {"scoring": "sigmoid", "bias": bias, **routing}
 
-    def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, step: Step, pools: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
         x, residual = residual_rms_norm(x, residual, self.norm_weight, **self.norm_options)
         logits = linear(x, self.router, out_dtype=torch.float32)
         choices = moe_topk(logits, self.top_k, **self.routing)
