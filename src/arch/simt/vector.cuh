@@ -37,12 +37,26 @@ OPFORGE_DEVICE Vector<T, N> load(const T* from) {
   return bit_cast<Vector<T, N>>(words);
 }
 
+/// nvcc often takes the store of a uint2 or a uint4 apart, into one for each member.
+template <class W>
+OPFORGE_DEVICE void store_word(W* to, W word) {
+  if constexpr (sizeof(W) < 8) {
+    *to = word;
+  } else if constexpr (sizeof(W) == 8) {
+    *reinterpret_cast<uint64_t*>(to) = uint64_t{word.y} << 32 | word.x;
+  } else {
+    const uint64_t low = uint64_t{word.y} << 32 | word.x, high = uint64_t{word.w} << 32 | word.z;
+    *reinterpret_cast<__uint128_t*>(to) = __uint128_t{high} << 64 | low;
+  }
+}
+
 template <class T, int N>
 OPFORGE_DEVICE void store(T* to, const Vector<T, N>& vec) {
   using W = Word<alignof(Vector<T, N>)>;
   const auto words = bit_cast<Vector<W, sizeof(T) * N / sizeof(W)>>(vec);
 #pragma unroll
-  for (int i = 0; i < sizeof(words) / sizeof(W); ++i) reinterpret_cast<W*>(to)[i] = words[i];
+  for (int i = 0; i < sizeof(words) / sizeof(W); ++i)
+    store_word(reinterpret_cast<W*>(to) + i, words[i]);
 }
 
 template <class T, int N>
