@@ -82,9 +82,15 @@ inline void gated_deltanet(const Context& ctx, const Tensor& out, const Tensor& 
                            const Tensor& conv_weight, const Tensor& a_log, const Tensor& dt_bias,
                            const Tensor& norm_weight, float eps, const Tensor& conv_state,
                            const Tensor& state, const OptionalTensor& cu_seqlens,
-                           const OptionalTensor& slots, const OptionalTensor& has_state) {
-  opforge::gated_deltanet(ctx, out, qkv, z, a, b, {conv_weight, a_log, dt_bias, norm_weight, eps},
-                          conv_state, state, {cu_seqlens, slots, has_state});
+                           const OptionalTensor& slots, const OptionalTensor& has_state,
+                           const OptionalTensor& replay_buffer, const OptionalTensor& seq_lens) {
+  if (replay_buffer.has_value() != seq_lens.has_value())
+    throw InvalidArgument("gated_deltanet: replay_buffer and seq_lens must come together, got one");
+  std::optional<Replay> replay;
+  if (replay_buffer && seq_lens) replay = {*replay_buffer, *seq_lens};
+  opforge::gated_deltanet_ex(ctx, out, qkv, z, a, b,
+                             {conv_weight, a_log, dt_bias, norm_weight, eps}, conv_state, state,
+                             {cu_seqlens, slots, has_state}, replay);
 }
 
 inline void qk_norm_rope_cache(const Context& ctx, const Tensor& out, const Tensor& query,

@@ -124,6 +124,7 @@ def test_peers_do_the_same_work(op):
         "qk_norm_rope_cache": Case(6, 4, 2, 64, rot=16),
         "gated_delta_rule": Case(2, 128, 1, 2, 16, 24),
         "sample": Case(6, 300, top_k=20, top_p=0.01),
+        "ngram_drafts": Case(5, 30, 12, plain=True),
         "apply_penalties": Case(3, 102, plain=True),
     }
     first = CASES[op][0]

@@ -48,7 +48,7 @@ def test_a_wrong_shape_is_refused(op, best):
     for change in changes[:1] if op.startswith("reduce") else changes:
         for name, arguments in one_at_a_time(with_out(op, sample(op, best)), change):
             is_free = change is changes[1] and (
-                name == "block_table"
+                name in ("block_table", "history")
                 or (name == "logits" and op != "moe_topk")
                 or (name, op) == ("x", "gather_columns")
             )
@@ -151,6 +151,8 @@ def test_results_carry_no_gradient(op):
         ("sample", {"logits": torch.ones(6, 0)}, "logits must have from 1 to"),
         ("token_logprobs", {"top": 71}, "top must be from 0 to 70, got 71"),
         ("token_logprobs", {"top": -1}, "top must be from 0 to 70, got -1"),
+        ("ngram_drafts", {"longest": 65}, "longest must be from 1 to 64, got 65"),
+        ("ngram_drafts", {"count": -1}, "count must not be negative, got -1"),
         ("apply_penalties", {"repetition": 0.0}, "repetition must be positive and finite, got 0"),
         ("apply_penalties", {"presence": torch.inf}, "presence must be finite, got inf"),
         (
@@ -200,6 +202,8 @@ INDEXED = [
     ("token_logprobs", "token_ids"),
     ("apply_penalties", "slots"),
     ("apply_penalties", "new_tokens"),
+    ("ngram_drafts", "slots"),
+    ("ngram_drafts", "lengths"),
     ("block_copy", "block_mapping"),
     ("moe_expand", "dst_to_src"),
     ("group_gemm", "dst_to_src"),

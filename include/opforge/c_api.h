@@ -86,6 +86,12 @@ typedef struct opforge_routed_moe_options {
   opforge_optional_in upcoming;
 } opforge_routed_moe_options;
 
+typedef struct opforge_gated_deltanet_options {
+  size_t size;
+  opforge_optional_out replay_buffer;
+  opforge_optional_in seq_lens;
+} opforge_gated_deltanet_options;
+
 /* As in runtime.h. Tiers and instruction sets go by name. Strings live as long as the library. */
 typedef struct opforge_settings {
   const char* max_tier;
@@ -313,6 +319,12 @@ OPFORGE_OPERATOR opforge_gated_deltanet(const opforge_context* ctx, opforge_out 
                                         opforge_out conv_state, opforge_out state,
                                         opforge_optional_in cu_seqlens, opforge_optional_in slots,
                                         opforge_optional_in has_state);
+OPFORGE_C_API opforge_status opforge_gated_deltanet_ex(
+    const opforge_context* ctx, opforge_out out, opforge_in qkv, opforge_in z, opforge_in a,
+    opforge_in b, opforge_in conv_weight, opforge_in a_log, opforge_in dt_bias,
+    opforge_in norm_weight, float eps, opforge_out conv_state, opforge_out state,
+    opforge_optional_in cu_seqlens, opforge_optional_in slots, opforge_optional_in has_state,
+    const opforge_gated_deltanet_options* options);
 
 /* sampling.h. An option's tensor, where given, stands in for its scalar. */
 OPFORGE_OPERATOR opforge_sample(const opforge_context* ctx, opforge_out out, opforge_in logits,
@@ -329,5 +341,8 @@ OPFORGE_OPERATOR opforge_apply_penalties(const opforge_context* ctx, opforge_out
                                          float repetition, opforge_optional_in repetitions,
                                          float presence, opforge_optional_in presences,
                                          float frequency, opforge_optional_in frequencies);
+OPFORGE_OPERATOR opforge_ngram_drafts(const opforge_context* ctx, opforge_out out,
+                                      opforge_in history, opforge_in lengths, int64_t count,
+                                      opforge_optional_in slots, int64_t longest);
 
 #endif /* OPFORGE_C_API_H */

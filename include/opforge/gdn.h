@@ -55,4 +55,27 @@ OPFORGE_API void gated_deltanet(const Context& ctx, const Tensor& out, const Ten
                                 const DeltaNetWeights& weights, const Tensor& conv_state,
                                 const Tensor& state, const Sequences& sequences = {});
 
+/// Lets a sequence's latest tokens wait beside its state, as the rank-one updates that each step
+/// replays. The state is then written only every few steps, and a draft can be taken back.
+struct Replay {
+  /// float32 [num_slots, num_v_heads, rows, key_dim + value_dim + kReplayRowExtra]. What it holds
+  /// is private, and belongs to the slot's two states: they are copied together.
+  Tensor buffer;
+  /// [num_seqs], with this call's tokens. They stand in for `has_state`, and one that is too short
+  /// to hold those tokens marks padding.
+  Tensor seq_lens;
+};
+
+inline constexpr int kReplayRowExtra = 16;
+
+/// The same, for sequences that have had `replay` from their first token. `conv_state` has
+/// n more rows, from 1 to 8, and the buffer at least 2 n. After a call that gave a
+/// sequence at most n tokens, the next may go on from any prefix of them. Without cu_seqlens, the
+/// sequences share the tokens equally.
+OPFORGE_API void gated_deltanet_ex(const Context& ctx, const Tensor& out, const Tensor& qkv,
+                                   const Tensor& z, const Tensor& a, const Tensor& b,
+                                   const DeltaNetWeights& weights, const Tensor& conv_state,
+                                   const Tensor& state, const Sequences& sequences,
+                                   const std::optional<Replay>& replay);
+
 }  // namespace opforge

@@ -54,4 +54,12 @@ OPFORGE_API void apply_penalties(const Context& ctx, const Tensor& out, const Te
                                  const OptionalTensor& new_tokens = {},
                                  const Penalties& penalties = {});
 
+/// Guesses the next `count` tokens of each sequence into `out` [num_rows, count], int64: what
+/// followed the latest of the longest earlier matches of its last tokens, up to `longest` of them.
+/// Row r's tokens are the first `lengths[r]` of row `slots[r]`, or r, of `history`. Padding, and a
+/// sequence whose last token is new, get -1.
+OPFORGE_API void ngram_drafts(const Context& ctx, const Tensor& out, const Tensor& history,
+                              const Tensor& lengths, int64_t count,
+                              const OptionalTensor& slots = {}, int64_t longest = 8);
+
 }  // namespace opforge

@@ -10,6 +10,7 @@ import opforge
 from conftest import CPU
 from helpers import CASES, GuardBands, assert_right, every_op, mapped, sample, with_out
 from opforge import _runtime
+from opforge._checks.compare import compare
 from opforge._checks.run import expect
 from opforge._checks.spec import Case
 from opforge._native import c_api, ctypes_binding
@@ -20,6 +21,7 @@ from test_layouts import (  # noqa: F401
     test_no_rows,
 )
 from test_properties import test_the_sort_is_stable_and_drops_strangers, test_topk  # noqa: F401
+from test_replay import Sequences
 from test_sampling import test_any_row_with_ties  # noqa: F401
 from test_values import (  # noqa: F401
     test_a_bad_router_row_still_gives_valid_ids,
@@ -88,3 +90,10 @@ def test_either_gemm_can_be_forced(device, kernel, rows):
     with opforge.override(plan=f"gemm={kernel}"):
         assert_right("linear", sample("linear", device, Case(rows, 24, 40)))
     assert opforge.last_kernels() == [kernel] and len(opforge.other_plans()) == 1
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_drafts_on_a_replay_buffer(device, batch_invariant):
+    sequences = Sequences(device, 2, 16, (1, 2, 128, 128), 3, 6, torch.bfloat16)
+    with opforge.override(batch_invariant=batch_invariant):
+        compare(sequences.play(0, 3), expect("gated_deltanet", sequences.whole)[0])

@@ -10,6 +10,8 @@ from opforge._ops.tensors import result, results, rows
 
 __all__ = ["causal_conv1d", "gated_delta_rule", "gated_deltanet", "gdn_gating"]
 
+REPLAY_ROW_EXTRA = 16
+
 
 def causal_conv1d(
     x: Tensor,
@@ -113,6 +115,8 @@ def gated_deltanet(
     has_state: Tensor | None = None,
     eps: float = 1e-6,
     out: Tensor | None = None,
+    replay_buffer: Tensor | None = None,
+    seq_lens: Tensor | None = None,
 ) -> Tensor:
     """`causal_conv1d`, `gdn_gating`, `gated_delta_rule`, and `gated_rms_norm` of each head.
 
@@ -122,8 +126,17 @@ def gated_deltanet(
     Args:
         qkv: [num_tokens, channels]: all queries, then keys, then values.
         z: [num_tokens, num_v_heads * value_dim], the norm's gate and the shape of the result.
+        replay_buffer: float32 [num_slots, num_v_heads, rows, key_dim + value_dim + 16], for
+            sequences that have had one from their first token. Their latest tokens wait there, so
+            that `state` is written only every few steps. `conv_state` must have n more rows, from 1
+            to 8, and this at least 2 n. After a call that gave a sequence at most n tokens, the
+            next may go on from any prefix of them, which takes rejected drafts back.
+        seq_lens: [num_seqs], with this call's tokens. They go with `replay_buffer`, in place of
+            `has_state`, and one that is too short marks padding. Without `cu_seqlens` the
+            sequences share the tokens equally.
     """
     out = result(out, z)
     inputs = (rows(t) for t in (qkv, z, a, b, conv_weight, a_log, dt_bias, norm_weight))
-    ops.gated_deltanet(out, *inputs, eps, conv_state, state, cu_seqlens, slots, has_state)
+    sequences = (cu_seqlens, slots, has_state, replay_buffer, seq_lens)
+    ops.gated_deltanet(out, *inputs, eps, conv_state, state, *sequences)
     return out

@@ -4,7 +4,7 @@ from torch import Tensor
 from opforge._native import ops
 from opforge._ops.tensors import result, results, rows
 
-__all__ = ["apply_penalties", "sample", "token_logprobs"]
+__all__ = ["apply_penalties", "ngram_drafts", "sample", "token_logprobs"]
 
 
 def _either(option: float | Tensor) -> tuple[float, Tensor | None]:
@@ -96,4 +96,28 @@ def apply_penalties(
     out = result(out, logits)
     penalties = (*_either(repetition), *_either(presence), *_either(frequency))
     ops.apply_penalties(out, rows(logits), counts, slots, new_tokens, rows(bias), *penalties)
+    return out
+
+
+def ngram_drafts(
+    history: Tensor,
+    lengths: Tensor,
+    count: int,
+    *,
+    slots: Tensor | None = None,
+    longest: int = 8,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Guess each sequence's next tokens, as int64 [num_rows, count]: what followed the latest of
+    the longest earlier matches of its last tokens. Guesses that reach the end of the text go round
+    again. Padding, and a sequence whose last token is new, get -1.
+
+    Args:
+        history: [num_slots, width] token ids.
+        lengths: [num_rows], how many of them each sequence has.
+        slots: [num_rows], each sequence's row of `history`. By default its own number.
+        longest: The most tokens that are matched, up to 64.
+    """
+    out = result(out, history, (*lengths.shape[:1], max(count, 0)), torch.int64)
+    ops.ngram_drafts(out, history, lengths, count, slots, longest)
     return out

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from itertools import cycle, islice
 from typing import Any
 
 import torch
@@ -207,7 +208,59 @@ def _eager_apply_penalties(
     return [(x - presence * (seen > 0) - frequency * seen.clamp(min=0)).to(logits.dtype), counts]
 
 
+def _ngram_drafts_inputs(
+    s: Samples, num_rows: int, width: int, vocabulary: int, plain: bool = False, **options: Any
+) -> Arguments:
+    arguments = {"history": s.integers(vocabulary, num_rows + 2, width), "count": 3, **options}
+    if plain:
+        return {**arguments, "lengths": torch.full((num_rows,), width, device=s.device)}
+    lengths, slots = s.integers(width + 1, num_rows), s.distinct(num_rows + 2, num_rows)
+    return {**arguments, "lengths": lengths, "slots": slots}
+
+
+def ngram_drafts(
+    history: Tensor, lengths: Tensor, count: int, slots: Tensor | None = None, longest: int = 8
+) -> Results:
+    rows, texts = [], history.tolist()
+    chosen = range(len(lengths)) if slots is None else slots.tolist()
+    for slot, length in zip(chosen, lengths.tolist(), strict=True):
+        is_real = 0 <= slot < len(texts) and 0 <= length <= history.shape[1]
+        text = texts[slot][:length] if is_real else []
+        ends = (
+            end
+            for size in range(longest, 0, -1)
+            for end in range(len(text) - 1, size - 1, -1)
+            if text[end - size : end] == text[-size:]
+        )
+        rows.append(list(islice(cycle(text[next(ends, len(text)) :] or [-1]), count)))
+    return [Expected(history.new_tensor(rows, dtype=torch.int64).view(len(rows), count))]
+
+
+def _eager_ngram_drafts(history: Tensor, lengths: Tensor, count: int, longest: int = 8) -> Tensor:
+    texts, width = history[: len(lengths)], history.shape[1]
+    windows = torch.nn.functional.pad(texts, (longest - 1, 0), value=-1).unfold(1, longest, 1)
+    sizes = (windows[:, :-1] == windows[:, -1:]).flip(2).cumprod(2).sum(2)
+    best = (sizes * width + torch.arange(1, width, device=texts.device)).amax(1, keepdim=True)
+    end = best % width
+    drafts = texts.gather(1, end + torch.arange(count, device=texts.device) % (width - end))
+    return drafts.where(best >= width, -1)
+
+
 SPECS = [
+    Spec(
+        "ngram_drafts",
+        inputs=_ngram_drafts_inputs,
+        reference=ngram_drafts,
+        cases=[
+            Case(6, 40, 4),
+            Case(9, 12, 9, count=20, longest=1),
+            Case(3, 5000, 2, plain=True, longest=64),
+            Case(4, 9000, 3000),
+        ],
+        peers=eager(_eager_ngram_drafts),
+        cpu_rows=[Case(16, 8192, 1000, plain=True)],
+        gpu_rows=[Case(1, 8192, 1000, plain=True), Case(64, 8192, 1000, plain=True)],
+    ),
     Spec(
         "token_logprobs",
         inputs=_token_logprobs_inputs,

@@ -4,11 +4,20 @@
 
 namespace opforge {
 
-Batch check_batch(Call& call, const Sequences& sequences, int64_t num_tokens, int64_t num_slots) {
+Batch check_batch(Call& call, const Sequences& sequences, int64_t num_tokens, int64_t num_slots,
+                  const OptionalTensor& seq_lens) {
   const auto& [cu_seqlens, slots, has_state] = sequences;
   call.input("cu_seqlens", cu_seqlens).index().rank(1);
-  const int64_t num_seqs = cu_seqlens ? cu_seqlens->size(0) - 1 : num_tokens;
+  Argument& lengths = call.input("seq_lens", seq_lens).index().rank(1);
+  const int64_t num_seqs = cu_seqlens ? cu_seqlens->size(0) - 1
+                           : seq_lens ? seq_lens->size(0)
+                                      : num_tokens;
   call.require(num_seqs >= 0, "cu_seqlens must have an element, got none");
+  lengths.shape({num_seqs});
+  call.require(!seq_lens || !has_state, "has_state must not be given with seq_lens");
+  const int64_t run_length = cu_seqlens || num_seqs == 0 ? 1 : num_tokens / num_seqs;
+  call.require(cu_seqlens || run_length * num_seqs == num_tokens, "the ", num_seqs,
+               " sequences of seq_lens must share the tokens equally, got ", num_tokens);
   call.require(greatest(num_tokens, num_seqs) < kMaxLength, "the batch must have fewer than ",
                kMaxLength, " tokens and sequences, got ", num_tokens, " and ", num_seqs);
   call.input("slots", slots).index().shape({num_seqs});
@@ -31,7 +40,9 @@ Batch check_batch(Call& call, const Sequences& sequences, int64_t num_tokens, in
           Indices(cu_seqlens),
           Indices(slots),
           Indices(has_state),
-          has_state && has_state->dtype == DType::boolean};
+          has_state && has_state->dtype == DType::boolean,
+          Indices(seq_lens),
+          static_cast<int>(run_length)};
 }
 
 }  // namespace opforge

@@ -1,11 +1,6 @@
 #include "ops/gdn/parts.h"
 
 namespace opforge {
-namespace {
-
-constexpr Kernel<ConvParams> kKernels[] = {OPFORGE_PORTABLE(conv)};
-
-}  // namespace
 
 ConvParams conv_params(const Tensor& out, const Tensor& x, const Tensor& weight,
                        const Tensor& state, const Batch& batch, const OptionalTensor& bias,
@@ -23,7 +18,8 @@ ConvParams conv_params(const Tensor& out, const Tensor& x, const Tensor& weight,
           state.stride(0),
           state.stride(1),
           state.stride(2),
-          state.stride(2) == 1 ? vector_of(state) : 0};
+          state.stride(2) == 1 ? vector_of(state) : 0,
+          Divisor(state.size(1))};
 }
 
 void causal_conv1d(const Context& ctx, const Tensor& out, const Tensor& x, const Tensor& weight,
@@ -42,7 +38,8 @@ void causal_conv1d(const Context& ctx, const Tensor& out, const Tensor& x, const
   call.output("state", state).dtype(x.dtype).shape({Argument::kAny, taps - 1, channels});
   call.output("out", out).like(x).rows();
   const Batch batch = check_batch(call, sequences, x.size(0), state.size(0));
-  call.launch(kKernels, conv_params(out, x, weight, state, batch, bias, activation.has_value()));
+  call.launch(kConvKernels,
+              conv_params(out, x, weight, state, batch, bias, activation.has_value()));
 }
 
 }  // namespace opforge

@@ -27,9 +27,9 @@ void convolve_span(const ConvParams& p, int64_t first, int count) {
 
     T old[kTaps - 1][kSpan];
     for (int age = 1; age < kTaps; ++age) {
-      const T* from = p.history<T>(run.slot, age, first);
+      const T* from = p.history<T>(run.slot, run.position - age, first);
       for (int i = 0; i < count; ++i)
-        old[age - 1][i] = run.has_state ? from[i * p.channel_stride] : T{};
+        old[age - 1][i] = p.remembers(run, age) ? from[i * p.channel_stride] : T{};
     }
     const auto input = [&](int position) -> const T* {
       return position < 0 ? old[-position - 1] : p.x.row<T>(run.begin + position) + first;
@@ -45,9 +45,9 @@ void convolve_span(const ConvParams& p, int64_t first, int count) {
         return p.activates ? activate<Activation::silu, Math>(sum) : sum;
       });
     }
-    for (int age = 1; age < kTaps; ++age) {
+    for (int age = 1; age <= p.kept_of(run); ++age) {
       const T* from = input(run.length - age);
-      T* to = p.history<T>(run.slot, age, first);
+      T* to = p.history<T>(run.slot, p.end_of(run) - age, first);
       for (int i = 0; i < count; ++i) to[i * p.channel_stride] = from[i];
     }
   }

@@ -78,8 +78,9 @@ struct Convolve {
       if (in_range(position, run.length))
         return load<N>(p.x.row<T>(run.begin + position) + channel);
       Vector<T, N> vec{};
-      if (position >= 0 || -position >= p.taps || run.slot < 0 || !run.has_state) return vec;
-      const T* from = p.history<T>(run.slot, -position, channel);
+      if (position >= 0 || -position >= p.taps || run.slot < 0 || !p.remembers(run, -position))
+        return vec;
+      const T* from = p.history<T>(run.slot, run.position + position, channel);
       if (p.state_vector >= N) return load<N>(from);
 #pragma unroll
       for (int i = 0; i < N; ++i) vec[i] = from[i * p.channel_stride];
@@ -90,18 +91,20 @@ struct Convolve {
     for (int i = 0; i < 2 * kHistory; ++i) window[i] = input(i - kHistory);
 #pragma unroll
     for (int i = 0; i < kHistory; ++i) latest[i] = input(run.length - 1 - i);
+    const int kept = run.slot < 0 ? 0 : p.kept_of(run);
+    const auto keep = [&](int age, const Vector<T, N>& vec) {
+      T* to = p.history<T>(run.slot, p.end_of(run) - age, channel);
+      if (p.state_vector >= N) return store(to, vec);
+#pragma unroll
+      for (int j = 0; j < N; ++j) to[j * p.channel_stride] = vec[j];
+    };
 #pragma unroll
     for (int i = 0; i < kHistory; ++i) {
       if (i < run.length) filter.apply(window + i, run.begin + i, run.slot < 0);
-      if (run.slot < 0 || i + 1 >= p.taps) continue;
-      T* to = p.history<T>(run.slot, i + 1, channel);
-      if (p.state_vector >= N) {
-        store(to, latest[i]);
-      } else {
-#pragma unroll
-        for (int j = 0; j < N; ++j) to[j * p.channel_stride] = latest[i][j];
-      }
+      if (i < kept) keep(i + 1, latest[i]);
     }
+    for (int age = kMaxTaps; age <= kept; ++age)
+      keep(age, load<N>(p.x.row<T>(run.end() - age) + channel));
   }
 
   OPFORGE_DEVICE void tile(const Filter<T, N>& filter, int first, int64_t channel) const {
@@ -132,7 +135,8 @@ struct Convolve {
 }  // namespace
 
 void conv_simt(const ConvParams& p, const Launch& launch) {
-  const int tiles = p.batch.cu_seqlens.present ? ceil_div(p.batch.num_tokens, kTile) : 0;
+  const bool has_tiles = p.batch.cu_seqlens.present || p.batch.run_length > kHistory;
+  const int tiles = has_tiles ? ceil_div(p.batch.num_tokens, kTile) : 0;
   map_float_vectors<Convolve>(launch, p.batch.num_runs() + tiles, p.channels,
                               common_vector(p.channels, p.out, p.x, p.bias), p);
 }

@@ -10,6 +10,7 @@ constexpr int64_t kAny = Argument::kAny;
 
 /// Up to here a sequence costs little more token by token than moving its state does.
 constexpr int kLongestRecurrent = 8;
+static_assert(kLongestRecurrent >= kMostRevocable, "the chunk kernels record nothing");
 
 /// Where no chunk kernel takes the long sequences. Under batch invariance it must then take all.
 bool suits_scan(const DeltaParams& p, const DeviceInfo& device) {
@@ -67,21 +68,6 @@ ChunkParams plan_chunks(const DeltaParams& p, const DeviceInfo& device, Arena& a
       preparing_sms(p, max_runs, device)};
 }
 
-void run_delta_rule(const Call& call, DeltaParams p) {
-  const Shortcut chunked{"chunked", suits_chunks(p, call.device()),
-                         p.key_dim <= kNarrowKeyDim || call.has_workspace()};
-  if (!takes_shortcut(Choice::delta_rule, chunked, "recurrent"))
-    return call.launch(kRecurrentKernels, p);
-  p.longest_recurrent = kLongestRecurrent;
-  call.run([&](Arena& arena) {
-    return [&p, chunks = plan_chunks(p, call.device(), arena)](const Launch& launch) {
-      launch_best(kRecurrentKernels, p, launch);
-      launch_kernel(kPrepareKernel, chunks, launch);
-      launch_best(kChunkKernels, chunks, launch);
-    };
-  });
-}
-
 bool is_unit(const Tensor& t, int dim) { return t.stride(dim) == 1 || t.size(dim) == 1; }
 
 }  // namespace
@@ -116,6 +102,32 @@ DeltaParams delta_params(const Tensor& out, int64_t num_k_heads, const Tensor& s
   return p;
 }
 
+DeltaParams with_tokens(DeltaParams p, const Tensor& q, const Tensor& k, const Tensor& v,
+                        const Tensor& g, const Tensor& beta) {
+  p.q = Heads(q);
+  p.k = Heads(k);
+  p.v = Heads(v);
+  for (const Tensor* t : {&q, &k, &v}) p.vector = least(p.vector, vector_of(*t));
+  p.g = Coefficients(g);
+  p.beta = Coefficients(beta);
+  return p;
+}
+
+void run_delta_rule(const Call& call, DeltaParams p) {
+  const Shortcut chunked{"chunked", suits_chunks(p, call.device()),
+                         p.key_dim <= kNarrowKeyDim || call.has_workspace()};
+  if (!takes_shortcut(Choice::delta_rule, chunked, "recurrent"))
+    return call.launch(kRecurrentKernels, p);
+  p.longest_recurrent = kLongestRecurrent;
+  call.run([&](Arena& arena) {
+    return [&p, chunks = plan_chunks(p, call.device(), arena)](const Launch& launch) {
+      launch_best(kRecurrentKernels, p, launch);
+      launch_kernel(kPrepareKernel, chunks, launch);
+      launch_best(kChunkKernels, chunks, launch);
+    };
+  });
+}
+
 void gated_delta_rule(const Context& ctx, const Tensor& out, const Tensor& q, const Tensor& k,
                       const Tensor& v, const Tensor& g, const Tensor& beta, const Tensor& state,
                       const Sequences& sequences, std::optional<float> scale, bool normalize_qk) {
@@ -135,14 +147,8 @@ void gated_delta_rule(const Context& ctx, const Tensor& out, const Tensor& q, co
   require_orientation(call, state);
   call.output("out", out).like(v).rows();
 
-  DeltaParams p =
-      delta_params(out, q.size(1), state, check_batch(call, sequences, q.size(0), state.size(0)));
-  p.q = Heads(q);
-  p.k = Heads(k);
-  p.v = Heads(v);
-  for (const Tensor* t : {&q, &k, &v}) p.vector = least(p.vector, vector_of(*t));
-  p.g = Coefficients(g);
-  p.beta = Coefficients(beta);
+  const Batch batch = check_batch(call, sequences, q.size(0), state.size(0));
+  DeltaParams p = with_tokens(delta_params(out, q.size(1), state, batch), q, k, v, g, beta);
   p.scale = scale.value_or(p.scale);
   p.normalizes = normalize_qk;
   call.require(std::isfinite(p.scale), "scale must be finite, got ", p.scale);

@@ -9,17 +9,19 @@ namespace {
 
 constexpr int64_t kAny = Argument::kAny;
 constexpr Kernel<StepParams> kStepKernel{"deltanet_step_sm90", OPFORGE_SM90(deltanet_step_sm90)};
+constexpr Kernel<StepParams> kReplayKernel{"deltanet_replay_sm80",
+                                           OPFORGE_SM80(deltanet_replay_sm80)};
 
 /// Beyond this, on an H100, the states alone keep the memory busy, and the plain kernel moves them
 /// faster.
 constexpr int kFusedHeadsPerSm = 4;
 
-bool suits_one_launch(const StepParams& p, const DeviceInfo& device) {
+/// What both kernels ask.
+bool suits_one_launch(const StepParams& p) {
   const DeltaParams& rule = p.rule;
   const Coefficients& taps = p.conv.weight;
-  return device.tier >= kStepKernel.tier && rule.dtype != DType::float32 &&
-         !rule.batch.cu_seqlens.present && rule.key_dim == kStepHeadDim &&
-         rule.value_dim == kStepHeadDim && rule.gva_ratio <= kMostStepGvaRatio &&
+  return rule.dtype != DType::float32 && !rule.batch.cu_seqlens.present &&
+         rule.key_dim == kStepHeadDim && rule.value_dim == kStepHeadDim &&
          p.conv.taps == kMaxTaps && !taps.is_float && taps.row_stride == kMaxTaps &&
          std::min(
              {taps.vector, rule.vector, rule.state_vector, p.z.vector, p.norm_weight.vector}) >= 4;
@@ -33,11 +35,62 @@ bool holds_step([[maybe_unused]] const StepParams& p, [[maybe_unused]] Device de
 #endif
 }
 
+Shortcut fused_step(const StepParams& p, const Context& ctx, const DeviceInfo& device) {
+  const DeltaParams& rule = p.rule;
+  if (rule.batch.seq_lens.present) {
+    return {"fused",
+            can_run(kReplayKernel, p, device) && suits_one_launch(p) &&
+                rule.key_stride == kStepHeadDim && rule.batch.run_length <= rule.replay.revocable &&
+                least(p.conv.x.vector, p.conv.state_vector) >= 8 &&
+                reinterpret_cast<uintptr_t>(p.conv.weight.data) % 16 == 0,
+            true};
+  }
+  return {"fused",
+          device.tier >= kStepKernel.tier && suits_one_launch(p) &&
+              rule.gva_ratio <= kMostStepGvaRatio && holds_step(p, ctx.device),
+          rule.batch.num_seqs * rule.num_v_heads <= kFusedHeadsPerSm * device.num_units};
+}
+
+ReplayBuffer check_replay(Call& call, const Tensor& buffer, const Tensor& state,
+                          int64_t revocable) {
+  const int64_t key_dim = state.size(2), value_dim = state.size(3),
+                width = key_dim + value_dim + kReplayRowExtra;
+  call.require(revocable >= 1 && revocable <= kMostRevocable, "conv_state must have from 1 to ",
+               kMostRevocable, " rows more than it would without replay_buffer, got ", revocable,
+               " more");
+  call.require(value_dim <= ReplayBuffer::kMostColumns && (key_dim | value_dim) % 4 == 0,
+               "state must have head sizes that are multiples of 4, up to ",
+               ReplayBuffer::kMostColumns, ", with replay_buffer, got shape ", Shape(state));
+  call.output("replay_buffer", buffer)
+      .dtype(DType::float32)
+      .shape({state.size(0), state.size(1), kAny, width})
+      .rows();
+  call.require(buffer.size(2) >= 2 * revocable && buffer.size(2) <= kMostReplayRows,
+               "replay_buffer must have from ", 2 * revocable, " to ", kMostReplayRows,
+               " rows, got ", buffer.size(2));
+  call.require(buffer.stride(2) == width && vector_of(buffer) >= 4,
+               "replay_buffer must have the rows of each head end to end, and aligned to 16 bytes");
+  return {static_cast<float*>(buffer.data),
+          buffer.stride(0),
+          buffer.stride(1),
+          static_cast<int>(key_dim),
+          static_cast<int>(value_dim),
+          Divisor(buffer.size(2)),
+          static_cast<int>(revocable)};
+}
+
 }  // namespace
 
 void gated_deltanet(const Context& ctx, const Tensor& out, const Tensor& qkv, const Tensor& z,
                     const Tensor& a, const Tensor& b, const DeltaNetWeights& weights,
                     const Tensor& conv_state, const Tensor& state, const Sequences& sequences) {
+  gated_deltanet_ex(ctx, out, qkv, z, a, b, weights, conv_state, state, sequences, {});
+}
+
+void gated_deltanet_ex(const Context& ctx, const Tensor& out, const Tensor& qkv, const Tensor& z,
+                       const Tensor& a, const Tensor& b, const DeltaNetWeights& weights,
+                       const Tensor& conv_state, const Tensor& state, const Sequences& sequences,
+                       const std::optional<Replay>& replay) {
   Call call(ctx, "gated_deltanet");
   call.input("qkv", qkv).floating().rank(2).rows();
   call.output("state", state).dtype(DType::float32).rank(4);
@@ -61,32 +114,37 @@ void gated_deltanet(const Context& ctx, const Tensor& out, const Tensor& qkv, co
   call.input("dt_bias", weights.dt_bias).coefficients_for(qkv).shape({num_v_heads}).rows();
   call.input("norm_weight", weights.norm).coefficients_for(qkv).shape({value_dim}).rows();
   call.require(weights.eps >= 0, "eps must be zero or more, got ", weights.eps);
+  const int64_t taps = weights.conv.size(1);
+  call.require(taps >= 2 && taps <= kMaxTaps, "conv_weight must have a width from 2 to ", kMaxTaps,
+               ", got ", taps);
   call.output("conv_state", conv_state)
       .dtype(qkv.dtype)
-      .shape({state.size(0), weights.conv.size(1) - 1, channels});
+      .shape({state.size(0), replay ? kAny : taps - 1, channels});
   call.output("out", out).like(z).rows();
-  const Batch batch = check_batch(call, sequences, num_tokens, state.size(0));
+  const OptionalTensor seq_lens = replay ? OptionalTensor(replay->seq_lens) : std::nullopt;
+  const Batch batch = check_batch(call, sequences, num_tokens, state.size(0), seq_lens);
 
   const Tensor heads = split_last(out, value_dim);
-  const StepParams step{conv_params(qkv, qkv, weights.conv, conv_state, batch, {}, true),
-                        {a.dtype,
-                         num_tokens,
-                         num_v_heads,
-                         {},
-                         {},
-                         Rows(a),
-                         Rows(b),
-                         Coefficients(weights.a_log),
-                         Coefficients(weights.dt_bias)},
-                        delta_params(heads, num_k_heads, state, batch),
-                        Rows(z),
-                        Coefficients(weights.norm),
-                        weights.eps};
-  const Shortcut fused{"fused",
-                       suits_one_launch(step, call.device()) && holds_step(step, ctx.device),
-                       batch.num_seqs * num_v_heads <= kFusedHeadsPerSm * call.device().num_units};
-  if (takes_shortcut(Choice::deltanet, fused, "unfused")) {
-    return call.launch([&](const Launch& launch) { launch_kernel(kStepKernel, step, launch); });
+  StepParams step{conv_params(qkv, qkv, weights.conv, conv_state, batch, {}, true),
+                  {a.dtype,
+                   num_tokens,
+                   num_v_heads,
+                   {},
+                   {},
+                   Rows(a),
+                   Rows(b),
+                   Coefficients(weights.a_log),
+                   Coefficients(weights.dt_bias)},
+                  delta_params(heads, num_k_heads, state, batch),
+                  Rows(z),
+                  Coefficients(weights.norm),
+                  weights.eps};
+  if (replay)
+    step.rule.replay = check_replay(call, replay->buffer, state, conv_state.size(1) - (taps - 1));
+  if (takes_shortcut(Choice::deltanet, fused_step(step, ctx, call.device()), "unfused")) {
+    return call.launch([&](const Launch& launch) {
+      launch_kernel(replay ? kReplayKernel : kStepKernel, step, launch);
+    });
   }
   call.compose([&](const Context& inner, Arena& arena) {
     const Tensor mixed = arena.take_tensor(qkv.dtype, shape_of(qkv));
@@ -95,10 +153,16 @@ void gated_deltanet(const Context& ctx, const Tensor& out, const Tensor& qkv, co
     const auto part = [&](int index, int64_t width, int64_t head_dim) {
       return split_last(slice(mixed, 1, index * key_width, width), head_dim);
     };
-    causal_conv1d(inner, mixed, qkv, weights.conv, conv_state, sequences);
+    Call convolution(inner, "causal_conv1d");
+    convolution.output("out", mixed);
+    convolution.launch(kConvKernels,
+                       conv_params(mixed, qkv, weights.conv, conv_state, batch, {}, true));
     gdn_gating(inner, g, beta, a, b, weights.a_log, weights.dt_bias);
-    gated_delta_rule(inner, heads, part(0, key_width, key_dim), part(1, key_width, key_dim),
-                     part(2, z.size(1), value_dim), g, beta, state, sequences);
+    Call rule(inner, "gated_delta_rule");
+    rule.output("out", heads);
+    run_delta_rule(rule,
+                   with_tokens(step.rule, part(0, key_width, key_dim), part(1, key_width, key_dim),
+                               part(2, z.size(1), value_dim), g, beta));
     gated_rms_norm(inner, heads, heads, split_last(z, value_dim), weights.norm, weights.eps);
   });
 }

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/kernel.h"
-#include "ops/gdn/batch.h"
+#include "ops/gdn/replay.h"
 
 namespace opforge {
 
@@ -20,11 +20,27 @@ struct ConvParams {
   int64_t slot_stride, tap_stride, channel_stride;
   int state_vector;  ///< 0 unless its channels are adjacent.
 
-  /// The input that came `age` tokens before the sequence's first, from 1 to taps - 1.
+  /// With the sequences' lengths the state is a ring by position. Without, every run is at 0.
+  Divisor state_rows;
+
+  /// Whether there is an input `age` tokens before the run's first.
+  OPFORGE_INLINE bool remembers(const Run& run, int age) const {
+    return batch.seq_lens.present ? age <= run.position : run.has_state;
+  }
+
+  /// Of a position from -state_rows on.
   template <class T>
-  OPFORGE_INLINE T* history(int64_t slot, int age, int64_t channel) const {
-    return static_cast<T*>(state) + slot * slot_stride + (taps - 1 - age) * tap_stride +
-           channel * channel_stride;
+  OPFORGE_INLINE T* history(int64_t slot, int position, int64_t channel) const {
+    return static_cast<T*>(state) + slot * slot_stride +
+           state_rows.remainder(position + state_rows) * tap_stride + channel * channel_stride;
+  }
+
+  /// The position after the run, and how many inputs before that it leaves in the state.
+  OPFORGE_INLINE int end_of(const Run& run) const {
+    return batch.seq_lens.present ? run.position + run.length : 0;
+  }
+  OPFORGE_INLINE int kept_of(const Run& run) const {
+    return batch.seq_lens.present ? least<int>(run.length, state_rows) : state_rows;
   }
 };
 
@@ -51,6 +67,7 @@ struct DeltaParams {
   float scale;
   bool normalizes;
   int longest_recurrent = kMaxLength;  ///< Longer sequences are left to the chunk kernels.
+  ReplayBuffer replay;
 
   OPFORGE_INLINE float* state(int64_t slot, int head) const {
     return states + slot * slot_stride + head * head_stride;
@@ -129,6 +146,7 @@ void delta_scan_simt(const DeltaParams&, const Launch&);
 void delta_prepare_sm80(const ChunkParams&, const Launch&);
 void delta_chunks_sm80(const ChunkParams&, const Launch&);
 void delta_chunks_sm90(const ChunkParams&, const Launch&);
+void deltanet_replay_sm80(const StepParams&, const Launch&);
 void deltanet_step_sm90(const StepParams&, const Launch&);
 /// Whether GPU `index` has room for one of that kernel's clusters. A slice of a card may not.
 bool holds_deltanet_step_sm90(const StepParams&, int index);

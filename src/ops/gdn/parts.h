@@ -6,6 +6,8 @@
 
 namespace opforge {
 
+inline constexpr Kernel<ConvParams> kConvKernels[] = {OPFORGE_PORTABLE(conv)};
+
 /// Of checked tensors.
 ConvParams conv_params(const Tensor& out, const Tensor& x, const Tensor& weight,
                        const Tensor& state, const Batch& batch, const OptionalTensor& bias,
@@ -14,6 +16,12 @@ ConvParams conv_params(const Tensor& out, const Tensor& x, const Tensor& weight,
 /// Of checked tensors, and without q, k, v, g and beta.
 DeltaParams delta_params(const Tensor& out, int64_t num_k_heads, const Tensor& state,
                          const Batch& batch);
+
+/// `p` with the rest of its operands.
+DeltaParams with_tokens(DeltaParams p, const Tensor& q, const Tensor& k, const Tensor& v,
+                        const Tensor& g, const Tensor& beta);
+
+void run_delta_rule(const Call& call, DeltaParams p);
 
 void require_orientation(const Call& call, const Tensor& state);
 

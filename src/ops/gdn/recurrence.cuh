@@ -137,8 +137,21 @@ class Recurrence {
     return token;
   }
 
-  /// Takes token number `t`, and returns its results for this thread's columns.
-  OPFORGE_DEVICE Vector<T, 4> step(const Token& token, int t) {
+  /// Makes an update that step() has recorded.
+  OPFORGE_DEVICE void replay(const float* buffer, int position) {
+    Vector<float, 4> keys[kPatches];
+#pragma unroll
+    for (int patch = 0; patch < kPatches; ++patch)
+      keys[patch] =
+          load_four<true>(buffer + p_.replay.key(position) + row(patch), rows_left(patch));
+    update(keys, load_four<true>(buffer + p_.replay.update(position) + column_, columns_left()),
+           buffer[p_.replay.decay(position)]);
+  }
+
+  /// Takes token number `t`, and returns its results for this thread's columns. With a `buffer`, it
+  /// records its update there.
+  OPFORGE_DEVICE Vector<T, 4> step(const Token& token, int t, float* buffer = nullptr,
+                                   int position = 0) {
     Sums sums{};
     Vector<float, 4> keys[kPatches];
 #pragma unroll
@@ -167,12 +180,16 @@ class Recurrence {
     for (int j = 0; j < 4; ++j) {
       u[j] = fmaf(-decay * k_scale, sums[kStateK + j], u[j]) * (token.beta * k_scale);
       out[j] = fmaf(sums[kKQ], u[j], decay * sums[kStateQ + j]) * q_scale;
+    }
+    update(keys, u, decay);
+    if (buffer) {
 #pragma unroll
-      for (int patch = 0; patch < kPatches; ++patch) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-          state_[patch][i][j] = fmaf(keys[patch][i], u[j], decay * state_[patch][i][j]);
-      }
+      for (int patch = 0; patch < kPatches && column_ == 0; ++patch)
+        store_four<true>(buffer + p_.replay.key(position) + row(patch), keys[patch],
+                         rows_left(patch));
+      if (row_ == 0)
+        store_four<true>(buffer + p_.replay.update(position) + column_, u, columns_left());
+      if (row_ + column_ == 0) buffer[p_.replay.decay(position)] = decay;
     }
     return round_to<T>(out);
   }
@@ -189,6 +206,18 @@ class Recurrence {
   OPFORGE_DEVICE int columns_left() const { return p_.value_dim - column_; }
   OPFORGE_DEVICE int rows_left(int patch) const { return p_.key_dim - row(patch); }
   OPFORGE_DEVICE bool is_transposed() const { return p_.value_stride != 1; }
+
+  OPFORGE_DEVICE void update(const Vector<float, 4> (&keys)[kPatches], const Vector<float, 4>& u,
+                             float decay) {
+#pragma unroll
+    for (int patch = 0; patch < kPatches; ++patch) {
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        float& value = state_[patch][i / 4][i % 4];
+        value = fmaf(keys[patch][i / 4], u[i % 4], decay * value);
+      }
+    }
+  }
 
   /// Calls f(patch, i, address, count) for each line of four values that are adjacent in memory.
   template <class F>
@@ -233,6 +262,16 @@ class Recurrence {
   int head_, across_, row_, column_;
   Vector<float, 4> state_[kPatches][4];
 };
+
+/// By a CTA whose first column is `column`: reads its mark in a head's buffer, and leaves the next.
+OPFORGE_DEVICE ReplayPlan take_plan(const ReplayBuffer& replay, float* buffer, const Run& run,
+                                    int column) {
+  static_assert(kRecurrenceColumns == ReplayBuffer::kMarkedColumns);
+  const ReplayPlan plan = replay.plan(run, buffer[replay.mark(column)]);
+  __syncthreads();
+  if (threadIdx.x == 0) buffer[replay.mark(column)] = bit_cast<float>(plan.mark);
+  return plan;
+}
 
 /// Before pdl_wait_and_launch(): the likely slot of a sequence whose state is worth prefetching, or
 /// -1. It is for the first blocks of decode, which would otherwise wait idly.

@@ -27,24 +27,56 @@ class Recurrence {
   void advance(const Run& run, bool batch_invariant) {
     float* state = p_.state(run.slot, head_) + first_column_ * p_.value_stride;
     if (run.length == 1 && run.has_state && p_.value_stride == 1 && columns_ % kStep == 0 &&
-        !batch_invariant)
+        !batch_invariant && !p_.replay.data)
       return step_in_place(state, run.begin);
     if (!run.has_state || columns_ % kStrip != 0)
       memset(state_, 0, sizeof(Vec) * kVectors * p_.key_dim * ceil_div(columns_, kStrip));
     if (run.has_state) move_state</*kLoads=*/true>(state);
+    const ReplayPlan plan = p_.replay.data ? replay(run) : ReplayPlan{};
+    if (plan.folds) move_state</*kLoads=*/false>(state);
     for (int first = run.begin; first < run.end(); first += kTokens) {
       const int count = least(run.end() - first, kTokens);
       for (int i = 0; i < count; ++i) read(tokens_[i], first + i);
+      for (int i = 0; i < count && plan.records; ++i) record(tokens_[i], run, run.position + i);
       for (int column = 0; column < columns_; column += kStrip) advance_strip(column, first, count);
     }
-    move_state</*kLoads=*/false>(state);
+    if (!plan.records) move_state</*kLoads=*/false>(state);
   }
 
  private:
   struct Token {
     float q[kMaxKeyDim], k[kMaxKeyDim];
     float decay, beta;
+    float* update;  ///< Its u in the replay buffer, from this task's first column; or null.
   };
+  static constexpr int kReplayed = -1;  ///< For the number of a token whose u is known.
+  static_assert(kTokens >= kMostReplayRows);
+
+  /// Through advance_strip(), and so with the bits that the tokens gave when they came.
+  ReplayPlan replay(const Run& run) {
+    const ReplayBuffer& rows = p_.replay;
+    float* buffer = rows.of(run.slot, head_);
+    const ReplayPlan plan = rows.plan(run, buffer[rows.mark(first_column_)]);
+    for (int column = 0; column < columns_; column += ReplayBuffer::kMarkedColumns)
+      buffer[rows.mark(first_column_ + column)] = bit_cast<float>(plan.mark);
+    for (int i = 0; i < plan.pending; ++i) {
+      Token& token = tokens_[i];
+      for (float* to : {token.q, token.k})
+        memcpy(to, buffer + rows.key(plan.first + i), p_.key_dim * sizeof(float));
+      token.decay = buffer[rows.decay(plan.first + i)];
+      token.update = buffer + rows.update(plan.first + i) + first_column_;
+    }
+    for (int column = 0; column < columns_ && plan.pending > 0; column += kStrip)
+      advance_strip(column, kReplayed, plan.pending);
+    return plan;
+  }
+
+  void record(Token& token, const Run& run, int position) const {
+    float* buffer = p_.replay.of(run.slot, head_);
+    memcpy(buffer + p_.replay.key(position), token.k, p_.key_dim * sizeof(float));
+    buffer[p_.replay.decay(position)] = token.decay;
+    token.update = buffer + p_.replay.update(position) + first_column_;
+  }
 
   Vec& at(int row, int column) {
     return state_[(column / kStrip * p_.key_dim + row) * kVectors + column / kLanes % kVectors];
@@ -86,6 +118,7 @@ class Recurrence {
     normalize(token.k, p_.k.at<T>(t, head_ / p_.gva_ratio), 1);
     const float g = p_.g.at<T>(t * p_.g.row_stride + head_);
     token.decay = g < -87 ? 0 : Math::exp(g);  // A subnormal would be slow.
+    token.update = nullptr;
     token.beta = p_.beta.at<T>(t * p_.beta.row_stride + head_);
     for (int i = 0; i < columns_; i += kLineBytes / sizeof(T))
       __builtin_prefetch(p_.v.at<T>(t, head_) + first_column_ + i);
@@ -143,16 +176,23 @@ class Recurrence {
       const Token& token = tokens_[i];
       const float* next_key = tokens_[least(i + 1, count - 1)].k;
       const Vec decay = broadcast(token.decay);
-      const T* v = p_.v.at<T>(first + i, head_) + first_column_ + column;
       Vec values[kVectors] = {};
-      sweep(0, width, [&](int64_t j, auto n) { values[j / kLanes] = load(v + j, n); });
-
+      if (first == kReplayed) {
+        sweep(0, width,
+              [&](int64_t j, auto n) { values[j / kLanes] = load(token.update + column + j, n); });
+      } else {
+        const T* v = p_.v.at<T>(first + i, head_) + first_column_ + column;
+        sweep(0, width, [&](int64_t j, auto n) { values[j / kLanes] = load(v + j, n); });
+        for (int j = 0; j < kVectors; ++j)
+          values[j] = (values[j] - decay * recalled[j]) * token.beta;
+        if (token.update)
+          sweep(0, width, [&](int64_t j, auto n) {
+            store(token.update + column + j, values[j / kLanes], n);
+          });
+      }
       Vec u[kVectors];
       Vec sums[kVectors] = {};
-      for (int j = 0; j < kVectors; ++j) {
-        u[j] = (values[j] - decay * recalled[j]) * token.beta;
-        recalled[j] = Vec{};
-      }
+      for (int j = 0; j < kVectors; ++j) u[j] = values[j], recalled[j] = Vec{};
 #pragma GCC unroll 4
       for (int row = 0; row < rows; ++row) {
         const Vec k = broadcast(token.k[row]);
@@ -166,6 +206,7 @@ class Recurrence {
           recalled[j] += updated * next;
         }
       }
+      if (first == kReplayed) continue;
       for (int j = 0; j < kVectors; ++j) values[j] = sums[j];
       T* out = p_.out.at<T>(first + i, head_) + first_column_ + column;
       sweep(0, width, [&](int64_t j, auto n) { store(out + j, values[j / kLanes], n); });

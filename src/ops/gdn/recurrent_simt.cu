@@ -14,29 +14,43 @@ struct RecurrentParams : DeltaParams {
   Divisor tiles, heads;
 };
 
-template <class T, int kPatches, bool kAligned>
+template <class T, int kPatches, bool kAligned, bool kReplays>
 __global__ __launch_bounds__(kRecurrenceThreads, kPatches == 2 ? 5 : 2) void recurrent_kernel(
     const OPFORGE_GRID_CONSTANT RecurrentParams p) {
   const int pair = p.tiles.divide(blockIdx.x);
   const int index = p.heads.divide(pair);
-  Recurrence<T, kPatches, kAligned> state(p, p.heads.remainder(pair),
-                                          p.tiles.remainder(blockIdx.x));
+  const int head = p.heads.remainder(pair), tile = p.tiles.remainder(blockIdx.x);
+  Recurrence<T, kPatches, kAligned> state(p, head, tile);
   if (const int64_t slot = guess_slot(p, index); slot >= 0) state.prefetch(slot);
   pdl_wait_and_launch();
   const Run run = p.batch.run(index);
-  if (run.length == 0 || p.is_chunked(run)) return;
+  if (run.length == 0 || (!kReplays && p.is_chunked(run))) return;
   if (run.slot < 0) return state.clear_results(run);
 
   state.load(run);
   auto token = state.read(run.begin);
+  float* const buffer = kReplays ? p.replay.of(run.slot, head) : nullptr;
+  const ReplayPlan plan =
+      kReplays ? take_plan(p.replay, buffer, run, tile * kRecurrenceColumns) : ReplayPlan{};
   state.orient();
+  for (int i = 0; i < plan.pending; ++i) state.replay(buffer, plan.first + i);
+  const bool is_chunked = kReplays && p.is_chunked(run);
+  if (plan.folds || (is_chunked && plan.pending > 0))
+    state.orient(), state.save(run), state.orient();
+  if (is_chunked) return;
+
+  const auto take = [&](int t) {
+    state.write_result(
+        state.step(token, t, plan.records ? buffer : nullptr, run.position + t - run.begin), t);
+  };
   int t = run.begin;
   for (; t + 1 < run.end(); ++t) {
     const auto next = state.read(t + 1);
-    state.write_result(state.step(token, t), t);
+    take(t);
     token = next;
   }
-  state.write_result(state.step(token, t), t);
+  take(t);
+  if (plan.records) return;
   state.orient();
   state.save(run);
 }
@@ -50,10 +64,12 @@ void delta_recurrent_simt(const DeltaParams& p, const Launch& launch) {
   dispatch_float(p.dtype, [&](auto type) {
     using T = type_of<decltype(type)>;
     constexpr int kMost = kMaxKeyDim / kPatchRows;
-    launch_grid(least(p.vector, p.state_vector) < 4 ? recurrent_kernel<T, kMost, false>
-                : p.key_dim <= 2 * kPatchRows       ? recurrent_kernel<T, 2, true>
-                                                    : recurrent_kernel<T, kMost, true>,
-                grid, launch, params);
+    dispatch_value<0, 1>(p.replay.data != nullptr, [&](auto replays) {
+      launch_grid(least(p.vector, p.state_vector) < 4 ? recurrent_kernel<T, kMost, false, replays>
+                  : p.key_dim <= 2 * kPatchRows       ? recurrent_kernel<T, 2, true, replays>
+                                                      : recurrent_kernel<T, kMost, true, replays>,
+                  grid, launch, params);
+    });
   });
 }
 

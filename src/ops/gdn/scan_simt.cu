@@ -108,8 +108,22 @@ class Columns {
     }
   }
 
-  /// Takes a token, and returns this lane's parts of its results.
-  OPFORGE_DEVICE Vector<float, 2> step(const Staged& token) {
+  /// Makes an update that step() has recorded.
+  OPFORGE_DEVICE void replay(const ReplayBuffer& rows, const float* buffer, int position,
+                             int column) {
+    Vector<float, 4> k[kRuns];
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run)
+      k[run] = load_four<true>(buffer + rows.key(position) + first_row(run),
+                               rows.key_dim - first_row(run));
+#pragma unroll
+    for (int j = 0; j < 2; ++j)
+      update(j, k, buffer[rows.update(position) + column + j], buffer[rows.decay(position)]);
+  }
+
+  /// Takes a token, and returns this lane's parts of its results. `updates` gets its u, unless
+  /// null.
+  OPFORGE_DEVICE Vector<float, 2> step(const Staged& token, float* updates) {
     Vector<float, 4> k[kRuns], q[kRuns];
 #pragma unroll
     for (int run = 0; run < kRuns; ++run)
@@ -120,11 +134,8 @@ class Columns {
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
       const float u = fmaf(-decay, warp_reduce(dot(j, k), Plus{}, kLanes), v[j]) * token.beta;
-#pragma unroll
-      for (int i = 0; i < 4 * kRuns; ++i) {
-        float& value = values_[j][i / 4][i % 4];
-        value = fmaf(k[i / 4][i % 4], u, decay * value);
-      }
+      update(j, k, u, decay);
+      if (updates && lane() == 0) updates[j] = u;
       out[j] = dot(j, q);
     }
     return out;
@@ -140,6 +151,14 @@ class Columns {
   }
 
  private:
+  OPFORGE_DEVICE void update(int j, const Vector<float, 4> (&k)[kRuns], float u, float decay) {
+#pragma unroll
+    for (int i = 0; i < 4 * kRuns; ++i) {
+      float& value = values_[j][i / 4][i % 4];
+      value = fmaf(k[i / 4][i % 4], u, decay * value);
+    }
+  }
+
   OPFORGE_DEVICE float dot(int j, const Vector<float, 4> (&other)[kRuns]) const {
     float sums[2] = {};
 #pragma unroll
@@ -151,7 +170,17 @@ class Columns {
   Vector<float, 4> values_[2][kRuns] = {};
 };
 
-template <class T>
+/// By the team that staged the token: all of its update but u.
+OPFORGE_DEVICE void record(const ReplayBuffer& rows, float* buffer, int position,
+                           const Staged& token) {
+#pragma unroll
+  for (int run = 0; run < kRuns; ++run)
+    store_four<true>(buffer + rows.key(position) + first_row(run), token.k[run][lane()],
+                     rows.key_dim - first_row(run));
+  if (lane() == 0) buffer[rows.decay(position)] = token.decay;
+}
+
+template <class T, bool kReplays>
 __global__ __launch_bounds__(kRecurrenceThreads,
                              4) void scan_kernel(const OPFORGE_GRID_CONSTANT DeltaParams p) {
   __shared__ Staged stages[2][kTokens];
@@ -176,6 +205,15 @@ __global__ __launch_bounds__(kRecurrenceThreads,
   Columns state;
   float* const stored = p.state(run.slot, head) + column * p.value_stride;
   if (has_columns && run.has_state) state.move<true>(p, stored);
+  float* const buffer = kReplays ? p.replay.of(run.slot, head) : nullptr;
+  const ReplayPlan plan = kReplays ? take_plan(p.replay, buffer, run, first_column) : ReplayPlan{};
+  for (int i = 0; i < plan.pending && has_columns; ++i)
+    state.replay(p.replay, buffer, plan.first + i, column);
+  if (has_columns && plan.folds) state.move<false>(p, stored);
+  const auto updates = [&](int i) {
+    return plan.records && has_columns ? buffer + p.replay.update(run.position + i) + column
+                                       : nullptr;
+  };
   Token<T> next(p, head, first_column);
   const auto read = [&](int first) { next.read(p, least(first + team(), run.end() - 1)); };
   read(run.begin);
@@ -187,20 +225,22 @@ __global__ __launch_bounds__(kRecurrenceThreads,
     if (first + kTokens < run.end()) read(first + kTokens);
     // A token's results are summed over the lanes beside the next one's work.
     const int count = least(run.end() - first, kTokens);
+    if (plan.records && first_column == 0 && team() < count)
+      record(p.replay, buffer, run.position + team(), stages[turn][team()]);
     const auto keep = [&](int i, Vector<float, 2> parts) {
       const float sum = Columns::sum_of(parts);
       if (lane() < 2) results[turn][i][2 * team() + lane()] = sum;
     };
-    Vector<float, 2> parts = state.step(stages[turn][0]);
+    Vector<float, 2> parts = state.step(stages[turn][0], updates(0));
 #pragma unroll 3
     for (int i = 1; i < count; ++i) {
-      const Vector<float, 2> later = state.step(stages[turn][i]);
+      const Vector<float, 2> later = state.step(stages[turn][i], updates(i));
       keep(i - 1, parts);
       parts = later;
     }
     keep(count - 1, parts);
   }
-  if (has_columns) state.move<false>(p, stored);
+  if (has_columns && !plan.records) state.move<false>(p, stored);
 }
 
 }  // namespace
@@ -208,7 +248,8 @@ __global__ __launch_bounds__(kRecurrenceThreads,
 void delta_scan_simt(const DeltaParams& p, const Launch& launch) {
   const int64_t heads = int64_t{p.batch.num_runs()} * p.num_v_heads;
   dispatch_float(p.dtype, [&](auto type) {
-    launch_grid(scan_kernel<type_of<decltype(type)>>,
+    using T = type_of<decltype(type)>;
+    launch_grid(p.replay.data ? scan_kernel<T, true> : scan_kernel<T, false>,
                 {heads * ceil_div(p.value_dim, kRecurrenceColumns), kRecurrenceThreads}, launch, p);
   });
 }

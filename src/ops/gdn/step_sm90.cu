@@ -153,7 +153,7 @@ __global__ __launch_bounds__(kRecurrenceThreads, 4) void step_kernel(
   const auto read_states = [&] {
 #pragma unroll
     for (auto& channel : channels) channel.read(slot);
-    state.load({index, 1, slot, true});
+    state.load({index, 1, slot, true, 0});
   };
   if (slot >= 0) read_states();
   const Run run = rule.batch.run(index);

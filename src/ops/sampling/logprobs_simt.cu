@@ -1,8 +1,8 @@
 // Log probabilities without a sort, in two launches. First a warp sums each run of a row, and finds
 // its best token. Then a warp for each row adds the runs up, and takes the top tokens one at a time
 // from the best run, which it searches again.
-#include "arch/simt/math.cuh"
 #include "arch/simt/vector.cuh"
+#include "ops/sampling/rank.cuh"
 #include "ops/sampling/rule.h"
 
 namespace opforge {
@@ -12,11 +12,6 @@ using namespace simt;
 using Params = LogprobsParams;
 
 constexpr int kWarps = 4, kPerLane = Params::kRun / kWarpSize;
-
-OPFORGE_DEVICE Rank best_of_warp(Rank rank) {
-  const uint32_t key = warp_max(static_cast<uint32_t>(rank >> 32));
-  return Rank{key} << 32 | warp_max(rank >> 32 == key ? static_cast<uint32_t>(rank) : 0);
-}
 
 /// One run, spread over a warp.
 struct Logits {

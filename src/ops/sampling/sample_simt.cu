@@ -3,6 +3,7 @@
 // select for top-k, and reads again only those segments that hold a token still in the running.
 #include "arch/simt/math.cuh"
 #include "arch/simt/vector.cuh"
+#include "ops/sampling/rank.cuh"
 #include "ops/sampling/rule.h"
 
 namespace opforge {
@@ -13,12 +14,6 @@ using namespace simt;
 constexpr int kPerLane = kSegment / kWarpSize;
 
 OPFORGE_DEVICE int lane() { return threadIdx.x % kWarpSize; }
-
-OPFORGE_DEVICE Rank warp_best(Rank rank) {
-  const auto key = static_cast<uint32_t>(rank >> 32);
-  const uint32_t best = warp_max(key);
-  return Rank{best} << 32 | warp_max(key == best ? static_cast<uint32_t>(rank) : 0);
-}
 
 /// A lane's tokens of one segment.
 struct Tokens {
@@ -52,7 +47,7 @@ struct Leader {
 
   OPFORGE_DEVICE Leader of_warp() const {
     const uint32_t best = warp_max(key_of(score));
-    return {score_of(best), warp_best(key_of(score) == best ? rank : 0)};
+    return {score_of(best), best_of_warp(key_of(score) == best ? rank : 0)};
   }
 };
 
@@ -77,9 +72,9 @@ __global__ __launch_bounds__(kSummaryThreads) void summarize_kernel(
     if (tokens.logits[i] > logit) logit = tokens.logits[i], best = i;
   }
   const Rank own = rank_of(key_of(logit), tokens.token(best));
-  Segment segment{warp_best(own)};
+  Segment segment{best_of_warp(own)};
   if (!draws) {
-    segment.winner = warp_best(own == segment.best ? 0 : own);
+    segment.winner = best_of_warp(own == segment.best ? 0 : own);
   } else {
     const Rule rule(p, row);
     const float peak = fmaxf(logit_of(segment.best), -FLT_MAX);
@@ -171,7 +166,7 @@ class Row {
     Rank best = 0;
     for (int i = threadIdx.x; i < p.num_segments; i += kRowThreads)
       best = greatest(best, segments_[i].best);
-    best_ = over_cta(best, [](Rank rank) { return warp_best(rank); });
+    best_ = over_cta(best, [](Rank rank) { return best_of_warp(rank); });
   }
 
   OPFORGE_DEVICE Rank best() const { return best_; }
