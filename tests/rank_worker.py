@@ -32,4 +32,13 @@ if __name__ == "__main__":
             generate_with_logits(llm, some, max_new_tokens=2) for some in (prompts[:1], prompts)
         )
     assert torch.equal(alone, batched[0])
+    drafting = root / "qwen3_5_text"
+    options = {"max_new_tokens": 20, "temperature": 4.0, "seed": 0, "stop_tokens": ()}
+    plain, fast = (
+        opforge.LLM(drafting, device=device, progress=False, speculate=kind).generate(
+            prompts[0], **options
+        )[0]
+        for kind in (None, "mtp")
+    )
+    assert fast.token_ids == plain.token_ids and fast.accepted_tokens > 0
     dist.destroy_process_group()

@@ -41,3 +41,10 @@ def test_rl_loop(capsys):
     real_layers.load_checkpoint()
     gaps = [float(gap) for gap in re.findall(r"\d\.\de[-+]\d+", printed_by("rl_loop.py", capsys))]
     assert len(gaps) == 4 and max(gaps) < 1e-3 and gaps[::2] == [0, 0]
+
+
+@pytest.mark.slow
+def test_speculation(capsys):
+    real_layers.load_checkpoint()
+    runpy.run_path(str(ROOT / "examples" / "speculation.py"))["compare"](new_tokens=20)
+    assert int(re.search(r"spelling: 20 tokens, (\d+) of", capsys.readouterr().out)[1]) > 5

@@ -27,6 +27,7 @@ from tiny_models import (
     logits_of,
     prompts_of,
     saved,
+    saved_with_mtp,
     tiny,
 )
 
@@ -357,7 +358,9 @@ def test_several_ranks_match_one(count, best, tmp_path):
         "num_experts": 7,
     }
     for family, changes in cases.items():
-        saved(tmp_path / family, family, **changes)
+        (saved_with_mtp if family == "qwen3_5_text" else saved)(
+            tmp_path / family, family, **changes
+        )
     for name, form in {
         "fp8": "fp8",
         "awq": "awq",

@@ -1,5 +1,8 @@
 """The scheduler, against a stand-in for the device whose caches hold tokens."""
 
+import random
+from itertools import takewhile
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -39,6 +42,7 @@ class Device:
         self.windows, self.has_states = windows, has_states
         self.blocks = [{} for _ in windows]
         self.tables, self.states, self.drawn, self.tokens = {}, {}, [], 0
+        self.accepted, self.luck = {}, random.Random(0)
 
     def place(self, window, slot, position):
         block = self.tables[window, slot, position // BLOCK_SIZE]
@@ -65,31 +69,58 @@ class Device:
         for window, slot, first, blocks in plan.entries:
             self.tables |= {(window, slot, i): block for i, block in enumerate(blocks, first)}
         self.copy(self.states, plan.restored_states)
-        histories, scores = [], []
+        histories, scores, reads = [], [], []
         for c in plan.chunks:
-            history = self.history_before(c.slot, c.positions.start)
-            turned = zip(c.rotary_rows, c.tokens or [self.drawn[c.row]], strict=True)
-            for position, token in zip(c.positions, turned, strict=True):
-                histories.append(history := (*history, token))
+            lag = self.accepted[c.row] if c.lag else 0
+            history = self.history_before(c.slot, c.positions.start + lag)
+            tokens = c.tokens or [self.drawn[c.row + lag]]
+            for i, position in enumerate(range(c.positions.start + lag, c.positions.stop + lag)):
+                token = tokens[i] if i < len(tokens) else self.guess(history, c.sequence)
+                histories.append(history := (*history, (c.rotary_rows[i] + lag, token)))
                 for window, blocks in enumerate(c.blocks):
                     block = blocks[position // BLOCK_SIZE - c.positions.start // BLOCK_SIZE]
                     self.blocks[window].setdefault(block, {})[position % BLOCK_SIZE] = history
                 if position in c.scored:
                     scores.append(Score(hash((history, c.sequence.prompt[position + 1])), {}))
             self.states[c.slot] = history
-        for c in plan.chunks:  # All is written before any is read.
+            reads.append((c.slot, c.positions.start + lag, len(history)))
+        for slot, begin, end in reads:  # All is written before any is read.
             for window, size in enumerate(self.windows):
-                for position in range(
-                    max(c.positions.start - (size or 9999) + 1, 0), c.positions.stop, 7
-                ):
-                    block, row = self.place(window, c.slot, position)
-                    assert block[row] == self.states[c.slot][: position + 1]
-        self.drawn = [next_token(histories[d.token], d.sequence.seed) for d in plan.draws]
+                for position in range(max(begin - (size or 9999) + 1, 0), end, 7):
+                    block, row = self.place(window, slot, position)
+                    assert block[row] == self.states[slot][: position + 1]
+        self.drawn, self.accepted, hits = [], {}, []
+        for d in plan.draws:
+            own = histories[d.token : d.token + 1 + plan.drafts]
+            drawn = [next_token(history, d.sequence.seed) for history in own]
+            agree = (
+                history[-1][1] == token for history, token in zip(own[1:], drawn, strict=False)
+            )
+            hits.append(sum(takewhile(bool, agree)))
+            self.drawn += drawn
+        for d, count, allowed in zip(plan.draws, hits, plan.allowed, strict=False):
+            self.accepted[d.token] = min(count, allowed)
+            self.states[d.slot] = histories[d.token + min(count, allowed)]
         self.copy(self.states, plan.state_copies)
         for window, pairs in plan.block_copies.items():
             self.copy(self.blocks[window], pairs)
         self.tokens += len(histories)
-        return Outcome(self.drawn, [], scores)
+        return Outcome(self.drawn, [], scores, plan.drafts, tuple(hits))
+
+    def guess(self, history, sequence):
+        return next_token(history, sequence.seed) if self.luck.random() < 0.8 else -1
+
+
+class AnyPace(random.Random):
+    def __init__(self, most):
+        super().__init__(0)
+        self.most = most
+
+    def choose(self, sequences):
+        return self.choice([0, 1, self.most, self.most])
+
+    def observe(self, hits, guesses):
+        pass
 
 
 def sequences_of(prompts, tree, samples=1, max_new_tokens=1, **options):
@@ -112,7 +143,7 @@ def play(scheduler, device, chunk_tokens=10**6):
             assert sum(len(chunk.positions) for chunk in plan.chunks) == plan.tokens <= chunk_tokens
             plans.append(plan)
         if previous:
-            scheduler.commit(*previous)
+            list(scheduler.commit(*previous))
         previous = current
     return plans
 
@@ -130,7 +161,7 @@ PROMPTS = st.lists(
 )
 
 
-@settings(max_examples=400)
+@settings(max_examples=600)
 @given(
     calls=st.lists(PROMPTS, min_size=1, max_size=2),
     samples=st.integers(1, 4),
@@ -143,6 +174,7 @@ PROMPTS = st.lists(
     windows=st.sampled_from([[None], [2], [70], [None, 65], [30, 129]]),
     has_states=st.booleans(),
     top=st.sampled_from([None, 0]),
+    drafts=st.sampled_from([0, 3, 7]),
 )
 def test_every_sequence_gets_its_own_tokens(
     calls,
@@ -156,15 +188,18 @@ def test_every_sequence_gets_its_own_tokens(
     windows,
     has_states,
     top,
+    drafts,
 ):
     tree, device = PrefixTree(), Device(windows, has_states)
     options = {"stop_tokens": frozenset({STOP}), "long_after": long_after, "prompt_logprobs": top}
+    options["most_drafts"], pace = drafts, AnyPace(drafts) if drafts else None
     calls = [sequences_of(prompts, tree, samples, max_new_tokens, **options) for prompts in calls]
     longest = max(s.most_blocks for sequences in calls for s in sequences)
     sizes = {window: most_held(longest, window) + spare_blocks for window in windows}
     pools = Pools(most + spare_slots, sizes, has_states)
     for sequences in calls:
-        play(Scheduler(sequences, pools, most, chunk_tokens, len(calls) > 1), device, chunk_tokens)
+        scheduler = Scheduler(sequences, pools, most, chunk_tokens, len(calls) > 1, pace)
+        play(scheduler, device, chunk_tokens)
         for s in sequences:
             assert s.generated == (wanted := alone(s))
             assert s.finish_reason == ("stop" if STOP in wanted else "length")

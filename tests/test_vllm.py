@@ -4,12 +4,14 @@ whose own Python has vLLM uses that, on its GPU."""
 import json
 import os
 import pickle
+import re
 import socket
 import subprocess
 import sys
 import time
 import urllib.request
 from contextlib import contextmanager, suppress
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -18,7 +20,7 @@ import torch
 import transformers
 
 from quantised_models import int4, quantised_checkpoint
-from tiny_models import FAMILIES, SIZES, edit, prompts_of, saved, tiny
+from tiny_models import FAMILIES, SIZES, edit, prompts_of, saved, saved_with_mtp, tiny
 
 HERE = Path(__file__).parent
 PYTHONS = {
@@ -88,21 +90,21 @@ def step(prompts, new_tokens=6, **more):
     return {"prompts": prompts, "sampling": {"max_tokens": new_tokens, "ignore_eos": True}, **more}
 
 
-def play(python, folder, steps, **options):
+def play(python, folder, steps, with_plugin=True, **options):
     """The results of each step, and the log."""
     path = folder / "steps.pickle"
     path.write_bytes(pickle.dumps(({"model": str(folder), **OPTIONS, **options}, steps)))
     command = [python, HERE / "vllm_worker.py", path]
     done = subprocess.run(
         command,
-        env=environment(),
+        env=environment(OPFORGE_VLLM=str(int(with_plugin))),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
         timeout=600,
     )
     assert done.returncode == 0, done.stdout[-6000:]
-    assert done.stdout.count("opforge runs this") == 1, done.stdout
+    assert done.stdout.count("opforge runs this") == with_plugin, done.stdout
     return pickle.loads(path.read_bytes()), done.stdout
 
 
@@ -141,14 +143,26 @@ def test_a_hybrid_model_batched_chunked_cached_and_updated(python, tmp_path):
 
 
 @pytest.mark.skipif(not ON_GPU, reason="needs vLLM on a GPU")
-@pytest.mark.parametrize("caches_prefixes", [False, True])
-def test_graphs_and_their_padding_on_the_tuned_kernels(caches_prefixes, python, tmp_path):
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"enable_prefix_caching": False},
+        {"enable_prefix_caching": True},
+        {
+            "enable_prefix_caching": False,
+            "speculative_config": {"method": "mtp", "num_speculative_tokens": 3},
+        },
+    ],
+    ids=["plain", "prefixes", "mtp"],
+)
+def test_graphs_and_their_padding_on_the_tuned_kernels(more, python, tmp_path):
     """Steps of 3, 5 and 7 sequences are padded."""
     heads = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 128}
-    model = saved(tmp_path, "qwen3_5_text", **heads, initializer_range=0.05)
+    dense = {"mlp_only_layers": [0, 1, 2, 3]}  # In float16, a router may choose otherwise.
+    model, _ = saved_with_mtp(tmp_path, "qwen3_next", **heads, **dense, initializer_range=0.05)
     steps = [step(prompts_of(*range(1, 1 + 13 * count, 13)), 20) for count in (7, 3, 5, 1)]
     options = {"max_num_seqs": 8, "dtype": "float16", "kv_cache_memory_bytes": 64 << 20}
-    options |= {"enable_prefix_caching": caches_prefixes, "max_num_batched_tokens": 1024}
+    options |= {**more, "max_num_batched_tokens": 1024}
     results, log = play(python, tmp_path, steps, **options)
     assert "Capturing CUDA graphs" in log
     assert_agree([result for some in results for result in some], model, tolerance=0.02)
@@ -183,7 +197,7 @@ def test_families_whose_caches_differ(family, python, tmp_path):
 def test_ngram_speculation_changes_no_token(python, tmp_path):
     if not runs_every_kernel(python):
         pytest.skip("later releases draft in a kernel that Triton's interpreter cannot run")
-    model = saved(tmp_path, "qwen3")
+    model = saved(tmp_path, **HYBRID)
     drafting = {
         "method": "ngram",
         "num_speculative_tokens": 3,
@@ -191,8 +205,22 @@ def test_ngram_speculation_changes_no_token(python, tmp_path):
         "prompt_lookup_min": 1,
     }
     prompts = [list(range(203)), [7, 8] * 9]  # Whatever follows the first, it has been seen.
-    (results,), _ = play(python, tmp_path, [step(prompts, 12)], speculative_config=drafting)
+    options = {"speculative_config": drafting, "enable_prefix_caching": False}
+    (results,), _ = play(python, tmp_path, [step(prompts, 12)], **options)
     assert_agree(results, model)
+
+
+def test_mtp_speculation_changes_no_token(python, tmp_path):
+    """So few tokens are likely that some drafts are accepted. 0.26 cannot cache prefixes too."""
+    model, _ = saved_with_mtp(tmp_path, "qwen3_next", linear_key_head_dim=32, vocab_size=3)
+    prompts = [[token % 3 for token in prompt] for prompt in prompts_of(110, 1, 20)]
+    caches = not runs_every_kernel(python)
+    options = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}}
+    options |= {"enable_prefix_caching": caches, "disable_log_stats": False}
+    steps = [step(prompts, 30), step([prompts[0] + prompts[2]])]
+    (first, again), log = play(python, tmp_path, steps, **options)
+    assert_agree(first + again, model)
+    assert int(re.findall(r"accepted (\d+) drafts", log)[-1]) > 0
 
 
 @pytest.mark.skipif(ON_GPU and torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -215,7 +243,7 @@ def test_dummy_weights_then_a_trainers_with_an_fp8_cache(python, tmp_path):
     assert_agree(results, model, tolerance=0.08)
 
 
-def with_a_vision_tower(folder):
+def with_a_vision_tower(folder, **changes):
     """Laid out as Qwen3.5 is published, but with no blocks in the tower."""
     from tokenizers import Tokenizer, models
 
@@ -238,7 +266,7 @@ def with_a_vision_tower(folder):
     rope |= {"mrope_interleaved": True, "mrope_section": [3, 3, 2]}
     config = transformers.AutoConfig.for_model(
         "qwen3_5_moe",
-        text_config={**SIZES, **FAMILIES["qwen3_5_moe_text"], "rope_parameters": rope},
+        text_config={**SIZES, **FAMILIES["qwen3_5_moe_text"], "rope_parameters": rope, **changes},
         vision_config={"depth": 0, "hidden_size": 128, "num_heads": 2, "out_hidden_size": 64},
         **{
             f"{name}_token_id": 199 + i
@@ -262,6 +290,24 @@ def test_an_image_through_vllms_own_vision_tower(python, tmp_path):
     pixels = torch.full((24, 3 * 2 * 16 * 16), 191 / 127.5 - 1)
     assert_agree(seen, model, pixel_values=pixels, image_grid_thw=torch.tensor([[1, 4, 6]]))
     assert_agree(text, model)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="stock vLLM needs a GPU")
+def test_the_mtp_heads_logits_are_vllms_own(python, tmp_path):
+    """Without Gated DeltaNet, whose kernels stock vLLM takes minutes to compile."""
+    text = {"layer_types": ["full_attention"] * 4, "mtp_num_hidden_layers": 1}
+    text["num_experts_per_tok"] = 8  # All, so that rounding changes no choice.
+    saved_with_mtp(tmp_path, HYBRID["family"], partial(with_a_vision_tower, **text))
+    options = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}}
+    options |= {"enable_prefix_caching": False, "enforce_eager": True, "dtype": "float16"}
+    options |= {"language_model_only": True, "skip_tokenizer_init": False}
+    steps = [step(prompts_of(40), 4, records_drafts=True)]
+    ours, theirs = (
+        torch.tensor(play(python, tmp_path, steps, with_plugin, **options)[0][0][0]["drafts"][:6])
+        for with_plugin in (True, False)
+    )
+    assert theirs.shape == (6, 203) and theirs.std() > 0.5
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0.03)
 
 
 def test_the_benchmark_drives_an_engine_in_its_own_process(python, tmp_path):

@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import opforge
@@ -109,6 +110,35 @@ def saved(folder, family, **changes):
     model = tiny(family, **changes)
     model.save_pretrained(folder)
     return model
+
+
+@torch.no_grad()
+def saved_with_mtp(folder, family, save=None, **changes):
+    """The model, which `save(folder)` may make, and its head as a function of hidden states and the
+    tokens after them."""
+    one_layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "vocab_size": 7}
+    layer = saved(folder, family, **changes | one_layer).model
+    tensors = {
+        "mtp." + name.removeprefix("model.").removeprefix("language_model."): tensor.clone()
+        for name, tensor in load_file(folder / "model.safetensors").items()
+        if "embed_tokens" not in name and "lm_head" not in name
+    }
+    model = save(folder) if save else saved(folder, family, **changes)
+    size = layer.config.hidden_size
+    norms = 0.3 * torch.randn(2, size)
+    tensors["mtp.fc.weight"] = fc = torch.randn(size, 2 * size) / size**0.5
+    for name, weight in zip(("embedding", "hidden"), norms, strict=True):
+        tensors[f"mtp.pre_fc_norm_{name}.weight"] = weight.clone()
+    save_file(load_file(folder / "model.safetensors") | tensors, folder / "new.safetensors")
+    (folder / "new.safetensors").replace(folder / "model.safetensors")
+
+    @torch.no_grad()
+    def head(hidden, tokens):
+        both = torch.stack((model.model.embed_tokens(torch.tensor(tokens)), hidden), 1)
+        normed = torch.nn.functional.rms_norm(both, (size,), eps=1e-6) * (1 + norms)
+        return layer(inputs_embeds=(normed.flatten(1) @ fc.T)[None]).last_hidden_state[0]
+
+    return model, head
 
 
 class Operators(TorchDispatchMode):

@@ -57,7 +57,9 @@ def _bytes_moved(op: str, a: dict[str, Any]) -> float:
         share = int(a["seq_lens"].sum()) / a["key_cache"].shape[:2].numel()
         used = {"key_cache": share, "value_cache": share, "cos_sin_cache": 0}
     elif op == "gated_deltanet":
-        used = dict.fromkeys(("state", "conv_state"), 2 * len(a["out"]) / len(a["state"]))
+        share, writes = len(a["out"]) / len(a["state"]), a.get("replay_buffer") is None
+        used = dict.fromkeys(("state", "conv_state"), share * (1 + writes))
+        used["replay_buffer"] = share
     return sum(t.nbytes * used.get(name, 1) for name in a for t in tensors_in(a[name]))
 
 

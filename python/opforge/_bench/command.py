@@ -80,6 +80,8 @@ def _check_arguments(args: argparse.Namespace) -> None:
         raise ValueError("--quantize and --no-transformers need --model")
     if args.vllm and not args.model:
         raise ValueError("--vllm needs --model")
+    if args.vllm and args.row.startswith("cycle/"):
+        raise ValueError("--vllm times no cycle of speculation")
     if args.vllm and (args.device not in ("auto", "cuda") or torch.cuda.device_count() == 0):
         raise ValueError("--vllm needs a GPU, and takes the first that CUDA_VISIBLE_DEVICES names")
 
@@ -112,8 +114,9 @@ def _time_every_plan(args: argparse.Namespace) -> int:
 
 
 def _works(args: argparse.Namespace, device: torch.device, checkpoint: Checkpoint) -> list[Work]:
-    named = Work.parse(args.row)
-    return [named] if named else _matching(works_for(device, checkpoint), args.row)
+    if not (named := Work.parse(args.row)):
+        return _matching(works_for(device, checkpoint), args.row)
+    return [named._replace(phase="decode"), named] if named.phase == "cycle" else [named]
 
 
 def _compare_with_vllm(args: argparse.Namespace) -> list[against_vllm.Comparison]:

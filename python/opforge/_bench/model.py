@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -17,11 +18,22 @@ from opforge._bench.breakdown import Share, step_breakdown
 from opforge._models.families import architecture_of
 from opforge._runner.checkpoint import Checkpoint
 from opforge._runner.llm import LLM
+from opforge._runner.pace import Pace
 from opforge._terminal import progress
 
 # A model type, and where the shape differs from its config's defaults.
 SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3.5-35b-a3b": ("qwen3_5_moe_text", {}),
+    "qwen3.5-27b": (
+        "qwen3_5_text",
+        {
+            "hidden_size": 5120,
+            "intermediate_size": 17408,
+            "num_hidden_layers": 64,
+            "num_attention_heads": 24,
+            "linear_num_value_heads": 48,
+        },
+    ),
     "qwen3-30b-a3b": (
         "qwen3_moe",
         {"num_hidden_layers": 48, "head_dim": 128, "norm_topk_prob": True},
@@ -62,13 +74,15 @@ WARM, TIMED_ON_GPU, _TIMED_ON_CPU, SPARE = 4, 100, 20, 16
 
 
 class Work(NamedTuple):
+    """A "cycle" is a step of decode with three drafts from an MTP head."""
+
     phase: str
     sequences: int
     prompt_tokens: int
 
     @classmethod
     def parse(cls, name: str) -> "Work | None":
-        match = re.fullmatch(r"(decode|prefill)/([1-9][0-9]{0,3})/([1-9][0-9]{0,5})", name)
+        match = re.fullmatch(r"(decode|cycle|prefill)/([1-9][0-9]{0,3})/([1-9][0-9]{0,5})", name)
         return cls(match[1], int(match[2]), int(match[3])) if match else None
 
     @property
@@ -78,7 +92,7 @@ class Work(NamedTuple):
     @property
     def tokens(self) -> int:
         """In what is timed: one step of decode, or the whole prompt."""
-        return self.sequences * (1 if self.phase == "decode" else self.prompt_tokens)
+        return self.sequences * (self.prompt_tokens if self.phase == "prefill" else 1)
 
 
 class Rate(NamedTuple):
@@ -138,14 +152,19 @@ def _time_ours(llm: LLM, prompts: torch.Tensor, phase: str) -> float:
     if phase == "prefill":
         return _median_time(lambda: llm.generate(prompts, max_new_tokens=1, **SAMPLING))
     # From a little after the last sequence has started, for as long as all are running.
-    timed = TIMED_ON_GPU if llm.device.type == "cuda" else _TIMED_ON_CPU
-    last, times = WARM + timed, []
+    last, marks = WARM + (TIMED_ON_GPU if llm.device.type == "cuda" else _TIMED_ON_CPU), []
     for result in llm.stream(prompts, max_new_tokens=last + SPARE, stop_tokens=(), **SAMPLING):
         if result.prompt_index == len(prompts) - 1 and len(result.token_ids) in (WARM, last):
-            times.append(time.perf_counter())
-    if len(times) < 2:
+            marks.append((time.perf_counter(), len(result.token_ids) - result.accepted_tokens))
+    if len(marks) < 2:
         raise ValueError(f"--row must leave {last} tokens of the model's context to decode")
-    return (times[1] - times[0]) / timed
+    (start, first_step), (end, last_step) = marks
+    return (end - start) / (last_step - first_step)
+
+
+class _ThreeDrafts(Pace):
+    def choose(self, sequences: int) -> int:
+        return 3
 
 
 class _Clock:
@@ -195,24 +214,27 @@ def measure_model(
     import transformers
 
     config = checkpoint.arch.config
-    llm = LLM(checkpoint, device=device, dtype=dtype, quantize=quantize, distributed=False)
-    ours = [
-        _time_ours(llm, _prompts(config, work), work.phase)
-        for work in progress(works, lambda w: w.name)
-    ]
-    is_profiled = device.type == "cuda" and works[0].phase == "decode"
-    shares = step_breakdown(llm, _prompts(config, works[0]), SAMPLING) if is_profiled else []
-    del llm
-    _release(device)
+    load = partial(
+        LLM, checkpoint, device=device, dtype=dtype, quantize=quantize, distributed=False
+    )
+    cycles, ours = [work for work in works if work.phase == "cycle"], {}
+    plain = [work for work in works if work not in cycles]
+    for work in cycles:
+        with load(speculate="mtp") as llm:
+            llm._parts[0].make_pace = _ThreeDrafts
+            ours[work] = _time_ours(llm, _prompts(config, work), work.phase)
+    with load() as llm:
+        for work in progress(plain, lambda w: w.name):
+            ours[work] = _time_ours(llm, _prompts(config, work), work.phase)
+        is_profiled = device.type == "cuda" and plain[0].phase == "decode"
+        shares = step_breakdown(llm, _prompts(config, plain[0]), SAMPLING) if is_profiled else []
 
     theirs: dict[Work, float] = {}
     if with_peer and not checkpoint.quantization:
         with device:
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-        for work in progress(works, lambda w: f"{w.name} in transformers"):
+        for work in progress(plain, lambda w: f"{w.name} in transformers"):
             with suppress(torch.cuda.OutOfMemoryError):
                 theirs[work] = work.tokens / _time_theirs(model, _prompts(config, work), work.phase)
             _release(device)
-    return [
-        Rate(w.name, w.tokens / t, theirs.get(w)) for w, t in zip(works, ours, strict=True)
-    ], shares
+    return [Rate(w.name, w.tokens / ours[w], theirs.get(w)) for w in works], shares

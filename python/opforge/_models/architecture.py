@@ -4,10 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
-import torch
-
 from opforge._fields import FLAG, SIZE, Fields, Kind, either, list_of, number, one_of, whole
-from opforge._models.layers import Block, Heads, Layer
+from opforge._models.layers import Block, Caching, Heads, Layer
 from opforge._models.loader import Loader
 from opforge._models.ranks import Ranks
 from opforge._models.rope import FULL, Rope
@@ -78,6 +76,10 @@ class Architecture(ABC):
     def blocks(self, layer: Layer) -> Iterator[Block]:
         """Those of one decoder layer, in order."""
 
+    def mtp_blocks(self, layer: Layer) -> Iterator[Block]:
+        """Those of the multi-token-prediction head."""
+        raise ValueError(f"speculate='mtp' needs an MTP head, and none is read for {self.title}")
+
     @classmethod
     def text_config(cls, stored: Fields) -> Fields:
         """The part of config.json that describes the language model, less the family's own keys
@@ -111,10 +113,10 @@ class Architecture(ABC):
         if count % divisor:
             raise text.refusal(few, f"divide {many}, which is {count}", divisor)
 
-    def layer(self, index: int, loader: Loader, ranks: Ranks, cache_dtype: torch.dtype) -> Layer:
+    def layer(self, index: int, loader: Loader, ranks: Ranks, caching: Caching) -> Layer:
         columns = self.rope.columns(self.rope_kind(index))
         hidden_size = self.config.hidden_size
-        return Layer(index, hidden_size, self.norm_options, loader, ranks, cache_dtype, columns)
+        return Layer(index, hidden_size, self.norm_options, loader, ranks, caching, columns)
 
     def rope_kind(self, index: int) -> str:
         return self.config.layer_types[index] if self.has_rope_by_layer_type else FULL

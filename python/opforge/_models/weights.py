@@ -27,10 +27,12 @@ DTYPES = {
     "I64": torch.int64,
 }
 
-# The vision tower and the draft head, tables that are computed here, and the scales of activations
-# that stay in 16 bits.
+MTP_INPUT = "mtp.fc.weight"
+
+# The vision tower, tables that are computed here, and the scales of activations that stay in 16
+# bits.
 _HARMLESS = re.compile(
-    r"^(visual|vision_tower|multi_modal_projector|mtp)\."
+    r"^(visual|vision_tower|multi_modal_projector)\."
     r"|(inv_freq|cos_cached|sin_cached|\.(input|q|prob)_scale|input_zero_point)$"
 )
 INSIDE = Kind(
@@ -88,6 +90,8 @@ class Store(Tensors):
 
     def is_harmless(self, name: str) -> bool:
         """Whether leaving it unread changes no result."""
+        if name.startswith("mtp.") and "mtp.norm.weight" not in self.claims:
+            return True
         layer = re.match(r"layers\.(\d{1,9})\.", name)
         return bool(_HARMLESS.search(name) or (layer and int(layer[1]) in self.unread_layers))
 

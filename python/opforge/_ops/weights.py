@@ -285,6 +285,11 @@ def parts_of(weight: Weight | None) -> tuple[Any, Tensor | None, bool]:
     return rows(weight), None, False
 
 
+def bytes_of(weight: Weight | None) -> int:
+    parts = vars(weight).values() if isinstance(weight, Fp8Weight | Int4Weight) else [weight]
+    return sum(part.nbytes for part in parts if isinstance(part, Tensor))
+
+
 def map_tensors(weight: W, f: Any) -> W:
     """The same kind of weight, with `f` applied to its data and its scale."""
     if isinstance(weight, Tensor):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from opforge._models.model import Model
 from opforge._ops.cache import block_copy
-from opforge._runner.capacity import Capacity
+from opforge._runner.capacity import Capacity, pools_of
 from opforge._runner.plan import Copies
 from opforge._runner.staging import uploaded
 
@@ -17,10 +17,9 @@ class Caches:
         self.states: list[Tensor] = []
         self.paged: list[list[Tensor]] = [[] for _ in model.windows]
         self.of_blocks: list[list[Tensor]] = [[] for _ in model.blocks]
-        for own, block, place in zip(
-            self.of_blocks, model.blocks, model.window_places, strict=True
-        ):
-            for is_paged, shape, dtype in block.pools:
+        pools = pools_of(model, capacity.slots)
+        for own, wanted, place in zip(self.of_blocks, pools, model.window_places, strict=True):
+            for is_paged, shape, dtype in wanted:
                 count = capacity.blocks[place] if is_paged else capacity.slots
                 own.append(torch.empty((count, *shape), dtype=dtype, device=model.ranks.device))
                 (self.paged[place] if is_paged else self.states).append(own[-1])

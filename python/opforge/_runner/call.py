@@ -17,9 +17,10 @@ from opforge._runner.sequence import Sequence
 
 def _require_finite(plan: Plan, outcome: Outcome, dtype: torch.dtype) -> None:
     places = [
-        f"new token {number + 1} of prompt {s.prompt_index}"
-        for (s, _, _, number), token in zip(plan.draws, outcome.tokens, strict=True)
-        if token == NOT_FINITE and not s.finish_reason
+        f"new token {len(s.generated) + number} of prompt {s.prompt_index}"
+        for (s, *_), rows in zip(plan.draws, outcome.kept(plan), strict=True)
+        for number, row in enumerate(rows, 1)
+        if outcome.tokens[row] == NOT_FINITE and not s.finish_reason
     ]
     scored = ((chunk.sequence, position) for chunk in plan.chunks for position in chunk.scored)
     places += [

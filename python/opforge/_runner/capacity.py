@@ -1,10 +1,10 @@
 """How the memory that a model leaves is shared out among its caches."""
 
-import math
+from collections import abc
 from itertools import accumulate
 from typing import NamedTuple
 
-from opforge._models.layers import BLOCK_SIZE
+from opforge._models.layers import BLOCK_SIZE, Pool
 from opforge._models.model import Model
 from opforge._runner.memory import size_text
 from opforge._runner.pools import most_held
@@ -12,6 +12,7 @@ from opforge._runner.sequence import Sequence, blocks_for
 
 KEPT_TOKENS, KEPT_STATES = 2**18, 32
 """The room for prefixes that stay between calls, where there is the memory."""
+_LEAST_FASTER_SLOTS = 1
 
 
 class Capacity(NamedTuple):
@@ -33,18 +34,32 @@ def least_capacity(model: Model, longest: int) -> Capacity:
     return Capacity(1, 1, tuple(most_held(longest, window) for window in model.windows), longest)
 
 
+def pools_of(model: Model, slots: int) -> list[abc.Sequence[Pool]]:
+    """For each block. They are its faster ones if those add under 1% to weights and states."""
+    needed = [block.pools for block in model.blocks]
+    faster = [block.faster_pools or block.pools for block in model.blocks]
+    small, large = (
+        slots * sum(pool.bytes for own in pools for pool in own if not pool.is_paged)
+        for pools in (needed, faster)
+    )
+    pays = slots >= _LEAST_FASTER_SLOTS and 100 * (large - small) <= model.bytes + small
+    return faster if pays else needed
+
+
 def cache_bytes(model: Model, capacity: Capacity) -> int:
     blocks = dict(zip(model.windows, capacity.blocks, strict=True))
     pools = sum(
-        math.prod(pool.shape)
-        * pool.dtype.itemsize
-        * (blocks[block.window] if pool.is_paged else capacity.slots)
-        for block in model.blocks
-        for pool in block.pools
+        pool.bytes * (blocks[block.window] if pool.is_paged else capacity.slots)
+        for block, own in zip(model.blocks, pools_of(model, capacity.slots), strict=True)
+        for pool in own
     )
     rotary_table = model.arch.rope.table_size(capacity.longest * BLOCK_SIZE)
     # A slot's block tables, and its counts, its bias and the logits after them.
     per_slot = len(blocks) * capacity.longest + 3 * model.vocab_size * capacity.penalizes
+    # What it drafts from.
+    per_slot += {None: 0, "mtp": model.hidden_size, "ngram": 2 * capacity.longest * BLOCK_SIZE}[
+        model.caching.drafter
+    ]
     return int(pools + 4 * (rotary_table + capacity.slots * per_slot))
 
 

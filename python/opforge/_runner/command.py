@@ -17,7 +17,7 @@ import torch.distributed as dist
 from opforge._models.ranks import Ranks
 from opforge._runner.checkpoint import Checkpoint
 from opforge._runner.generation import Generation
-from opforge._runner.llm import LLM
+from opforge._runner.llm import DRAFT_TOKENS, LLM
 from opforge._runner.options import Job, Options, Request, count_results, prepare, settle
 from opforge._runner.prompt_file import Entry, read_bytes, read_prompts
 from opforge._runtime import DTYPES, choose_device
@@ -52,6 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-sequences", type=int, default=64, metavar="N", help="at once; default: 64")
     add("--prefix-cache", action="store_true", help="keep prefixes for as long as there is room")
     add("--batch-invariant", action="store_true", help="results that do not depend on the batch")
+    add("--speculate", choices=list(DRAFT_TOKENS), help="verify several drafted tokens in a step")
+    add("--draft-tokens", type=int, metavar="N", help="the most drafts in a step, up to 7")
     # These were enough before other flags began the same way.
     keep = partial(add, help=argparse.SUPPRESS, default=argparse.SUPPRESS)
     keep("--te", "--tem", "--temp", dest="temperature", type=float)
@@ -161,6 +163,8 @@ def generate(args: argparse.Namespace) -> int:
             max_sequences=args.max_sequences,
             prefix_cache=args.prefix_cache,
             batch_invariant=args.batch_invariant,
+            speculate=args.speculate,
+            draft_tokens=args.draft_tokens,
         )
         results = llm._stream(jobs)
         if ranks.rank > 0:

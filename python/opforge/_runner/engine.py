@@ -11,6 +11,7 @@ from opforge._runner.call import Call
 from opforge._runner.capacity import Capacity, cache_bytes, least_capacity, plan_capacity
 from opforge._runner.executor import Executor
 from opforge._runner.generation import Report
+from opforge._runner.pace import Costs, Pace
 from opforge._runner.pools import Pools
 from opforge._runner.prefixes import PrefixTree
 from opforge._runner.scheduler import Scheduler
@@ -26,7 +27,9 @@ class Engine:
         self.model, self._budget, self._keeps_prefixes = model, budget, keeps_prefixes
         self._max_sequences, self._chunk_tokens = max_sequences, chunk_tokens
         self.executor: Executor | None = None
-        self._tree = PrefixTree()
+        self._tree = PrefixTree(model.mtp is not None)
+        self._costs = Costs(model) if model.caching.drafter else None
+        self.make_pace: Callable[[Costs], Pace] = Pace
         self._kept: Pools | None = None  # What the executor's caches hold, between calls.
         self._call: Call | None = None
         self._batch_invariant = False
@@ -39,7 +42,7 @@ class Engine:
         if self._call is not None:
             self._call.make_way()
         if forgets_prefixes or not (self._call and self._call.has_ended):
-            self._kept, self._tree = None, PrefixTree()
+            self._kept, self._tree = None, PrefixTree(self.model.mtp is not None)
 
     def set_batch_invariant(self, wanted: bool) -> None:
         """Graphs and cached prefixes are of one setting."""
@@ -62,8 +65,9 @@ class Engine:
         )
         blocks = dict(zip(self.model.windows, capacity.blocks, strict=True))
         pools = self._kept or Pools(capacity.slots, blocks, self.model.has_states)
+        pace = self.make_pace(self._costs) if self._costs else None
         scheduler = Scheduler(
-            sequences, pools, capacity.sequences, self._chunk_tokens, self._keeps_prefixes
+            sequences, pools, capacity.sequences, self._chunk_tokens, self._keeps_prefixes, pace
         )
         self._call = Call(scheduler, executor, report_of, is_streamed)
         self._kept = pools if self._keeps_prefixes else None

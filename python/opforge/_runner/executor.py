@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 from functools import cached_property
+from itertools import takewhile
+from operator import eq
 
 import torch
 from torch import Tensor
@@ -14,7 +16,8 @@ from opforge._ops.reduce import reduce_max
 from opforge._runner import memory
 from opforge._runner.caches import Caches, copy_units
 from opforge._runner.capacity import Capacity
-from opforge._runner.description import Columns, Shape, describe, graph_size
+from opforge._runner.description import Columns, Layout, Shape, describe, graph_size
+from opforge._runner.drafters import MtpDrafter, NgramDrafter
 from opforge._runner.plan import Outcome, Plan
 from opforge._runner.sampler import Sampler, Scores, as_list, score_prompts
 from opforge._runner.staging import download, upload
@@ -24,6 +27,11 @@ NOT_FINITE = -1
 """In place of a token that was drawn from logits with a NaN or an infinity."""
 
 _MOST_SCORED_AT_ONCE = 512
+
+
+def _count_equal(first: list[int], second: list[int]) -> int:
+    """At the start of both."""
+    return sum(takewhile(bool, map(eq, first, second)))
 
 
 class Executor:
@@ -46,12 +54,21 @@ class Executor:
 
         self._rotary_table = model.arch.rope.table(capacity.longest * BLOCK_SIZE).to(self._device)
         self._block_tables = empty(windows, capacity.slots, capacity.longest, dtype=torch.int32)
-        self._sampler = Sampler(capacity, model.vocab_size, self._device)
-        # The latest draws, the largest logit of each, a -1, and then the description of a step.
-        tokens = max(chunk_tokens, rows)
+        drafter, drafts = model.caching.drafter, model.caching.drafts or 0
+        self._sampler = Sampler(capacity, 1 + drafts, model.vocab_size, self._device)
+        self._drafter: MtpDrafter | NgramDrafter | None = None
+        if drafter == "mtp":
+            self._drafter = MtpDrafter(model, capacity, caches.of_blocks, self._sampler)
+        elif drafter == "ngram":
+            self._drafter = NgramDrafter(capacity, self._device)
+        tokens = max(chunk_tokens, rows * (1 + drafts))
         largest = Shape(tokens, rows, rows, windows, penalizes=True, scored=tokens)
-        self._buffer = empty(2 * rows + 1 + sum(largest.lengths()), dtype=torch.int64).fill_(-1)
-        self._results, self._description = self._buffer[: 2 * rows], self._buffer[2 * rows + 1 :]
+        largest = largest._replace(drafter=drafter, drafts=drafts, lags=drafts > 0)
+        self._layout = layout = Layout.of(largest.rows)
+        self._buffer = empty(layout.description + sum(largest.lengths()), dtype=torch.int64).fill_(
+            -1
+        )
+        self._description = self._buffer[layout.description :]
         # By the time that prompts are scored, the layers' share of the workspace is free.
         spare = memory.workspace_bytes(model, chunk_tokens, 0) // 2
         self._scored_at_once = min(
@@ -59,7 +76,7 @@ class Executor:
         )
         # Of the latest step.
         self.shape = Shape(0, 0, 0, windows)
-        self.logits = empty(rows, model.vocab_size, dtype=torch.float32)
+        self.logits = empty(largest.rows, model.vocab_size, dtype=torch.float32)
         self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
 
     def launch(self, plan: Plan) -> Callable[[], Outcome]:
@@ -69,12 +86,15 @@ class Executor:
                 upload(self._block_tables[window, slot, first:], blocks)
         copy_units(self.caches.states, plan.restored_states)
         self._sampler.prepare(plan)
-        shape = Shape.of(plan, len(self.model.windows))
+        if self._drafter:
+            self._drafter.prepare(plan)
+        self.shape = shape = Shape.of(plan, self.model)
         if is_graphed := shape.is_decode and self.model.ranks.can_capture:
-            size = min(graph_size(shape.tokens), self.capacity.sequences)
-            shape = shape._replace(tokens=size, sequences=size, draws=size)
-        self.shape, no_token = shape, len(self._results)
-        upload(self._description, describe(plan, shape, no_token + 1, no_token))
+            size = min(graph_size(shape.sequences), self.capacity.sequences)
+            self.shape = shape = shape._replace(
+                tokens=size * shape.width, sequences=size, draws=size
+            )
+        upload(self._description, describe(plan, shape, self._layout))
         prompt_scores = None
         if is_graphed:
             self.graph(shape).replay()
@@ -84,47 +104,77 @@ class Executor:
         for place, copies in plan.block_copies.items():
             copy_units(self.caches.paged[place], copies)
         scores = None if shape.top is None else self._sampler.scores(shape)
-        return self._fetch(len(plan.draws), scores, prompt_scores)
+        return self._fetch(shape, len(plan.draws), scores, prompt_scores)
 
     def run(self, shape: Shape) -> Scores | None:
         """The step that the buffer describes. Returns the scores of its prompts."""
-        model, c = self.model, Columns.within(self._description, shape)
-        tokens = self._tokens_at(c.sources)
-        last = self._tokens_at(c.counted_sources) if shape.penalizes else None
-        sequences = (c.seq_lens, None if shape.is_decode else c.cu_seqlens, c.slots, c.has_state)
-        steps = [
+        model, c, drafter = self.model, self._columns(shape), self._drafter
+        draws, drafts = (self._rows(at, shape) for at in (self._layout.draws, self._layout.drafts))
+        steps, logits, scores = self._steps(shape, c), self.logits[: shape.rows], None
+        picks = None if shape.is_decode else c.picks
+        with override(constant_weights=True, batch_invariant=self._batch_invariant):
+            if drafter and drafter.guesses(shape):
+                drafter.draft(shape, c, steps, drafts)
+            tokens = self._at(c.sources)
+            last = self._at(c.counted_sources) if shape.penalizes else None
+            of_blocks = ([steps[place] for place in model.window_places], self.caches.of_blocks)
+            every = model.decoder(model.embed(tokens), *of_blocks, None if model.mtp else picks)
+            hidden = gather_rows(every, picks) if model.mtp and picks is not None else every
+            if shape.scored:
+                scores = score_prompts(
+                    model, hidden[shape.rows :], c.targets, shape.prompt_top, self._scored_at_once
+                )
+            if shape.draws:
+                model.logits(hidden[: shape.rows], logits)
+            self._sampler.draw(logits, shape, c, last, drafts, draws)
+            reduce_max(logits, out=self._peaks(self._buffer)[: shape.rows])
+
+            if shape.drafts:
+                hits = (draws == drafts)[:, :-1].cumprod(1).sum(1)
+                accepted = self._rows(self._layout.accepted, shape)[:, 0]
+                picks = c.picks + torch.minimum(hits, c.allowed, out=accepted)
+            if isinstance(drafter, NgramDrafter):
+                drafter.follow(c, draws)
+            elif drafter:
+                following = draws.flatten() if shape.is_decode else self._at(c.next_sources)
+                drafter.follow(
+                    c, steps, every, following, None if picks is None else picks[: shape.draws]
+                )
+        return scores
+
+    def _columns(self, shape: Shape) -> Columns:
+        columns = Columns.within(self._description, shape)
+        if not shape.lags:
+            return columns
+        self._description[: len(columns.lags)].add_(self._at(columns.lags))
+        return columns._replace(slot_mappings=self._at(columns.slot_mappings))
+
+    def _steps(self, shape: Shape, c: Columns) -> list[Step]:
+        """One for each window."""
+        mappings = c.slot_mappings.view(shape.windows, -1)
+        return [
             Step(
                 c.positions,
                 slot_mapping,
                 gather_rows(table, c.slots),
-                *sequences,
+                c.seq_lens[shape.drafts :: shape.width],
+                None if shape.is_decode and not shape.drafts else c.cu_seqlens,
+                c.slots,
                 self._rotary_table,
+                c.has_state,
+                is_even=shape.is_decode,
             )
-            for slot_mapping, table in zip(
-                c.slot_mappings.view(shape.windows, -1), self._block_tables, strict=True
-            )
+            for slot_mapping, table in zip(mappings, self._block_tables, strict=True)
         ]
-        logits, scores = self.logits[: shape.draws], None
-        with override(constant_weights=True, batch_invariant=self._batch_invariant):
-            of_blocks = ([steps[place] for place in model.window_places], self.caches.of_blocks)
-            hidden = model.transform(
-                model.embed(tokens), *of_blocks, None if shape.is_decode else c.picks
-            )
-            if shape.scored:
-                scores = score_prompts(
-                    model, hidden[shape.draws :], c.targets, shape.prompt_top, self._scored_at_once
-                )
-            if shape.draws:
-                model.logits(hidden[: shape.draws], logits)
-        self._sampler.draw(logits, shape, c, last, self._buffer[: shape.draws])
-        reduce_max(logits, out=self._peaks(self._results)[: shape.draws])
-        return scores
 
-    def _tokens_at(self, sources: Tensor) -> Tensor:
+    def _at(self, sources: Tensor) -> Tensor:
         return gather_rows(self._buffer[:, None], sources)[:, 0]
 
-    def _peaks(self, results: Tensor) -> Tensor:
-        return results[self.capacity.sequences :].view(torch.float32)
+    def _rows(self, first: int, shape: Shape) -> Tensor:
+        return self._buffer[first : first + shape.rows].view(shape.draws, shape.width)
+
+    def _peaks(self, buffer: Tensor) -> Tensor:
+        return buffer[self._layout.peaks : self._layout.drafts].view(torch.float32)
 
     def graph(self, shape: Shape) -> torch.cuda.CUDAGraph:
         if shape not in self._graphs:
@@ -144,8 +194,9 @@ class Executor:
     def _capture_stream(self) -> torch.cuda.Stream:
         return torch.cuda.Stream(self._device)
 
-    def _fetch(self, count: int, *scores: Scores | None) -> Callable[[], Outcome]:
-        results = download(self._results)
+    def _fetch(self, shape: Shape, count: int, *scores: Scores | None) -> Callable[[], Outcome]:
+        results, rows = download(self._buffer[: self._layout.accepted]), count * shape.width
+        guesses = self._drafter.guesses(shape) if self._drafter else 0
         of_draws, of_prompts = ([download(column) for column in some or ()] for some in scores)
         on_gpu = self._device.type == "cuda"
         arrived = torch.cuda.current_stream(self._device).record_event() if on_gpu else None
@@ -153,8 +204,13 @@ class Executor:
         def wait() -> Outcome:
             if arrived is not None:
                 arrived.synchronize()
-            rows = zip(results[:count].tolist(), self._peaks(results)[:count].tolist(), strict=True)
-            tokens = [token if math.isfinite(peak) else NOT_FINITE for token, peak in rows]
-            return Outcome(tokens, as_list(of_draws), as_list(of_prompts))
+            pairs = zip(results[:rows].tolist(), self._peaks(results)[:rows].tolist(), strict=True)
+            tokens = [token if math.isfinite(peak) else NOT_FINITE for token, peak in pairs]
+            drafts = results[self._layout.drafts :][:rows].tolist() if guesses else []
+            hits = tuple(
+                _count_equal(tokens[first : first + guesses], drafts[first : first + guesses])
+                for first in range(0, len(drafts), shape.width)
+            )
+            return Outcome(tokens, as_list(of_draws), as_list(of_prompts), guesses, hits)
 
         return wait

@@ -22,6 +22,8 @@ class Generation:
         top_logprobs: Beside each, those of the likeliest tokens, best first.
         prompt_logprobs: With `prompt_top_logprobs`, the same of the prompt. The first is `None`.
         cached_tokens: Those of the prompt that another sequence had computed.
+        drafted_tokens: With `speculate`, the drafts that were verified, of which `accepted_tokens`
+            are among the new tokens.
     """
 
     text: str
@@ -35,6 +37,8 @@ class Generation:
     prompt_logprobs: list[float | None] | None = None
     prompt_top_logprobs: list[dict[int, float] | None] | None = None
     cached_tokens: int = field(default=0, compare=False)
+    drafted_tokens: int = field(default=0, compare=False)
+    accepted_tokens: int = field(default=0, compare=False)
 
 
 class Report:
@@ -78,4 +82,6 @@ class Report:
             [score.top for score in s.scores] if is_scored else None,
             *self._of_prompt,
             s.cached_tokens,
+            s.drafted_tokens,
+            s.accepted_tokens,
         )

@@ -12,6 +12,7 @@ import torch
 
 from opforge import _runtime
 from opforge._fields import require_one_of
+from opforge._models.layers import MOST_DRAFTS, Caching
 from opforge._models.ranks import Ranks
 from opforge._models.updates import NamedTensors, Updater
 from opforge._runner import memory
@@ -39,6 +40,8 @@ if TYPE_CHECKING:
 
 Prompts = Prompt | Request | Iterable[Prompt | Request]
 
+DRAFT_TOKENS = {"mtp": 3, "ngram": MOST_DRAFTS}
+
 
 def _as_list(prompts: Any) -> list[Any]:
     if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
@@ -50,6 +53,16 @@ def _as_list(prompts: Any) -> list[Any]:
 def _seed_of(*numbers: int) -> int:
     digest = hashlib.blake2b(repr(numbers).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)
+
+
+def _most_drafts(speculate: str | None, draft_tokens: int | None) -> int | None:
+    if speculate is None:
+        if draft_tokens is not None:
+            raise ValueError("draft_tokens must not be given without speculate")
+        return None
+    require_one_of("speculate", speculate, list(DRAFT_TOKENS))
+    most = DRAFT_TOKENS[speculate] if draft_tokens is None else draft_tokens
+    return require_whole("draft_tokens", most, 1, MOST_DRAFTS)
 
 
 class LLM:
@@ -71,6 +84,11 @@ class LLM:
             of one call are always shared.
         batch_invariant: Give a sequence's logits the same bits, whatever the batch, the chunks and
             the cache, and whether a token is decoded or scored. So does the setting of that name.
+        speculate: Draft tokens and verify several in a step: "mtp" with the checkpoint's
+            multi-token-prediction head, or "ngram" by look-up in the sequence's own text. A draft
+            is accepted only if it is what would have been drawn.
+        draft_tokens: The most in a step, up to 7: by default 3 for "mtp" and 7 for "ngram". Fewer
+            are taken whenever that is faster.
     """
 
     def __init__(
@@ -88,6 +106,8 @@ class LLM:
         progress: bool = True,
         prefix_cache: bool = False,
         batch_invariant: bool = False,
+        speculate: str | None = None,
+        draft_tokens: int | None = None,
     ) -> None:
         self.device = _runtime.choose_device(str(device))
         self._checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.open(model)
@@ -100,6 +120,7 @@ class LLM:
             "kv_cache", kv_cache, ["auto"] if self.dtype == torch.float32 else ["auto", "fp8"]
         )
         cache_dtype = torch.float8_e4m3fn if kv_cache == "fp8" else self.dtype
+        caching = Caching(cache_dtype, _most_drafts(speculate, draft_tokens), speculate)
         max_sequences = require_whole("max_sequences", max_sequences)
         usual = 8192 if self.device.type == "cuda" else 1024
         chunk_tokens = require_whole(
@@ -112,7 +133,7 @@ class LLM:
         self._is_batch_invariant = batch_invariant
         self._ranks = Ranks.join(self.device) if distributed else Ranks(self.device)
         limits = (chunk_tokens, max_sequences)
-        loading = Loading(self._checkpoint, self._ranks, self.dtype, cache_dtype, *limits)
+        loading = Loading(self._checkpoint, self._ranks, self.dtype, caching, *limits)
         built, loader, self._memory, spare = loading.run(quantize, progress)
         engine = Engine(
             built, max_sequences, chunk_tokens, min(spare, limit or spare), prefix_cache
@@ -224,6 +245,7 @@ class LLM:
         if any(job.settings.seed is None for job in jobs):
             fresh = self._ranks.least(int(torch.randint(2**62, (), device="cpu")))
         sequences, rope = [], self._checkpoint.arch.rope
+        drafts = self._parts[0].model.caching.drafts or 0
         for index, ((tokens, _), settings, has_own_seed) in enumerate(jobs):
             length = min(settings.max_new_tokens, max(rope.context - len(tokens), 0))
             seed = fresh if settings.seed is None else int(settings.seed)
@@ -240,6 +262,7 @@ class LLM:
                     settings.penalties,
                     settings.logprobs,
                     settings.prompt_logprobs,
+                    drafts,
                 )
                 for number in range(settings.samples)
             ]

@@ -6,6 +6,7 @@ import torch
 
 from opforge._fields import warn_of
 from opforge._models.architecture import Architecture
+from opforge._models.layers import Caching
 from opforge._models.loader import Loader
 from opforge._models.model import Model
 from opforge._models.ranks import Ranks
@@ -21,12 +22,12 @@ def load(
     arch: Architecture,
     source: Source,
     ranks: Ranks,
-    dtypes: tuple[torch.dtype, torch.dtype],
+    dtype: torch.dtype,
+    caching: Caching,
     progress: bool = False,
 ) -> tuple[Model, Loader]:
-    """`dtypes` are those of the activations and the KV cache."""
-    loader = Loader(source, dtypes[0], ranks.device)
-    model = Model(arch, loader, ranks, dtypes[1])
+    loader = Loader(source, dtype, ranks.device)
+    model = Model(arch, loader, ranks, caching)
     warn_of("these tensors of the checkpoint are not used", source.tensors.unused())
     warn_of(
         f"no kernel takes these weights as they are stored, so they are {loader.dtype}",
@@ -46,7 +47,7 @@ class Loading(NamedTuple):
     checkpoint: Checkpoint
     ranks: Ranks
     dtype: torch.dtype
-    cache_dtype: torch.dtype
+    caching: Caching
     chunk_tokens: int
     max_sequences: int
 
@@ -54,7 +55,7 @@ class Loading(NamedTuple):
         """This checks every tensor too."""
         try:
             weights = Loader(source, self.dtype, torch.device("meta"))
-            outline = Model(self.checkpoint.arch, weights, self.ranks, self.cache_dtype)
+            outline = Model(self.checkpoint.arch, weights, self.ranks, self.caching)
             workspace = memory.workspace_bytes(outline, self.chunk_tokens, self.max_sequences)
             sizes = Memory(weights.total_bytes, 0, workspace)
             needed = sum(sizes) + cache_bytes(outline, least_capacity(outline, 1))
@@ -80,6 +81,6 @@ class Loading(NamedTuple):
         if stored := self.checkpoint.weights():
             source = Source(stored, scheme)
             sizes = self._measure(source, free)
-        dtypes = (self.dtype, self.cache_dtype)
-        model, loader = load(self.checkpoint.arch, source, self.ranks, dtypes, progress)
+        arch = self.checkpoint.arch
+        model, loader = load(arch, source, self.ranks, self.dtype, self.caching, progress)
         return model, loader, sizes, free - sum(sizes)

@@ -58,7 +58,10 @@ def logits_bytes(model: Model) -> int:
 
 
 def workspace_bytes(model: Model, chunk_tokens: int, max_sequences: int) -> int:
-    per_token = max(block.scratch for block in model.blocks) + 5 * model.hidden_size
+    per_token = (
+        max(block.scratch for block in model.blocks) + (8 if model.mtp else 5) * model.hidden_size
+    )
     per_token += per_token // 4  # For quantised or reordered activations.
-    activations = (chunk_tokens + max_sequences) * per_token * model.dtype.itemsize
-    return int(activations) + max_sequences * logits_bytes(model) + (64 << 20)
+    rows = max_sequences * (1 + (model.caching.drafts or 0) + (model.mtp is not None))
+    activations = (chunk_tokens + rows) * per_token * model.dtype.itemsize
+    return int(activations) + rows * logits_bytes(model) + (64 << 20)

@@ -55,7 +55,11 @@ def _set_row(row: Tensor, values: Mapping[int, float]) -> None:
 class Sampler:
     """Holds each draw's options, and each slot's penalties, where a CUDA graph finds them."""
 
-    def __init__(self, capacity: Capacity, vocab_size: int, device: torch.device) -> None:
+    def __init__(
+        self, capacity: Capacity, width: int, vocab_size: int, device: torch.device
+    ) -> None:
+        """A sequence draws up to `width` tokens in a step."""
+
         def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
             return torch.empty(shape, dtype=dtype, device=device)
 
@@ -66,7 +70,7 @@ class Sampler:
         ]
         self._written: list[tuple[float, ...]] = []
         self._counts, self._bias = empty(2, capacity.slots * capacity.penalizes, vocab_size)
-        self._scores = empty_scores(rows, capacity.top, device)
+        self._scores = empty_scores(rows * width, capacity.top, device)
 
     def prepare(self, plan: Plan) -> None:
         for sequence, slot in plan.started:
@@ -96,22 +100,54 @@ class Sampler:
                 upload(out, column)
 
     def scores(self, shape: Shape) -> Scores:
-        chosen, ids, best = (column[: shape.draws] for column in self._scores)
+        chosen, ids, best = (column[: shape.rows] for column in self._scores)
         return chosen, ids[:, : shape.top], best[:, : shape.top]
 
+    def guess(self, logits: Tensor, shape: Shape, columns: Columns, index: int) -> Tensor:
+        """A draft, with the noise of the draw that it will be held against. Its penalties leave
+        out the latest tokens, which are not to be counted yet."""
+        return self._sample(logits, shape, columns, index, columns.penalized_slots)
+
     def draw(
-        self, logits: Tensor, shape: Shape, columns: Columns, last: Tensor | None, out: Tensor
+        self,
+        logits: Tensor,
+        shape: Shape,
+        columns: Columns,
+        last: Tensor | None,
+        drafts: Tensor,
+        out: Tensor,
     ) -> None:
-        """`last` has the tokens that the penalties have yet to count."""
+        """`last` has the tokens that the penalties have yet to count. `drafts` and `out` are
+        [draws, width]. A draft is counted once it is accepted, so the draws come in turn."""
+        slots, first = columns.penalized_slots, None if shape.drafts else out[:, 0]
+        draws = [self._sample(logits[:: shape.width], shape, columns, 0, slots, last, first)]
+        for i in range(shape.drafts):
+            if shape.penalizes:
+                slots = slots.where((draws[i] == drafts[:, i]) & (columns.allowed > i), -1)
+            rows = logits[i + 1 :: shape.width]
+            draws.append(self._sample(rows, shape, columns, i + 1, slots, draws[i]))
+        if shape.drafts:
+            torch.stack(draws, 1, out=out)
+        if shape.top is not None:
+            token_logprobs(logits, out.flatten(), top=shape.top, out=self.scores(shape))
+
+    def _sample(
+        self,
+        logits: Tensor,
+        shape: Shape,
+        columns: Columns,
+        index: int,
+        slots: Tensor,
+        counted: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
         temperature, top_k, top_p, min_p, repetition, presence, frequency = (
             values[: shape.draws] for values in self._options
         )
-        penalized = logits
         if shape.penalizes:
-            state = (self._counts, columns.penalized_slots, last)
             penalties = {"repetition": repetition, "presence": presence, "frequency": frequency}
-            penalized = apply_penalties(logits, *state, bias=self._bias, **penalties)
+            state = (self._counts, slots, counted)
+            logits = apply_penalties(logits, *state, bias=self._bias, **penalties)
         filters = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
-        sample(penalized, **filters, seeds=columns.seeds, steps=columns.steps, out=out)
-        if shape.top is not None:
-            token_logprobs(logits, out, top=shape.top, out=self.scores(shape))
+        steps = columns.steps[index :: shape.width]
+        return sample(logits, **filters, seeds=columns.seeds, steps=steps, out=out)

@@ -1,14 +1,16 @@
 """Which tokens each step takes. All of this is bookkeeping on the host.
 
 A sequence takes blocks as it grows. When they run out, the youngest gives its own back, and is
-computed again later. A step is planned before the tokens of the one before it are known.
+computed again later. A step is planned before the tokens of the one before it are known, and so
+before the number of its drafts that were accepted.
 """
 
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 
 from opforge._models.layers import BLOCK_SIZE
+from opforge._runner.pace import Pace
 from opforge._runner.plan import Chunk, Draw, Outcome, Plan, TableEntries
 from opforge._runner.pools import Pools, most_held
 from opforge._runner.prefixes import Prefix, Score
@@ -27,10 +29,11 @@ class Scheduler:
         max_sequences: int,
         chunk_tokens: int,
         keeps_prefixes: bool = False,
+        pace: Pace | None = None,
     ) -> None:
         """Samples of one prompt come together. Each sequence must fit the pools alone."""
         self._waiting, self._running = deque(sequences), list[Sequence]()
-        self._pools, self._keeps_prefixes = pools, keeps_prefixes
+        self._pools, self._keeps_prefixes, self._pace = pools, keeps_prefixes, pace
         self._room, self._chunk_tokens = max_sequences, chunk_tokens  # Room for more sequences.
         self._shares = not pools.has_states or pools.slots.available > max_sequences
         self._wanted = Counter(prefix for s in self._waiting for prefix in s.shareable)
@@ -48,12 +51,14 @@ class Scheduler:
             self._advance(sequence, plan)
         if has_room:
             self._start_more(plan, coming)
+        if self._pace and plan.chunks and all(chunk.row >= 0 for chunk in plan.chunks):
+            self._add_drafts(plan, self._pace.choose(len(plan.chunks)))
         self._close(plan)
         return plan if plan.chunks else None
 
-    def commit(self, plan: Plan, outcome: Outcome) -> list[Sequence]:
-        """Take a step's results, and return the sequences that have grown or finished."""
-        changed, scores = [], iter(outcome.prompt_scores)
+    def commit(self, plan: Plan, outcome: Outcome) -> Iterator[Sequence]:
+        """Take a step's results, and yield a sequence each time it gains a token or finishes."""
+        scores = iter(outcome.prompt_scores)
         for chunk in plan.chunks:
             s = chunk.sequence
             for position in chunk.scored:
@@ -61,19 +66,30 @@ class Scheduler:
                 s.prefixes[position // BLOCK_SIZE].scores[position] = score
             if s.max_new_tokens == 0 and chunk.positions.stop == len(s.prompt):
                 s.finish_reason = "length"
-                changed.append(s)
-        for row, (s, *_) in enumerate(plan.draws):
-            if s.finish_reason:  # It stopped after this step was planned.
-                continue
-            s.generated.append(token := outcome.tokens[row])
-            if s.logprobs is not None:
-                s.scores.append(_cut(outcome.scores[row], s.logprobs))
-            if token in s.stop_tokens:
-                self.stop(s)
-            elif len(s.generated) == s.max_new_tokens:
-                s.finish_reason = "length"
-            changed.append(s)
-        return changed
+                yield s
+        if self._pace:
+            self._pace.observe(outcome.hits, outcome.guesses)
+        for index, ((s, *_), rows) in enumerate(zip(plan.draws, outcome.kept(plan), strict=True)):
+            if plan.drafts and not s.finish_reason:
+                self._settle(s, plan.allowed[index], len(rows) - 1)
+            for row in rows:
+                if s.finish_reason:  # It stopped after this step was planned.
+                    break
+                s.accepted_tokens += row < rows[-1]
+                s.generated.append(token := outcome.tokens[row])
+                if s.logprobs is not None:
+                    s.scores.append(_cut(outcome.scores[row], s.logprobs))
+                if token in s.stop_tokens:
+                    self.stop(s)
+                elif len(s.generated) == s.max_new_tokens:
+                    s.finish_reason = "length"
+                yield s
+
+    def _settle(self, s: Sequence, drafts: int, accepted: int) -> None:
+        s.unsettled, s.drafted_tokens = s.unsettled - drafts, s.drafted_tokens + drafts
+        s.computed, s.drawn = s.computed + accepted, s.drawn + accepted
+        if s.slot >= 0:
+            self._slide(s)
 
     def stop(self, sequence: Sequence) -> None:
         sequence.finish_reason = "stop"
@@ -131,7 +147,7 @@ class Scheduler:
         self, sequence: Sequence, path: list[Prefix], matched: int, found: int, plan: Plan
     ) -> None:
         """After `found` blocks of its path, with as many more samples as there is room for."""
-        pools, sequence.computed = self._pools, found * BLOCK_SIZE
+        pools, sequence.computed, sequence.row = self._pools, found * BLOCK_SIZE, -1
         if sequence.drawn == 0:
             sequence.cached_tokens = sequence.computed
         state = (
@@ -207,15 +223,9 @@ class Scheduler:
 
     def _advance(self, s: Sequence, plan: Plan) -> None:
         begin, length, budget = s.computed, s.length, self._chunk_tokens - plan.tokens
-        end = min(length, begin + budget, self._reach(s), *s.snapshots[:1])
-        if end == begin:
+        end = min(length, begin + budget, self._reach(s) - s.unsettled, *s.snapshots[:1])
+        if end <= begin:
             return
-        count = blocks_for(end)
-        for place, (own, pool) in enumerate(zip(s.blocks, self._pools.blocks, strict=True)):
-            if len(own) < count:
-                new = [pool.take() for _ in range(len(own), count)]
-                plan.entries.append(TableEntries(place, s.slot, len(own), new))
-                own += new
         shift = s.long_after if s.long_after and s.is_long else 0
         is_scored = s.prompt_logprobs is not None and s.drawn == 0
         plan.chunks.append(
@@ -224,13 +234,14 @@ class Scheduler:
                 s.slot,
                 range(begin, end),
                 range(shift + begin, shift + end),
-                [own[begin // BLOCK_SIZE : count] for own in s.blocks],
+                self._blocks_between(s, begin, end + s.unsettled, plan),
                 s.known_tokens(begin, end),
                 s.row,
                 range(begin, min(end, length - 1) if is_scored else begin),
                 s.shareable[begin // BLOCK_SIZE : end // BLOCK_SIZE]
                 if begin < len(s.prompt)
                 else [],
+                s.unsettled,
             )
         )
         s.computed, plan.tokens = end, plan.tokens + end - begin
@@ -239,6 +250,46 @@ class Scheduler:
                 each.row = len(plan.draws)
                 plan.draws.append(Draw(each, each.slot, plan.tokens - 1, each.drawn))
                 each.drawn += 1
+
+    def _blocks_between(self, s: Sequence, begin: int, end: int, plan: Plan) -> list[list[int]]:
+        """For each window. It takes those that it lacks."""
+        count = blocks_for(end)
+        for place, (own, pool) in enumerate(zip(s.blocks, self._pools.blocks, strict=True)):
+            if len(own) < count:
+                new = [pool.take() for _ in range(len(own), count)]
+                plan.entries.append(TableEntries(place, s.slot, len(own), new))
+                own += new
+        return [own[begin // BLOCK_SIZE : count] for own in s.blocks]
+
+    def _add_drafts(self, plan: Plan, count: int) -> None:
+        """To a step of nothing but decode, if there is room."""
+        if (count := min(count, self._chunk_tokens // plan.tokens - 1)) == 0:
+            return
+        allowed = [min(count, s.may_accept(number)) for s, _, _, number in plan.draws]
+        ends = [(s, s.computed + s.unsettled + count) for s, *_ in plan.chunks]
+        lacking = sum(max(blocks_for(end) - len(s.blocks[0]), 0) for s, end in ends)
+        if not any(allowed) or any(lacking > pool.available for pool in self._pools.blocks):
+            return
+        plan.drafts, plan.allowed, plan.tokens = count, allowed, plan.tokens * (1 + count)
+        for index, (chunk, (s, end)) in enumerate(zip(plan.chunks, ends, strict=True)):
+            begin, first_row = chunk.positions.start, chunk.rotary_rows.start
+            plan.chunks[index] = chunk._replace(
+                positions=range(begin, begin + 1 + count),
+                rotary_rows=range(first_row, first_row + 1 + count),
+                blocks=self._blocks_between(s, begin, end, plan),
+            )
+            s.row, s.unsettled = index * (1 + count), s.unsettled + allowed[index]
+            plan.draws[index] = plan.draws[index]._replace(token=s.row)
+
+    def _slide(self, sequence: Sequence) -> None:
+        """Gives back the blocks that have left its windows."""
+        for own, pool in zip(sequence.blocks, self._pools.blocks, strict=True):
+            first = end = pool.first_seen(sequence.computed)
+            while first > 0 and own[first - 1] >= 0:
+                first -= 1
+            for number in range(first, end):
+                pool.drop(own[number])
+                own[number] = -1
 
     def _fork(self, sequence: Sequence, plan: Plan) -> list[Sequence]:
         """The other samples share its whole blocks, and get copies of the last and of its state."""
@@ -275,14 +326,10 @@ class Scheduler:
                     saved.append(unit := slots.take())
                     slots.remember(prefix, unit)
                     plan.state_copies.append((s.slot, unit))
-            for own, written, pool in zip(s.blocks, chunk.blocks, self._pools.blocks, strict=True):
+            for written, pool in zip(chunk.blocks, self._pools.blocks, strict=True):
                 for prefix, block in zip(chunk.completed, written, strict=False):
                     pool.remember(prefix, block)
-                for number in range(
-                    pool.first_seen(chunk.positions.start), pool.first_seen(s.computed)
-                ):
-                    pool.drop(own[number])
-                    own[number] = -1
+            self._slide(s)
         for unit in saved:
             slots.drop(unit)
         for s, *_ in plan.chunks:

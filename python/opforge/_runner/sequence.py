@@ -40,11 +40,14 @@ class Sequence:
     penalties: Penalties | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    most_drafts: int = 0
 
     generated: list[int] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)
     finish_reason: str | None = None
     cached_tokens: int = 0  # Of its prompt, which it did not compute.
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     # One for each block of the prompt. The last has the token to draw from, so it is not shared.
     prefixes: list[Prefix] = field(default_factory=list)
 
@@ -57,6 +60,7 @@ class Sequence:
     computed: int = 0  # Tokens that steps have taken.
     drawn: int = 0  # Tokens that steps have drawn or will, of which `generated` has those known.
     row: int = -1  # Of its latest draw, among those of that step.
+    unsettled: int = 0  # Drafts that steps may yet accept. `computed` and `drawn` leave them out.
 
     @property
     def length(self) -> int:
@@ -64,8 +68,15 @@ class Sequence:
 
     @property
     def most_blocks(self) -> int:
-        """The last token is never taken."""
-        return blocks_for(len(self.prompt) + max(self.max_new_tokens - 1, 0))
+        """The last token is never taken, but drafts may go past it."""
+        return blocks_for(len(self.prompt) + max(self.max_new_tokens - 1, 0) + self.most_drafts)
+
+    def may_accept(self, number: int) -> int:
+        """Of drafts after its draw of that number. Some draws need the host to act: the last, the
+        first that may stop, and the one that makes it long. No doubt may reach those."""
+        numbers = [self.max_new_tokens - 1, self.penalties.min_new_tokens if self.penalties else -1]
+        numbers += [] if self.long_after is None else [self.long_after - len(self.prompt)]
+        return max(min(n for n in numbers if n >= number) - number - self.unsettled - 2, 0)
 
     @property
     def is_long(self) -> bool:

@@ -1,6 +1,7 @@
 """vLLM's cache manager learns of a model's caches from its layers. These stand in for opforge's
 blocks: they are never called, and only receive the memory and each step's metadata."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -19,7 +20,10 @@ from vllm.v1.attention.backend import (
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 
 from opforge._models import layers
-from opforge._vllm.releases import kv_cache_shape
+from opforge._models.layers import Pool
+from opforge._models.layers.gdn import with_replay
+from opforge._vllm.releases import WithoutDraftBlocks, kv_cache_shape
+from opforge._vllm.support import caching_of
 
 
 class _Builder(AttentionMetadataBuilder):
@@ -101,7 +105,7 @@ class PagedCache(Attention):
         return tuple(self.kv_cache.view(self._dtype).transpose(1, 2).chunk(2, dim=-1))
 
 
-class StateCache(nn.Module, MambaBase):
+class StateCache(WithoutDraftBlocks, nn.Module, MambaBase):
     kv_cache: tuple[Tensor, ...]
     mamba_type = MambaAttentionBackendEnum.GDN_ATTN
 
@@ -120,5 +124,41 @@ class StateCache(nn.Module, MambaBase):
         return _StateBackend
 
     def pools(self) -> tuple[Tensor, ...]:
-        """Without block 0, which vLLM gives to padding."""
-        return tuple(pool[1:] for pool in self.kv_cache)
+        return self.kv_cache
+
+
+def state_pools(config: VllmConfig) -> list[Pool]:
+    """Of a rank's Gated DeltaNet layer."""
+    model, ranks = config.model_config, config.parallel_config.tensor_parallel_size
+    text = model.hf_text_config
+    sizes = key_dim, value_dim = text.linear_key_head_dim, text.linear_value_head_dim
+    heads = text.linear_num_value_heads // ranks
+    channels = 2 * text.linear_num_key_heads // ranks * key_dim + heads * value_dim
+    conv_state = Pool(False, (text.linear_conv_kernel_dim - 1, channels), model.dtype)
+    state = Pool(False, (heads, *sizes), torch.float32)
+    return with_replay(conv_state, state, caching_of(config).drafts or 0)
+
+
+class Caches(nn.ModuleList):
+    def __init__(self, blocks: Sequence[layers.Block], config: VllmConfig, prefix: str) -> None:
+        super().__init__()
+        self._blocks = blocks
+        self.of_blocks: list[Any] = []  # For each, its own or else the one before it.
+        for block in blocks:
+            name = f"{prefix}.layers.{len(self)}.cache".lstrip(".")
+            if isinstance(block, layers.Attention):
+                self.append(PagedCache(block, config, name))
+            elif block.pools:
+                self.append(StateCache(block, config, name))
+            self.of_blocks.append(self[-1])
+
+    def pools(self) -> list[Sequence[Tensor]]:
+        pairs = zip(self._blocks, self.of_blocks, strict=True)
+        return [cache.pools() if block.pools else () for block, cache in pairs]
+
+    def stand_ins(self, device: torch.device) -> list[Sequence[Tensor]]:
+        """For `idle_step`."""
+        return [
+            [torch.empty((1, *pool.shape), dtype=pool.dtype, device=device) for pool in block.pools]
+            for block in self._blocks
+        ]

@@ -13,15 +13,16 @@ from vllm.logger import init_logger
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
 
 from opforge._vllm.releases import TESTED
-from opforge._vllm.support import Unsupported, open_checkpoint, require_served_options
+from opforge._vllm.support import Unsupported, caching_of, open_checkpoint, require_served_options
 
 logger = init_logger("vllm.opforge")
 
-_TEXT, _HYBRID, _VISION, _MOE_VISION = _CLASSES = (
+_TEXT, _HYBRID, _VISION, _MOE_VISION, _MTP = _CLASSES = (
     "model:OpforgeForCausalLM",
     "model:OpforgeHybridForCausalLM",
     "vision:OpforgeForConditionalGeneration",
     "vision:OpforgeMoeForConditionalGeneration",
+    "mtp:OpforgeMtp",
 )
 _BY_ARCHITECTURE = {
     "Qwen3NextForCausalLM": _HYBRID,
@@ -76,7 +77,10 @@ def _take_over(config: VllmConfig) -> None:
         logger.warning("opforge is tested with vLLM %s, not with %s", tested, vllm.__version__)
 
     hf_config.architectures = [_name(_BY_ARCHITECTURE.get(stated, _TEXT))]
+    if caching_of(config).drafter:
+        config.speculative_config.draft_model_config.hf_config.architectures = [_name(_MTP)]
     if config.model_config.is_hybrid:
+        config.model_config._architecture = hf_config.architectures[0]  # It sizes the pages.
         config.cache_config.mamba_ssm_cache_dtype = "float32"
     # There is nothing to compile, and only whole steps of decode are graphed.
     compilation = config.compilation_config

@@ -18,12 +18,14 @@ class Steps:
         any_group: CommonAttentionMetadata,
         angles: dict[str, Any],
         state_block_size: int,
+        most_drafts: int,
     ) -> None:
         self._seq_lens: Tensor = any_group.seq_lens
         self._angles, self._state_block_size = angles, state_block_size
         count = angles["positions"].shape[-1]
-        is_decode = any_group.max_query_len == 1 and len(any_group.seq_lens) == count
-        self._cu_seqlens: Tensor | None = None if is_decode else any_group.query_start_loc
+        longest = any_group.max_query_len
+        self._is_even = longest <= 1 + most_drafts and longest * len(self._seq_lens) == count
+        self._cu_seqlens = None if self._is_even and longest == 1 else any_group.query_start_loc
         self._count = count
         self._steps: dict[int, Step] = {}
 
@@ -36,24 +38,19 @@ class Steps:
                 seq_lens=seq_lens,
                 cu_seqlens=self._cu_seqlens,
                 slots=seq_lens if is_paged else self._slots(table),
-                has_state=seq_lens if is_paged else self._has_state,
+                is_even=self._is_even,
                 **self._angles,
             )
         return self._steps[id(group)]
 
     def _slots(self, table: Tensor) -> Tensor:
-        """A state is in the block of its sequence's last token. Padding's block 0 becomes -1."""
-        return (table if table.shape[1] == 1 else table.gather(1, self._last_blocks))[:, 0] - 1
+        """A state is in the block of its sequence's last token."""
+        return (table if table.shape[1] == 1 else table.gather(1, self._last_blocks))[:, 0]
 
     @cached_property
     def _last_blocks(self) -> Tensor:
         last_tokens = (self._seq_lens - 1).clamp_(min=0).long()
         return (last_tokens // self._state_block_size)[:, None]
-
-    @cached_property
-    def _has_state(self) -> Tensor:
-        """A prompt of one token looks like decode, and its block is dirty."""
-        return self._seq_lens > (1 if self._cu_seqlens is None else self._cu_seqlens.diff())
 
 
 def idle_step(count: int, angles: dict[str, Any]) -> Step:
@@ -67,6 +64,5 @@ def idle_step(count: int, angles: dict[str, Any]) -> Step:
         seq_lens=zero[:1],
         cu_seqlens=torch.arange(2, device=device) * count,
         slots=nowhere[:1],
-        has_state=zero[:1],
         **angles,
     )

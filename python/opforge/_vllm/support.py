@@ -12,10 +12,11 @@ from opforge._fields import Fields
 from opforge._models.config import read_architecture
 from opforge._models.folder import Folder
 from opforge._models.formats.fp8 import BlockFp8, Fp8OnLoad
+from opforge._models.layers import MOST_DRAFTS, Caching
 from opforge._models.weights import INSIDE
 from opforge._runner.checkpoint import Checkpoint, read_quantization
 from opforge._runner.generation_config import read_settings
-from opforge._vllm.releases import option
+from opforge._vllm.releases import caches_states_with_drafts, option
 
 FP8_CACHES = ("fp8", "fp8_e4m3")
 
@@ -49,7 +50,9 @@ _SERVED: dict[str, tuple[Any, ...]] = {
     "attention_config.backend": (),
     "offload_config.uva.cpu_offload_gb": (0,),
     "offload_config.prefetch.offload_group_size": (0,),
-    "speculative_config.method": ("ngram",),
+    "speculative_config.method": ("ngram", "mtp"),
+    "speculative_config.use_local_argmax_reduction": (False,),
+    "speculative_config.draft_lm_head_quantization": (),
     "kv_transfer_config.kv_connector": (),
 }
 
@@ -58,17 +61,34 @@ class Unsupported(Exception):
     """With the reason, for the log."""
 
 
+def caching_of(config: VllmConfig) -> Caching:
+    """States always have a replay buffer, which needs nothing of vLLM's metadata but lengths."""
+    is_fp8 = config.cache_config.cache_dtype in FP8_CACHES
+    return Caching(
+        torch.float8_e4m3fn if is_fp8 else config.model_config.dtype,
+        option(config, "speculative_config.num_speculative_tokens") or 0,
+        "mtp" if option(config, "speculative_config.method") == "mtp" else None,
+    )
+
+
 def require_served_options(config: VllmConfig) -> None:
     for path, served in _SERVED.items():
         if (value := option(config, path)) is not None and value not in served:
             raise Unsupported(f"it does not serve {path.rpartition('.')[2]}={value!r}")
-    model = config.model_config
+    model, drafting = config.model_config, config.speculative_config
     obstacles = {
         "LoRA": config.lora_config is not None,
         f"{current_platform.device_name} devices": not (
             current_platform.is_cuda() or current_platform.is_cpu()
         ),
-        "speculation in a hybrid model": model.is_hybrid and config.speculative_config,
+        f"more than {MOST_DRAFTS} drafts in a hybrid model": model.is_hybrid
+        and (caching_of(config).drafts or 0) > MOST_DRAFTS,
+        "a hybrid model's prefix cache with speculation, on this release": model.is_hybrid
+        and drafting
+        and config.cache_config.enable_prefix_caching
+        and not caches_states_with_drafts(),
+        "an MTP head but Qwen3.5's, from the model's own checkpoint": caching_of(config).drafter
+        and not (model.is_hybrid and drafting.model == model.model),
         "VLLM_SSM_CONV_STATE_LAYOUT=DS": model.is_hybrid and is_conv_state_dim_first(),
         f"head_dtype={model.head_dtype}": model.head_dtype not in (model.dtype, torch.float32),
         "hf_overrides that are a function": callable(model.hf_overrides),
@@ -105,6 +125,9 @@ def open_checkpoint(config: VllmConfig) -> Checkpoint:
         raise Unsupported(f"it would not apply {', '.join(map(repr, unapplied))} of config.json")
     if model.max_model_len > arch.rope.context:
         raise Unsupported(f"max_model_len is past the model's {arch.rope.context} tokens")
+    sizes = [getattr(arch.config, f"linear_{x}_head_dim", 4) for x in ("key", "value")]
+    if any(size % 4 or size > 256 for size in sizes):
+        raise Unsupported(f"it does not serve Gated DeltaNet heads of {sizes}")
     if model.quantization and not scheme:
         if model.quantization != "fp8":
             raise Unsupported(f"it does not serve quantization={model.quantization!r}")

@@ -8,7 +8,7 @@ from unittest.mock import patch
 from torch import Tensor
 from vllm.config import VllmConfig
 
-from opforge._vllm.model import OpforgeForCausalLM
+from opforge._vllm.model import OpforgeForCausalLM, WithStates
 from opforge._vllm.releases import qwen35_class
 
 _Stock: Any = qwen35_class("Qwen3_5ForConditionalGeneration")
@@ -19,14 +19,12 @@ class _LanguageModel(OpforgeForCausalLM):
 
     make_empty_intermediate_tensors = None
 
-    def model(self, **inputs: Any) -> Tensor:
-        return self.forward(**inputs)
 
-
-class OpforgeForConditionalGeneration(_Stock):
+class OpforgeForConditionalGeneration(WithStates, _Stock):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "model") -> None:
         with patch.object(sys.modules[_Stock.__module__], "Qwen3_5ForCausalLM", _LanguageModel):
             super().__init__(vllm_config=vllm_config, prefix=prefix)
+        self.config.image_token_index = self.config.image_token_id  # vLLM's drafter asks for it.
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         visual = []

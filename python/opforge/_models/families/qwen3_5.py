@@ -1,7 +1,7 @@
 """Qwen3.5 and 3.6: Gated DeltaNet in most layers, and gated attention in the rest.
 
 Norms multiply by 1 + w, and RoPE turns only a part of each head. Published checkpoints hold this
-text model beside a vision tower and a draft head.
+text model beside a vision tower and an MTP head.
 """
 
 from collections.abc import Iterator
@@ -45,30 +45,36 @@ class Qwen35(Architecture):
 
     def blocks(self, layer: Layer) -> Iterator[Block]:
         config = self.config
-        if config.layer_types[layer.index] == "linear_attention":
-            yield GatedDeltaNet(
-                layer,
-                "input_layernorm",
-                "linear_attn",
-                key_heads=config.linear_num_key_heads,
-                key_dim=config.linear_key_head_dim,
-                value_heads=config.linear_num_value_heads,
-                value_dim=config.linear_value_head_dim,
-                taps=config.linear_conv_kernel_dim,
-                is_interleaved=self.interleaves_projections,
-            )
-        else:
-            yield Attention(
-                layer,
-                "input_layernorm",
-                "self_attn",
-                self.heads,
-                qkv_bias=config.attention_bias,
-                o_bias=config.attention_bias,
-                qk_norm=True,
-                output_gate=True,
-            )
+        if config.layer_types[layer.index] == "full_attention":
+            yield from self.attention_layer(layer)
+            return
+        yield GatedDeltaNet(
+            layer,
+            "input_layernorm",
+            "linear_attn",
+            key_heads=config.linear_num_key_heads,
+            key_dim=config.linear_key_head_dim,
+            value_heads=config.linear_num_value_heads,
+            value_dim=config.linear_value_head_dim,
+            taps=config.linear_conv_kernel_dim,
+            is_interleaved=self.interleaves_projections,
+        )
         yield self.feed_forward(layer, "post_attention_layernorm", "mlp")
+
+    def attention_layer(self, layer: Layer) -> Iterator[Block]:
+        yield Attention(
+            layer,
+            "input_layernorm",
+            "self_attn",
+            self.heads,
+            qkv_bias=self.config.attention_bias,
+            o_bias=self.config.attention_bias,
+            qk_norm=True,
+            output_gate=True,
+        )
+        yield self.feed_forward(layer, "post_attention_layernorm", "mlp")
+
+    mtp_blocks = attention_layer
 
     def feed_forward(self, layer: Layer, norm: str, module: str) -> Block:
         return Mlp(layer, norm, module, self.config.intermediate_size, self.activation)

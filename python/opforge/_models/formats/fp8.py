@@ -1,6 +1,7 @@
 """e4m3 weights, with a scale for each block, each row or the whole tensor."""
 
 import math
+import re
 
 import torch
 from torch import Tensor
@@ -102,9 +103,9 @@ class _QuantisedOnLoad(Matrix):
 class Fp8OnLoad:
     """For `quantize="fp8"`, on a checkpoint that is not quantised."""
 
-    _SENSITIVE = ("embed_", "lm_head", ".gate.", "shared_expert_gate", "in_proj_a.", "in_proj_b")
+    _SENSITIVE = re.compile(r"embed_|lm_head|mtp\.fc|\.gate\.|shared_expert_gate|in_proj_(a\.|b)")
 
     def matrix(self, tensors: Tensors, name: str, shape: tuple[int, int]) -> Matrix | None:
-        if any(word in name for word in self._SENSITIVE):
+        if self._SENSITIVE.search(name):
             return None
         return _QuantisedOnLoad(tensors.claim(name, shape))

@@ -35,7 +35,7 @@ def _cache_scales(layer: Layer, name: str, count: int, own: range) -> dict[str, 
             stored = loader.source.tensors.claim(found, (), (1,), (count,), (count, 1, 1))
             scales[f"{x}_scale"] = out = loader.empty(len(own), dtype=torch.float32)
             loader.add((stored,), partial(read, stored, out))
-    return scales if layer.cache_dtype == torch.float8_e4m3fn else {}
+    return scales if layer.caching.dtype == torch.float8_e4m3fn else {}
 
 
 class Attention(Block):
@@ -78,7 +78,7 @@ class Attention(Block):
             layer, f"{name}.o_proj", heads.queries * dim, scaled(q_heads, dim), o_bias
         )
         self.window, self.num_heads = window, len(q_heads)
-        self.pools = [Pool(True, (BLOCK_SIZE, len(kv_heads), dim), layer.cache_dtype)] * 2
+        self.pools = [Pool(True, (BLOCK_SIZE, len(kv_heads), dim), layer.caching.dtype)] * 2
         self.scratch = sum(self.widths) + 2 * len(q_heads) * dim
 
     def project(self, x: Tensor, residual: Tensor | None) -> tuple[Sequence[Tensor], Tensor]:

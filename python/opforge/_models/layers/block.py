@@ -1,5 +1,6 @@
 """What a block is built from, and what it is given at each step."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from opforge._ops.weights import Weight
 
 BLOCK_SIZE = 64
 """The tokens in a block of the KV cache."""
+MOST_DRAFTS = 7
 
 
 class Step(NamedTuple):
@@ -25,8 +27,9 @@ class Step(NamedTuple):
     seq_lens: Tensor
     cu_seqlens: Tensor | None
     slots: Tensor
-    has_state: Tensor
     rotary_table: Tensor
+    has_state: Tensor | None = None  # For states without a replay buffer.
+    is_even: bool = False  # Whether all sequences, padding too, have as many tokens.
     position_axes: Tensor | None = None  # Of each frequency, where `positions` has several rows.
 
 
@@ -37,16 +40,28 @@ class Pool(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
 
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Caching(NamedTuple):
+    dtype: torch.dtype  # Of keys and values.
+    drafts: int | None = None  # The most that states must be able to take back, if any.
+    drafter: str | None = None  # "mtp" needs caches of its own.
+
 
 class Block(ABC):
     """A norm, and the attention, recurrence or feed-forward network that follows it."""
 
     pools: Sequence[Pool] = ()
+    faster_pools: Sequence[Pool] = ()  # Larger ones that it can take instead.
     window: int | None = None  # The tokens that it sees of its paged pools.
     first_weight: Weight  # The largest of those that it reads first.
     upcoming: Weight | None = None  # The next block's, which this one may prefetch.
     post_norm: Tensor | None = None  # The weight of a norm of its output.
     scratch: int  # An upper bound on the values per token that it holds at once.
+    routed_bytes, routed_share = 0, 0.0  # Of experts' weights, and what one token reads of them.
 
     @abstractmethod
     def __call__(
@@ -65,11 +80,12 @@ class Layer:
     norm_options: Mapping[str, Any]
     loader: Loader
     ranks: Ranks
-    cache_dtype: torch.dtype
+    caching: Caching
     rope_columns: slice  # Of the rotary table.
+    prefix: str = ""
 
     def path(self, module: str) -> str:
-        return f"layers.{self.index}.{module}"
+        return f"{self.prefix}layers.{self.index}.{module}"
 
     def norm_weight(self, norm: str) -> Tensor:
         return self.loader.take(self.path(f"{norm}.weight"), (self.hidden_size,))

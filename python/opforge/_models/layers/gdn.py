@@ -10,7 +10,9 @@ from opforge._models.layers.block import Block, Layer, Pool, Step
 from opforge._models.layers.linear import ColumnParallelLinear, RowParallelLinear, named, sections
 from opforge._models.loader import Rows
 from opforge._models.ranks import scaled
-from opforge._ops.gdn import gated_deltanet
+from opforge._ops.gdn import REPLAY_ROW_EXTRA, gated_deltanet
+
+_LEAST_REPLAY_ROWS = 5  # Plain decode then writes the state at every fourth step.
 
 
 def _by_key_head(
@@ -30,6 +32,14 @@ def _by_key_head(
         ]
         for start, (heads, count, size) in zip(starts, parts, strict=True)
     ]
+
+
+def with_replay(conv_state: Pool, state: Pool, drafts: int) -> list[Pool]:
+    """The two pools and a replay buffer, for steps of a token and so many drafts."""
+    (history, channels), (heads, *sizes), tokens = conv_state.shape, state.shape, 1 + drafts
+    buffer = (heads, max(2 * tokens, _LEAST_REPLAY_ROWS), sum(sizes) + REPLAY_ROW_EXTRA)
+    longer = conv_state._replace(shape=(history + tokens, channels))
+    return [longer, state, state._replace(shape=buffer)]
 
 
 class GatedDeltaNet(Block):
@@ -73,10 +83,14 @@ class GatedDeltaNet(Block):
         self.norm = loader.take(f"{name}.norm.weight", (value_dim,), dtype=torch.float32)
         self.eps = layer.norm_options["eps"]
         self.out_proj = RowParallelLinear(layer, f"{name}.out_proj", *v)
-        self.pools = [
-            Pool(False, (taps - 1, self.widths[0]), loader.dtype),
-            Pool(False, (len(v_heads), key_dim, value_dim), torch.float32),
-        ]
+        conv_state = Pool(False, (taps - 1, self.widths[0]), loader.dtype)
+        state = Pool(False, (len(v_heads), key_dim, value_dim), torch.float32)
+        self.pools = [conv_state, state]
+        is_fused = (key_dim, value_dim, taps, loader.dtype.itemsize) == (128, 128, 4, 2)
+        if layer.caching.drafts is not None:
+            self.pools = with_replay(conv_state, state, layer.caching.drafts)
+        elif is_fused and layer.ranks.device.type == "cuda":
+            self.faster_pools = with_replay(conv_state, state, 0)
         self.scratch = 2 * sum(self.widths) + len(k_heads) * key_dim + 100 * len(v_heads)
 
     def __call__(
@@ -84,7 +98,8 @@ class GatedDeltaNet(Block):
     ) -> tuple[Tensor, Tensor]:
         projected, _, residual = self.in_proj(x, residual)
         qkv, z, a, b = projected[:, : sum(self.widths)].split(self.widths, dim=1)
-        weights, (conv_state, state) = (self.conv, self.a_log, self.dt_bias, self.norm), pools
+        weights = (self.conv, self.a_log, self.dt_bias, self.norm)
+        conv_state, state, *replay = pools
         out = gated_deltanet(
             qkv,
             z,
@@ -93,9 +108,11 @@ class GatedDeltaNet(Block):
             *weights,
             conv_state,
             state,
-            step.cu_seqlens,
+            None if step.is_even else step.cu_seqlens,
             slots=step.slots,
-            has_state=step.has_state,
+            has_state=None if replay else step.has_state,
             eps=self.eps,
+            replay_buffer=replay[0] if replay else None,
+            seq_lens=step.seq_lens if replay else None,
         )
         return self.out_proj(out), residual

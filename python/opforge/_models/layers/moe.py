@@ -13,7 +13,7 @@ from opforge._ops.elementwise import Activation
 from opforge._ops.gemm import linear
 from opforge._ops.moe import SharedExpert, fused_moe, moe_topk, routed_moe
 from opforge._ops.norm import residual_rms_norm
-from opforge._ops.weights import Weight
+from opforge._ops.weights import Weight, bytes_of
 
 
 def _routed_experts(layer: Layer, name: str, width: int, own: range, count: int) -> list[Weight]:
@@ -48,6 +48,7 @@ class _Experts(Block):
         own, (shared_module, shared_width) = layer.ranks.share(count, "experts"), shared
         self.num_experts, self.top_k = count, top_k
         self.w13, self.w2 = _routed_experts(layer, f"{name}.experts", width, own, count)
+        self.routed_bytes, self.routed_share = bytes_of(self.w13) + bytes_of(self.w2), top_k / count
         self.shared = None
         if shared_width:
             self.shared = _shared_expert(layer, f"{name}.{shared_module}", shared_width)
