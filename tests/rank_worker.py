@@ -2,12 +2,14 @@
 
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 import opforge
-from tiny_models import generate_with_logits, prompts_of
+from opforge._runner.pace import Pace
+from tiny_models import generate_with_logits, load, prompts_of
 
 
 def work(llm):
@@ -32,13 +34,12 @@ if __name__ == "__main__":
             generate_with_logits(llm, some, max_new_tokens=2) for some in (prompts[:1], prompts)
         )
     assert torch.equal(alone, batched[0])
-    drafting = root / "qwen3_5_text"
     options = {"max_new_tokens": 20, "temperature": 4.0, "seed": 0, "stop_tokens": ()}
-    plain, fast = (
-        opforge.LLM(drafting, device=device, progress=False, speculate=kind).generate(
-            prompts[0], **options
-        )[0]
-        for kind in (None, "mtp")
-    )
-    assert fast.token_ids == plain.token_ids and fast.accepted_tokens > 0
+    with mock.patch.object(Pace, "choose", return_value=3):
+        plain, fast = (
+            load(root / "qwen3_5_text", device, speculate=kind).generate(prompts[0], **options)[0]
+            for kind in (None, "mtp")
+        )
+    assert fast.token_ids == plain.token_ids
+    assert fast.accepted_tokens > 0
     dist.destroy_process_group()

@@ -1,5 +1,6 @@
 """Speculative decoding. At a high temperature the noise decides, so even a random head guesses."""
 
+import json
 import random
 from collections import Counter
 from unittest import mock
@@ -9,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import opforge
+from opforge import _cli
 from opforge._bench.model import checkpoint_of
 from opforge._models.layers import Caching
 from opforge._models.loader import Loader
@@ -231,3 +233,14 @@ def test_plain_decode_has_a_replay_buffer_while_that_is_under_1_percent():
     arch, ranks = checkpoint_of("qwen3.5-35b-a3b").arch, Ranks(torch.device("cuda"))
     model = Model(arch, loader, ranks, Caching(torch.bfloat16))
     assert [len(pools_of(model, slots)[0]) for slots in (16, 64, 256)] == [3, 3, 2]
+
+
+def test_the_benchmark_times_a_cycle_beside_a_step(best, tmp_path):
+    saved(tmp_path, HYBRID)
+    path, flags = tmp_path / "run.json", ["--row", "cycle/2/9", "--no-transformers"]
+    command = ["bench", "--model", str(tmp_path), "--device", best.type, "--json", str(path)]
+    with mock.patch.object(Sampler, "guess", autospec=True, side_effect=Sampler.guess) as guess:
+        assert _cli.main(command + flags) == 0
+    assert {call.args[2].drafts for call in guess.call_args_list} == {3}
+    rates = json.loads(path.read_text())["rates"]
+    assert [rate["name"] for rate in rates] == ["decode/2/9", "cycle/2/9"]

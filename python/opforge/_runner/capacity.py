@@ -12,7 +12,7 @@ from opforge._runner.sequence import Sequence, blocks_for
 
 KEPT_TOKENS, KEPT_STATES = 2**18, 32
 """The room for prefixes that stay between calls, where there is the memory."""
-_LEAST_FASTER_SLOTS = 1
+_LEAST_FASTER_SLOTS = 2  # A lone sequence's state moves faster through the plain kernel.
 
 
 class Capacity(NamedTuple):

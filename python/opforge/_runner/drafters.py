@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,11 +11,22 @@ from opforge._models.layers import BLOCK_SIZE, Step
 from opforge._models.model import Model
 from opforge._ops.elementwise import gather_rows
 from opforge._ops.sampling import ngram_drafts
+from opforge._runner.caches import Caches
 from opforge._runner.capacity import Capacity
 from opforge._runner.description import Columns, Shape
 from opforge._runner.plan import Plan
 from opforge._runner.sampler import Sampler
 from opforge._runner.staging import upload
+
+
+class Taken(NamedTuple):
+    """What the model has made of a step's tokens."""
+
+    steps: Sequence[Step]
+    hidden: Tensor  # Of every token, if there is an MTP head.
+    following: Tensor  # Likewise, the token after each.
+    draws: Tensor  # [draws, width]
+    last: Tensor | None  # The token that each sequence's latest draw came from, unless all did.
 
 
 class Drafter(ABC):
@@ -27,6 +39,10 @@ class Drafter(ABC):
     @abstractmethod
     def draft(self, shape: Shape, c: Columns, steps: Sequence[Step], out: Tensor) -> None:
         """Into `out` [draws, width], before the model runs."""
+
+    @abstractmethod
+    def follow(self, c: Columns, taken: Taken) -> None:
+        """After the model has run."""
 
     def prepare(self, plan: Plan) -> None:  # noqa: B027
         """Before a step, and outside its graph."""
@@ -47,9 +63,11 @@ class NgramDrafter(Drafter):
     def draft(self, shape: Shape, c: Columns, steps: Sequence[Step], out: Tensor) -> None:
         ngram_drafts(self._history, c.seq_lens[:: shape.width], shape.width, slots=c.slots, out=out)
 
-    def follow(self, c: Columns, draws: Tensor) -> None:
+    def follow(self, c: Columns, taken: Taken) -> None:
         """Draws after a rejected draft lie past the end, until later ones replace them."""
-        self._history[c.drawing_slots[:, None], c.drawn_positions.view_as(draws)] = draws
+        self._history[c.drawing_slots[:, None], c.drawn_positions.view_as(taken.draws)] = (
+            taken.draws
+        )
 
 
 class MtpDrafter(Drafter):
@@ -83,14 +101,14 @@ class MtpDrafter(Drafter):
                 hidden = self._head(self._model.embed(drafts[-1]), hidden, step, self._pools)
         torch.stack(drafts, 1, out=out[:, : shape.drafts])
 
-    def follow(
-        self,
-        c: Columns,
-        steps: Sequence[Step],
-        hidden: Tensor,
-        following: Tensor,
-        last: Tensor | None,
-    ) -> None:
-        """`last` numbers the token that each sequence's latest draw came from, unless all do."""
-        embedded, step = self._model.embed(following), steps[self._place]
-        self._latest[c.drawing_slots] = self._head(embedded, hidden, step, self._pools, last)
+    def follow(self, c: Columns, taken: Taken) -> None:
+        inputs = (self._model.embed(taken.following), taken.hidden, taken.steps[self._place])
+        self._latest[c.drawing_slots] = self._head(*inputs, self._pools, taken.last)
+
+
+def drafter_of(
+    model: Model, capacity: Capacity, caches: Caches, sampler: Sampler
+) -> Drafter | None:
+    if model.mtp:
+        return MtpDrafter(model, capacity, caches.of_blocks, sampler)
+    return NgramDrafter(capacity, model.ranks.device) if model.caching.drafter else None

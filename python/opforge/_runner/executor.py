@@ -17,7 +17,7 @@ from opforge._runner import memory
 from opforge._runner.caches import Caches, copy_units
 from opforge._runner.capacity import Capacity
 from opforge._runner.description import Columns, Layout, Shape, describe, graph_size
-from opforge._runner.drafters import MtpDrafter, NgramDrafter
+from opforge._runner.drafters import Taken, drafter_of
 from opforge._runner.plan import Outcome, Plan
 from opforge._runner.sampler import Sampler, Scores, as_list, score_prompts
 from opforge._runner.staging import download, upload
@@ -56,11 +56,7 @@ class Executor:
         self._block_tables = empty(windows, capacity.slots, capacity.longest, dtype=torch.int32)
         drafter, drafts = model.caching.drafter, model.caching.drafts or 0
         self._sampler = Sampler(capacity, 1 + drafts, model.vocab_size, self._device)
-        self._drafter: MtpDrafter | NgramDrafter | None = None
-        if drafter == "mtp":
-            self._drafter = MtpDrafter(model, capacity, caches.of_blocks, self._sampler)
-        elif drafter == "ngram":
-            self._drafter = NgramDrafter(capacity, self._device)
+        self._drafter = drafter_of(model, capacity, caches, self._sampler)
         tokens = max(chunk_tokens, rows * (1 + drafts))
         largest = Shape(tokens, rows, rows, windows, penalizes=True, scored=tokens)
         largest = largest._replace(drafter=drafter, drafts=drafts, lags=drafts > 0)
@@ -128,19 +124,19 @@ class Executor:
                 model.logits(hidden[: shape.rows], logits)
             self._sampler.draw(logits, shape, c, last, drafts, draws)
             reduce_max(logits, out=self._peaks(self._buffer)[: shape.rows])
-
-            if shape.drafts:
-                hits = (draws == drafts)[:, :-1].cumprod(1).sum(1)
-                accepted = self._rows(self._layout.accepted, shape)[:, 0]
-                picks = c.picks + torch.minimum(hits, c.allowed, out=accepted)
-            if isinstance(drafter, NgramDrafter):
-                drafter.follow(c, draws)
-            elif drafter:
+            if drafter:
                 following = draws.flatten() if shape.is_decode else self._at(c.next_sources)
-                drafter.follow(
-                    c, steps, every, following, None if picks is None else picks[: shape.draws]
-                )
+                latest = self._accept(shape, c, draws, drafts)
+                drafter.follow(c, Taken(steps, every, following, draws, latest))
         return scores
+
+    def _accept(self, shape: Shape, c: Columns, draws: Tensor, drafts: Tensor) -> Tensor | None:
+        """Leaves the counts for the next step, and returns `Taken.last`."""
+        if not shape.drafts:
+            return None if shape.is_decode else c.picks[: shape.draws]
+        hits = (draws == drafts)[:, :-1].cumprod(1).sum(1)
+        accepted = self._rows(self._layout.accepted, shape)[:, 0]
+        return c.picks + torch.minimum(hits, c.allowed, out=accepted)
 
     def _columns(self, shape: Shape) -> Columns:
         columns = Columns.within(self._description, shape)
