@@ -12,7 +12,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from opforge._bench.plot import draw
-from opforge._bench.report import cells, figure
+from opforge._bench.report import cells, figure, vllm_lines
 from opforge._bench.results import Results
 from opforge._bench.sweep import by_series, cliffs
 
@@ -79,6 +79,24 @@ def rates(name: str, quantised: str = "") -> str:
     )
 
 
+def vllm(name: str) -> str:
+    lines = (line[:4] for line in vllm_lines(_load(name)))
+    return _table(("Row", "Stock vLLM", "With the plugin", "Speed-up"), lines)
+
+
+def cycles(*names: str) -> str:
+    lines, shares = [], (0.5, 0.7, 0.9)
+    for run in map(_load, names):
+        step_us, cycle_us = (1e6 / rate.opforge for rate in run.rates)
+        cost = cycle_us / step_us
+        gains = (f"{sum(share**i for i in range(4)) / cost:.2f}x" for share in shares)
+        lines.append(
+            (run.setting["model"], figure(step_us), figure(cycle_us), f"{cost:.2f}", *gains)
+        )
+    derived = (f"Derived at {share:.0%}" for share in shares)
+    return _table(("Shape", "Step, µs", "Cycle, µs", "Ratio", *derived), lines)
+
+
 def step(name: str) -> str:
     run = _load(name)
     lines = [
@@ -112,7 +130,17 @@ def cliff_table(name: str) -> str:
     return _table(("Series", "N", "Worst"), lines) if lines else "There are none."
 
 
-_KINDS: list[Callable[..., str]] = [setting, rows, side_by_side, rates, step, plot, cliff_table]
+_KINDS: list[Callable[..., str]] = [
+    setting,
+    rows,
+    side_by_side,
+    rates,
+    vllm,
+    cycles,
+    step,
+    plot,
+    cliff_table,
+]
 
 
 def refreshed(page: str) -> str:
