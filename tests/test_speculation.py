@@ -112,9 +112,9 @@ def test_a_stream_gains_one_token_at_a_time_and_stops_at_a_string(best, tmp_path
     words().save_pretrained(tmp_path)
     options = {**SURE["mtp"], "seed": 0, "max_new_tokens": 40, "stop_tokens": ()}
     plain, fast = (load(tmp_path, best, batch_invariant=True, speculate=k) for k in (None, "mtp"))
-    text = plain.generate([1, 2], **options)[0].text.split()
-    for place in range(20, 24):
-        options["stop"] = " ".join(text[place : place + 2])
+    text = plain.generate([1, 2], **options)[0].text
+    for place in range(80, 96, 4):
+        options["stop"] = text[place : place + 8]
         with paced(3):
             streamed = list(fast.stream([1, 2], **options))
         assert streamed == list(plain.stream([1, 2], **options))
