@@ -210,6 +210,7 @@ def test_ngram_speculation_changes_no_token(python, tmp_path):
     assert_agree(results, model)
 
 
+@on_one_release
 def test_mtp_speculation_changes_no_token(python, tmp_path):
     """So few tokens are likely that some drafts are accepted. 0.26 cannot cache prefixes too."""
     model, _ = saved_with_mtp(tmp_path, "qwen3_next", linear_key_head_dim=32, vocab_size=3)
@@ -224,6 +225,7 @@ def test_mtp_speculation_changes_no_token(python, tmp_path):
 
 
 @pytest.mark.skipif(ON_GPU and torch.cuda.device_count() < 2, reason="needs two GPUs")
+@on_one_release
 def test_two_ranks_with_an_fp8_checkpoint(python, tmp_path):
     wide = {"head_dim": 128, "moe_intermediate_size": 128, "intermediate_size": 256}
     model = quantised_checkpoint(tmp_path, "fp8", family="qwen3_moe", **wide)
