@@ -285,7 +285,7 @@ def parts_of(weight: Weight | None) -> tuple[Any, Tensor | None, bool]:
     return rows(weight), None, False
 
 
-def bytes_of(weight: Weight | None) -> int:
+def bytes_of(weight: Weight) -> int:
     parts = vars(weight).values() if isinstance(weight, Fp8Weight | Int4Weight) else [weight]
     return sum(part.nbytes for part in parts if isinstance(part, Tensor))
 

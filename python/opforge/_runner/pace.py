@@ -21,7 +21,7 @@ class _Machine(NamedTuple):
     verifying: float  # And more for each, in a step with drafts.
 
 
-# Measured on an H100, and on two cores with AVX-512.
+# Estimates, checked against steps on an H200 and, roughly, on two cores with AVX2.
 _MACHINES = {"cuda": _Machine(200, 18e6, 12e6), "cpu": _Machine(6, 1e6, 0)}
 _MEMORY = 0.9  # The weight that older steps keep in the rate of acceptance.
 _LEAST_GAIN = 1.05  # To make up for what the costs leave out.
@@ -38,7 +38,7 @@ class _Pass(NamedTuple):
     share: float  # Of the routed bytes, for one token.
 
     @staticmethod
-    def of(model: Model, stack: Stack, head: Weight | None) -> "_Pass":
+    def of(model: Model, stack: Stack, head: Weight) -> "_Pass":
         routed = sum(block.routed_bytes for block in stack.blocks)
         dense, routed = map(model.ranks.least, (stack.bytes - routed + bytes_of(head), routed))
         share = max(block.routed_share for block in stack.blocks)
