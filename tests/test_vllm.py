@@ -316,7 +316,7 @@ def test_the_benchmark_drives_an_engine_in_its_own_process(python, tmp_path):
     if not runs_every_kernel(python):
         pytest.skip("on a CPU, later releases' top-k needs an extension that their wheel lacks")
     saved(tmp_path, **HYBRID)
-    path, rows = tmp_path / "figures.json", ["decode/2/8", "prefill/1/40"]
+    path, rows = tmp_path / "figures.json", ["decode/2/8", "prefill/1/40", "shared/3/32"]
     path.write_text(json.dumps([{"model": str(tmp_path), **OPTIONS}, rows]))
     command = [python, "-m", "opforge._bench.vllm_engine", path]
     subprocess.run(command, env=environment(VLLM_ENABLE_V1_MULTIPROCESSING="1"), check=True)

@@ -18,6 +18,7 @@ from opforge._bench.breakdown import Share, step_breakdown
 from opforge._models.families import architecture_of
 from opforge._runner.checkpoint import Checkpoint
 from opforge._runner.llm import LLM
+from opforge._runner.memory import release
 from opforge._runner.pace import Pace
 from opforge._terminal import progress
 
@@ -71,10 +72,12 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
 SAMPLING: dict[str, Any] = {"temperature": 1.0, "top_k": 20, "top_p": 0.95}
 # Steps of decode: before the clock starts, while it runs on a GPU or a CPU, and after it stops.
 WARM, TIMED_ON_GPU, _TIMED_ON_CPU, SPARE = 4, 100, 20, 16
+_OWN_TOKENS, _ANSWER_TOKENS = 64, 16  # After a shared prefix.
 
 
 class Work(NamedTuple):
-    """A "cycle" is a step of decode with three drafts from an MTP head."""
+    """A "cycle" is a step of decode with three drafts from an MTP head. "shared" is a few-shot
+    evaluation: short questions after one prefix of `prompt_tokens`, and short answers."""
 
     phase: str
     sequences: int
@@ -82,7 +85,9 @@ class Work(NamedTuple):
 
     @classmethod
     def parse(cls, name: str) -> "Work | None":
-        match = re.fullmatch(r"(decode|cycle|prefill)/([1-9][0-9]{0,3})/([1-9][0-9]{0,5})", name)
+        match = re.fullmatch(
+            r"(decode|cycle|prefill|shared)/([1-9][0-9]{0,3})/([1-9][0-9]{0,5})", name
+        )
         return cls(match[1], int(match[2]), int(match[3])) if match else None
 
     @property
@@ -90,9 +95,27 @@ class Work(NamedTuple):
         return "/".join(map(str, self))
 
     @property
+    def is_stepped(self) -> bool:
+        """Whether one step is timed, and not a whole call."""
+        return self.phase in ("decode", "cycle")
+
+    @property
+    def shared_tokens(self) -> int:
+        return self.prompt_tokens * (self.phase == "shared")
+
+    @property
+    def length(self) -> int:
+        return self.prompt_tokens + _OWN_TOKENS * (self.phase == "shared")
+
+    @property
+    def new_tokens(self) -> int:
+        """Of a whole call."""
+        return _ANSWER_TOKENS if self.phase == "shared" else 1
+
+    @property
     def tokens(self) -> int:
-        """In what is timed: one step of decode, or the whole prompt."""
-        return self.sequences * (self.prompt_tokens if self.phase == "prefill" else 1)
+        """In what is timed: one step of decode, or the whole prompts."""
+        return self.sequences * (1 if self.is_stepped else self.length)
 
 
 class Rate(NamedTuple):
@@ -131,12 +154,17 @@ def works_for(device: torch.device, checkpoint: Checkpoint) -> list[Work]:
     context = checkpoint.arch.rope.context
     longest = context - (WARM + TIMED_ON_GPU + SPARE)
     short, long = (length if length <= longest else context // 2 for length in (short, long))
-    return [*(Work("decode", count, short) for count in counts), Work("prefill", 1, long)]
+    works = [*(Work("decode", count, short) for count in counts), Work("prefill", 1, long)]
+    # vLLM's prefix cache would change its other rows, for a model with recurrent states.
+    has_states = "linear_attention" in (getattr(checkpoint.arch.config, "layer_types", None) or ())
+    return works + [Work("shared", 64, long // 4)] * (device.type == "cuda" and not has_states)
 
 
 def _prompts(config: Any, work: Work) -> torch.Tensor:
-    shape, generator = (work.sequences, work.prompt_tokens), torch.Generator().manual_seed(0)
-    return torch.randint(config.vocab_size, shape, generator=generator)
+    shape, generator = (work.sequences, work.length), torch.Generator().manual_seed(0)
+    prompts = torch.randint(config.vocab_size, shape, generator=generator)
+    prompts[1:, : work.shared_tokens] = prompts[0, : work.shared_tokens]
+    return prompts
 
 
 def _median_time(call: Callable[[], object]) -> float:
@@ -148,9 +176,10 @@ def _median_time(call: Callable[[], object]) -> float:
     return median(times[1:])
 
 
-def _time_ours(llm: LLM, prompts: torch.Tensor, phase: str) -> float:
-    if phase == "prefill":
-        return _median_time(lambda: llm.generate(prompts, max_new_tokens=1, **SAMPLING))
+def _time_ours(llm: LLM, prompts: torch.Tensor, work: Work) -> float:
+    if not work.is_stepped:
+        options = {"max_new_tokens": work.new_tokens, "stop_tokens": (), **SAMPLING}
+        return _median_time(lambda: llm.generate(prompts, **options))
     # From a little after the last sequence has started, for as long as all are running.
     last, marks = WARM + (TIMED_ON_GPU if llm.device.type == "cuda" else _TIMED_ON_CPU), []
     for result in llm.stream(prompts, max_new_tokens=last + SPARE, stop_tokens=(), **SAMPLING):
@@ -180,7 +209,7 @@ class _Clock:
         pass
 
 
-def _time_theirs(model: Any, prompts: torch.Tensor, phase: str) -> float:
+def _time_theirs(model: Any, prompts: torch.Tensor, work: Work) -> float:
     ids = prompts.to(model.device)
     options = {
         "attention_mask": torch.ones_like(ids),
@@ -189,17 +218,12 @@ def _time_theirs(model: Any, prompts: torch.Tensor, phase: str) -> float:
         "eos_token_id": None,
         **SAMPLING,
     }
-    if phase == "prefill":
-        return _median_time(lambda: model.generate(ids, max_new_tokens=1, **options).cpu())
+    if not work.is_stepped:
+        options["max_new_tokens"] = work.new_tokens
+        return _median_time(lambda: model.generate(ids, **options).cpu())
     clock = _Clock()
     model.generate(ids, max_new_tokens=16, streamer=clock, **options)
     return median(later - earlier for earlier, later in pairwise(clock.times[3:]))
-
-
-def _release(device: torch.device) -> None:
-    gc.collect()
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
 
 
 def measure_model(
@@ -222,10 +246,10 @@ def measure_model(
     for work in cycles:
         with load(speculate="mtp") as llm:
             llm._parts[0].make_pace = _ThreeDrafts
-            ours[work] = _time_ours(llm, _prompts(config, work), work.phase)
+            ours[work] = _time_ours(llm, _prompts(config, work), work)
     with load() as llm:
         for work in progress(plain, lambda w: w.name):
-            ours[work] = _time_ours(llm, _prompts(config, work), work.phase)
+            ours[work] = _time_ours(llm, _prompts(config, work), work)
         is_profiled = device.type == "cuda" and plain[0].phase == "decode"
         shares = step_breakdown(llm, _prompts(config, plain[0]), SAMPLING) if is_profiled else []
 
@@ -235,6 +259,7 @@ def measure_model(
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
         for work in progress(plain, lambda w: f"{w.name} in transformers"):
             with suppress(torch.cuda.OutOfMemoryError):
-                theirs[work] = work.tokens / _time_theirs(model, _prompts(config, work), work.phase)
-            _release(device)
+                theirs[work] = work.tokens / _time_theirs(model, _prompts(config, work), work)
+            gc.collect()
+            release(device)
     return [Rate(w.name, w.tokens / ours[w], theirs.get(w)) for w in works], shares

@@ -29,26 +29,30 @@ class _Engine:
             "load_format": "dummy",
             "skip_tokenizer_init": True,
             "language_model_only": True,
-            "enable_prefix_caching": False,
+            "enable_prefix_caching": any(work.shared_tokens for work in works),
             "gpu_memory_utilization": 0.96,
-            "max_model_len": max([mixed] + [work.prompt_tokens + _NEW_TOKENS for work in works]),
+            "max_model_len": max([mixed] + [work.length + _NEW_TOKENS for work in works]),
             "max_num_seqs": max([64] + [work.sequences for work in works]),
             "worker_extension_cls": "opforge._bench.vllm_worker.Extension",
         }
         self.llm, self.draw = vllm.LLM(**settings | options), random.Random(0)
 
-    def _requests(self, lengths: Lengths) -> tuple[list[Any], list[Any]]:
+    def _requests(self, lengths: Lengths, shared: int = 0) -> tuple[list[Any], list[Any]]:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         tokens = range(self.llm.llm_engine.model_config.get_vocab_size())
         options = {"ignore_eos": True, "detokenize": False, "output_kind": RequestOutputKind.DELTA}
+        prefix = self.draw.choices(tokens, k=shared)
         return (
-            [{"prompt_token_ids": self.draw.choices(tokens, k=n)} for n, _ in lengths],
+            [
+                {"prompt_token_ids": prefix + self.draw.choices(tokens, k=n - shared)}
+                for n, _ in lengths
+            ],
             [SamplingParams(max_tokens=n, **options, **SAMPLING) for _, n in lengths],
         )
 
-    def seconds(self, lengths: Lengths) -> float:
-        requests, start = self._requests(lengths), time.perf_counter()
+    def seconds(self, lengths: Lengths, shared: int = 0) -> float:
+        requests, start = self._requests(lengths, shared), time.perf_counter()
         self.llm.generate(*requests, use_tqdm=False)
         return time.perf_counter() - start
 
@@ -75,15 +79,13 @@ def _figures(options: dict[str, Any], names: list[str]) -> Iterator[tuple[str, f
     start = time.perf_counter() - started
     engine.llm.collective_rpc("randomize")
     for work in works:
-        phase, count, length = work
-        engine.seconds([(length, 3)] * count)
-        if phase == "decode":
+        count, length, shared = work.sequences, work.length, work.shared_tokens
+        engine.seconds([(length, 3)] * count, shared)
+        if work.is_stepped:
             yield work.name, engine.decode_rate(count, length)
         else:
-            yield (
-                work.name,
-                work.tokens / median(engine.seconds([(length, 1)] * count) for _ in range(5)),
-            )
+            lengths = [(length, work.new_tokens)] * count
+            yield work.name, work.tokens / median(engine.seconds(lengths, shared) for _ in range(5))
     if MIXED in names:
         draw = engine.draw.randint
         mix = [(draw(*_MIXED_PROMPTS), draw(*_MIXED_ANSWERS)) for _ in range(_MIXED_REQUESTS)]
