@@ -112,6 +112,8 @@ class Device:
 
 
 class AnyPace(random.Random):
+    rests = False
+
     def __init__(self, most):
         super().__init__(0)
         self.most = most

@@ -39,7 +39,7 @@ both_kinds = pytest.mark.parametrize("kind", SURE)
 
 def paced(*counts):
     draw = random.Random(0)
-    return mock.patch.object(Pace, "choose", lambda *_: draw.choice(counts))
+    return mock.patch.object(Pace, "wish", lambda *_: draw.choice(counts))
 
 
 def assert_changes_nothing(folder, device, kind, prompts, options, **settings):
@@ -148,7 +148,7 @@ def test_without_batch_invariance_the_distribution_is_the_models(kind, best, tmp
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", HYBRID, "qwen3_next"])
 def test_the_heads_logits_are_those_of_transformers_layer(family, tmp_path):
-    """After a chunked prompt whose beginning another has shared, and after accepted drafts."""
+    """After a chunked prompt whose beginning another has shared, accepted drafts, and rests."""
     model, head = saved_with_mtp(tmp_path, family)
     llm = load(tmp_path, speculate="mtp", chunk_tokens=50, prefix_cache=True)
     (prompt,), guess, guesses = prompts_of(140), Sampler.guess, []
@@ -160,7 +160,7 @@ def test_the_heads_logits_are_those_of_transformers_layer(family, tmp_path):
 
     for other in (prompt[:128] + [0] * 9, [*prompt[:65], 0]):
         llm.generate(other, max_new_tokens=1)
-    with paced(3), mock.patch.object(Sampler, "guess", recording):
+    with paced(0, 0, 3, 3, 3), mock.patch.object(Sampler, "guess", recording):
         (result,) = llm.generate(prompt, **SURE["mtp"], seed=0, max_new_tokens=24, stop_tokens=())
     assert result.accepted_tokens > 0 and result.cached_tokens == 64
     for first in range(0, len(guesses), 3):

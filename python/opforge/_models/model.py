@@ -19,7 +19,7 @@ class Model:
 
     def __init__(self, arch: Architecture, loader: Loader, ranks: Ranks, caching: Caching) -> None:
         self.arch, self.ranks, self.dtype, config = arch, ranks, loader.dtype, arch.config
-        self.caching = caching
+        self.caching, self.is_batch_invariant = caching, False
         self.vocab_size, self.hidden_size = shape = (config.vocab_size, config.hidden_size)
         embeddings, head = loader.source.ends(shape, config.tie_word_embeddings)
         self.embeddings = loader.table(embeddings, shape, *self.ranks.share_equally(shape[1]))

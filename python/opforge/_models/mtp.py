@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opforge._models.architecture import Architecture
-from opforge._models.layers import Caching, Step
+from opforge._models.layers import Attention, Caching, Step
 from opforge._models.loader import Loader
 from opforge._models.ranks import Ranks
 from opforge._models.stack import Stack
@@ -33,6 +33,20 @@ class MtpHead:
         self._fc = loader.matrix([(MTP_INPUT, size, range(size))], 2 * size)
         self.stack = Stack(arch, loader, ranks, blocks, "mtp.norm")
 
+    def _joined(self, embedded: Tensor, hidden: Tensor) -> Tensor:
+        both = hidden.new_empty((len(hidden), 2, hidden.shape[1]))
+        for x, weight, out in zip((embedded, hidden), self._norms, both.unbind(1), strict=True):
+            rms_norm(x, weight, **self._norm_options, out=out)
+        return linear(both.flatten(1), self._fc)
+
+    def fill_cache(
+        self, embedded: Tensor, hidden: Tensor, step: Step, pools: Sequence[Sequence[Tensor]]
+    ) -> None:
+        """No more than later tokens need."""
+        attention, _ = self.stack.blocks
+        assert isinstance(attention, Attention)
+        attention.fill_cache(self._joined(embedded, hidden), step, pools[0])
+
     def __call__(
         self,
         embedded: Tensor,
@@ -41,10 +55,7 @@ class MtpHead:
         pools: Sequence[Sequence[Tensor]],
         picks: Tensor | None = None,
     ) -> Tensor:
-        both = hidden.new_empty((len(hidden), 2, hidden.shape[1]))
-        for x, weight, out in zip((embedded, hidden), self._norms, both.unbind(1), strict=True):
-            rms_norm(x, weight, **self._norm_options, out=out)
-        return self.stack(linear(both.flatten(1), self._fc), [step] * len(pools), pools, picks)
+        return self.stack(self._joined(embedded, hidden), [step] * len(pools), pools, picks)
 
 
 def rough_copy(head: Weight, stored: tuple[Stored, ...], loader: Loader) -> Weight:

@@ -35,15 +35,17 @@ def least_capacity(model: Model, longest: int) -> Capacity:
 
 
 def pools_of(model: Model, slots: int) -> list[abc.Sequence[Pool]]:
-    """For each block. They are its faster ones if those add under 1% to weights and states."""
+    """For each block. They are its faster ones if those add under 1% to weights and states. Their
+    kernel is not batch-invariant."""
     needed = [block.pools for block in model.blocks]
+    if slots < _LEAST_FASTER_SLOTS or model.is_batch_invariant:
+        return needed
     faster = [block.faster_pools or block.pools for block in model.blocks]
     small, large = (
         slots * sum(pool.bytes for own in pools for pool in own if not pool.is_paged)
         for pools in (needed, faster)
     )
-    pays = slots >= _LEAST_FASTER_SLOTS and 100 * (large - small) <= model.bytes + small
-    return faster if pays else needed
+    return faster if 100 * (large - small) <= model.bytes + small else needed
 
 
 def cache_bytes(model: Model, capacity: Capacity) -> int:

@@ -55,6 +55,7 @@ class Shape(NamedTuple):
     drafter: str | None = None
     drafts: int = 0
     lags: bool = False  # Whether the step before may have accepted drafts.
+    rests: bool = False
 
     @staticmethod
     def of(plan: Plan, model: Model) -> "Shape":
@@ -74,6 +75,7 @@ class Shape(NamedTuple):
             model.caching.drafter,
             plan.drafts,
             any(chunk.lag for chunk in plan.chunks),
+            plan.rests,
         )
 
     @property

@@ -41,7 +41,7 @@ class Drafter(ABC):
         """Into `out` [draws, width], before the model runs."""
 
     @abstractmethod
-    def follow(self, c: Columns, taken: Taken) -> None:
+    def follow(self, shape: Shape, c: Columns, taken: Taken) -> None:
         """After the model has run."""
 
     def prepare(self, plan: Plan) -> None:  # noqa: B027
@@ -63,7 +63,7 @@ class NgramDrafter(Drafter):
     def draft(self, shape: Shape, c: Columns, steps: Sequence[Step], out: Tensor) -> None:
         ngram_drafts(self._history, c.seq_lens[:: shape.width], shape.width, slots=c.slots, out=out)
 
-    def follow(self, c: Columns, taken: Taken) -> None:
+    def follow(self, shape: Shape, c: Columns, taken: Taken) -> None:
         """Draws after a rejected draft lie past the end, until later ones replace them."""
         self._history[c.drawing_slots[:, None], c.drawn_positions.view_as(taken.draws)] = (
             taken.draws
@@ -101,9 +101,12 @@ class MtpDrafter(Drafter):
                 hidden = self._head(self._model.embed(drafts[-1]), hidden, step, self._pools)
         torch.stack(drafts, 1, out=out[:, : shape.drafts])
 
-    def follow(self, c: Columns, taken: Taken) -> None:
+    def follow(self, shape: Shape, c: Columns, taken: Taken) -> None:
         inputs = (self._model.embed(taken.following), taken.hidden, taken.steps[self._place])
-        self._latest[c.drawing_slots] = self._head(*inputs, self._pools, taken.last)
+        if shape.rests:
+            self._head.fill_cache(*inputs, self._pools)
+        else:
+            self._latest[c.drawing_slots] = self._head(*inputs, self._pools, taken.last)
 
 
 def drafter_of(

@@ -32,7 +32,6 @@ class Engine:
         self.make_pace: Callable[[Costs], Pace] = Pace
         self._kept: Pools | None = None  # What the executor's caches hold, between calls.
         self._call: Call | None = None
-        self._batch_invariant = False
 
     @property
     def cache_bytes(self) -> int:
@@ -45,11 +44,11 @@ class Engine:
             self._kept, self._tree = None, PrefixTree(self.model.mtp is not None)
 
     def set_batch_invariant(self, wanted: bool) -> None:
-        """Graphs and cached prefixes are of one setting."""
-        if wanted != self._batch_invariant:
+        """Pools, graphs and cached prefixes are of one setting."""
+        if wanted != self.model.is_batch_invariant:
             self.make_way(forgets_prefixes=True)
             self.release()
-            self._batch_invariant = wanted
+            self.model.is_batch_invariant = wanted
 
     def start(
         self, sequences: list[Sequence], report_of: Callable[[Sequence], Report], is_streamed: bool
@@ -100,9 +99,7 @@ class Engine:
             self.release()
             with torch.inference_mode():
                 caches = caches or Caches(self.model, wanted)
-                self.executor = Executor(
-                    self.model, caches, wanted, self._chunk_tokens, self._batch_invariant
-                )
+                self.executor = Executor(self.model, caches, wanted, self._chunk_tokens)
         return self.executor, wanted
 
     def _is_worth_keeping(self, capacity: Capacity, wanted: Capacity) -> bool:

@@ -37,15 +37,7 @@ def _count_equal(first: list[int], second: list[int]) -> int:
 class Executor:
     """Owns the block tables, and a CUDA graph for each shape of decode step that has come up."""
 
-    def __init__(
-        self,
-        model: Model,
-        caches: Caches,
-        capacity: Capacity,
-        chunk_tokens: int,
-        batch_invariant: bool,
-    ) -> None:
-        self._batch_invariant = batch_invariant
+    def __init__(self, model: Model, caches: Caches, capacity: Capacity, chunk_tokens: int) -> None:
         self.model, self.caches, self.capacity = model, caches, capacity
         self._device, rows, windows = model.ranks.device, capacity.sequences, len(model.windows)
 
@@ -108,7 +100,7 @@ class Executor:
         draws, drafts = (self._rows(at, shape) for at in (self._layout.draws, self._layout.drafts))
         steps, logits, scores = self._steps(shape, c), self.logits[: shape.rows], None
         picks = None if shape.is_decode else c.picks
-        with override(constant_weights=True, batch_invariant=self._batch_invariant):
+        with override(constant_weights=True, batch_invariant=model.is_batch_invariant):
             if drafter and drafter.guesses(shape):
                 drafter.draft(shape, c, steps, drafts)
             tokens = self._at(c.sources)
@@ -127,7 +119,7 @@ class Executor:
             if drafter:
                 following = draws.flatten() if shape.is_decode else self._at(c.next_sources)
                 latest = self._accept(shape, c, draws, drafts)
-                drafter.follow(c, Taken(steps, every, following, draws, latest))
+                drafter.follow(shape, c, Taken(steps, every, following, draws, latest))
         return scores
 
     def _accept(self, shape: Shape, c: Columns, draws: Tensor, drafts: Tensor) -> Tensor | None:

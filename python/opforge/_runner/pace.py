@@ -4,6 +4,7 @@ The cost is reckoned from the model's shape and never from a clock, so that ever
 makes the same choices.
 """
 
+import math
 from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
@@ -25,7 +26,7 @@ class _Machine(NamedTuple):
 _MACHINES = {"cuda": _Machine(200, 18e6, 12e6), "cpu": _Machine(6, 1e6, 0)}
 _MEMORY = 0.9  # The weight that older steps keep in the rate of acceptance.
 _LEAST_GAIN = 1.05  # To make up for what the costs leave out.
-_PROBING_SHARE = 0.01  # Of the time, for seeing whether drafts have become worth it.
+_PROBING_SHARE = 0.005  # Of the time, for seeing whether drafts have become worth it.
 
 
 class _Pass(NamedTuple):
@@ -57,6 +58,7 @@ class Costs:
         self.choices = sorted({*range(min(most, 3) + 1), most})  # Each has its own graphs.
         self._target = _Pass.of(model, model.decoder, model.head)
         self._draft = model.mtp and _Pass.of(model, model.mtp.stack, model.draft_head)
+        self.has_head = model.mtp is not None
         self.of_choices = cache(self._of_choices)
 
     def _of_choices(self, sequences: int) -> list[float]:
@@ -70,7 +72,9 @@ class Pace:
     """Of one call. It takes each draft to be accepted at one rate, if those before it were."""
 
     def __init__(self, costs: Costs) -> None:
-        self._costs, self._hits, self._trials, self._blind_steps = costs, 0.0, 0.0, 0
+        self._costs, self._hits, self._trials = costs, 0.0, 0.0
+        self._blind_steps = math.inf  # Since the last guess.
+        self.rests = False  # In the latest step. The head then needs another before it can draft.
 
     def observe(self, hits: Sequence[int], guesses: int) -> None:
         """Each sequence made so many guesses, of which its first `hits` were right."""
@@ -80,17 +84,29 @@ class Pace:
             self._blind_steps = 0
 
     def choose(self, sequences: int) -> int:
-        choices, costs = self._costs.choices, self._costs.of_choices(sequences)
+        wish, has_rested = self.wish(sequences), self.rests
+        self.rests = wish == 0 and self._blind_steps > 0 and self._costs.has_head
+        if wish == 0 or has_rested:
+            self._blind_steps += 1
+            return 0
+        if self._is_out_of_date(sequences):
+            self._hits = self._trials = 0
+        self._blind_steps = 0
+        return wish
 
-        def best_at(rate: float) -> int:
-            pairs = zip(choices[1:], costs[1:], strict=True)
-            gain, count = max((sum(rate**i for i in range(n + 1)) / cost, n) for n, cost in pairs)
-            return count if gain > _LEAST_GAIN else 0
-
-        self._blind_steps += 1
-        if count := best_at((self._hits + 0.5) / (self._trials + 1)):
+    def wish(self, sequences: int) -> int:
+        """Where the rate is not known, one step probes it with one draft."""
+        if self._trials and (
+            count := self._best_at((self._hits + 0.5) / (self._trials + 1), sequences)
+        ):
             return count
-        if self._blind_steps * _PROBING_SHARE > max(costs[1] - 1, 0.1) and best_at(1):
-            self._hits = self._trials = self._blind_steps = 0
-            return 1
-        return 0
+        return int(self._is_out_of_date(sequences) and self._best_at(1, sequences) > 0)
+
+    def _is_out_of_date(self, sequences: int) -> bool:
+        probe = self._costs.of_choices(sequences)[1] - 1
+        return self._blind_steps * _PROBING_SHARE > max(probe, 0.1)
+
+    def _best_at(self, rate: float, sequences: int) -> int:
+        pairs = zip(self._costs.choices[1:], self._costs.of_choices(sequences)[1:], strict=True)
+        gain, count = max((sum(rate**i for i in range(n + 1)) / cost, n) for n, cost in pairs)
+        return count if gain > _LEAST_GAIN else 0

@@ -48,6 +48,7 @@ class Plan:
     draws: list[Draw] = field(default_factory=list)
     drafts: int = 0  # Of each chunk, whose last positions they take.
     allowed: list[int] = field(default_factory=list)  # The most of them that each may accept.
+    rests: bool = False  # Whether the MTP head only fills its cache, as the next step takes none.
     # After the step.
     state_copies: Copies = field(default_factory=list)
     block_copies: dict[int, Copies] = field(default_factory=dict)  # By the window's place.

@@ -53,6 +53,7 @@ class Scheduler:
             self._start_more(plan, coming)
         if self._pace and plan.chunks and all(chunk.row >= 0 for chunk in plan.chunks):
             self._add_drafts(plan, self._pace.choose(len(plan.chunks)))
+            plan.rests = self._pace.rests
         self._close(plan)
         return plan if plan.chunks else None
 

@@ -12,6 +12,7 @@ from opforge._models.layers.linear import ColumnParallelLinear, RowParallelLinea
 from opforge._models.ranks import scaled
 from opforge._models.weights import Stored
 from opforge._ops.attention import qk_norm_rope_attention
+from opforge._ops.cache import qk_norm_rope_cache
 from opforge._ops.elementwise import copy
 from opforge._ops.norm import rms_norm
 
@@ -72,7 +73,7 @@ class Attention(Block):
         }
         scales = _cache_scales(layer, name, heads.keys, kv_heads)
         self.options: dict[str, Any] = {"window": window, "scale": scale, "softcap": softcap}
-        self.options |= {**layer.norm_options, **norms, **scales}
+        self.prologue_options: dict[str, Any] = {**layer.norm_options, **norms, **scales}
         self.rope_columns = layer.rope_columns
         self.out_proj = RowParallelLinear(
             layer, f"{name}.o_proj", heads.queries * dim, scaled(q_heads, dim), o_bias
@@ -86,28 +87,39 @@ class Attention(Block):
         projected, _, residual = self.in_proj(x, residual)
         return projected[:, : sum(self.widths)].split(self.widths, dim=1), residual
 
+    def _prologue(
+        self, parts: Sequence[Tensor], step: Step, pools: Sequence[Tensor]
+    ) -> tuple[dict[str, Any], Tensor | None]:
+        """The arguments of `qk_norm_rope_cache`, and the gate."""
+        q, gate = parts[0].unflatten(1, (-1, self.q_dim)).tensor_split([self.dim], dim=2)
+        arguments = {
+            "query": q,
+            "key": parts[1].unflatten(1, (-1, self.dim)),
+            "value": parts[2].unflatten(1, (-1, self.dim)),
+            "positions": step.positions,
+            "position_axes": step.position_axes,
+            "cos_sin_cache": step.rotary_table[:, self.rope_columns],
+            "key_cache": pools[0],
+            "value_cache": pools[1],
+            "slot_mapping": step.slot_mapping,
+        }
+        return arguments | self.prologue_options, gate if gate.shape[2] > 0 else None
+
+    def fill_cache(self, x: Tensor, step: Step, pools: Sequence[Tensor]) -> None:
+        """As the first block of a stack, whose output is not wanted."""
+        qk_norm_rope_cache(**self._prologue(self.project(x, None)[0], step, pools)[0])
+
     def __call__(
         self, x: Tensor, residual: Tensor | None, step: Step, pools: Sequence[Tensor]
     ) -> tuple[Tensor, Tensor]:
-        (q, k, v), residual = self.project(x, residual)
-        q, gate = q.unflatten(1, (-1, self.q_dim)).tensor_split([self.dim], dim=2)
-        k, v = (heads.unflatten(1, (-1, self.dim)) for heads in (k, v))
-        keys, values = pools
-        angles, cache = (
-            (step.positions, step.rotary_table[:, self.rope_columns]),
-            (keys, values, step.slot_mapping),
-        )
+        parts, residual = self.project(x, residual)
+        prologue, gate = self._prologue(parts, step, pools)
         out = qk_norm_rope_attention(
-            q,
-            k,
-            v,
-            *angles,
-            *cache,
-            step.block_table,
-            step.seq_lens,
-            step.cu_seqlens,
-            position_axes=step.position_axes,
-            gate=gate if gate.shape[2] > 0 else None,
+            **prologue,
+            block_table=step.block_table,
+            seq_lens=step.seq_lens,
+            cu_seqlens_q=step.cu_seqlens,
+            gate=gate,
             **self.options,
         )
         return self.out_proj(out.flatten(1)), residual
