@@ -21,7 +21,7 @@ from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 
 from opforge._models import layers
 from opforge._models.layers import Pool
-from opforge._models.layers.gdn import with_replay
+from opforge._models.layers.gdn import state_pools_of, with_replay
 from opforge._vllm.releases import WithoutDraftBlocks, kv_cache_shape
 from opforge._vllm.support import caching_of
 
@@ -131,12 +131,10 @@ def state_pools(config: VllmConfig) -> list[Pool]:
     """Of a rank's Gated DeltaNet layer."""
     model, ranks = config.model_config, config.parallel_config.tensor_parallel_size
     text = model.hf_text_config
-    sizes = key_dim, value_dim = text.linear_key_head_dim, text.linear_value_head_dim
-    heads = text.linear_num_value_heads // ranks
-    channels = 2 * text.linear_num_key_heads // ranks * key_dim + heads * value_dim
-    conv_state = Pool(False, (text.linear_conv_kernel_dim - 1, channels), model.dtype)
-    state = Pool(False, (heads, *sizes), torch.float32)
-    return with_replay(conv_state, state, caching_of(config).drafts or 0)
+    keys = (text.linear_num_key_heads // ranks, text.linear_key_head_dim)
+    values = (text.linear_num_value_heads // ranks, text.linear_value_head_dim)
+    pools = state_pools_of(*keys, *values, text.linear_conv_kernel_dim, model.dtype)
+    return with_replay(*pools, caching_of(config).drafts or 0)
 
 
 class Caches(nn.ModuleList):

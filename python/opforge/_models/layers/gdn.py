@@ -34,6 +34,15 @@ def _by_key_head(
     ]
 
 
+def state_pools_of(
+    key_heads: int, key_dim: int, value_heads: int, value_dim: int, taps: int, dtype: torch.dtype
+) -> tuple[Pool, Pool]:
+    """The convolution's and the delta rule's, for a rank's heads."""
+    channels = 2 * key_heads * key_dim + value_heads * value_dim
+    state = Pool(False, (value_heads, key_dim, value_dim), torch.float32)
+    return Pool(False, (taps - 1, channels), dtype), state
+
+
 def with_replay(conv_state: Pool, state: Pool, drafts: int) -> list[Pool]:
     """The two pools and a replay buffer, for steps of a token and so many drafts."""
     (history, channels), (heads, *sizes), tokens = conv_state.shape, state.shape, 1 + drafts
@@ -83,8 +92,8 @@ class GatedDeltaNet(Block):
         self.norm = loader.take(f"{name}.norm.weight", (value_dim,), dtype=torch.float32)
         self.eps = layer.norm_options["eps"]
         self.out_proj = RowParallelLinear(layer, f"{name}.out_proj", *v)
-        conv_state = Pool(False, (taps - 1, self.widths[0]), loader.dtype)
-        state = Pool(False, (len(v_heads), key_dim, value_dim), torch.float32)
+        sizes = (len(k_heads), key_dim, len(v_heads), value_dim, taps)
+        conv_state, state = state_pools_of(*sizes, loader.dtype)
         self.pools = [conv_state, state]
         is_fused = (key_dim, value_dim, taps, loader.dtype.itemsize) == (128, 128, 4, 2)
         if layer.caching.drafts is not None:
