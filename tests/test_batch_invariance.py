@@ -8,7 +8,7 @@ import torch
 
 import opforge
 from helpers import assert_right, assert_same_bits, every_op, sample
-from opforge import Request, _cli
+from opforge import Request, _cli, _runtime
 from opforge._checks.run import run
 from opforge._checks.spec import Case
 from opforge._specs import SPECS
@@ -59,6 +59,39 @@ def test_any_rows_alone(op, case, names, device, dtype, invariant):
         assert_same_bits(some, [result[rows] for result in whole])
 
 
+EXPERTS = (300, 32, 8, 2048, 512)
+
+
+@pytest.mark.parametrize(
+    ("op", "case", "names", "kernel"),
+    [
+        ("linear", Case(300, 2048, 4096, with_bias=True), ["x"], "gemm_ordered_sm80"),
+        ("linear", Case(300, 1000, 14336), ["x"], "gemm_ordered_sm80"),
+        ("norm_linear", Case(300, 264, 2048), ["x", "residual"], "norm_linear_sm80"),
+        ("norm_linear", Case(300, 264, 256), ["x", "residual"], "norm_linear_sm80"),
+        ("norm_gated_linear", Case(300, 512, 3840), ["x", "residual"], "norm_linear_sm80"),
+        ("routed_moe", Case(*EXPERTS, elsewhere=100), ["x", "logits"], "moe_direct_sm80"),
+        ("routed_moe", Case(*EXPERTS, renormalize=False), ["x", "logits"], "moe_direct_sm80"),
+        ("routed_moe", Case(*EXPERTS, shared_width=768), ["x", "logits"], "moe_direct_sm80"),
+    ],
+    ids=str,
+)
+@pytest.mark.gpu
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+def test_hoppers_gemvs_have_the_bits_of_its_gemm(op, case, names, kernel, half, invariant):
+    if _runtime.describe(gpu := torch.device("cuda", 0)).tier != "sm90":
+        pytest.skip("needs Hopper")
+    arguments = sample(op, gpu, case, half)
+    whole = run(op, arguments)
+    assert "gemm_sm90" in opforge.last_kernels()
+    for rows in (slice(-16, None), slice(9, 13), *(slice(i, i + 1) for i in range(8))):
+        some = {name: arguments[name][rows] for name in names}
+        if shared := arguments.get("shared"):
+            some["shared"] = shared._replace(token_weights=shared.token_weights[rows])
+        assert_same_bits(run(op, arguments | some), [result[rows] for result in whole])
+    assert kernel in opforge.last_kernels()
+
+
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 @pytest.mark.parametrize(
     "options", [{}, {"window": 150}, {"softcap": 2.0}, {"e4m3": True}], ids=str
@@ -89,13 +122,15 @@ def test_queries_of_any_piece_of_a_sequence(head_dim, options, device, invariant
 
 
 @pytest.mark.parametrize("head_dim", [16, 128, 136])
-def test_a_recurrence_in_any_pieces(head_dim, device, dtype, invariant):
-    a = sample("gated_deltanet", device, Case(1, 100, 2, 4, head_dim, 128), dtype)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_recurrence_in_any_pieces(head_dim, transposed, device, dtype, invariant):
+    case = Case(1, 100, 2, 4, head_dim, 128, transposed=transposed)
+    a = sample("gated_deltanet", device, case, dtype)
     a |= {"slots": None, "has_state": None}
     pools = ("conv_state", "state")
     whole = a | {name: a[name].clone() for name in pools}
     wanted, first = opforge.gated_deltanet(**whole), 0
-    for count in (1, 2, 67, 1, 1, 17, 11):
+    for count in (1, 2, 59, *[1] * 10, 17, 11):
         rows = slice(first, first := first + count)
         starts = torch.tensor([0, count], device=device) if count > 1 else None
         some = {name: a[name][rows] for name in ("qkv", "z", "a", "b")} | {"cu_seqlens": starts}

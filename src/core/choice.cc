@@ -82,8 +82,8 @@ bool takes_shortcut(Choice choice, Shortcut shortcut, const char* general) {
     const char* text;
     std::string name() const { return text; }
   };
-  const Way preferred{
-      shortcut.can_run && shortcut.pays && !settings().batch_invariant ? shortcut.name : general};
+  const bool is_allowed = shortcut.has_same_bits || !settings().batch_invariant;
+  const Way preferred{shortcut.can_run && shortcut.pays && is_allowed ? shortcut.name : general};
   const auto list = [=] {
     return shortcut.can_run ? std::vector<Way>{{shortcut.name}, {general}}
                             : std::vector<Way>{{general}};

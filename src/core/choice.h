@@ -54,11 +54,12 @@ Option choose(Choice choice, Option preferred, List list) {
   return preferred;
 }
 
-/// A way to run a call that the general way would do too. It suits only some batches and rounds in
-/// its own way, so it never pays under batch invariance.
+/// A way to run a call that the general way would do too. It suits only some batches, so under
+/// batch invariance it pays only if it has the general way's bits.
 struct Shortcut {
   const char* name;
   bool can_run, pays;
+  bool has_same_bits = false;
 };
 
 bool takes_shortcut(Choice choice, Shortcut shortcut, const char* general);

@@ -92,8 +92,18 @@ def test_either_gemm_can_be_forced(device, kernel, rows):
     assert opforge.last_kernels() == [kernel] and len(opforge.other_plans()) == 1
 
 
-@pytest.mark.parametrize("batch_invariant", [False, True])
-def test_drafts_on_a_replay_buffer(device, batch_invariant):
+def test_drafts_on_a_replay_buffer(device):
     sequences = Sequences(device, 2, 16, (1, 2, 128, 128), 3, 6, torch.bfloat16)
-    with opforge.override(batch_invariant=batch_invariant):
-        compare(sequences.play(0, 3), expect("gated_deltanet", sequences.whole)[0])
+    compare(sequences.play(0, 3), expect("gated_deltanet", sequences.whole)[0])
+
+
+def test_the_scan_has_the_bits_of_the_recurrent_kernel(device):
+    a = sample("gated_delta_rule", device, Case(1, 35, 1, 1, 120, 40), torch.float32)
+    a |= {"slots": None, "has_state": None}
+    state = a["state"].clone()
+    whole = opforge.gated_delta_rule(**a | {"state": state})
+    assert opforge.last_kernels() == ["delta_scan_simt"]
+    for t in range(35):
+        one = {name: a[name][t : t + 1] for name in ("q", "k", "v", "g", "beta")}
+        assert torch.equal(opforge.gated_delta_rule(**a | one | {"cu_seqlens": None})[0], whole[t])
+    assert opforge.last_kernels() == ["delta_recurrent_simt"] and torch.equal(a["state"], state)

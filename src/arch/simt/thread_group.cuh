@@ -25,9 +25,11 @@ struct ThreadGroups {
 /// thread, which keeps more bytes in flight.
 inline ThreadGroups plan_thread_groups(int64_t num_rows, int64_t vectors_per_row,
                                        const DeviceInfo& device) {
+  // Under batch invariance, rows of a warp or more are summed as in norm_linear's prologue.
   const bool fills_device =
-      device.batch_invariant ||
-      num_rows * vectors_per_row >= int64_t{device.num_units} * kFillingVectorsPerSm;
+      device.batch_invariant
+          ? vectors_per_row < kWarpSize
+          : num_rows * vectors_per_row >= int64_t{device.num_units} * kFillingVectorsPerSm;
   int vectors = fills_device && vectors_per_row >= kLeastPairedRow ? 2 : 1;
   while (vectors < 4 &&
          vectors_per_row > vectors * (fills_device ? kMaxBusyThreadGroup : kMaxThreadGroup))

@@ -109,6 +109,15 @@ OPFORGE_DEVICE int warp_sum(int value) {
 #endif
 }
 
+/// __syncthreads() for warps that reach it at different places in the code.
+OPFORGE_DEVICE void meet_at_barrier() {
+#if OPFORGE_SM
+  __barrier_sync(0);
+#else
+  __syncthreads();
+#endif
+}
+
 /// The two halves of pdl_wait_and_launch(), for a kernel that must publish something in between.
 OPFORGE_DEVICE void pdl_wait() {
 #if OPFORGE_SM >= 900

@@ -11,12 +11,15 @@ constexpr int64_t kAny = Argument::kAny;
 /// Up to here a sequence costs little more token by token than moving its state does.
 constexpr int kLongestRecurrent = 8;
 static_assert(kLongestRecurrent >= kMostRevocable, "the chunk kernels record nothing");
+constexpr int kLongAmongShort = 512;
 
-/// Where no chunk kernel takes the long sequences. Under batch invariance it must then take all.
-bool suits_scan(const DeltaParams& p, const DeviceInfo& device) {
-  const bool has_long_runs = p.longest_recurrent == kMaxLength &&
-                             p.batch.num_tokens > int64_t{kLongestRecurrent} * p.batch.num_seqs;
-  return (has_long_runs || device.batch_invariant) && p.key_dim <= kNarrowKeyDim &&
+/// Where no chunk kernel takes the long sequences. One may hide among many that decode.
+bool suits_scan(const DeltaParams& p, const DeviceInfo& /*device*/) {
+  const Batch& batch = p.batch;
+  const bool has_long_runs =
+      batch.num_tokens > int64_t{kLongestRecurrent} * batch.num_seqs ||
+      (batch.cu_seqlens.present && batch.num_tokens > batch.num_seqs + kLongAmongShort);
+  return has_long_runs && p.longest_recurrent == kMaxLength && p.key_dim <= kNarrowKeyDim &&
          least(p.vector, p.state_vector) >= 4;
 }
 

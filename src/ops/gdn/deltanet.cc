@@ -48,7 +48,8 @@ Shortcut fused_step(const StepParams& p, const Context& ctx, const DeviceInfo& d
   return {"fused",
           device.tier >= kStepKernel.tier && suits_one_launch(p) &&
               rule.gva_ratio <= kMostStepGvaRatio && holds_step(p, ctx.device),
-          rule.batch.num_seqs * rule.num_v_heads <= kFusedHeadsPerSm * device.num_units};
+          rule.batch.num_seqs * rule.num_v_heads <= kFusedHeadsPerSm * device.num_units,
+          std::min({rule.vector, p.z.vector, p.norm_weight.vector}) >= 8};
 }
 
 ReplayBuffer check_replay(Call& call, const Tensor& buffer, const Tensor& state,

@@ -3,6 +3,9 @@
 // Columns of the state are independent, so a CTA keeps 32 of them in registers. A token needs one
 // exchange among its threads, because the output follows from the state before the update:
 //   u = beta (v - decay S^T k),   out = decay S^T q + (k . q) u.
+// Every kernel that goes token by token gives the same bits, which batch invariance rests on. A sum
+// over the rows has 16 *strands*: strand s takes rows 4s to 4s + 3 of every 64, in order, and the
+// strands are then added in a binary tree, neighbours first.
 #pragma once
 
 #include "arch/simt/math.cuh"
@@ -63,6 +66,29 @@ struct Pending {
 
 /// An error in a weak decay would add up over the tokens that it lets through.
 OPFORGE_DEVICE float decay_of(float g) { return g > -0.5f ? 1 + expm1f(g) : expf(g); }
+
+/// A token's scalars, from the dot products of its q and k.
+struct alignas(16) Factors {
+  float decay, read, query, own, write;
+
+  Factors() = default;
+  OPFORGE_DEVICE Factors(const DeltaParams& p, float qq, float kk, float kq, float decay,
+                         float beta)
+      : decay(decay) {
+    const float q_scale = p.scale * (p.normalizes ? rsqrtf(qq + kNormEpsilon) : 1);
+    const float k_scale = p.normalizes ? rsqrtf(kk + kNormEpsilon) : 1;
+    write = beta * k_scale, read = -decay * k_scale * write;
+    query = decay * q_scale, own = kq * q_scale;
+  }
+
+  /// From write * v and S^T k. It holds the norm of k once more, so that k needs none.
+  OPFORGE_DEVICE float update(float written, float state_k) const {
+    return fmaf(read, state_k, written);
+  }
+  OPFORGE_DEVICE float result(float u, float state_q) const {
+    return fmaf(own, u, query * state_q);
+  }
+};
 
 template <class T, int kPatches, bool kAligned>
 class Recurrence {
@@ -160,26 +186,25 @@ class Recurrence {
       const Vector<float, 4> k = keys[patch] = as_float(token.k[patch]);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        sums[kKK] += k[i] * k[i];
-        sums[kQQ] += q[i] * q[i];
-        sums[kKQ] += k[i] * q[i];
+        sums[kKK] = fmaf(k[i], k[i], sums[kKK]);
+        sums[kQQ] = fmaf(q[i], q[i], sums[kQQ]);
+        sums[kKQ] = fmaf(k[i], q[i], sums[kKQ]);
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
-          sums[kStateK + j] += state_[patch][i][j] * k[i];
-          sums[kStateQ + j] += state_[patch][i][j] * q[i];
+          sums[kStateK + j] = fmaf(state_[patch][i][j], k[i], sums[kStateK + j]);
+          sums[kStateQ + j] = fmaf(state_[patch][i][j], q[i], sums[kStateQ + j]);
         }
       }
     }
     const float decay = decay_of(token.g);
     sums = sum_over_rows(sums, t);
-    const float k_scale = p_.normalizes ? rsqrtf(sums[kKK] + kNormEpsilon) : 1;
-    const float q_scale = p_.scale * (p_.normalizes ? rsqrtf(sums[kQQ] + kNormEpsilon) : 1);
+    const Factors factors(p_, sums[kQQ], sums[kKK], sums[kKQ], decay, token.beta);
 
     Vector<float, 4> u = as_float(token.v), out;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      u[j] = fmaf(-decay * k_scale, sums[kStateK + j], u[j]) * (token.beta * k_scale);
-      out[j] = fmaf(sums[kKQ], u[j], decay * sums[kStateQ + j]) * q_scale;
+      u[j] = factors.update(factors.write * u[j], sums[kStateK + j]);
+      out[j] = factors.result(u[j], sums[kStateQ + j]);
     }
     update(keys, u, decay);
     if (buffer) {
@@ -248,12 +273,13 @@ class Recurrence {
     }
     if (row_ % (4 * kDown) == 0) partials[t % 2][threadIdx.x / kWarpSize][across_] = sums;
     __syncthreads();
-    sums = partials[t % 2][0][across_];
+    Sums parts[kWarps];
 #pragma unroll
-    for (int warp = 1; warp < kWarps; ++warp) {
-      const Sums part = partials[t % 2][warp][across_];
+    for (int warp = 0; warp < kWarps; ++warp) parts[warp] = partials[t % 2][warp][across_];
 #pragma unroll
-      for (int i = 0; i < kSums; ++i) sums[i] += part[i];
+    for (int i = 0; i < kSums; ++i) {
+      sums[i] = parts[0][i] + parts[1][i];
+      if constexpr (kWarps == 4) sums[i] += parts[2][i] + parts[3][i];
     }
     return sums;
   }

@@ -1,9 +1,10 @@
-// The gated delta rule token by token, for long sequences and for batch invariance. Eight lanes
-// hold two whole columns of the state, so a token needs shuffles but no barrier. Its arithmetic is
-// spelled out, so that every unrolled copy of it gives the same bits.
+// The recurrence of recurrence.cuh with its bits, for long sequences. Eight lanes hold two whole
+// columns of the state, and each lane two strands of them, so a token needs shuffles but no
+// barrier.
 //
-//   Tile      Per CTA of 128 threads, 128 x 32 of one head's state, in registers
-//   Pipeline  Tokens are normalised 16 at a time into two stages, while the next 16 load
+//   Tile      Per CTA, 128 x 32 of one head's state, in the registers of 128 threads
+//   Pipeline  Tokens are staged 16 at a time into two stages, while the next 16 load. 128 more
+//             threads do that, and write the results
 #include "ops/gdn/recurrence.cuh"
 
 namespace opforge {
@@ -12,86 +13,131 @@ namespace {
 using namespace simt;
 
 constexpr int kLanes = 8, kTokens = kRecurrenceThreads / kLanes;
+static_assert(kTokens > kMostRevocable, "a whole stage is never recorded");
 constexpr int kRuns = kNarrowKeyDim / (4 * kLanes);  ///< Of four rows, for each lane.
 
-OPFORGE_DEVICE int lane() { return threadIdx.x % kLanes; }
-/// Eight lanes stage this token of a block, and hold this pair of columns.
-OPFORGE_DEVICE int team() { return threadIdx.x / kLanes; }
-OPFORGE_DEVICE int first_row(int run) { return 4 * (run * kLanes + lane()); }
+using Strands = Vector<Vector<float, 4>, kRuns>;
+
+/// Runs alternate between the lane's two strands.
+OPFORGE_DEVICE int first_row(int run, int lane) {
+  return run / 2 * kPatchRows + 4 * (2 * lane + run % 2);
+}
+
+/// This lane's part of a dot product.
+OPFORGE_DEVICE float dot(const Strands& a, const Strands& b) {
+  float strands[2] = {};
+#pragma unroll
+  for (int i = 0; i < 4 * kRuns; ++i)
+    strands[i / 4 % 2] = fmaf(a[i / 4][i % 4], b[i / 4][i % 4], strands[i / 4 % 2]);
+  return strands[0] + strands[1];
+}
+
+/// Over lanes that are `spacing` threads apart, from the given level of the tree.
+OPFORGE_DEVICE float sum_over_lanes(float value, int spacing, int from = 1) {
+#pragma unroll
+  for (int distance = from; distance < kLanes; distance *= 2)
+    value += shuffle_xor(value, distance * spacing);
+  return value;
+}
 
 struct Staged {
   Vector<float, 4> q[kRuns][kLanes], k[kRuns][kLanes];
-  alignas(16) float v[kRecurrenceColumns];
-  float decay, beta;
+  alignas(16) float written[kRecurrenceColumns];  ///< v times its factor.
+  Factors factors;
 };
 
-/// This lane's part of a token, as it was loaded.
+/// Eight lanes bring in one token of every 16, and write its results.
 template <class T>
-class Token {
+class Stager {
  public:
-  OPFORGE_DEVICE Token(const DeltaParams& p, int head, int first_column)
-      : head_(head),
-        q_at_(p.q.at<T>(0, p.gva_ratio.divide(head))),
-        k_at_(p.k.at<T>(0, p.gva_ratio.divide(head))),
-        v_at_(p.v.at<T>(0, head) + least(first_column + 4 * lane(), p.value_dim - 4)) {}
+  static OPFORGE_DEVICE int lane() { return threadIdx.x % kLanes; }
+  static OPFORGE_DEVICE int token() { return threadIdx.x / kLanes % kTokens; }
 
-  OPFORGE_DEVICE void read(const DeltaParams& p, int t) {
-    const T* q = q_at_ + t * p.q.token_stride + first_row(0);
-    const T* k = k_at_ + t * p.k.token_stride + first_row(0);
+  OPFORGE_DEVICE Stager(const DeltaParams& p, int head, int first_column)
+      : p_(p), head_(head), column_(first_column + 4 * lane()) {}
+
+  /// Nothing here may look at what it loads, which would wait for it.
+  OPFORGE_DEVICE void read(int t) {
+    const int k_head = p_.gva_ratio.divide(head_);
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
-      if (first_row(run) >= p.key_dim) continue;
-      q_[run] = load<4>(q + 4 * kLanes * run);
-      k_[run] = load<4>(k + 4 * kLanes * run);
+      const int row = least(first_row(run, lane()), p_.key_dim - 4);
+      q_[run] = *reinterpret_cast<const Four*>(p_.q.at<T>(t, k_head) + row);
+      k_[run] = *reinterpret_cast<const Four*>(p_.k.at<T>(t, k_head) + row);
     }
-    v_ = load<4>(v_at_ + t * p.v.token_stride);
-    g_ = {p.g, t * p.g.row_stride + head_};
-    beta_ = {p.beta, t * p.beta.row_stride + head_};
+    v_ = *reinterpret_cast<const Four*>(p_.v.at<T>(t, head_) + least(column_, p_.value_dim - 4));
+    g_ = {p_.g, t * p_.g.row_stride + head_};
+    beta_ = {p_.beta, t * p_.beta.row_stride + head_};
   }
 
-  OPFORGE_DEVICE void stage(const DeltaParams& p, Staged& to) const {
-    normalize(to.q, q_, p.scale, p.normalizes);
-    normalize(to.k, k_, 1, p.normalizes);
-    store(to.v + 4 * lane(), as_float(v_));
-    if (lane() == 0) to.decay = decay_of(g_.value()), to.beta = beta_.value();
+  OPFORGE_DEVICE void stage(Staged& to) const {
+    Strands q, k;
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const bool is_inside = first_row(run, lane()) < p_.key_dim;
+      store(to.q[run][lane()].values, q[run] = floats(is_inside ? q_[run] : Four{}));
+      store(to.k[run][lane()].values, k[run] = floats(is_inside ? k_[run] : Four{}));
+    }
+    const Factors factors(p_, sum_over_lanes(dot(q, q), 1), sum_over_lanes(dot(k, k), 1),
+                          sum_over_lanes(dot(k, q), 1), decay_of(g_.value()), beta_.value());
+    Vector<float, 4> v = floats(v_);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) v[i] *= factors.write;
+    store(to.written + 4 * lane(), v);
+    if (lane() == 0) to.factors = factors;
+  }
+
+  /// All of the token's update but u.
+  OPFORGE_DEVICE void record(float* buffer, int position, const Staged& token) const {
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const int row = first_row(run, lane());
+      store_four<true>(buffer + p_.replay.key(position) + row, token.k[run][lane()],
+                       p_.key_dim - row);
+    }
+    if (lane() == 0) buffer[p_.replay.decay(position)] = token.factors.decay;
+  }
+
+  OPFORGE_DEVICE void write(int t, const Vector<float, 4>& results) const {
+    if (column_ < p_.value_dim) store_floats(p_.out.at<T>(t, head_) + column_, results);
   }
 
  private:
-  static OPFORGE_DEVICE void normalize(Vector<float, 4> (&to)[kRuns][kLanes],
-                                       const Vector<T, 4> (&from)[kRuns], float scale,
-                                       bool normalizes) {
-    float squares = 0;
-#pragma unroll
-    for (int i = 0; i < 4 * kRuns; ++i) {
-      const float value = as_float(from[i / 4])[i % 4];
-      squares = fmaf(value, value, squares);
-    }
-    if (normalizes) scale *= rsqrtf(warp_reduce(squares, Plus{}, kLanes) + kNormEpsilon);
-#pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-      Vector<float, 4> values = as_float(from[run]);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) values[i] *= scale;
-      to[run][lane()] = values;
-    }
+  using Four = Word<4 * sizeof(T)>;
+
+  static OPFORGE_DEVICE Vector<float, 4> floats(Four four) {
+    return as_float(bit_cast<Vector<T, 4>>(four));
   }
 
-  int head_;
-  const T *q_at_, *k_at_, *v_at_;
-  Vector<T, 4> q_[kRuns] = {}, k_[kRuns] = {}, v_;
+  const DeltaParams& p_;
+  int head_, column_;
+  Four q_[kRuns], k_[kRuns], v_;
   Pending<T> g_, beta_;
 };
 
 /// This lane's rows of two columns of the state.
 class Columns {
  public:
+  /// Neighbouring threads have the same rows, which halves the time of a shared memory load.
+  static OPFORGE_DEVICE int lane() { return threadIdx.x / kNeighbours % kLanes; }
+  static OPFORGE_DEVICE int first() {
+    return 2 * (threadIdx.x / (kNeighbours * kLanes) * kNeighbours + threadIdx.x % kNeighbours);
+  }
+
+  static OPFORGE_DEVICE Strands rows_of(const Vector<float, 4> (&staged)[kRuns][kLanes]) {
+    Strands rows;
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) rows[run] = staged[run][lane()];
+    return rows;
+  }
+
   /// Copies between the registers and `state`, which points to the first of the columns.
   template <bool kLoads>
   OPFORGE_DEVICE void move(const DeltaParams& p, float* state) {
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
-      if (first_row(run) >= p.key_dim) continue;
-      float* at = state + first_row(run) * p.key_stride;
+      if (first_row(run, lane()) >= p.key_dim) continue;
+      float* at = state + first_row(run, lane()) * p.key_stride;
       if (p.value_stride == 1) {
 #pragma unroll
         for (int i = 0; i < 4; ++i, at += p.key_stride) {
@@ -111,47 +157,42 @@ class Columns {
   /// Makes an update that step() has recorded.
   OPFORGE_DEVICE void replay(const ReplayBuffer& rows, const float* buffer, int position,
                              int column) {
-    Vector<float, 4> k[kRuns];
+    Strands k;
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run)
-      k[run] = load_four<true>(buffer + rows.key(position) + first_row(run),
-                               rows.key_dim - first_row(run));
+    for (int run = 0; run < kRuns; ++run) {
+      const int row = first_row(run, lane());
+      k[run] = load_four<true>(buffer + rows.key(position) + row, rows.key_dim - row);
+    }
 #pragma unroll
     for (int j = 0; j < 2; ++j)
       update(j, k, buffer[rows.update(position) + column + j], buffer[rows.decay(position)]);
   }
 
-  /// Takes a token, and returns this lane's parts of its results. `updates` gets its u, unless
-  /// null.
-  OPFORGE_DEVICE Vector<float, 2> step(const Staged& token, float* updates) {
-    Vector<float, 4> k[kRuns], q[kRuns];
+  /// Takes a token, of which `k` has been loaded already. `updates` gets its u, unless null.
+  OPFORGE_DEVICE void step(const Staged& token, const Strands& k, float* results, float* updates) {
+    const Strands q = rows_of(token.q);
+    const Factors factors = token.factors;
+    Vector<float, 2> u = load<2>(token.written + first());
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run)
-      k[run] = token.k[run][lane()], q[run] = token.q[run][lane()];
-    const auto v = load<2>(token.v + 2 * team());
-    const float decay = token.decay;
-    Vector<float, 2> out;
+    for (int j = 0; j < 2; ++j)
+      u[j] = factors.update(u[j], sum_over_lanes(dot(values_[j], k), kNeighbours));
+    // One exchange leaves even lanes with the first column, and odd ones with the second.
+    const bool is_second = lane() % 2;
+    const float left = dot(values_[0], q), right = dot(values_[1], q);
+    const float pair =
+        (is_second ? right : left) + shuffle_xor(is_second ? left : right, kNeighbours);
+    const float own = is_second ? u[1] : u[0];
+    const float result = factors.result(own, sum_over_lanes(pair, kNeighbours, 2));
 #pragma unroll
-    for (int j = 0; j < 2; ++j) {
-      const float u = fmaf(-decay, warp_reduce(dot(j, k), Plus{}, kLanes), v[j]) * token.beta;
-      update(j, k, u, decay);
-      if (updates && lane() == 0) updates[j] = u;
-      out[j] = dot(j, q);
-    }
-    return out;
-  }
-
-  /// Even lanes get the first column's result, and odd ones the second's.
-  static OPFORGE_DEVICE float sum_of(Vector<float, 2> out) {
-    const bool is_odd = lane() % 2;
-    float sum = (is_odd ? out[1] : out[0]) + shuffle_xor(is_odd ? out[0] : out[1], 1);
-#pragma unroll
-    for (int distance = 2; distance < kLanes; distance *= 2) sum += shuffle_xor(sum, distance);
-    return sum;
+    for (int j = 0; j < 2; ++j) update(j, k, u[j], factors.decay);
+    if (lane() < 2) results[first() + lane()] = result;
+    if (updates && lane() < 2) updates[lane()] = own;
   }
 
  private:
-  OPFORGE_DEVICE void update(int j, const Vector<float, 4> (&k)[kRuns], float u, float decay) {
+  static constexpr int kNeighbours = 4;
+
+  OPFORGE_DEVICE void update(int j, const Strands& k, float u, float decay) {
 #pragma unroll
     for (int i = 0; i < 4 * kRuns; ++i) {
       float& value = values_[j][i / 4][i % 4];
@@ -159,87 +200,78 @@ class Columns {
     }
   }
 
-  OPFORGE_DEVICE float dot(int j, const Vector<float, 4> (&other)[kRuns]) const {
-    float sums[2] = {};
-#pragma unroll
-    for (int i = 0; i < 4 * kRuns; ++i)
-      sums[i % 2] = fmaf(values_[j][i / 4][i % 4], other[i / 4][i % 4], sums[i % 2]);
-    return sums[0] + sums[1];
-  }
-
-  Vector<float, 4> values_[2][kRuns] = {};
+  Strands values_[2] = {};
 };
 
-/// By the team that staged the token: all of its update but u.
-OPFORGE_DEVICE void record(const ReplayBuffer& rows, float* buffer, int position,
-                           const Staged& token) {
-#pragma unroll
-  for (int run = 0; run < kRuns; ++run)
-    store_four<true>(buffer + rows.key(position) + first_row(run), token.k[run][lane()],
-                     rows.key_dim - first_row(run));
-  if (lane() == 0) buffer[rows.decay(position)] = token.decay;
-}
+struct Shared {
+  Staged stages[2][kTokens];
+  Vector<float, 4> results[2][kTokens][kLanes];
+};
 
 template <class T, bool kReplays>
-__global__ __launch_bounds__(kRecurrenceThreads,
-                             4) void scan_kernel(const OPFORGE_GRID_CONSTANT DeltaParams p) {
-  __shared__ Staged stages[2][kTokens];
-  __shared__ float results[2][kTokens][kRecurrenceColumns];
+__global__ __launch_bounds__(2 * kRecurrenceThreads,
+                             2) void scan_kernel(const OPFORGE_GRID_CONSTANT DeltaParams p) {
+  auto& stages = dynamic_shared<Shared>()->stages;
+  auto& results = dynamic_shared<Shared>()->results;
   const int tiles = ceil_div(p.value_dim, kRecurrenceColumns);
   const int head = blockIdx.x / tiles % p.num_v_heads;
   const int first_column = blockIdx.x % tiles * kRecurrenceColumns;
-  const int column = first_column + 2 * team();
-  const bool has_columns = column < p.value_dim;
+  const bool is_stager = threadIdx.x >= kRecurrenceThreads;
+  Stager<T> stager(p, head, first_column);
+  const int own = stager.token();
   pdl_wait_and_launch();
   const Run run = p.batch.run(blockIdx.x / tiles / p.num_v_heads);
   if (run.length == 0) return;
-  const auto write = [&](int first, Vector<float, 4> values) {
-    if (const int own = first_column + 4 * lane(); own < p.value_dim && first + team() < run.end())
-      store_floats(p.out.at<T>(first + team(), head) + own, values);
-  };
   if (run.slot < 0) {
-    for (int first = run.begin; first < run.end(); first += kTokens) write(first, {});
+    for (int t = run.begin + own; t < run.end() && is_stager; t += kTokens) stager.write(t, {});
     return;
+  }
+  float* const buffer = kReplays ? p.replay.of(run.slot, head) : nullptr;
+  const ReplayPlan plan = kReplays ? take_plan(p.replay, buffer, run, first_column) : ReplayPlan{};
+
+  // Both halves meet at a barrier when a stage is full, and after the last has been used.
+  if (is_stager) {
+    const auto read = [&](int first) { stager.read(least(first + own, run.end() - 1)); };
+    read(run.begin);
+    for (int first = run.begin, turn = 0;; first += kTokens, turn ^= 1) {
+      if (first < run.end()) stager.stage(stages[turn][own]);
+      if (first + kTokens < run.end()) read(first + kTokens);
+      meet_at_barrier();
+      if (const int t = first - kTokens + own; t >= run.begin && t < run.end())
+        stager.write(t, results[turn ^ 1][own][stager.lane()]);
+      if (first >= run.end()) return;
+      if (plan.records && first_column == 0 && own < run.length)
+        stager.record(buffer, run.position + own, stages[turn][own]);
+    }
   }
 
   Columns state;
+  const int column = first_column + Columns::first();
+  const bool has_columns = column < p.value_dim;
   float* const stored = p.state(run.slot, head) + column * p.value_stride;
   if (has_columns && run.has_state) state.move<true>(p, stored);
-  float* const buffer = kReplays ? p.replay.of(run.slot, head) : nullptr;
-  const ReplayPlan plan = kReplays ? take_plan(p.replay, buffer, run, first_column) : ReplayPlan{};
   for (int i = 0; i < plan.pending && has_columns; ++i)
     state.replay(p.replay, buffer, plan.first + i, column);
   if (has_columns && plan.folds) state.move<false>(p, stored);
-  const auto updates = [&](int i) {
-    return plan.records && has_columns ? buffer + p.replay.update(run.position + i) + column
-                                       : nullptr;
-  };
-  Token<T> next(p, head, first_column);
-  const auto read = [&](int first) { next.read(p, least(first + team(), run.end() - 1)); };
-  read(run.begin);
-  for (int first = run.begin, turn = 0;; first += kTokens, turn ^= 1) {
-    if (first < run.end()) next.stage(p, stages[turn][team()]);
-    __syncthreads();
-    if (first > run.begin) write(first - kTokens, load<4>(&results[turn ^ 1][team()][4 * lane()]));
-    if (first >= run.end()) break;
-    if (first + kTokens < run.end()) read(first + kTokens);
-    // A token's results are summed over the lanes beside the next one's work.
-    const int count = least(run.end() - first, kTokens);
-    if (plan.records && first_column == 0 && team() < count)
-      record(p.replay, buffer, run.position + team(), stages[turn][team()]);
-    const auto keep = [&](int i, Vector<float, 2> parts) {
-      const float sum = Columns::sum_of(parts);
-      if (lane() < 2) results[turn][i][2 * team() + lane()] = sum;
+  for (int left = run.length, turn = 0; left > 0; left -= kTokens, turn ^= 1) {
+    meet_at_barrier();
+    Strands k = Columns::rows_of(stages[turn][0].k);
+    const auto step = [&](int i, float* updates) {
+      const Strands next = Columns::rows_of(stages[turn][(i + 1) % kTokens].k);
+      state.step(stages[turn][i], k, results[turn][i]->values, updates);
+      k = next;
     };
-    Vector<float, 2> parts = state.step(stages[turn][0], updates(0));
-#pragma unroll 3
-    for (int i = 1; i < count; ++i) {
-      const Vector<float, 2> later = state.step(stages[turn][i], updates(i));
-      keep(i - 1, parts);
-      parts = later;
+    if (left >= kTokens) {
+#pragma unroll 8
+      for (int i = 0; i < kTokens; ++i) step(i, nullptr);
+    } else {
+      const bool records = plan.records && has_columns;
+#pragma unroll 1
+      for (int i = 0; i < left; ++i)
+        step(i, records ? buffer + p.replay.update(run.position + i) + column : nullptr);
     }
-    keep(count - 1, parts);
   }
+  meet_at_barrier();
   if (has_columns && !plan.records) state.move<false>(p, stored);
 }
 
@@ -247,10 +279,14 @@ __global__ __launch_bounds__(kRecurrenceThreads,
 
 void delta_scan_simt(const DeltaParams& p, const Launch& launch) {
   const int64_t heads = int64_t{p.batch.num_runs()} * p.num_v_heads;
+  // Two CTAs of a long sequence on one SM would take twice as long, while other SMs may be idle.
+  constexpr int kLongRun = 32;
+  const size_t over_half = greatest<size_t>(launch.device.shared_bytes / 2 + 1024, sizeof(Shared));
+  Grid grid{heads * ceil_div(p.value_dim, kRecurrenceColumns), 2 * kRecurrenceThreads, over_half};
+  if (p.batch.num_tokens < int64_t{kLongRun} * p.batch.num_seqs) grid.shared_bytes = sizeof(Shared);
   dispatch_float(p.dtype, [&](auto type) {
     using T = type_of<decltype(type)>;
-    launch_grid(p.replay.data ? scan_kernel<T, true> : scan_kernel<T, false>,
-                {heads * ceil_div(p.value_dim, kRecurrenceColumns), kRecurrenceThreads}, launch, p);
+    launch_grid(p.replay.data ? scan_kernel<T, true> : scan_kernel<T, false>, grid, launch, p);
   });
 }
 

@@ -1,7 +1,7 @@
 // gated_deltanet for one token per sequence, in one launch: convolution, gates, the step of
 // recurrence.cuh and the gated norm. The CTAs that share a key head form a cluster: they all read
-// its convolution state before one of them replaces it, and those of a value head add up the
-// squares for its norm through distributed shared memory.
+// its convolution state before one of them replaces it, and those of a value head share their
+// results for its norm through distributed shared memory. All has the separate kernels' bits.
 //
 //   Tile      Per CTA of 128 threads, 128 x 32 of one head's state; clusters of up to 16
 //   Pipeline  The state is prefetched into the L2 before the PDL wait
@@ -16,9 +16,10 @@ namespace {
 
 using namespace simt;
 
-/// One sum over each run of kCount CTAs of a cluster.
-template <int kCount>
-class ClusterSum {
+constexpr int kTiles = kStepHeadDim / kRecurrenceColumns;
+
+/// The results of a value head, in each of its CTAs.
+class HeadResults {
   using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
  public:
@@ -26,31 +27,39 @@ class ClusterSum {
   OPFORGE_DEVICE void init() {
     if (threadIdx.x == 0) {
       Barrier::init(&arrived_, 1);
-      Barrier::arrive_and_expect_tx(&arrived_, sizeof(parts_));
+      Barrier::arrive_and_expect_tx(&arrived_, sizeof(values_));
       cutlass::arch::fence_barrier_init();
     }
     cute::cluster_arrive_relaxed();
     cute::cluster_wait();
   }
 
-  /// By the first warp.
-  OPFORGE_DEVICE void add(float part) {
-    const uint32_t rank = cute::block_rank_in_cluster();
-    if (threadIdx.x >= kCount) return;
-    cute::store_shared_remote(__float_as_uint(part), sm80::shared_address(&parts_[rank % kCount]),
-                              sm80::shared_address(&arrived_), rank - rank % kCount + threadIdx.x);
+  /// By the first warp, whose every column has a lane for each CTA.
+  OPFORGE_DEVICE void send(const Vector<float, 4>& results, int column, int tile) {
+    const uint32_t rank = cute::block_rank_in_cluster() / kTiles * kTiles + tile;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      cute::store_shared_remote(__float_as_uint(results[i]),
+                                sm80::shared_address(&values_[column + i]),
+                                sm80::shared_address(&arrived_), rank);
+    }
   }
 
-  OPFORGE_DEVICE float total() {
+  /// In the order of norm_simt, where eight lanes each take two vectors.
+  OPFORGE_DEVICE float sum_of_squares() {
     Barrier::wait(&arrived_, 0);
     float sum = 0;
-    for (const float part : parts_) sum += part;
-    return sum;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      for (const float value : load<8>(values_ + 64 * half + threadIdx.x % 8 * 8).values)
+        sum += value * value;
+    }
+    return warp_reduce(sum, Plus{}, 8);
   }
 
  private:
+  alignas(16) float values_[kStepHeadDim];
   uint64_t arrived_;
-  float parts_[kCount];
 };
 
 /// One channel of the convolution. Its addresses are worked out before the wait.
@@ -106,10 +115,9 @@ template <class T>
 __global__ __launch_bounds__(kRecurrenceThreads, 4) void step_kernel(
     const __grid_constant__ WithTrigger<StepParams> p) {
   using State = Recurrence<T, 2, true>;
-  constexpr int kTiles = kStepHeadDim / kRecurrenceColumns;
-  static_assert(kStepHeadDim == kRecurrenceThreads);
+  static_assert(kStepHeadDim == kRecurrenceThreads && kDown == kTiles);
   __shared__ Vector<T, 4> convolved[3][kStepHeadDim / 4];
-  __shared__ ClusterSum<kTiles> squares;
+  __shared__ HeadResults results;
 
   const DeltaParams& rule = p.rule;
   const int index = blockIdx.x / kTiles / rule.num_v_heads,
@@ -140,7 +148,7 @@ __global__ __launch_bounds__(kRecurrenceThreads, 4) void step_kernel(
                     state.column() * (p.norm_weight.is_float ? 4 : 2));
     }
   }
-  squares.init();
+  results.init();
   pdl_wait_and_launch();
 
   const T a = *a_at, b = *b_at;
@@ -177,10 +185,7 @@ __global__ __launch_bounds__(kRecurrenceThreads, 4) void step_kernel(
   state.orient();
   Vector<float, 4> out = as_float(state.step(token, 0));
 
-  if (thread < 32) {
-    const float own = out[0] * out[0] + out[1] * out[1] + out[2] * out[2] + out[3] * out[3];
-    squares.add(warp_reduce(state.row(0) == 0 ? own : 0, Plus{}));
-  }
+  if (thread < 32) results.send(out, state.column(), state.row(0) / 4);
   state.orient();
   state.save(run);
   cute::cluster_wait();
@@ -188,7 +193,7 @@ __global__ __launch_bounds__(kRecurrenceThreads, 4) void step_kernel(
   if (thread < kRecurrenceColumns) channels[2].save(slot);
   if (thread >= 32) return;
 
-  const float scale = rsqrtf(squares.total() / kStepHeadDim + p.eps);
+  const float scale = rsqrtf(results.sum_of_squares() / kStepHeadDim + p.eps);
 #pragma unroll
   for (int i = 0; i < 4; ++i)
     out[i] = out[i] * scale * weight[i].value() * activate<Activation::silu, Math>(as_float(z[i]));
@@ -196,7 +201,6 @@ __global__ __launch_bounds__(kRecurrenceThreads, 4) void step_kernel(
 }
 
 Grid grid_of(const StepParams& p) {
-  constexpr int kTiles = kStepHeadDim / kRecurrenceColumns;
   return {int64_t{p.rule.batch.num_seqs} * p.rule.num_v_heads * kTiles, kRecurrenceThreads, 0,
           p.rule.gva_ratio * kTiles};
 }

@@ -63,8 +63,10 @@ void run(const char* op, const Context& ctx, const Tensor& out, const Tensor& no
   p.bias = Coefficients(bias);
   p.gated = activation.has_value();
   p.activation = activation.value_or(p.activation);
-  const Shortcut fused{"fused", suits_one_launch(p, call.device()),
-                       prefers_fused_norm(p, call.device())};
+  const DeviceInfo& device = call.device();
+  p.keeps_order = device.batch_invariant && can_keep_order(p.weight, p.k, device);
+  const Shortcut fused{"fused", suits_one_launch(p, device), prefers_fused_norm(p, device),
+                       p.keeps_order};
   if (takes_shortcut(Choice::norm_linear, fused, "unfused"))
     return call.launch([&](const Launch& launch) { launch_kernel(kKernel, p, launch); });
   call.compose([&](const Context& inner, Arena&) {

@@ -97,6 +97,7 @@ struct NormLinearParams : GemmParams {
   Matrices residual, normed, sum;
   Coefficients norm_weight;
   float eps, weight_offset;
+  bool keeps_order = false;  ///< It gives the bits of a norm and a tiled GEMM.
 };
 
 inline constexpr int kCpuTileRows = 256;
@@ -110,6 +111,7 @@ OPFORGE_DECLARE_PORTABLE(zero_unreached, ZeroUnreachedParams);
 OPFORGE_DECLARE_PORTABLE(gemm, GemmParams);
 void gemv_simt(const GemmParams&, const Launch&);
 void gemv_sm80(const GemmParams&, const Launch&);
+void gemv_ordered_sm80(const GemmParams&, const Launch&);
 void gemv_int4_sm80(const GemmParams&, const Launch&);
 void norm_linear_sm80(const NormLinearParams&, const Launch&);
 void gemm_sm80(const GemmParams&, const Launch&);

@@ -17,6 +17,10 @@ bool accepts_gemv_sm80(const GemmParams& p, const DeviceInfo& /*device*/) {
   return suits_tensor_cores(p) && !p.transposed;
 }
 
+bool accepts_ordered_gemv(const GemmParams& p, const DeviceInfo& device) {
+  return accepts_gemv_sm80(p, device) && can_keep_order(p.weight, p.k, device);
+}
+
 bool suits_tma(const GemmParams& p) {
   // TMA steps through rows by a stride that is not zero, and pairs gate and up rows in eights.
   const bool has_strides = (p.x.row_stride > 0 || p.num_rows == 1 || p.gather) &&
@@ -53,6 +57,7 @@ struct GemmKernel : Kernel<GemmParams> {
 
   bool is_hopper() const { return tier == Tier::sm90; }
   bool is_gemv() const { return pays && !is_hopper(); }
+  bool splits_k() const { return is_gemv() && accepts != accepts_ordered_gemv; }
   bool takes_fp8_tokens() const { return accepts == accepts_fp8_sm90; }
 };
 
@@ -60,6 +65,7 @@ struct GemmKernel : Kernel<GemmParams> {
 constexpr GemmKernel kKernels[] = {
   {{"gemm_int4_sm80", OPFORGE_SM80(gemv_int4_sm80), suits_int4_gemv}, prefers_int4_gemv, 8, 16, int4_tile_rows},
   {{"gemm_stream_sm80", OPFORGE_SM80(gemv_sm80), accepts_gemv_sm80}, prefers_gemv, 8, 32, gemv_tile_rows},
+  {{"gemm_ordered_sm80", OPFORGE_SM80(gemv_ordered_sm80), accepts_ordered_gemv}, prefers_ordered_gemv, 8, 16, ordered_tile_rows},
   {{"gemm_sm90", OPFORGE_SM90(gemm_sm90), accepts_sm90}},
   {{"gemm_fp8_sm90", OPFORGE_SM90(gemm_fp8_sm90), accepts_fp8_sm90}, prefers_fp8_tokens},
   {{"gemm_widening_sm90", OPFORGE_SM90(gemm_dequant_sm90), accepts_dequant_sm90}},
@@ -98,9 +104,10 @@ GemmParams as_run_by(const GemmKernel& kernel, GemmParams p) {
 }
 
 GemmOption preferred_option(const GemmParams& p, const DeviceInfo& device) {
-  // Under batch invariance the weights alone choose the kernel. All its tiles sum K in one order.
+  // Under batch invariance K is summed in one order, and the weights alone say if tokens are e4m3.
   const GemmKernel& kernel = select_kernel(kKernels, p, device, [&](const GemmKernel& k) {
-    return !k.pays || (device.batch_invariant ? !k.is_gemv() : k.pays(p, device));
+    if (device.batch_invariant && (k.splits_k() || k.takes_fp8_tokens())) return !k.splits_k();
+    return !k.pays || k.pays(p, device);
   });
   if (!kernel.is_hopper())
     return {&kernel, kernel.best_rows ? kernel.best_rows(p) : kernel.least_rows};

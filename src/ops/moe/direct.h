@@ -30,6 +30,10 @@ struct DirectParams {
   /// idle.
   bool prefetches_shared = false;
 
+  /// It gives the bits of the sorted pipeline, with a warp for each of a token's experts.
+  bool keeps_order = false;
+
+  OPFORGE_INLINE int choices_per_token() const { return routing.top_k + (shared.width > 0); }
   OPFORGE_INLINE int64_t activations_per_token() const {
     return int64_t{routing.top_k} * routed.width + shared.width;
   }

@@ -6,7 +6,7 @@
 //             experts. Per warp and step, 256 of K; swap-AB mma.sync
 //   Pipeline  None, but the down kernel loads its first weights before its PDL wait
 #include "ops/gemm/epilogue.cuh"
-#include "ops/gemm/gemv/warp_tile.cuh"
+#include "ops/gemm/gemv/row_sums.cuh"
 #include "ops/moe/router.cuh"
 #include "ops/moe/upcoming.cuh"
 
@@ -26,11 +26,6 @@ struct LayerFormats {
     std::conditional_t<kMixed, Formats, FormatList<kOnly>>::dispatch(weights.format, f);
   }
 };
-
-/// A token's choices, and then its shared expert if there is one.
-OPFORGE_INLINE int choices_per_token(const DirectParams& p) {
-  return p.routing.top_k + (p.shared.width > 0);
-}
 
 /// The local expert of a choice, from the logits. One CTA of each token `publishes` all choices,
 /// which the second kernel reads before its wait.
@@ -72,7 +67,7 @@ struct UpWork {
     const int leading = leading_ctas(p);
     const bool leads = blockIdx.x < leading;
     const unsigned index = leads ? blockIdx.x : blockIdx.x - leading;
-    const unsigned choices = leads ? 1 : leading > 0 ? p.routing.top_k : choices_per_token(p);
+    const unsigned choices = leads ? 1 : leading > 0 ? p.routing.top_k : p.choices_per_token();
     choice = leads ? p.routing.top_k : index % choices;
     token = index / choices % p.num_tokens;
     first_column = index / choices / p.num_tokens * 8;
@@ -84,12 +79,12 @@ struct UpWork {
 
   static int64_t count(const DirectParams& p) {
     if (leading_ctas(p) > 0) return p.activations_per_token() / 8;
-    return int64_t{p.num_tokens} * choices_per_token(p) * greatest(p.routed.width, p.shared.width) /
-           8;
+    return int64_t{p.num_tokens} * p.choices_per_token() *
+           greatest(p.routed.width, p.shared.width) / 8;
   }
 };
 
-template <class T, class Kinds, bool kWhole>
+template <class T, class Kinds, bool kWhole, bool kOrdered = false>
 __global__ __maxnreg__(Kinds::kRegisters) void up_kernel(const __grid_constant__ DirectParams p) {
   const UpWork work(p);
   const int token = work.token, choice = work.choice, column = work.first_column + fragment_row();
@@ -111,17 +106,17 @@ __global__ __maxnreg__(Kinds::kRegisters) void up_kernel(const __grid_constant__
   pdl_launch_dependents();
   if (expert < 0 || column >= experts.width) return;
 
-  float4 acc[1] = {};
+  RowSums<kOrdered> sums;
   Kinds::select(experts.w13, [&](auto format) {
     const WeightRow gate = experts.w13.at<T, format>(expert, column);
     const WeightRow up = experts.w13.at<T, format>(expert, experts.width + column);
 #pragma unroll 1
     for (int k = threadIdx.x / 32 * kWarpTileK; k < p.hidden_size;
          k += blockDim.x / 32 * kWarpTileK) {
-      WarpTile<T, format, kWhole>(experts.w13, gate, up, k, p.hidden_size).multiply(acc, x);
+      sums.add(WarpTile<T, format, kWhole>(experts.w13, gate, up, k, p.hidden_size), x, k);
     }
   });
-  sum_over_warps(acc, [&](int, float4 total) {
+  sums.finish(p.hidden_size, [&](int, float4 total) {
     if (threadIdx.x % 4 != 0) return;
     T* row = static_cast<T*>(p.activations) + token * p.activations_per_token();
     row[choice * p.routed.width + column] = round_to<T>(gated(p.activation, total.x, total.z));
@@ -182,6 +177,44 @@ __global__ __maxnreg__(Kinds::kRegisters) void down_kernel(
   });
 }
 
+/// The same with the bits of a GEMM and moe_combine. A warp takes one expert's whole rows, and its
+/// results are rounded before they are weighted.
+template <class T>
+__global__ __maxnreg__(FormatTraits<Format::plain>::kGemvRegisters) void ordered_down_kernel(
+    const __grid_constant__ WithTrigger<DirectParams> p) {
+  __shared__ float results[kMaxGemvWarps][kWarpTileRows], weights[kMaxGemvWarps];
+  const int token = blockIdx.x % p.num_tokens, choice = threadIdx.x / 32;
+  const int first_column = blockIdx.x / p.num_tokens * kWarpTileRows;
+  const bool is_shared = choice == p.routing.top_k;
+  const Experts& experts = is_shared ? p.shared : p.routed;
+  if (p.triggers_first) pdl_launch_dependents();
+  forget_cached_lines();
+  const int expert = is_shared ? 0 : p.routing.expert(token, choice);
+  const float weight =
+      is_shared ? p.weights.of_shared<T>(token) : p.weights.of_slot<T>(token, choice);
+  const auto row = [&](int r) { return experts.w2.at<T, Format::plain>(expert, first_column + r); };
+  const T* const inputs[1] = {static_cast<const T*>(p.activations) +
+                              token * p.activations_per_token() + choice * p.routed.width};
+  float4 acc[1] = {};
+#pragma unroll 1
+  for (int k = 0; k < experts.width && expert >= 0; k += kWarpTileK) {
+    const WarpTile<T, Format::plain, true> warp_tile(experts.w2, row(fragment_row()),
+                                                     row(fragment_row() + 8), k, experts.width);
+    pdl_wait_and_launch();
+    multiply_in_order(acc, warp_tile, inputs, [] {}, [] {});
+  }
+  pdl_wait_and_launch();
+  if (const int half = threadIdx.x % 4; half < 2)
+    results[choice][fragment_row() + 8 * half] = as_float(round_to<T>(half ? acc[0].z : acc[0].x));
+  if (threadIdx.x % 32 == 0) weights[choice] = expert < 0 ? 0 : weight;
+  __syncthreads();
+  if (threadIdx.x >= kWarpTileRows) return;
+  float sum = 0;
+  for (int i = 0; i < p.choices_per_token(); ++i)
+    sum = fmaf(results[i][threadIdx.x], weights[i], sum);
+  p.out.row<T>(token)[first_column + threadIdx.x] = round_to<T>(sum);
+}
+
 /// A lone token's CTAs all run at once if they are narrow, and leave room for the down kernel's.
 Grid up_grid(const DirectParams& p, Format format, const DeviceInfo& device) {
   constexpr int kCtasPerSm = 5, kNarrowWarps = 2, kMostNarrowK = 2048;  // Measured on an H100.
@@ -195,23 +228,28 @@ Grid up_grid(const DirectParams& p, Format format, const DeviceInfo& device) {
 }  // namespace
 
 void moe_direct_sm80(const DirectParams& p, const Launch& launch) {
-  const int64_t tokens = p.num_tokens;
+  const int64_t down_ctas = int64_t{p.num_tokens} * ceil_div(p.hidden_size, kWarpTileRows);
   const bool whole = (p.hidden_size | p.routed.width | p.shared.width) % kWarpTileK == 0;
   const Format format = p.routed.w13.format;
   const bool is_mixed =
       p.routed.w2.format != format ||
       (p.shared.width > 0 && (p.shared.w13.format != format || p.shared.w2.format != format));
   dispatch_16_bit(p.dtype, [&](auto type) {
+    using T = type_of<decltype(type)>;
+    if (p.keeps_order) {
+      launch_grid(up_kernel<T, LayerFormats<Format::plain>, true, true>,
+                  up_grid(p, format, launch.device), launch, p);
+      return launch_grid(ordered_down_kernel<T>, {down_ctas, dim3(32 * p.choices_per_token())},
+                         launch, with_trigger(p, launch));
+    }
     const auto start = [&](auto formats) {
-      using T = type_of<decltype(type)>;
       using Kinds = decltype(formats);
       launch_grid(whole ? up_kernel<T, Kinds, true> : up_kernel<T, Kinds, false>,
                   up_grid(p, is_mixed ? Format::plain : format, launch.device), launch, p);
-      launch_grid(
-          whole ? down_kernel<T, Kinds, true> : down_kernel<T, Kinds, false>,
-          gemv_grid(launch.device, is_mixed ? Format::plain : format,
-                    tokens * ceil_div(p.hidden_size, kWarpTileRows), p.activations_per_token()),
-          launch, with_trigger(p, launch));
+      launch_grid(whole ? down_kernel<T, Kinds, true> : down_kernel<T, Kinds, false>,
+                  gemv_grid(launch.device, is_mixed ? Format::plain : format, down_ctas,
+                            p.activations_per_token()),
+                  launch, with_trigger(p, launch));
     };
     if (is_mixed) return start(LayerFormats<Format::plain, true>{});
     Formats::dispatch(format, [&](auto only) { start(LayerFormats<decltype(only)::value>{}); });

@@ -1,6 +1,7 @@
 #include <optional>
 
 #include "ops/elementwise/movement.h"
+#include "ops/gemm/gemv/tuning.h"
 #include "ops/gemm/plan.h"
 #include "ops/gemm/problem.h"
 #include "ops/moe/direct.h"
@@ -16,6 +17,7 @@ constexpr struct {
   /// Without a sort, an expert is read again for each token that takes it. That is the faster way
   /// while there are so many experts for each slot, and no option beyond so many tokens.
   int direct_experts_per_slot = 4, most_direct_tokens = 64;
+  int widest_ordered = 2048;     ///< Of the experts whose rows one warp reads alone.
   int l2_per_shared_expert = 6;  ///< A shared expert that is no larger is prefetched.
   /// Of the upcoming weights. More would hold the routing up, which takes longer with a sort.
   int l2_per_direct_prefetch = 8, l2_per_sorted_prefetch = 5, most_prefetching_tokens = 32;
@@ -169,6 +171,16 @@ Experts experts_of(const Weight& w13, const Weight& w2, bool& aligned) {
 
 constexpr Kernel<DirectParams> kDirectKernel{"moe_direct_sm80", OPFORGE_SM80(moe_direct_sm80)};
 
+bool suits_ordered(const DirectParams& p, const DeviceInfo& device) {
+  const auto suits = [&](const Experts& experts) {
+    return experts.width <= kTuning.widest_ordered &&
+           can_keep_order(experts.w13, p.hidden_size, device) &&
+           can_keep_order(experts.w2, experts.width, device);
+  };
+  return p.choices_per_token() <= kMaxGemvWarps && suits(p.routed) &&
+         (p.shared.width == 0 || suits(p.shared));
+}
+
 std::optional<DirectParams> plan_direct(const Layer& layer, int64_t all_experts,
                                         const DeviceInfo& device) {
   bool aligned = least(vector_of(layer.x), vector_dividing(layer.hidden_size())) >= 8;
@@ -187,13 +199,15 @@ std::optional<DirectParams> plan_direct(const Layer& layer, int64_t all_experts,
   const int64_t shared_bytes = int64_t{3} * p.shared.width * p.shared.w13.bytes_of(p.hidden_size);
   p.prefetches_shared = shared && device.dependent_launch &&
                         shared_bytes <= device.l2_bytes / kTuning.l2_per_shared_expert;
+  p.keeps_order = device.batch_invariant && suits_ordered(p, device);
   const bool pays = layer.num_tokens() == 1 ||
                     layer.topk_ids.numel() * kTuning.direct_experts_per_slot <= all_experts;
   const bool can_run = device.tier >= kDirectKernel.tier && layer.x.dtype != DType::float32 &&
                        layer.top_k() <= 31 && aligned &&
                        (pays || layer.num_tokens() <= kTuning.most_direct_tokens);
-  return takes_shortcut(Choice::moe, {"direct", can_run, pays}, "sorted") ? std::optional(p)
-                                                                          : std::nullopt;
+  return takes_shortcut(Choice::moe, {"direct", can_run, pays, p.keeps_order}, "sorted")
+             ? std::optional(p)
+             : std::nullopt;
 }
 
 auto direct_work(DirectParams p, Arena& arena) {

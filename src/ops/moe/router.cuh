@@ -1,4 +1,5 @@
-// moe_topk with softmax scoring for one token, by one warp inside another kernel.
+// moe_topk with softmax scoring for one token, by one warp inside another kernel, with the same
+// bits.
 #pragma once
 
 #include "arch/simt/math.cuh"
@@ -41,9 +42,7 @@ class Router {
   /// The ids and weights, after choosing them all.
   OPFORGE_DEVICE void write() const {
     const float origin = OnlineSoftmax{logit_in(shuffle(own_, 0))}.origin();
-    const auto share = [&](uint32_t key) {
-      return key == 0 ? 0 : Math::exp(logit_in(key) - origin);
-    };
+    const auto share = [&](uint32_t key) { return key == 0 ? 0 : expf(logit_in(key) - origin); };
     float sum = p_.renormalize ? share(own_) : 0;
 #pragma unroll
     for (int i = 0; i < kPerLane && !p_.renormalize; ++i) sum += share(keys_[i]);

@@ -6,8 +6,8 @@
 //             swap-AB mma.sync
 //   Pipeline  Three cp.async stages for each warp, with no barrier between warps
 #include "ops/gemm/epilogue.cuh"
+#include "ops/gemm/gemv/row_sums.cuh"
 #include "ops/gemm/gemv/tuning.h"
-#include "ops/gemm/gemv/warp_tile.cuh"
 
 namespace opforge {
 namespace {

@@ -1,11 +1,11 @@
 // GEMV for up to 32 tokens and every weight format. A CTA reads 16 whole rows of weights, so that
-// even one expert spreads over the card. Its warps split K, and add up in a fixed order.
+// even one expert spreads over the card. Its warps share K, as row_sums.cuh says.
 //
 //   Tile      16 weight rows by 8, 16 or 32 tokens; per warp and step, 256 of K; swap-AB mma.sync
 //   Pipeline  None: a warp has a whole tile in flight, in registers
 #include "ops/gemm/epilogue.cuh"
+#include "ops/gemm/gemv/row_sums.cuh"
 #include "ops/gemm/gemv/tuning.h"
-#include "ops/gemm/gemv/warp_tile.cuh"
 
 namespace opforge {
 namespace {
@@ -19,7 +19,8 @@ struct GemvParams : GemmParams {
 };
 
 /// For tiles of 8 * kFragments rows.
-template <class T, Format kFormat, int kFragments, bool kWhole, bool kRepeats>
+template <class T, Format kFormat, int kFragments, bool kWhole, bool kRepeats,
+          bool kOrdered = false>
 __global__ __maxnreg__(kFragments == 1
                            ? FormatTraits<kFormat>::kGemvRegisters
                            : 255) void gemv_kernel(const __grid_constant__ GemvParams p) {
@@ -39,18 +40,18 @@ __global__ __maxnreg__(kFragments == 1
       prefetch_rows(low, high, p.prefetch);
       if (!p.prefetch.loads_early) pdl_wait_and_launch();
     }
-    float4 acc[kFragments] = {};
+    RowSums<kOrdered, kFragments> sums;
 #pragma unroll 1
     for (int k = threadIdx.x / 32 * kWarpTileK; k < p.k; k += blockDim.x / 32 * kWarpTileK) {
       const WarpTile<T, kFormat, kWhole> warp_tile(p.weight, low, high, k, p.k);
       pdl_wait_and_launch();  // With awaits_only_x or loads_early, for the first time.
-      warp_tile.multiply(acc, tokens);
+      sums.add(warp_tile, tokens, k);
     }
     // Or the compiler keeps what it works out from the tile in registers, which the warp tile
     // needs.
     if (kRepeats) asm volatile("" : "+r"(tile.group), "+r"(tile.begin), "+r"(tile.rows));
-    sum_over_warps(acc,
-                   [&](int i, float4 total) { write_fragment<T>(p, tile, 8 * i, column, total); });
+    sums.finish(p.k,
+                [&](int i, float4 total) { write_fragment<T>(p, tile, 8 * i, column, total); });
     if (!kRepeats || --left == 0) return;
     column += columns_of(p, kWarpTileRows);
     __syncthreads();
@@ -74,6 +75,18 @@ void gemv_sm80(const GemmParams& p, const Launch& launch) {
         if (params.repeats > 1) kernel = gemv_kernel<T, format, 1, true, true>;
         launch_grid(kernel, gemv_grid(ctas, warps, kFragments), launch, params);
       });
+    });
+  });
+}
+
+void gemv_ordered_sm80(const GemmParams& p, const Launch& launch) {
+  const int64_t ctas = count_ctas(p, kWarpTileRows);
+  const int warps = gemv_warps(launch.device, Format::plain, ctas, p.k, p.tile_rows / 8);
+  dispatch_16_bit(p.dtype, [&](auto type) {
+    dispatch_value<1, 2>(p.tile_rows / 8, [&](auto fragments) {
+      launch_grid(gemv_kernel<type_of<decltype(type)>, Format::plain, fragments, true, false, true>,
+                  gemv_grid(ctas, warps, fragments), launch,
+                  GemvParams{p, plan_prefetch(p, launch, warps), 1});
     });
   });
 }

@@ -4,8 +4,8 @@
 //   Tile      16 weight rows; each warp has 256 of K, and normalises just those; swap-AB mma.sync
 //   Pipeline  None: all of a CTA's weights are in flight at once, in registers
 #include "ops/gemm/epilogue.cuh"
+#include "ops/gemm/gemv/row_sums.cuh"
 #include "ops/gemm/gemv/tuning.h"
-#include "ops/gemm/gemv/warp_tile.cuh"
 
 namespace opforge {
 namespace {
@@ -23,8 +23,8 @@ struct GemvParams : NormLinearParams {
   int early_ctas;  ///< That load their weights before the PDL wait.
 };
 
-/// Tokens past the last repeat it.
-template <class T, Format kFormat, int kTokens, bool kWhole>
+/// Tokens past the last repeat it. With kOrdered, the norm has norm_simt's bits too.
+template <class T, Format kFormat, int kTokens, bool kWhole, bool kOrdered = false>
 __global__ __launch_bounds__(
     kThreads<kTokens>, kFormat == Format::plain && kTokens == 1
                            ? 1
@@ -72,7 +72,8 @@ __global__ __launch_bounds__(
     Vector<float, 8> values = load_floats<8>(token[t][threadIdx.x].values);
     const Vector<float, 8> added = load_floats<8>(residual[t][threadIdx.x].values);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) values[i] += added[i];
+    for (int i = 0; i < 8; ++i)
+      values[i] = (kOrdered ? values[i] + 0 : values[i]) + added[i];  // No -0.
     values = as_float(sums[t] = round_to<T>(values));
     float squares = 0;
 #pragma unroll
@@ -86,8 +87,8 @@ __global__ __launch_bounds__(
   for (int t = 0; t < kTokens; ++t) {
     const float squares =
         lane % kMaxGemvWarps < blockDim.x / 32 ? partials[t][lane % kMaxGemvWarps] : 0;
-    const float scale =
-        rsqrtf(__fdividef(warp_reduce(squares, Plus{}, kMaxGemvWarps), p.k) + p.eps);
+    const float total = warp_reduce(squares, Plus{}, kMaxGemvWarps);
+    const float scale = rsqrtf((kOrdered ? total / p.k : __fdividef(total, p.k)) + p.eps);
     Vector<float, 8> values = as_float(sums[t]);
 #pragma unroll
     for (int i = 0; i < 8; ++i) values[i] = values[i] * scale * (factors[i] + p.weight_offset);
@@ -99,10 +100,10 @@ __global__ __launch_bounds__(
   }
   __syncwarp();
 
-  float4 acc[1] = {};
+  RowSums<kOrdered> products;
   const T* const tokens[1] = {token[fragment_row() % kTokens]->values};
-  warp_tile.multiply(acc, tokens);
-  sum_over_warps(acc, [&](int, float4 total) {
+  products.add(warp_tile, tokens, warp * kWarpTileK);
+  products.finish(p.k, [&](int, float4 total) {
     const int even = lane % 4 * 2;
     if (even < p.num_rows) write_pair(p, p.out.row<T>(0, even), column, 8, total.x, total.z);
     if (kTokens > 1 && even + 1 < p.num_rows)
@@ -128,11 +129,11 @@ void norm_linear_sm80(const NormLinearParams& p, const Launch& launch) {
     using T = type_of<decltype(type)>;
     Formats::dispatch(p.weight.format, [&](auto format) {
       dispatch_value<1, NormLinearParams::kMostTokens>(p.num_rows, [&](auto tokens) {
-        launch_grid(
-            p.k % kWarpTileK == 0 ? norm_linear_kernel<T, format, tokens, true>
-                                  : norm_linear_kernel<T, format, tokens, false>,
-            {ceil_div(p.n, columns_of(p, kWarpTileRows)), threads, sizeof(float4) * threads},
-            launch, params);
+        auto kernel = p.k % kWarpTileK == 0 ? norm_linear_kernel<T, format, tokens, true>
+                                            : norm_linear_kernel<T, format, tokens, false>;
+        if (p.keeps_order) kernel = norm_linear_kernel<T, Format::plain, tokens, true, true>;
+        launch_grid(kernel, gemv_grid(ceil_div(p.n, columns_of(p, kWarpTileRows)), threads / 32),
+                    launch, params);
       });
     });
   });

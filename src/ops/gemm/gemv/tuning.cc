@@ -41,10 +41,12 @@ constexpr struct {
   int ctas_for_half = 4, k_for_half = 4096;
 } kInt4;
 
-int64_t gemv_ctas(const GemmParams& p) {
-  return active_groups(p) * ceil_div(typical_rows(p), gemv_tile_rows(p)) *
+int64_t gemv_ctas(const GemmParams& p, int tile_rows) {
+  return active_groups(p) * ceil_div(typical_rows(p), tile_rows) *
          ceil_div(p.weight_rows(), kWarpTileRows);
 }
+
+int64_t gemv_ctas(const GemmParams& p) { return gemv_ctas(p, gemv_tile_rows(p)); }
 
 double tiled_cycles(const GemmParams& p, const DeviceInfo& device) {
   const int64_t tiles =
@@ -127,6 +129,18 @@ Prefetch plan_prefetch(const GemmParams& p, const Launch& launch, int warps) {
   return {static_cast<int>(ctas), skipped, static_cast<int>(bytes), is_early,
           is_early && p.num_rows <= kGemv.triggering_rows};
 }
+
+bool can_keep_order(const Weights& weights, int k, const DeviceInfo& device) {
+  return device.tier == Tier::sm90 && weights.format == Format::plain && k % kWarpTileK == 0;
+}
+
+bool prefers_ordered_gemv(const GemmParams& p, const DeviceInfo& device) {
+  const bool is_one_wave = gemv_ctas(p, ordered_tile_rows(p)) <= device.num_units;
+  return device.batch_invariant &&
+         (is_one_wave || (!p.grouped() && p.num_rows <= kGemv.always_rows));
+}
+
+int ordered_tile_rows(const GemmParams& p) { return std::min(gemv_tile_rows(p), 16); }
 
 bool suits_int4_gemv(const GemmParams& p, const DeviceInfo& device) {
   return suits_tensor_cores(p) && p.weight.format == Format::int4 && p.weight.column_shift >= 7 &&

@@ -38,6 +38,13 @@ struct Prefetch {
 /// For CTAs of so many warps.
 Prefetch plan_prefetch(const GemmParams& p, const Launch& launch, int warps);
 
+/// Whether a GEMV can walk rows of `k` such weights in order, and so give a tiled GEMM's bits.
+bool can_keep_order(const Weights& weights, int k, const DeviceInfo& device);
+
+/// Under batch invariance, where no other GEMV and no split-K may run.
+bool prefers_ordered_gemv(const GemmParams& p, const DeviceInfo& device);
+int ordered_tile_rows(const GemmParams& p);
+
 bool suits_int4_gemv(const GemmParams& p, const DeviceInfo& device);
 
 /// Whether the weights are enough to pay for that kernel's slower start.

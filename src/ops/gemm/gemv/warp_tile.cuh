@@ -29,6 +29,8 @@ OPFORGE_DEVICE RowTile find_tile(const GemmParams& p, int index) {
   return {words.x, words.y, words.z};
 }
 
+inline constexpr int kOrderedMmas = kWarpTileK / 16;
+
 /// One warp's 16 weight rows by 256 values of k. Without kWhole, the rows may end inside it.
 template <class T, Format kFormat, bool kWhole>
 class WarpTile {
@@ -62,6 +64,29 @@ class WarpTile {
     }
   }
 
+  /// Starts loading the operands for weights_in_order().
+  OPFORGE_DEVICE simt::Vector<uint2, kOrderedMmas> token_in_order(const T* token) const {
+    const T* first = token + first_ - (has_later_half() ? 12 : 0);
+    simt::Vector<uint2, kOrderedMmas> x;
+#pragma unroll
+    for (int i = 0; i < kOrderedMmas; ++i) x[i] = *reinterpret_cast<const uint2*>(first + 16 * i);
+    return x;
+  }
+
+  /// For MMAs that each take 16 consecutive values of K. Their places within one change no bit on
+  /// Hopper, which adds all 16 products at once.
+  OPFORGE_DEVICE simt::Vector<uint4, kOrderedMmas> weights_in_order() const {
+    static_assert(kFormat == Format::plain && kWhole);
+    simt::Vector<uint4, kOrderedMmas> weights;
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) {
+      const uint4 low = by_halves(runs_[0][i]), high = by_halves(runs_[1][i]);
+      weights[2 * i] = {low.x, high.x, low.y, high.y};
+      weights[2 * i + 1] = {low.z, high.z, low.w, high.w};
+    }
+    return weights;
+  }
+
  private:
   /// The weights in the 16 bytes that a lane loads in each step.
   static constexpr int kRun = 8 * kPacking<kFormat>;
@@ -71,6 +96,17 @@ class WarpTile {
   static constexpr int kAtOnce = kFormat == Format::plain ? kFragments : kFragments / 2;
 
   OPFORGE_DEVICE bool inside(int step) const { return kWhole || first_ + step * 4 * kRun < k_; }
+
+  /// Of the 32 values that four lanes load in a step.
+  static OPFORGE_DEVICE bool has_later_half() { return threadIdx.x % 4 >= 2; }
+
+  /// Trades with the lane two away, so that both have four values of each half.
+  static OPFORGE_DEVICE uint4 by_halves(uint4 run) {
+    const bool is_later = has_later_half();
+    const uint32_t first = simt::shuffle_xor(is_later ? run.x : run.z, 2),
+                   second = simt::shuffle_xor(is_later ? run.y : run.w, 2);
+    return is_later ? uint4{first, second, run.z, run.w} : uint4{run.x, run.y, first, second};
+  }
 
   OPFORGE_DEVICE void multiply_part(float4& acc, const T* token, int first) const {
     uint4 x[kAtOnce];
@@ -107,42 +143,6 @@ class WarpTile {
   uint4 runs_[2][kSteps];
   uint32_t scales_[2][2];
 };
-
-/// For CTAs that pass `count` accumulators to sum_over_warps().
-inline simt::Grid gemv_grid(int64_t ctas, int warps, int count = 1) {
-  return {ctas, dim3(32 * warps), sizeof(float4) * 32 * warps * count};
-}
-
-/// The same, with as many warps as suit rows of `k` weights.
-inline simt::Grid gemv_grid(const DeviceInfo& device, Format format, int64_t ctas, int64_t k) {
-  return gemv_grid(ctas, gemv_warps(device, format, ctas, k, 1));
-}
-
-/// Every thread has left `count` accumulators, a CTA's worth apart, in the dynamic shared memory.
-/// Adds up the warps' in a fixed order, and calls done(i, total) in one warp for each.
-template <class F>
-OPFORGE_DEVICE void sum_over_warps(int count, F done) {
-  const float4* exchange = simt::dynamic_shared<float4>();
-  __syncthreads();
-  for (int i = threadIdx.x / 32; i < count; i += blockDim.x / 32) {
-    float4 total = {};
-#pragma unroll 4
-    for (int thread = threadIdx.x % 32; thread < blockDim.x; thread += 32) {
-      const float4 part = exchange[i * blockDim.x + thread];
-      total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
-    }
-    done(i, total);
-  }
-}
-
-/// The same, of accumulators in registers.
-template <int kCount, class F>
-OPFORGE_DEVICE void sum_over_warps(const float4 (&acc)[kCount], F done) {
-  float4* exchange = simt::dynamic_shared<float4>();
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) exchange[i * blockDim.x + threadIdx.x] = acc[i];
-  sum_over_warps(kCount, done);
-}
 
 /// Of one MMA, with the eight rows of `tile` from `first`. `column` is this lane's.
 template <class T>
