@@ -92,7 +92,7 @@ def test_hoppers_gemvs_have_the_bits_of_its_gemm(op, case, names, kernel, half, 
     assert kernel in opforge.last_kernels()
 
 
-@pytest.mark.parametrize("head_dim", [64, 128, 256])
+@pytest.mark.parametrize("head_dim", [64, 128, 256, 512])
 @pytest.mark.parametrize(
     "options", [{}, {"window": 150}, {"softcap": 2.0}, {"e4m3": True}], ids=str
 )

@@ -121,6 +121,7 @@ def test_peers_do_the_same_work(op):
         "fused_moe": Case(6, 4, 2, 64, 32),
         "paged_attention": Case(3, 4, 2, 64, 40),
         "varlen_attention": Case(3, 4, 2, 64, 40, q_len=40),
+        "mla_attention": Case(3, 4, 32, 72, value_dim=64),
         "qk_norm_rope_cache": Case(6, 4, 2, 64, rot=16),
         "gated_delta_rule": Case(2, 128, 1, 2, 16, 24),
         "sample": Case(6, 300, top_k=20, top_p=0.01),

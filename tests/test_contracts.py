@@ -128,9 +128,10 @@ def test_results_carry_no_gradient(op):
         ("paged_attention", {"scale": torch.nan}, "scale must be finite, got nan"),
         (
             "paged_attention",
-            {"q": torch.ones(2, 4, 257)},
-            "q must have a head_dim from 1 to 256, got 257",
+            {"q": torch.ones(2, 4, 513)},
+            "q must have a head_dim from 1 to 512, got 513",
         ),
+        ("mla_attention", {"value_dim": 73}, "value_dim must be from 1 to 72, got 73"),
         (
             "varlen_attention",
             {"q": torch.ones(2, 3, 64).bfloat16()},

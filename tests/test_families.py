@@ -38,6 +38,8 @@ def assert_loads_quietly_as(folder, model):
         ("smollm3", {"rope_theta": 900.0, "rope_scaling": YARN, "no_rope_layers": [0, 1, 1, 0]}),
         ("qwen3_next", {"rope_theta": 900.0, "layer_types": None, "full_attention_interval": 2}),
         ("glm4_moe", {"rope_theta": 900.0, "partial_rotary_factor": 0.25, "norm_topk_prob": False}),
+        ("deepseek_v2", {"rope_theta": 900.0, "topk_method": "greedy", "seq_aux": True}),
+        ("deepseek_v3", {"rope_scaling": {**YARN, "mscale_all_dim": 1}, "rope_interleave": False}),
     ],
 )
 def test_configs_of_earlier_releases(family, changes, tmp_path):
@@ -69,6 +71,17 @@ def test_gemma3_beside_its_vision_tower(tmp_path):
     assert_loads_quietly_as(tmp_path, model)
 
 
+def test_kimi_k2_with_latents_of_the_published_size(best, tmp_path):
+    sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64, "num_hidden_layers": 2}
+    model = saved(tmp_path, "deepseek_v3", **sizes, qk_nope_head_dim=128, v_head_dim=128)
+    code = {"AutoConfig": "configuration_deepseek.DeepseekV3Config"}
+    edit(tmp_path / "config.json", model_type="kimi_k2", auto_map=code, topk_method="noaux_tc")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "opforge")
+        llm = load(tmp_path, best)
+    assert_matches(llm, model, prompts_of(70, 3), max_new_tokens=3)
+
+
 def test_glms_prediction_layer_is_not_read(tmp_path):
     model, extra = saved(tmp_path, "glm4_moe"), {"model.layers.4.enorm.weight": torch.ones(64)}
     write_tensors(tmp_path, read_tensors(tmp_path) | extra)
@@ -78,7 +91,9 @@ def test_glms_prediction_layer_is_not_read(tmp_path):
         load(tmp_path)
 
 
-@pytest.mark.parametrize("family", ["qwen3_next", "glm4_moe", "olmo3", "gemma3_text"])
+@pytest.mark.parametrize(
+    "family", ["qwen3_next", "glm4_moe", "olmo3", "gemma3_text", "deepseek_v3"]
+)
 @pytest.mark.parametrize(
     "form",
     ["fp8", "fp8 by channel", "awq", int4("gptq", 32, act_order=True)],
@@ -86,6 +101,8 @@ def test_glms_prediction_layer_is_not_read(tmp_path):
 )
 def test_quantised(family, form, tmp_path):
     sizes = {key: size for key, size in WIDE.items() if key in {**SIZES, **FAMILIES[family]}}
+    if family == "deepseek_v3":
+        sizes |= {"head_dim": 16, "kv_lora_rank": 128, "q_lora_rank": 128}
     model = quantised_checkpoint(tmp_path, form, family=family, **sizes)
     assert_loads_quietly_as(tmp_path, model)
 
@@ -97,6 +114,11 @@ def test_quantised(family, form, tmp_path):
         ("gemma3_text", {"use_bidirectional_attention": True}),
         ("smollm3", {"use_sliding_window": False}),
         ("glm4_moe", {"n_group": 3}),
+        ("deepseek_v2", {"norm_topk_prob": True}),
+        ("deepseek_v2", {"topk_group": None}),
+        ("deepseek_v3", {"moe_layer_freq": 2}),
+        ("deepseek_v3", {"scoring_func": "softmax"}),
+        ("deepseek_v3", {"num_key_value_heads": 2}),
     ],
 )
 def test_what_cannot_be_applied_is_refused_by_name(family, changes, tmp_path):

@@ -29,6 +29,7 @@ CHOOSING = [
     *(
         "paged_attention",
         "varlen_attention",
+        "mla_attention",
         "qk_norm_rope_attention",
         "gated_delta_rule",
         "gated_deltanet",

@@ -21,6 +21,7 @@ BY_HEAD = [
     "qk_norm_rope_cache",
     "paged_attention",
     "varlen_attention",
+    "mla_attention",
     "qk_norm_rope_attention",
     "merge_attention_states",
     "gated_delta_rule",

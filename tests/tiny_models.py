@@ -41,6 +41,26 @@ ROPES = {
         "original_max_position_embeddings": 512,
     },
 }
+GROUPED = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "n_shared_experts": 2,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.5,
+    "first_k_dense_replace": 1,
+}
+LATENT = {
+    "num_key_value_heads": 4,
+    "head_dim": 16,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 24,
+    "v_head_dim": 32,
+    "kv_lora_rank": 64,
+    "max_position_embeddings": 2048,
+    "rope_parameters": {**ROPES["full_attention"], "mscale": 1.2, "mscale_all_dim": 0.7},
+}
 FAMILIES = {
     "llama": {**DENSE, "mlp_bias": True, "attention_bias": True},
     "mistral": {**DENSE, "sliding_window": 20},
@@ -76,18 +96,15 @@ FAMILIES = {
         "final_logit_softcapping": 2.0,
     },
     "gemma3_text": {**DENSE, **SLIDING, "query_pre_attn_scalar": 50, "rope_parameters": ROPES},
-    "glm4_moe": {
+    "glm4_moe": {**DENSE, **GROUPED, "attention_bias": True, "use_qk_norm": True},
+    "deepseek_v2": {
         **DENSE,
-        "n_routed_experts": 8,
-        "num_experts_per_tok": 2,
-        "moe_intermediate_size": 32,
-        "n_shared_experts": 2,
-        "n_group": 4,
-        "topk_group": 2,
-        "routed_scaling_factor": 2.5,
-        "attention_bias": True,
-        "use_qk_norm": True,
+        **GROUPED,
+        **LATENT,
+        "q_lora_rank": None,
+        "topk_method": "group_limited_greedy",
     },
+    "deepseek_v3": {**DENSE, **GROUPED, **LATENT, "q_lora_rank": 96, "rms_norm_eps": 1e-3},
 }
 
 

@@ -1,5 +1,5 @@
 // Attention over packed sequences. q and out are [num_tokens, num_heads, head_dim], with head_dim
-// at most 256 and any whole number of query heads per KV head. A sequence's queries are its last
+// at most 512 and any whole number of query heads per KV head. A sequence's queries are its last
 // positions. With 16-bit inputs, probabilities may be rounded to that type.
 #pragma once
 
@@ -30,7 +30,16 @@ OPFORGE_API void paged_attention(const Context& ctx, const Tensor& out, const Op
                                  const Tensor& seq_lens, const OptionalTensor& cu_seqlens_q = {},
                                  const AttentionOptions& options = {});
 
-/// The same over packed k and v, [total_keys, num_kv_heads, head_dim].
+/// The same for absorbed multi-head latent attention. All heads of q [num_tokens, num_heads, up to
+/// 576] see one `cache` [num_blocks, block_size, as wide], whose rows are the keys. A value is the
+/// first `value_dim` of its key, and `out` is as wide.
+OPFORGE_API void mla_attention(const Context& ctx, const Tensor& out, const OptionalTensor& lse,
+                               const Tensor& q, const Tensor& cache, const Tensor& block_table,
+                               const Tensor& seq_lens, const OptionalTensor& cu_seqlens_q,
+                               float scale, int64_t value_dim = 512, bool causal = true);
+
+/// As paged_attention, over packed k and v, [total_keys, num_kv_heads, head_dim]. The heads of v
+/// and `out` may have a size of their own.
 OPFORGE_API void varlen_attention(const Context& ctx, const Tensor& out, const OptionalTensor& lse,
                                   const Tensor& q, const Tensor& k, const Tensor& v,
                                   const Tensor& cu_seqlens_q, const Tensor& cu_seqlens_k,

@@ -288,6 +288,11 @@ OPFORGE_OPERATOR opforge_qk_norm_rope_attention(
     opforge_optional_in k_scale, opforge_optional_in v_scale, opforge_optional_in gate,
     opforge_optional_float scale, opforge_optional_int window, opforge_optional_float softcap,
     opforge_optional_in sinks);
+OPFORGE_OPERATOR opforge_mla_attention(const opforge_context* ctx, opforge_out out,
+                                       opforge_optional_out lse, opforge_in q, opforge_in cache,
+                                       opforge_in block_table, opforge_in seq_lens,
+                                       opforge_optional_in cu_seqlens_q, float scale,
+                                       int64_t value_dim, bool causal);
 OPFORGE_OPERATOR opforge_varlen_attention(
     const opforge_context* ctx, opforge_out out, opforge_optional_out lse, opforge_in q,
     opforge_in k, opforge_in v, opforge_in cu_seqlens_q, opforge_in cu_seqlens_k,

@@ -1,5 +1,6 @@
 """Attention over packed sequences."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from opforge._ops.tensors import result, results, rows
 
 __all__ = [
     "merge_attention_states",
+    "mla_attention",
     "paged_attention",
     "qk_norm_rope_attention",
     "varlen_attention",
@@ -19,14 +21,15 @@ Output = Tensor | tuple[Tensor, Tensor]
 
 
 def _outputs(
-    op: str, q: Tensor, out: Output | None, return_lse: bool
+    op: str, q: Tensor, width: Sequence[int], out: Output | None, return_lse: bool
 ) -> tuple[Tensor, Tensor | None]:
+    shape = (*q.shape[:-1], *width)
     if return_lse:
         values, lse = results(op, out, 2)
-        return result(values, q), result(lse, q, q.shape[:-1], torch.float32)
+        return result(values, q, shape), result(lse, q, q.shape[:-1], torch.float32)
     if isinstance(out, tuple):
         raise ValueError(f"{op}: out must be one tensor without return_lse, got a tuple")
-    return result(out, q), None
+    return result(out, q, shape), None
 
 
 def paged_attention(
@@ -71,10 +74,41 @@ def paged_attention(
         sinks: [num_heads], one more logit, whose value is zero. It counts in the LSE.
         k_scale: float32, one element or one per KV head, multiplying an e4m3 cache; `v_scale` too.
     """
-    values, lse = _outputs("paged_attention", q, out, return_lse)
+    values, lse = _outputs("paged_attention", q, q.shape[-1:], out, return_lse)
     operands = (rows(q), rows(key_cache), rows(value_cache), block_table, seq_lens, cu_seqlens_q)
     options = (scale, causal, window, kv_starts, softcap, alibi_slopes, sinks, k_scale, v_scale)
     ops.paged_attention(values, lse, *operands, *options)
+    return (values, lse) if return_lse else values
+
+
+def mla_attention(
+    q: Tensor,
+    cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    cu_seqlens_q: Tensor | None = None,
+    *,
+    scale: float,
+    value_dim: int = 512,
+    causal: bool = True,
+    return_lse: bool = False,
+    out: Output | None = None,
+) -> Any:
+    """Absorbed multi-head latent attention: `paged_attention` where all heads see one latent.
+
+    Returns [num_tokens, num_heads, value_dim].
+
+    Args:
+        q: [num_tokens, num_heads, width], with a width of up to 576.
+        cache: [num_blocks, block_size, width], whose rows are the keys. The dtype of `q`, or
+            float8_e4m3fn without a scale.
+        scale: Multiplies q·k. It follows the heads' size before absorbing, so it has no default.
+        value_dim: A value is so many channels from the start of its key, up to 512.
+    """
+    width = [min(max(value_dim, 0), 512)]
+    values, lse = _outputs("mla_attention", q, width, out, return_lse)
+    operands = (rows(q), rows(cache), block_table, seq_lens, cu_seqlens_q)
+    ops.mla_attention(values, lse, *operands, scale, value_dim, causal)
     return (values, lse) if return_lse else values
 
 
@@ -147,9 +181,10 @@ def varlen_attention(
 ) -> Any:
     """`paged_attention` over packed `k` and `v`, each [total_keys, num_kv_heads, head_dim].
 
-    `cu_seqlens_k` [num_seqs + 1] says where each sequence's keys start.
+    `cu_seqlens_k` [num_seqs + 1] says where each sequence's keys start. The heads of `v`, and so of
+    the result, may have a size of their own.
     """
-    values, lse = _outputs("varlen_attention", q, out, return_lse)
+    values, lse = _outputs("varlen_attention", q, v.shape[-1:], out, return_lse)
     options = (scale, causal, window, kv_starts, softcap, alibi_slopes, sinks, k_scale, v_scale)
     ops.varlen_attention(
         values, lse, rows(q), rows(k), rows(v), cu_seqlens_q, cu_seqlens_k, *options

@@ -9,6 +9,7 @@ from opforge._specs import (
     elementwise,
     gdn,
     gemm,
+    mla,
     moe,
     norm,
     reduce,
@@ -16,7 +17,19 @@ from opforge._specs import (
     sampling,
 )
 
-_FAMILIES = (elementwise, reduce, norm, cache, gemm, moe, attention, rope_attention, gdn, sampling)
+_FAMILIES = (
+    elementwise,
+    reduce,
+    norm,
+    cache,
+    gemm,
+    moe,
+    attention,
+    mla,
+    rope_attention,
+    gdn,
+    sampling,
+)
 SPECS = {spec.op: spec for family in _FAMILIES for spec in family.SPECS}
 
 

@@ -149,10 +149,13 @@ def _attention(
     v_scale: Tensor | None = None,
     return_lse: bool = False,
     q_error: Tensor | None = None,
+    value_dim: int | None = None,
     **options: Any,
 ) -> Results:
     """With `q_error`, `keys_of` also gives that of the keys."""
-    out, slack = (torch.zeros_like(q, dtype=torch.float64) for _ in range(2))
+    out, slack = (
+        q.new_zeros((*q.shape[:2], value_dim or q.shape[2]), dtype=torch.float64) for _ in range(2)
+    )
     lse, lse_slack = (torch.full_like(out[..., :1], value) for value in (-math.inf, 0))
     for index, (begin, end) in enumerate(pairwise(cu_seqlens_q)):
         k, v, *k_error = (
@@ -234,10 +237,13 @@ def _varlen_attention_inputs(
     head_dim: int,
     kv_len: int,
     e4m3: bool = False,
+    value_dim: int = 0,
     **options: Any,
 ) -> Arguments:
     arguments, lengths = _attention_inputs(s, num_seqs, num_heads, head_dim, kv_len, **options)
     packed = _keys_and_values(s, ("k", "v"), e4m3, int(lengths.sum()), num_kv_heads, head_dim)
+    if value_dim:
+        packed["v"] = _keys_and_values(s, ("k", "v"), e4m3, *packed["v"].shape[:2], value_dim)["v"]
     return {**arguments, **packed, "cu_seqlens_k": offsets(lengths)}
 
 
@@ -249,7 +255,7 @@ def varlen_attention(
     def keys_of(index: int) -> tuple[Tensor, ...]:
         return tuple(x[offsets[index] : offsets[index + 1]].double() for x in (k, v))
 
-    return _attention(q, cu_seqlens_q.tolist(), keys_of, **options)
+    return _attention(q, cu_seqlens_q.tolist(), keys_of, value_dim=v.shape[2], **options)
 
 
 def _merge_attention_states_inputs(s: Samples, *shape: int) -> Arguments:
@@ -371,15 +377,15 @@ def _paged_bytes(a: Arguments, outputs: list[Tensor]) -> int:
     return 2 * int(a["seq_lens"].sum()) * size_of(a["key_cache"][0, 0]) + size_of([a["q"], outputs])
 
 
-def _operations(a: Arguments, _: list[Tensor]) -> int:
+def count_operations(a: Arguments, outputs: list[Tensor]) -> int:
     kv_lens = (a["seq_lens"] if "seq_lens" in a else a["cu_seqlens_k"].diff()).long()
     q_lens = 1 if a["cu_seqlens_q"] is None else a["cu_seqlens_q"].diff()
     causal_pairs = q_lens * kv_lens - q_lens * (q_lens - 1) // 2
-    return int(4 * causal_pairs.sum() * a["q"][0].numel())
+    return int(2 * causal_pairs.sum() * (a["q"][0].numel() + outputs[0][0].numel()))
 
 
 def attention_row(phase: str, head_dim: int, num_seqs: int, length: int) -> Row:
-    heads = (16, 2) if head_dim == 256 else (32, 8)
+    heads = (16, 2) if head_dim >= 256 else (32, 8)
     case = Case(num_seqs, *heads, head_dim, length, q_len=1 if phase == "decode" else length)
     return Row(f"{phase}/{head_dim}/{num_seqs}/{length}", "paged_attention", case)
 
@@ -403,6 +409,8 @@ _ATTENTION = [
     Case(3, 8, 1, 200, 700, q_len=120, ragged=True, window=550, e4m3=True),
     Case(1, 16, 2, 256, 1500, q_len=5, return_lse=True),
     Case(5, 6, 2, 72, 2500, q_len=50, ragged=True, window=1700, extras=True, return_lse=True),
+    Case(3, 6, 2, 512, 300, q_len=20, ragged=True, window=150, extras=True, return_lse=True),
+    Case(2, 8, 1, 328, 700, q_len=3, ragged=True, softcap=2.0, e4m3=True),
 ]
 
 
@@ -436,6 +444,7 @@ SPECS = [
             attention_row("decode", 256, 1, 4096),
             attention_row("decode", 256, 1, 32768),
             attention_row("decode", 256, 64, 4096),
+            attention_row("decode", 512, 64, 4096),
             Row("decode-fp8/256/64/4096", "paged_attention", Case(64, 16, 2, 256, 4096, e4m3=True)),
             # The same number of keys, evenly and as one sequence of 32,768 with 63 of 256.
             attention_row("decode", 128, 64, 764),
@@ -450,7 +459,7 @@ SPECS = [
             attention_row("prefill", 256, 1, 8192),
         ],
         bytes_moved=_paged_bytes,
-        operations=_operations,
+        operations=count_operations,
     ),
     Spec(
         "varlen_attention",
@@ -460,11 +469,17 @@ SPECS = [
             Case(6, 4, 2, 64, 40, q_len=12, ragged=True, extras=True, return_lse=True),
             *_ATTENTION,
             Case(2, 8, 2, 128, 600, q_len=150),
+            Case(3, 3, 3, 192, 300, q_len=70, ragged=True, value_dim=128, return_lse=True),
+            Case(3, 4, 2, 64, 400, q_len=9, ragged=True, value_dim=264, e4m3=True),
+            Case(2, 4, 2, 21, 50, q_len=9, value_dim=10),
         ],
         peers=partial(_peers, _varlen),
         cpu_rows=[Case(2, 32, 8, 128, 128, q_len=128)],
-        gpu_rows=[Case(2, 32, 8, 128, 4096, q_len=4096)],
-        operations=_operations,
+        gpu_rows=[
+            Case(2, 32, 8, 128, 4096, q_len=4096),
+            Case(2, 16, 16, 192, 4096, q_len=4096, value_dim=128),
+        ],
+        operations=count_operations,
     ),
     Spec(
         "merge_attention_states",

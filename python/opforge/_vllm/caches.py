@@ -88,8 +88,12 @@ class _StateBackend(_PagedBackend):
 
 
 class PagedCache(Attention):
-    def __init__(self, block: layers.Attention, config: VllmConfig, name: str) -> None:
+    def __init__(
+        self, block: layers.Attention | layers.LatentAttention, config: VllmConfig, name: str
+    ) -> None:
         (_, heads, dim), self._dtype = block.pools[0].shape, block.pools[0].dtype
+        self._count = len(block.pools)
+        dim = dim * self._count // 2  # A latent takes the room of a key and a value.
         super().__init__(
             block.num_heads,
             dim,
@@ -102,7 +106,7 @@ class PagedCache(Attention):
         self.sliding_window = block.window  # vLLM frees the blocks that have left it.
 
     def pools(self) -> tuple[Tensor, ...]:
-        return tuple(self.kv_cache.view(self._dtype).transpose(1, 2).chunk(2, dim=-1))
+        return tuple(self.kv_cache.view(self._dtype).transpose(1, 2).chunk(self._count, dim=-1))
 
 
 class StateCache(WithoutDraftBlocks, nn.Module, MambaBase):
@@ -144,7 +148,7 @@ class Caches(nn.ModuleList):
         self.of_blocks: list[Any] = []  # For each, its own or else the one before it.
         for block in blocks:
             name = f"{prefix}.layers.{len(self)}.cache".lstrip(".")
-            if isinstance(block, layers.Attention):
+            if isinstance(block, layers.Attention | layers.LatentAttention):
                 self.append(PagedCache(block, config, name))
             elif block.pools:
                 self.append(StateCache(block, config, name))

@@ -16,26 +16,34 @@ Cache cache_of(Call& call, const Tensor& cache, const char* scale_name,
           head_scales(call, scale_name, scale, cache)};
 }
 
-/// Checks q, and that keys and values, with `leading` sizes before their heads, go with it.
-void check_operands(Call& call, const char* q_name, const Tensor& q, const char* key_name,
-                    const Tensor& keys, const char* value_name, const Tensor& values,
-                    size_t leading) {
-  call.input(q_name, q).floating().rank(3).rows();
-  call.require(q.size(2) >= 1 && q.size(2) <= kMaxHeadDim, q_name,
-               " must have a head_dim from 1 to ", kMaxHeadDim, ", got ", q.size(2));
-  call.require(q.size(0) * q.size(1) < kMaxLength, q_name, " must have fewer than ", kMaxLength,
+void require_head_dim(const Call& call, const char* name, const Tensor& t, int most) {
+  call.require(t.size(-1) >= 1 && t.size(-1) <= most, name, " must have a head_dim from 1 to ",
+               most, ", got ", t.size(-1));
+}
+
+void check_queries(Call& call, const char* name, const Tensor& q, int widest = kMaxHeadDim) {
+  call.input(name, q).floating().rank(3).rows();
+  require_head_dim(call, name, q, widest);
+  call.require(q.size(0) * q.size(1) < kMaxLength, name, " must have fewer than ", kMaxLength,
                " tokens times heads, got shape ", Shape(q));
-  std::vector<int64_t> shape(leading + 1, kAny);
+}
+
+/// Of `rank` dimensions, the first two of which count keys or blocks.
+void check_keys(Call& call, const char* name, const Tensor& keys, size_t rank, const Tensor& q) {
+  std::vector<int64_t> shape(rank - 1, kAny);
   shape.push_back(q.size(2));
-  Argument& argument = call.input(key_name, keys).shape(shape).rows();
+  Argument& argument = call.input(name, keys).shape(shape).rows();
   q.dtype == DType::float32 ? argument.dtype(q.dtype)
                             : argument.dtype({q.dtype, DType::float8_e4m3});
+  call.require(greatest(keys.size(0), keys.size(1)) < kMaxLength, name, " must have sizes below ",
+               kMaxLength, ", got shape ", Shape(keys));
+}
+
+void require_groups(const Call& call, const char* q_name, const Tensor& q, const char* key_name,
+                    const Tensor& keys) {
   call.require(keys.size(-2) >= 1 && q.size(1) % keys.size(-2) == 0, key_name,
                " must have a number of heads that divides ", q_name, "'s ", q.size(1), ", got ",
                keys.size(-2));
-  call.require(greatest(keys.size(0), keys.size(1)) < kMaxLength, key_name,
-               " must have sizes below ", kMaxLength, ", got shape ", Shape(keys));
-  call.input(value_name, values).like(keys).rows();
 }
 
 /// All but how keys are found. The caches are [num_blocks, block_size, num_kv_heads, head_dim].
@@ -49,7 +57,7 @@ AttentionParams common_params(Call& call, const Tensor& out, const OptionalTenso
   call.input("kv_starts", options.kv_starts).index().shape({num_seqs});
   call.input("alibi_slopes", options.alibi_slopes).coefficients_for(q).shape({num_heads});
   call.input("sinks", options.sinks).coefficients_for(q).shape({num_heads});
-  call.output("out", out).like(q).rows();
+  call.output("out", out).dtype(q.dtype).shape({q.size(0), num_heads, values.size(3)}).rows();
   call.output("lse", lse).dtype(DType::float32).shape(shape_of(q, 1)).rows();
 
   const float scale = options.scale.value_or(1 / std::sqrt(static_cast<float>(q.size(2))));
@@ -64,13 +72,14 @@ AttentionParams common_params(Call& call, const Tensor& out, const OptionalTenso
   AttentionParams p{};
   p.dtype = q.dtype;
   p.is_fp8 = keys.dtype == DType::float8_e4m3;
-  p.aligned = q.size(2) % 8 == 0;
+  p.aligned = (q.size(2) | values.size(3)) % 8 == 0;
   for (const Tensor* t : {&out, &q, &keys, &values}) p.aligned &= vector_of(*t) >= 8;
   p.num_seqs = static_cast<int>(num_seqs);
   p.num_tokens = static_cast<int>(q.size(0));
   p.num_kv_heads = static_cast<int>(keys.size(2));
   p.gqa_ratio = Divisor(num_heads / keys.size(2));
   p.head_dim = static_cast<int>(q.size(2));
+  p.value_dim = static_cast<int>(values.size(3));
   p.out = Heads(out);
   p.lse = lse ? Heads(*lse) : Heads{};
   p.q = Heads(q);
@@ -120,14 +129,11 @@ void check_block_table(const Call& call, AttentionParams p, const Tensor& block_
   }
 }
 
-}  // namespace
-
-AttentionParams check_paged(Call& call, const Tensor& out, const OptionalTensor& lse,
-                            const char* q_name, const Tensor& q, const Tensor& key_cache,
-                            const Tensor& value_cache, const Tensor& block_table,
-                            const Tensor& seq_lens, const OptionalTensor& cu_seqlens_q,
-                            const AttentionOptions& options) {
-  check_operands(call, q_name, q, "key_cache", key_cache, "value_cache", value_cache, 2);
+/// For queries and caches that have been checked.
+AttentionParams paged_params(Call& call, const Tensor& out, const OptionalTensor& lse,
+                             const Tensor& q, const Tensor& key_cache, const Tensor& value_cache,
+                             const Tensor& block_table, const Tensor& seq_lens,
+                             const OptionalTensor& cu_seqlens_q, const AttentionOptions& options) {
   call.input("seq_lens", seq_lens).index().shape({cu_seqlens_q ? kAny : q.size(0)});
   const int64_t num_seqs = seq_lens.size(0);
   call.input("block_table", block_table).index().shape({num_seqs, kAny});
@@ -143,6 +149,21 @@ AttentionParams check_paged(Call& call, const Tensor& out, const OptionalTensor&
   return p;
 }
 
+}  // namespace
+
+AttentionParams check_paged(Call& call, const Tensor& out, const OptionalTensor& lse,
+                            const char* q_name, const Tensor& q, const Tensor& key_cache,
+                            const Tensor& value_cache, const Tensor& block_table,
+                            const Tensor& seq_lens, const OptionalTensor& cu_seqlens_q,
+                            const AttentionOptions& options) {
+  check_queries(call, q_name, q);
+  check_keys(call, "key_cache", key_cache, 4, q);
+  require_groups(call, q_name, q, "key_cache", key_cache);
+  call.input("value_cache", value_cache).like(key_cache).rows();
+  return paged_params(call, out, lse, q, key_cache, value_cache, block_table, seq_lens,
+                      cu_seqlens_q, options);
+}
+
 void paged_attention(const Context& ctx, const Tensor& out, const OptionalTensor& lse,
                      const Tensor& q, const Tensor& key_cache, const Tensor& value_cache,
                      const Tensor& block_table, const Tensor& seq_lens,
@@ -152,11 +173,35 @@ void paged_attention(const Context& ctx, const Tensor& out, const OptionalTensor
                                   seq_lens, cu_seqlens_q, options));
 }
 
+void mla_attention(const Context& ctx, const Tensor& out, const OptionalTensor& lse,
+                   const Tensor& q, const Tensor& cache, const Tensor& block_table,
+                   const Tensor& seq_lens, const OptionalTensor& cu_seqlens_q, float scale,
+                   int64_t value_dim, bool causal) {
+  Call call(ctx, "mla_attention");
+  check_queries(call, "q", q, kMaxLatentDim);
+  check_keys(call, "cache", cache, 3, q);
+  const int64_t widest = least<int64_t>(q.size(2), kMaxHeadDim);
+  call.require(value_dim >= 1 && value_dim <= widest, "value_dim must be from 1 to ", widest,
+               ", got ", value_dim);
+  AttentionOptions options;
+  options.scale = scale;
+  options.causal = causal;
+  const Tensor keys = unsqueeze(cache, 2);
+  AttentionParams p = paged_params(call, out, lse, q, keys, slice(keys, 3, 0, value_dim),
+                                   block_table, seq_lens, cu_seqlens_q, options);
+  p.is_latent = true;
+  run_attention(call, p);
+}
+
 void varlen_attention(const Context& ctx, const Tensor& out, const OptionalTensor& lse,
                       const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& cu_seqlens_q,
                       const Tensor& cu_seqlens_k, const AttentionOptions& options) {
   Call call(ctx, "varlen_attention");
-  check_operands(call, "q", q, "k", k, "v", v, 1);
+  check_queries(call, "q", q);
+  check_keys(call, "k", k, 3, q);
+  require_groups(call, "q", q, "k", k);
+  call.input("v", v).dtype(k.dtype).shape({k.size(0), k.size(1), kAny}).rows();
+  require_head_dim(call, "v", v, kMaxHeadDim);
   call.input("cu_seqlens_q", cu_seqlens_q).index().rank(1);
   call.require(cu_seqlens_q.size(0) >= 1, "cu_seqlens_q must have an element, got none");
   call.input("cu_seqlens_k", cu_seqlens_k).index().shape(shape_of(cu_seqlens_q));

@@ -13,7 +13,7 @@ namespace opforge::OPFORGE_ISA {
 namespace {
 
 constexpr int kKeys = 64;
-constexpr int kVectors = kMaxHeadDim / kLanes;  ///< In the longest head.
+constexpr int kVectors = kMaxLatentDim / kLanes;  ///< In the longest head.
 constexpr int kFewRows = kLanes / 2;
 constexpr int kStripe = kRegisters / 4;  ///< Keys, or channels, of the micro-kernel.
 constexpr int kPanels = 3;               ///< Vectors of rows of the micro-kernel.
@@ -26,16 +26,16 @@ OPFORGE_INLINE Vec origin_of(Vec max) { return max == -kInfinity ? Vec{} : max; 
 /// kKeys rows of keys or values as words, zero where there is nothing to see.
 template <class W>
 struct Staged {
-  int vectors;  ///< Per row, rounded up so that loops over channels have no tail.
+  int vectors = 0;  ///< Per row, rounded up so that loops over channels have no tail.
   Vec words[kKeys * kVectors];
 
-  explicit Staged(int head_dim) : vectors(round_up(ceil_div(head_dim, W::kValues), 4)) {}
+  static int vectors_of(int size) { return round_up(ceil_div(size, W::kValues), 4); }
   Vec* row(int key) { return words + key * vectors; }
 
   /// `places` goes on into the next step, whose rows are prefetched.
-  void read(const AttentionParams& p, const Cache& cache, int head, const KeyPlace* places) {
+  void read(const Cache& cache, int head, int head_dim, const KeyPlace* places) {
     using Stored = typename W::Element;
-    const int head_dim = p.head_dim;
+    vectors = vectors_of(head_dim);
     for (int key = 0; key < kKeys; ++key) {
       const auto* from = static_cast<const Stored*>(cache.at(places[key], head));
       const auto* ahead = static_cast<const char*>(cache.at(places[key + kKeys], head));
@@ -66,14 +66,14 @@ void for_each_step(const AttentionParams& p, const RowBlock& block, F step) {
 
 template <class T, class Stored>
 void attend_few(const AttentionParams& p, const RowBlock& block) {
-  Staged<Words<Stored, false>> staged(p.head_dim);
-  const int vectors = staged.vectors;
+  Staged<Words<Stored, false>> staged;
+  const int vectors = staged.vectors_of(p.head_dim), value_vectors = staged.vectors_of(p.value_dim);
   const float scale = p.scale * p.keys.scales(block.kv_head);
-  Vec q[kFewRows][kVectors] = {};
-  Vec acc[kFewRows][kVectors] = {};
+  Vec q[kFewRows][kVectors], acc[kFewRows][kVectors];
   OnlineSoftmax states[kFewRows];
   const Vec lanes = __builtin_convertvector(bit_cast<Ints>(lane_numbers()), Vec);
   for (int r = 0; r < block.rows; ++r) {
+    memset(q[r], 0, sizeof(Vec) * vectors), memset(acc[r], 0, sizeof(Vec) * value_vectors);
     const T* row = p.row_of<T>(p.q, block, r);
     sweep(0, p.head_dim, [&](int64_t d, auto n) { q[r][d / kLanes] = load(row + d, n); });
   }
@@ -81,7 +81,7 @@ void attend_few(const AttentionParams& p, const RowBlock& block) {
   for_each_step(p, block, [&](int first_key, const KeyPlace* places) {
     alignas(Vec) float weights[kFewRows][kKeys];
     float corrections[kFewRows];
-    staged.read(p, p.keys, block.kv_head, places);
+    staged.read(p.keys, block.kv_head, p.head_dim, places);
     for (int r = 0; r < block.rows; ++r) {
       const int position = p.position_of(block, r);
       const KeyRange seen = p.keys_between(block.seq, position, position);
@@ -109,9 +109,9 @@ void attend_few(const AttentionParams& p, const RowBlock& block) {
       state.sum = state.sum * corrections[r] +
                   reduce_row(weights[r], kKeys, 0, [](Vec a, Vec b) { return a + b; });
     }
-    staged.read(p, p.values, block.kv_head, places);
+    if (!p.is_latent) staged.read(p.values, block.kv_head, p.value_dim, places);
     for (int r = 0; r < block.rows; ++r) {
-      for (int v = 0; v < vectors; v += 4) {
+      for (int v = 0; v < value_vectors; v += 4) {
         Vec step[2][4] = {};
         for (int key = 0; key < kKeys; key += 2) {
 #pragma GCC unroll 8
@@ -129,7 +129,7 @@ void attend_few(const AttentionParams& p, const RowBlock& block) {
     const float factor = p.finish<T>(p.token_of(block, r), p.head_of(block, r),
                                      {states[r].max * kLog2E, states[r].sum}, true);
     T* out = p.row_of<T>(p.out, block, r);
-    sweep(0, p.head_dim,
+    sweep(0, p.value_dim,
           [&](int64_t d, auto n) { store(out + d, acc[r][d / kLanes] * factor, n); });
   }
 }
@@ -165,7 +165,7 @@ class Band {
       max_[i] = broadcast(-kInfinity);
       sum_[i] = Vec{};
     }
-    memset(acc_, 0, sizeof(Panels) * round_up(p.head_dim, 16));
+    memset(acc_, 0, sizeof(Panels) * round_up(p.value_dim, 16));
   }
 
   /// `keys` is [key][word]. `values` is [key][channel], or with kPairs [pair of keys][channel].
@@ -181,7 +181,7 @@ class Band {
                ceil_div(p.head_dim, kPairs ? 2 : 1));
     }
     for (int i = 0; i < panels_; ++i) corrections[i] = weigh(p, weights, i, first_key, count);
-    for (int d = 0; d < p.head_dim; d += kStripe) {
+    for (int d = 0; d < p.value_dim; d += kStripe) {
       multiply(acc_ + d, corrections, values + d, 1, value_stride, weights,
                kPairs ? count / 2 : count);
     }
@@ -198,7 +198,7 @@ class Band {
         outs[lane] = p.out.at<T>(token, head);
         factors[lane] = p.finish<T>(token, head, {max_[i][lane] * kLog2E, sum_[i][lane]}, true);
       }
-      sweep(0, p.head_dim, [&](int64_t d, auto n) {
+      sweep(0, p.value_dim, [&](int64_t d, auto n) {
         Vec square[kLanes];
         for (int lane = 0; lane < kLanes; ++lane) square[lane] = acc_[d + lane][i] * factors;
         transpose(square);
@@ -270,7 +270,7 @@ class Band {
 
   RowBlock block_;
   int panels_;
-  Panels q_[kMaxHeadDim], acc_[kMaxHeadDim];
+  Panels q_[kMaxLatentDim], acc_[kMaxHeadDim];
   Panels max_, sum_, slopes_;
   Ints positions_[kPanels], begins_[kPanels], ends_[kPanels];
 };
@@ -283,11 +283,11 @@ void attend_many(const AttentionParams& p, const RowBlock& block) {
     bands[b].start(p, {block.seq, block.kv_head, block.first_row + b * kBandRows,
                        least(kBandRows, block.rows - b * kBandRows)});
   }
-  Staged<Words<Stored, kPairs>> keys(p.head_dim);
-  Staged<Words<Stored, false>> values(p.head_dim);
+  Staged<Words<Stored, kPairs>> keys;
+  Staged<Words<Stored, false>> values;
   for_each_step(p, block, [&](int first_key, const KeyPlace* places) {
-    keys.read(p, p.keys, block.kv_head, places);
-    values.read(p, p.values, block.kv_head, places);
+    keys.read(p.keys, block.kv_head, p.head_dim, places);
+    values.read(p.values, block.kv_head, p.value_dim, places);
     for (int pair = 0; kPairs && pair < kKeys / 2; ++pair) {
       for (int v = 0; v < values.vectors; ++v) {
         values.row(pair)[v] = round_to_pairs(values.row(2 * pair)[v], values.row(2 * pair + 1)[v]);
@@ -338,7 +338,7 @@ void clear_padding(const AttentionParams& p) {
   for (int token = 0; token < p.num_tokens; ++token) {
     if (token >= p.cu_seqlens_q(0) && token < p.cu_seqlens_q(p.num_seqs)) continue;
     for (int head = 0; head < p.num_kv_heads * p.gqa_ratio; ++head) {
-      memset(p.out.at<T>(token, head), 0, p.head_dim * sizeof(T));
+      memset(p.out.at<T>(token, head), 0, p.value_dim * sizeof(T));
       if (p.lse.data) *p.lse.at<float>(token, head) = -kInfinity;
     }
   }

@@ -42,7 +42,7 @@ OPFORGE_DEVICE float finish_row(const AttentionParams& p, const Sequence& seq, i
 template <class T, class Stored>
 __global__ __launch_bounds__(kThreads) void attention_kernel(
     const OPFORGE_GRID_CONSTANT PortableParams p) {
-  __shared__ Vector<float, kHeads> q[kMaxHeadDim], weights[kThreads];
+  __shared__ Vector<float, kHeads> q[kMaxLatentDim], weights[kThreads];
   __shared__ float slice[kThreads][kSlice + 1];
   __shared__ const Stored *keys[kThreads], *values[kThreads];
   __shared__ float maxima[kHeads], totals[kHeads], corrections[kHeads];
@@ -60,7 +60,7 @@ __global__ __launch_bounds__(kThreads) void attention_kernel(
 
   for (int h = 0; h < kHeads; ++h) {
     const T* row = p.row_of<T>(p.q, block, h);
-    for (int d = thread; d < kMaxHeadDim; d += kThreads)
+    for (int d = thread; d < round_up(p.head_dim, kSlice); d += kThreads)
       q[d][h] = d < p.head_dim ? as_float(row[d]) : 0;
   }
   if (thread < kHeads) maxima[thread] = -kInfinity, totals[thread] = 0;
@@ -117,7 +117,7 @@ __global__ __launch_bounds__(kThreads) void attention_kernel(
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) {
       const int d = c * kThreads + thread;
-      if (d >= p.head_dim) break;
+      if (d >= p.value_dim) break;
       float step[kHeads] = {};
 #pragma unroll 8
       for (int key = 0; key < least(kThreads, seen.end - first); ++key) {
@@ -142,9 +142,9 @@ __global__ __launch_bounds__(kThreads) void attention_kernel(
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) {
       const int d = c * kThreads + thread;
-      if (d >= p.head_dim) break;
+      if (d >= p.value_dim) break;
       if (p.parts > 1) {
-        p.acc[row * p.head_dim + d] = acc[c][h];
+        p.acc[row * p.value_dim + d] = acc[c][h];
       } else {
         p.out.at<T>(token, head)[d] = round_to<T>(acc[c][h] * factor);
       }
@@ -159,7 +159,7 @@ struct MergeChannel {
 
   OPFORGE_DEVICE void operator()(int64_t row, int64_t d) const {
     const OnlineSoftmax* states = p.states + row * p.parts;
-    const float* acc = p.acc + row * p.parts * p.head_dim + d;
+    const float* acc = p.acc + row * p.parts * p.value_dim + d;
     OnlineSoftmax all;
 #pragma unroll 8
     for (int i = 0; i < p.parts; ++i) all.max = fmaxf(all.max, states[i].max);
@@ -168,7 +168,7 @@ struct MergeChannel {
     for (int i = 0; i < p.parts; ++i) {
       const float weight = exp2f(states[i].max - all.origin());
       all.sum += states[i].sum * weight;
-      sum += acc[i * p.head_dim] * weight;
+      sum += acc[i * p.value_dim] * weight;
     }
     const int heads = p.num_kv_heads * p.gqa_ratio;
     const int token = static_cast<int>(row) / heads, head = static_cast<int>(row) % heads;
@@ -187,7 +187,7 @@ void attention_simt(const PortableParams& p, const Launch& launch) {
                 {p.num_row_blocks() * p.parts, kThreads}, launch, p);
     if (p.parts == 1) return;
     const int64_t rows = int64_t{p.num_tokens} * p.num_kv_heads * p.gqa_ratio;
-    map_vectors(launch, rows, p.head_dim, MergeChannel<T>{p});
+    map_vectors(launch, rows, p.value_dim, MergeChannel<T>{p});
   });
 }
 

@@ -1,7 +1,7 @@
-// The work of both prefill kernels. One CTA lists the row blocks of all long sequences, and sorts
-// them by their keys, to a sixteenth of an octave. Where they are too few for the card, it cuts
-// their keys into parts, as Flash-Decoding does (Dao et al., 2023). The order within a bucket, and
-// of the partial results, varies between runs, which changes no result.
+// The work of the prefill kernels and the wide one. One CTA lists the row blocks of all long
+// sequences, and sorts them by their keys, to a sixteenth of an octave. Where they are too few for
+// the card, it cuts their keys into parts, as Flash-Decoding does (Dao et al., 2023). The order
+// within a bucket, and of the partial results, varies between runs, which changes no result.
 #include <cub/block/block_scan.cuh>
 
 #include "arch/simt/launch.cuh"

@@ -30,7 +30,7 @@ __global__ __maxnreg__(56) void merge_kernel(const __grid_constant__ MergePartia
   if (blockIdx.x == 0 && work.sharers == 0) pdl_wait();  // At least one CTA must.
   if (work.sharers == 0) return;
 
-  const int vectors_per_row = p.head_dim / 4;
+  const int vectors_per_row = p.value_dim / 4;
   const int share = round_up(ceil_div(work.block.rows * vectors_per_row, work.sharers), 4);
   const int begin = work.rank * share;
   const int end = least(begin + share, work.block.rows * vectors_per_row);
@@ -49,7 +49,7 @@ __global__ __maxnreg__(56) void merge_kernel(const __grid_constant__ MergePartia
         const int from = p.partials.row(work.first_cta + next, next == 0, row);
         if (next < work.parts)
           parts[i] = {p.partials.states[from],
-                      load<4>(p.partials.acc + from * p.head_dim + column)};
+                      load<4>(p.partials.acc + from * p.value_dim + column)};
       }
       own[0] = Partial::sum_of(parts);
     }

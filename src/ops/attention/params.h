@@ -11,7 +11,7 @@
 
 namespace opforge {
 
-inline constexpr int kMaxHeadDim = 256;
+inline constexpr int kMaxNarrowHeadDim = 256, kMaxHeadDim = 512, kMaxLatentDim = 576;
 inline constexpr float kLn2 = 0.693147181f;
 
 /// Where a key lies in the cache. A negative block is nowhere, and reads as zeros.
@@ -81,6 +81,15 @@ struct AttentionParams {
   int short_rows;  ///< See is_short().
   /// Then every query goes through all its keys in one order, in steps from key 0.
   bool batch_invariant;
+  int value_dim;
+  bool is_latent;  ///< A value is the beginning of its key.
+
+  /// Only the portable kernels and attention_wide_sm80 take such heads.
+  OPFORGE_INLINE bool is_wide() const {
+    return head_dim > kMaxNarrowHeadDim || value_dim != head_dim;
+  }
+  /// Whether short sequences go to the same kernel as long ones.
+  OPFORGE_INLINE bool has_one_kernel() const { return batch_invariant || is_wide(); }
 
   /// Lengths are clamped, so that no value on the device leads outside a tensor.
   OPFORGE_INLINE Sequence sequence(int index) const {
@@ -185,7 +194,7 @@ struct PortableParams : AttentionParams {
   /// For split-KV on a GPU: the CTAs that take a row's steps in turn, and their results.
   int parts = 1;
   OnlineSoftmax* states = nullptr;  ///< [tokens, heads, parts]
-  float* acc = nullptr;             ///< [tokens, heads, parts, head_dim]
+  float* acc = nullptr;             ///< [tokens, heads, parts, value_dim]
 
   int64_t num_row_blocks() const {
     return int64_t{num_tokens} * num_kv_heads * ceil_div(int{gqa_ratio}, kPortableHeads);
@@ -230,7 +239,7 @@ struct Partials {
   int max_rows;           ///< Of any row block.
   Merging* mergings;      ///< [num_ctas]
   OnlineSoftmax* states;  ///< [num_ctas, per_cta, max_rows]
-  float* acc;             ///< [num_ctas, per_cta, max_rows, head_dim]
+  float* acc;             ///< [num_ctas, per_cta, max_rows, value_dim]
 
   OPFORGE_INLINE int row(int cta, bool began, int r) const {
     return (cta * per_cta + (began ? per_cta - 1 : 0)) * max_rows + r;
@@ -286,7 +295,7 @@ struct PrefillParams : AttentionParams {
   Staging staging = {};
 
   /// A lone sequence is prefilled even if it turns out short, which saves the other launches.
-  OPFORGE_INLINE bool takes_all() const { return num_seqs == 1 || batch_invariant; }
+  OPFORGE_INLINE bool takes_all() const { return num_seqs == 1 || has_one_kernel(); }
 
   OPFORGE_INLINE int num_tiles() const {
     return queue ? queue->count : ceil_div(sequence(0).q_len * gqa_ratio, tile_rows);
@@ -313,6 +322,28 @@ struct PrefillParams : AttentionParams {
   /// Where the partial results of a tile start.
   OPFORGE_INLINE int partial_row(const PrefillTile& t) const {
     return partials.row(t.kv_head * ctas_per_head + t.first_cta + t.part, false, 0);
+  }
+};
+
+/// How attention_wide_sm80 holds a call's heads.
+struct WideHeads {
+  static constexpr int kKeys = 32, kLeastRows = 16, kMostRows = 32;
+  static constexpr int kScoreBytes = 8 * 1024;  ///< For each 16 rows.
+  static constexpr int kExpandedKeyDim = 192, kExpandedValueDim = 128;
+
+  int key_dim = kMaxHeadDim, value_dim = kMaxHeadDim;  ///< Padded. A latent's values take no room.
+
+  explicit WideHeads(const AttentionParams& p) {
+    if (p.is_latent) {
+      key_dim = kMaxLatentDim, value_dim = 0;
+    } else if (p.head_dim <= kExpandedKeyDim && p.value_dim <= kExpandedValueDim) {
+      key_dim = kExpandedKeyDim, value_dim = kExpandedValueDim;
+    }
+  }
+
+  /// With two stages.
+  int least_shared_bytes() const {
+    return 2 * kKeys * 2 * (key_dim + value_dim) + kMostRows / 16 * kScoreBytes;
   }
 };
 
@@ -353,6 +384,7 @@ void merge_partials_sm80(const MergePartialsParams&, const Launch&);
 void list_query_tiles_sm80(const PrefillParams&, const Launch&);
 void stage_keys_sm90(const PrefillParams&, const Launch&);
 void attention_prefill_sm80(const PrefillParams&, const Launch&);
+void attention_wide_sm80(const PrefillParams&, const Launch&);
 void attention_prefill_sm90(const PrefillParams&, const Launch&);
 
 }  // namespace opforge

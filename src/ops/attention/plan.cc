@@ -40,6 +40,9 @@ constexpr Kernel<PrefillParams> kStageKernel{"stage_keys_sm90", OPFORGE_SM90(sta
 constexpr Kernel<MergePartialsParams> kMergeKernel{"attention_merge_sm80",
                                                    OPFORGE_SM80(merge_partials_sm80)};
 
+constexpr Kernel<PrefillParams> kWideKernel{"attention_wide_sm80",
+                                            OPFORGE_SM80(attention_wide_sm80)};
+
 struct PrefillKernel : Kernel<PrefillParams> {
   int tile_rows;
 };
@@ -50,7 +53,8 @@ constexpr PrefillKernel kPrefillKernels[] = {
 };
 
 bool suits_tensor_cores(const AttentionParams& p, const DeviceInfo& device) {
-  return device.tier >= Tier::sm80 && device.shared_bytes >= kSplitKvSharedBytes &&
+  const int shared_bytes = p.is_wide() ? WideHeads(p).least_shared_bytes() : kSplitKvSharedBytes;
+  return device.tier >= Tier::sm80 && device.shared_bytes >= shared_bytes &&
          p.dtype != DType::float32 && p.aligned && p.num_seqs > 0;
 }
 
@@ -66,7 +70,7 @@ int most_prefill_tiles(const AttentionParams& p, int rows) {
   const int all_rows = p.num_tokens * p.gqa_ratio;
   return p.num_seqs == 1
              ? ceil_div(all_rows, rows)
-             : all_rows / rows + std::min(p.num_seqs, p.num_tokens / (p.batch_invariant ? 1 : 2));
+             : all_rows / rows + std::min(p.num_seqs, p.num_tokens / (p.has_one_kernel() ? 1 : 2));
 }
 
 bool is_one_wave(const AttentionParams& p, int rows, const DeviceInfo& device) {
@@ -196,7 +200,7 @@ PortableParams plan_portable(const AttentionParams& given, const Call& call, Are
   if (parts <= 1) return p;
   const size_t rows = parts * p.num_tokens * p.num_kv_heads * p.gqa_ratio;
   return {given, static_cast<int>(parts), arena.take<OnlineSoftmax>(rows),
-          arena.take<float>(rows * p.head_dim)};
+          arena.take<float>(rows * p.value_dim)};
 }
 
 Staging plan_staging(const AttentionParams& p, int slabs, Arena& arena) {
@@ -216,7 +220,7 @@ Partials plan_partials(const AttentionParams& p, int num_ctas, int per_cta, int 
           max_rows,
           arena.take<Merging>(num_ctas),
           arena.take<OnlineSoftmax>(rows),
-          arena.take<float>(rows * p.head_dim)};
+          arena.take<float>(rows * p.value_dim)};
 }
 
 SplitKvParams plan_split_kv(const AttentionParams& p, const DeviceInfo& device, Arena& arena) {
@@ -251,9 +255,27 @@ PrefillParams plan_prefill(const AttentionParams& p, Option option, const Device
 }
 
 MergePartialsParams plan_merge(const PrefillParams& p) {
+  const int rows = p.partials.max_rows * (p.is_wide() ? ceil_div(p.value_dim, 128) : 1);
   int shift = 0;
-  while (kTuning.merged_rows << shift < p.partials.max_rows) ++shift;
+  while (kTuning.merged_rows << shift < rows) ++shift;
   return {p, p.partials, shift};
+}
+
+Option preferred_wide_option(const AttentionParams& p, const Call& call) {
+  const bool is_low = most_queries(p) * p.gqa_ratio <= WideHeads::kLeastRows;
+  const int rows = is_low ? WideHeads::kLeastRows : WideHeads::kMostRows;
+  const int64_t ctas = ceil_div(p.num_tokens * p.gqa_ratio, rows) * int64_t{p.num_kv_heads};
+  const bool leaves_room = 2 * ctas <= call.device().num_units;
+  return {false, rows, leaves_room && call.has_workspace() && can_split_prefill(p, call.device())};
+}
+
+std::vector<Option> all_wide_options(const AttentionParams& p, const DeviceInfo& device) {
+  std::vector<Option> options;
+  for (const int rows : {WideHeads::kLeastRows, WideHeads::kMostRows}) {
+    options.push_back({false, rows});
+    if (can_split_prefill(p, device)) options.push_back({false, rows, true});
+  }
+  return options;
 }
 
 }  // namespace
@@ -269,11 +291,14 @@ void run_attention(const Call& call, AttentionParams p) {
       };
     });
   }
-  const PrefillKernel& kernel = select_kernel(kPrefillKernels, PrefillParams{}, device);
-  p.short_rows = short_rows_of(p, kernel.tile_rows, device);
-  const Option option =
-      choose(Choice::attention, preferred_option(p, kernel.tile_rows, call),
-             [p, rows = kernel.tile_rows, device] { return all_options(p, rows, device); });
+  const PrefillKernel& narrow = select_kernel(kPrefillKernels, PrefillParams{}, device);
+  const Kernel<PrefillParams>* kernel = p.is_wide() ? &kWideKernel : &narrow;
+  const int rows = narrow.tile_rows;
+  p.short_rows = short_rows_of(p, rows, device);
+  const Option option = choose(
+      Choice::attention,
+      p.is_wide() ? preferred_wide_option(p, call) : preferred_option(p, rows, call),
+      [=] { return p.is_wide() ? all_wide_options(p, device) : all_options(p, rows, device); });
   if (option.is_short_kv) {
     return call.launch([&](const Launch& launch) {
       launch_kernel(option.parts_shift > 0 ? kClusterKernel : kShortKvKernel,
@@ -287,10 +312,10 @@ void run_attention(const Call& call, AttentionParams p) {
         prefills ? plan_prefill(p, option, device, arena) : PrefillParams{};
     const bool splits = !prefills || !prefill.takes_all();
     const SplitKvParams split_kv = splits ? plan_split_kv(p, device, arena) : SplitKvParams{};
-    return [=, &kernel](const Launch& launch) {
+    return [=](const Launch& launch) {
       if (prefill.tiles) launch_kernel(kListKernel, prefill, launch);
       if (option.stages) launch_kernel(kStageKernel, prefill, launch);
-      if (prefills) launch_kernel(kernel, prefill, launch);
+      if (prefills) launch_kernel(*kernel, prefill, launch);
       if (prefill.ctas_per_head > 0) launch_kernel(kMergeKernel, plan_merge(prefill), launch);
       if (splits) launch_kernel(kSplitKvKernel, split_kv, launch);
     };

@@ -16,7 +16,7 @@ struct ShortKvShared {
   float4 scores[kShortKvKeys / 8][32];  ///< As an MMA leaves them.
 };
 
-static_assert(sizeof(ShortKvShared<kMaxHeadDim>) <= kSplitKvSharedBytes);
+static_assert(sizeof(ShortKvShared<kMaxNarrowHeadDim>) <= kSplitKvSharedBytes);
 
 /// With kSplit, 2^parts_shift consecutive CTAs share a row block, and take its steps in turn.
 template <class T, int kDim, bool kSplit = false>

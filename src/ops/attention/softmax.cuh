@@ -124,7 +124,7 @@ class WarpSoftmax {
         }
         transpose_in_quad(pairs);
         const int column = first_channel + 8 * (j + t);
-        if (row_ + 8 * h < block_.rows && column < p_.head_dim) {
+        if (row_ + 8 * h < block_.rows && column < p_.value_dim) {
           __stwb(reinterpret_cast<uint4*>(out + column), {pairs[0], pairs[1], pairs[2], pairs[3]});
         }
       }
@@ -133,19 +133,22 @@ class WarpSoftmax {
 
   /// In place of finish() and write(), for a part of the keys. `first_row` is the block's.
   template <int N>
-  OPFORGE_DEVICE void write_partial(const float (&acc)[N], const Partials& partials,
-                                    int first_row) const {
+  OPFORGE_DEVICE void write_partial(const float (&acc)[N], const Partials& partials, int first_row,
+                                    int first_channel = 0) const {
     const int t = threadIdx.x % 4;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const OnlineSoftmax own = state(h);
       const int r = row_ + 8 * h;
       if (r >= block_.rows) continue;
-      if (t == 0) partials.states[first_row + r] = own;
-      auto* pairs = reinterpret_cast<float2*>(partials.acc + (first_row + r) * p_.head_dim) + t;
+      if (t + first_channel == 0) partials.states[first_row + r] = own;
+      auto* pairs =
+          reinterpret_cast<float2*>(partials.acc + (first_row + r) * p_.value_dim + first_channel) +
+          t;
 #pragma unroll
       for (int j = 0; j < N / 4; ++j) {
-        if (8 * j < p_.head_dim) pairs[4 * j] = {acc[4 * j + 2 * h], acc[4 * j + 2 * h + 1]};
+        if (first_channel + 8 * j < p_.value_dim)
+          pairs[4 * j] = {acc[4 * j + 2 * h], acc[4 * j + 2 * h + 1]};
       }
     }
   }

@@ -47,7 +47,7 @@ struct Shared {
   Place place;
 };
 
-static_assert(sizeof(Shared<kMaxHeadDim>) == kSplitKvSharedBytes);
+static_assert(sizeof(Shared<kMaxNarrowHeadDim>) == kSplitKvSharedBytes);
 
 /// Takes `block` through steps [begin, end), the warps in turn, and leaves each warp's results.
 /// The next keys load while the values are in use, and the next values while the keys are.

@@ -64,9 +64,10 @@ OPFORGE_DEVICE void clear_padding(const AttentionParams& p) {
     if (token >= begin && token < end) continue;
 #pragma unroll 1
     for (int head = threadIdx.x / 32; head < p.num_kv_heads * p.gqa_ratio; head += kWarps) {
-      const int column = threadIdx.x % 32 * 8;
-      if (column < p.head_dim) simt::store(p.out.at<T>(token, head) + column, simt::Vector<T, 8>{});
-      if (column == 0 && p.lse.data) *p.lse.at<float>(token, head) = -kInfinity;
+#pragma unroll 1
+      for (int column = threadIdx.x % 32 * 8; column < p.value_dim; column += 32 * 8)
+        simt::store(p.out.at<T>(token, head) + column, simt::Vector<T, 8>{});
+      if (threadIdx.x % 32 == 0 && p.lse.data) *p.lse.at<float>(token, head) = -kInfinity;
     }
   }
 }

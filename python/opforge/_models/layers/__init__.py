@@ -3,8 +3,9 @@
 from opforge._models.layers.attention import Attention, Heads, WholeNormAttention
 from opforge._models.layers.block import BLOCK_SIZE, MOST_DRAFTS, Block, Caching, Layer, Pool, Step
 from opforge._models.layers.gdn import GatedDeltaNet
+from opforge._models.layers.mla import LatentAttention, LatentHeads
 from opforge._models.layers.mlp import Mlp
-from opforge._models.layers.moe import Moe, SigmoidMoe
+from opforge._models.layers.moe import DeepSeekMoe, Moe
 
 __all__ = [
     "BLOCK_SIZE",
@@ -12,13 +13,15 @@ __all__ = [
     "Attention",
     "Block",
     "Caching",
+    "DeepSeekMoe",
     "GatedDeltaNet",
     "Heads",
+    "LatentAttention",
+    "LatentHeads",
     "Layer",
     "Mlp",
     "Moe",
     "Pool",
-    "SigmoidMoe",
     "Step",
     "WholeNormAttention",
 ]

@@ -107,9 +107,9 @@ class Moe(_Experts):
         return out, residual
 
 
-class SigmoidMoe(_Experts):
-    """As in DeepSeek-V3: float32 sigmoid scores, a bias that steers only the choice, and shared
-    experts without a gate. `routing` has the other options of `moe_topk`."""
+class DeepSeekMoe(_Experts):
+    """With float32 scores, and shared experts without a gate. `routing` has the options of
+    `moe_topk`. Sigmoid scores come with a bias, which steers only the choice."""
 
     def __init__(
         self,
@@ -129,10 +129,10 @@ class SigmoidMoe(_Experts):
         self.norm_weight, self.norm_options = layer.norm_weight(norm), layer.norm_options
         rows = (f"{name}.gate.weight", num_experts, range(num_experts))
         self.first_weight = self.router = loader.matrix([rows], layer.hidden_size)
-        bias = loader.take(
-            f"{name}.gate.e_score_correction_bias", (num_experts,), dtype=torch.float32
-        )
-        self.activation, self.routing = activation, {"scoring": "sigmoid", "bias": bias, **routing}
+        self.activation, self.routing = activation, routing
+        if routing["scoring"] == "sigmoid":
+            bias = f"{name}.gate.e_score_correction_bias"
+            routing["bias"] = loader.take(bias, (num_experts,), dtype=torch.float32)
 
     def __call__(
         self, x: Tensor, residual: Tensor | None, step: Step, pools: Sequence[Tensor]
