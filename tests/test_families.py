@@ -71,6 +71,20 @@ def test_gemma3_beside_its_vision_tower(tmp_path):
     assert_loads_quietly_as(tmp_path, model)
 
 
+def test_dense_gemma4_as_it_is_published(tmp_path):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
+    vision |= {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 4}
+    text = {**SIZES, **FAMILIES["gemma4_text"], "enable_moe_block": False, "global_head_dim": 512}
+    text |= {"use_bidirectional_attention": "vision", "initializer_range": 0.05}
+    config = transformers.Gemma4Config(text_config=text, vision_config=vision)
+    model = transformers.Gemma4ForConditionalGeneration(config).eval()
+    model.save_pretrained(tmp_path)
+    stored = json.loads((tmp_path / "config.json").read_text())["text_config"]
+    del stored["per_layer_config"]
+    edit(tmp_path / "config.json", text_config=stored | text)
+    assert_loads_quietly_as(tmp_path, model)
+
+
 def test_kimi_k2_with_latents_of_the_published_size(best, tmp_path):
     sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64, "num_hidden_layers": 2}
     model = saved(tmp_path, "deepseek_v3", **sizes, qk_nope_head_dim=128, v_head_dim=128)
@@ -114,6 +128,11 @@ def test_quantised(family, form, tmp_path):
         ("gemma3_text", {"use_bidirectional_attention": True}),
         ("smollm3", {"use_sliding_window": False}),
         ("glm4_moe", {"n_group": 3}),
+        ("gemma4_text", {"hidden_size_per_layer_input": 8}),
+        ("gemma4_text", {"num_kv_shared_layers": 2}),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}),
+        ("gemma4_text", {"per_layer_config": {"1": {"sliding_window": 9}}}),
+        ("gemma4_text", {"top_k_experts": None}),
         ("deepseek_v2", {"norm_topk_prob": True}),
         ("deepseek_v2", {"topk_group": None}),
         ("deepseek_v3", {"moe_layer_freq": 2}),

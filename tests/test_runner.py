@@ -50,7 +50,7 @@ def test_logits_alone_batched_and_chunked(family, best, tmp_path):
 def test_as_close_as_transformers_in_16_bits(family, half, best, tmp_path):
     """With heads that the fused kernels take. Every expert is chosen, so that none can flip."""
     sizes = {"num_experts_per_tok": 8, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
-    sizes |= {"topk_group": 4}
+    sizes |= {"topk_group": 4, "top_k_experts": 8}
     known = transformers.AutoConfig.for_model(family)
     model = tiny(family, **{key: size for key, size in sizes.items() if hasattr(known, key)})
     for parameter in model.parameters():
@@ -188,6 +188,10 @@ def test_every_operation_of_a_step_is_ours(family, best, tmp_path):
     }
     views = {
         "slice",
+        "expand",
+        "mT",
+        "transpose",
+        "view_as",
         "select",
         "split_with_sizes",
         "tensor_split",

@@ -185,10 +185,10 @@ def test_a_sliding_window_under_preemption(python, tmp_path):
     assert_agree(results, model, tolerance=0.03)
 
 
-@pytest.mark.parametrize("family", ["qwen3_next", "gemma3_text", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["qwen3_next", "gemma4_text", "deepseek_v3"])
 @on_one_release
 def test_families_whose_caches_differ(family, python, tmp_path):
-    """A hybrid under another name, a window for each layer type, and latents."""
+    """A hybrid under another name, a window and heads for each layer type, and latents."""
     model = saved(tmp_path, family, **({"linear_key_head_dim": 32} if "qwen" in family else {}))
     (results,), _ = play(python, tmp_path, [step(prompts_of(70, 3))])
     assert_agree(results, model)

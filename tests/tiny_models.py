@@ -96,6 +96,19 @@ FAMILIES = {
         "final_logit_softcapping": 2.0,
     },
     "gemma3_text": {**DENSE, **SLIDING, "query_pre_attn_scalar": 50, "rope_parameters": ROPES},
+    "gemma4_text": {
+        **DENSE,
+        **SLIDING,
+        "global_head_dim": 64,
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
+        "hidden_size_per_layer_input": 0,
+        "final_logit_softcapping": 2.0,
+        "enable_moe_block": True,
+        "num_experts": 8,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 32,
+    },
     "glm4_moe": {**DENSE, **GROUPED, "attention_bias": True, "use_qk_norm": True},
     "deepseek_v2": {
         **DENSE,
@@ -117,9 +130,11 @@ def tiny(family, **changes):
     # Only that one caps scores.
     attention = {"attn_implementation": "eager"} if family == "gemma2" else {}
     model = transformers.AutoModelForCausalLM.from_config(config, **attention).eval()
-    for parameter in model.state_dict().values():
+    for name, parameter in model.state_dict().items():
         if parameter.ndim == 1:
             parameter += 0.1 * torch.randn_like(parameter)
+        if family == "gemma4_text" and "k_norm" in name:  # Nothing else scales its scores.
+            parameter *= len(parameter) ** -0.5
     return model
 
 

@@ -11,7 +11,7 @@ from opforge._models.ranks import Ranks
 from opforge._models.rope import FULL, Rope
 from opforge._ops.elementwise import Activation
 
-HEAD_DIM = whole(1, 256)
+HEAD_DIM = whole(1, 512)
 NUM_EXPERTS = whole(1, 4096)
 TOKENS = either(whole(-1), list_of(whole(-1)))
 SLIDING_LAYERS = {

@@ -21,6 +21,7 @@ _TYPES: dict[str, dict[str, Kind]] = {
         "attention_factor": POSITIVE,
         "truncate": FLAG,
     },
+    "proportional": {"factor": POSITIVE, "partial_rotary_factor": number(0, 1)},
     "llama3": {**_SCALING, "low_freq_factor": POSITIVE, "high_freq_factor": POSITIVE},
     "longrope": {
         **_SCALING,
@@ -78,20 +79,25 @@ class Rope:
         may_be_partial: bool,
         has_unrotated: bool = False,
         layer_type: str = FULL,
+        sliding_dim: int | None = None,
     ) -> None:
         self._others: dict[str, Rope | None] = {UNROTATED: None} if has_unrotated else {}
         if layer_type == FULL and SLIDING in config.rope_parameters:
-            sliding = Rope(config, head_dim, may_be_partial, layer_type=SLIDING)
+            sliding = Rope(config, sliding_dim or head_dim, may_be_partial, layer_type=SLIDING)
             if sliding.long_after:
                 raise ValueError("rope_parameters may have longrope only for full attention")
             self._others[SLIDING] = sliding
         self._config = config = copy.deepcopy(config)
         parameters = config.rope_parameters
         config.rope_parameters = parameters = parameters.get(layer_type, parameters)
-        share = float(parameters.get("partial_rotary_factor", 1.0)) if may_be_partial else 1.0
+        self._type, self._proportion = (
+            parameters["rope_type"],
+            parameters.get("partial_rotary_factor", 1.0),
+        )
+        share = float(self._proportion) if may_be_partial and self._type != "proportional" else 1.0
         config.partial_rotary_factor = parameters["partial_rotary_factor"] = share
         config.head_dim, self.dim = head_dim, int(head_dim * share)
-        self._type = parameters["rope_type"]
+        self._widths = [self.dim, *((other or self).dim for other in self._others.values())]
 
         # Configs often leave the length from before a scaling, but not those that scale by layer.
         stated = config.max_position_embeddings
@@ -109,12 +115,12 @@ class Rope:
                 raise ValueError(f"{key} must hold {self.dim // 2} numbers, one per frequency")
 
     def table_size(self, length: int) -> int:
-        return sum(self._sections(length)) * self.dim * (1 + len(self._others))
+        return sum(self._sections(length)) * sum(self._widths)
 
     def columns(self, kind: str) -> slice:
         """Of the table, for a layer type or for `UNROTATED`."""
         place = 1 + list(self._others).index(kind) if kind in self._others else 0
-        return slice(place * self.dim, (place + 1) * self.dim)
+        return slice(sum(self._widths[:place]), sum(self._widths[: place + 1]))
 
     def table(self, length: int) -> Tensor:
         """For sequences up to `length`. On the host, and in float32 throughout, as in training."""
@@ -140,9 +146,12 @@ class Rope:
         return torch.cat([rope._cos_sin(length) if rope else no_turn for rope in ropes], dim=1)
 
     def _cos_sin(self, length: int) -> Tensor:
-        if self._type in ("default", "dynamic"):
+        if self._type in ("default", "dynamic", "proportional"):
             exponents = torch.arange(0, self.dim, 2).float() / self.dim
             frequencies, scale = 1 / self._config.rope_parameters["rope_theta"] ** exponents, 1.0
+            if self._type == "proportional":  # Pairs span the whole head, and the last do not turn.
+                frequencies[int(self._proportion * self.dim // 2) :] = 0
+                frequencies /= self._config.rope_parameters.get("factor") or 1
         else:
             from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from opforge._models.architecture import Architecture
 from opforge._models.layers import Block, Step
+from opforge._models.layers.block import scale_rows
 from opforge._models.loader import Loader
 from opforge._models.ranks import Ranks
-from opforge._ops.elementwise import gather_rows
+from opforge._ops.elementwise import gather_rows, vector_add
 from opforge._ops.norm import residual_rms_norm, rms_norm
 
 
@@ -39,7 +40,9 @@ class Stack:
             if block is self.blocks[-1] and picks is not None and residual is not None:
                 x, residual = gather_rows(x, picks), gather_rows(residual, picks)
             x, residual = block(x, residual, step, own)
-            x = self._ranks.add(x)
+            x = x if block.is_reduced else self._ranks.add(x)
             if block.post_norm is not None:
                 rms_norm(x, block.post_norm, **self._norm_options, out=x)
+            if block.stream_factor is not None:
+                x, residual = scale_rows(vector_add(x, residual), block.stream_factor), None
         return residual_rms_norm(x, residual, self._norm_weight, **self._norm_options)[0]

@@ -32,7 +32,7 @@ MTP_INPUT = "mtp.fc.weight"
 # The vision tower, tables that are computed here, and the scales of activations that stay in 16
 # bits.
 _HARMLESS = re.compile(
-    r"^(visual|vision_tower|multi_modal_projector)\."
+    r"^(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\."
     r"|(inv_freq|cos_cached|sin_cached|\.(input|q|prob)_scale|input_zero_point)$"
 )
 INSIDE = Kind(

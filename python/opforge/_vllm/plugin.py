@@ -54,10 +54,15 @@ def _after(stock: Any, can_fall_back: bool) -> type:
     class Choosing(stock):
         @classmethod
         def verify_and_update_config(cls, config: VllmConfig) -> None:
+            attention = config.attention_config
+            asked_for = attention.backend
             super().verify_and_update_config(config)
+            # It may have chosen one for its own model.
+            stock_backend, attention.backend = attention.backend, asked_for
             try:
                 _take_over(config)
             except Unsupported as reason:
+                attention.backend = stock_backend
                 if not can_fall_back:
                     raise ValueError(f"neither vLLM nor opforge can run this: {reason}") from None
                 logger.warning("opforge is not used, and vLLM runs its own model: %s", reason)

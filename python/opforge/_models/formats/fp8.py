@@ -104,7 +104,7 @@ class Fp8OnLoad:
     """For `quantize="fp8"`, on a checkpoint that is not quantised."""
 
     _SENSITIVE = re.compile(
-        r"embed_|lm_head|mtp\.fc|\.gate\.|shared_expert_gate|in_proj_(a\.|b)|kv_b_proj"
+        r"embed_|lm_head|mtp\.fc|\.gate\.|shared_expert_gate|in_proj_(a\.|b)|kv_b_proj|router"
     )
 
     def matrix(self, tensors: Tensors, name: str, shape: tuple[int, int]) -> Matrix | None:

@@ -1,11 +1,16 @@
 """The blocks that model families are made of. None knows which family it serves."""
 
-from opforge._models.layers.attention import Attention, Heads, WholeNormAttention
+from opforge._models.layers.attention import (
+    Attention,
+    Heads,
+    NormedValueAttention,
+    WholeNormAttention,
+)
 from opforge._models.layers.block import BLOCK_SIZE, MOST_DRAFTS, Block, Caching, Layer, Pool, Step
 from opforge._models.layers.gdn import GatedDeltaNet
 from opforge._models.layers.mla import LatentAttention, LatentHeads
 from opforge._models.layers.mlp import Mlp
-from opforge._models.layers.moe import DeepSeekMoe, Moe
+from opforge._models.layers.moe import DeepSeekMoe, Moe, MoeBesideMlp
 
 __all__ = [
     "BLOCK_SIZE",
@@ -21,6 +26,8 @@ __all__ = [
     "Layer",
     "Mlp",
     "Moe",
+    "MoeBesideMlp",
+    "NormedValueAttention",
     "Pool",
     "Step",
     "WholeNormAttention",

@@ -63,8 +63,9 @@ class Attention(Block):
         self.dim, self.q_dim = dim, dim * (1 + output_gate)
         q = (heads.queries * self.q_dim, scaled(q_heads, self.q_dim))
         kv = (heads.keys * dim, scaled(kv_heads, dim))
-        self.widths = [len(rows) for _, rows in (q, kv, kv)]
-        self.in_proj = ColumnParallelLinear(layer, norm, sections(name, qkv, q, kv, kv), qkv_bias)
+        parts = (q, kv) if len(qkv) == 2 else (q, kv, kv)
+        self.widths = [len(rows) for _, rows in parts]
+        self.in_proj = ColumnParallelLinear(layer, norm, sections(name, qkv, *parts), qkv_bias)
         self.first_weight = self.in_proj.widest
         norms = {
             f"{x}_weight": layer.loader.take(f"{name}.{x}_norm.weight", (dim,))
@@ -123,6 +124,23 @@ class Attention(Block):
             **self.options,
         )
         return self.out_proj(out.flatten(1)), residual
+
+
+class NormedValueAttention(Attention):
+    """Each head of values gets a norm without weights. Where `qkv` names no third projection, the
+    values are made of the keys as they are before their own norm."""
+
+    def __init__(
+        self, layer: Layer, norm: str | None, module: str, heads: Heads, **options: Any
+    ) -> None:
+        super().__init__(layer, norm, module, heads, **options)
+        self.ones, self.eps = layer.loader.empty(heads.dim).fill_(1), layer.norm_options["eps"]
+        self.scratch += self.widths[-1]
+
+    def project(self, x: Tensor, residual: Tensor | None) -> tuple[Sequence[Tensor], Tensor]:
+        parts, residual = super().project(x, residual)
+        values = rms_norm(parts[-1].unflatten(1, (-1, self.dim)), self.ones, self.eps)
+        return (*parts[:2], values.flatten(1)), residual
 
 
 class WholeNormAttention(Attention):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from opforge._models.loader import Loader
 from opforge._models.ranks import Ranks
+from opforge._ops.moe import moe_combine
 from opforge._ops.weights import Weight
 
 BLOCK_SIZE = 64
@@ -51,6 +52,11 @@ class Caching(NamedTuple):
     drafter: str | None = None  # "mtp" needs caches of its own.
 
 
+def scale_rows(x: Tensor, factors: Tensor) -> Tensor:
+    """By a column of factors, or one for all, that stay on the device."""
+    return moe_combine(x, factors.expand(len(x), 1))
+
+
 class Block(ABC):
     """A norm, and the attention, recurrence or feed-forward network that follows it."""
 
@@ -60,6 +66,8 @@ class Block(ABC):
     first_weight: Weight  # The largest of those that it reads first.
     upcoming: Weight | None = None  # The next block's, which this one may prefetch.
     post_norm: Tensor | None = None  # The weight of a norm of its output.
+    stream_factor: Tensor | None = None  # [1]. It multiplies the residual stream after the block.
+    is_reduced = False  # Whether it all-reduces its output itself.
     scratch: int  # An upper bound on the values per token that it holds at once.
     routed_bytes, routed_share = 0, 0.0  # Of experts' weights, and what one token reads of them.
 

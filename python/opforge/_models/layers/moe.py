@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from opforge._models.layers import act_order
-from opforge._models.layers.block import Block, Layer, Step
+from opforge._models.layers.block import Block, Layer, Step, scale_rows
 from opforge._models.layers.linear import ColumnParallelLinear, RowParallelLinear, share_inputs
-from opforge._ops.elementwise import Activation
+from opforge._ops.elementwise import Activation, gather_rows, scale, vector_add
 from opforge._ops.gemm import linear
 from opforge._ops.moe import SharedExpert, fused_moe, moe_topk, routed_moe
-from opforge._ops.norm import residual_rms_norm
+from opforge._ops.norm import residual_rms_norm, rms_norm
 from opforge._ops.weights import Weight, bytes_of
 
 
@@ -42,6 +42,8 @@ def _shared_expert(layer: Layer, name: str, width: int) -> SharedExpert:
 class _Experts(Block):
     """Each rank has some of the routed experts whole, and some of the shared expert's width."""
 
+    activation: Activation
+
     def __init__(
         self, layer: Layer, name: str, width: int, count: int, top_k: int, shared: tuple[str, int]
     ) -> None:
@@ -59,6 +61,12 @@ class _Experts(Block):
         if self.is_in_act_order:
             self.placing = {"local_ids": act_order.local_ids(layer.loader, own, count)}
             self.scratch *= 5  # Each slot's input, its int32 order, and the two gathered.
+
+    def mix(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        """In place of `x`."""
+        options = {"activation": self.activation, "shared": self.shared, "out": x, **self.placing}
+        experts = act_order.fused_moe if self.is_in_act_order else fused_moe
+        return experts(x, self.w13, self.w2, weights, ids, **options)
 
 
 class Moe(_Experts):
@@ -139,7 +147,41 @@ class DeepSeekMoe(_Experts):
     ) -> tuple[Tensor, Tensor]:
         x, residual = residual_rms_norm(x, residual, self.norm_weight, **self.norm_options)
         logits = linear(x, self.router, out_dtype=torch.float32)
-        choices = moe_topk(logits, self.top_k, **self.routing)
-        options = {"activation": self.activation, "shared": self.shared, "out": x, **self.placing}
-        experts = act_order.fused_moe if self.is_in_act_order else fused_moe
-        return experts(x, self.w13, self.w2, *choices, **options), residual
+        return self.mix(x, *moe_topk(logits, self.top_k, **self.routing)), residual
+
+
+class MoeBesideMlp(_Experts):
+    """Gemma 4's. The experts, their router and an MLP each norm the stream in their own way, and
+    the two results are normed before they are added. Each expert has a factor on its weight."""
+
+    is_reduced = True
+
+    def __init__(
+        self, layer: Layer, mlp: Block, activation: Activation, width: int, count: int, top_k: int
+    ) -> None:
+        name, loader = layer.path("router"), layer.loader
+        super().__init__(layer, name.rpartition(".")[0], width, count, top_k, ("", 0))
+        self.mlp, self.first_weight, self.activation = mlp, mlp.first_weight, activation
+        self.ranks, self.eps = layer.ranks, layer.norm_options["eps"]
+        self.router_norm = loader.take(f"{name}.scale", (layer.hidden_size,))
+        rows = (f"{name}.proj.weight", count, range(count))
+        self.router = loader.matrix([rows], layer.hidden_size)
+        self.factors = loader.take(f"{name}.per_expert_scale", (count,), dtype=torch.float32)
+        self.input_norm = layer.norm_weight("pre_feedforward_layernorm_2")
+        self.output_norms = [layer.norm_weight(f"post_feedforward_layernorm_{i}") for i in (1, 2)]
+        self.scratch += mlp.scratch + 4 * layer.hidden_size
+
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, step: Step, pools: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        dense, residual = self.mlp(x, residual, step, pools)
+        normed = rms_norm(residual, self.router_norm, self.eps)
+        logits = linear(normed, self.router, out_dtype=torch.float32)
+        weights, ids = moe_topk(scale(logits, x.shape[1] ** -0.5, out=logits), self.top_k)
+        factors = gather_rows(self.factors[:, None], ids.flatten())
+        weights = scale_rows(weights.view(-1, 1), factors).view_as(weights)
+        x = rms_norm(residual, self.input_norm, self.eps, out=normed)
+        routed = self.mix(x, weights, ids)
+        parts = zip((dense, routed), self.output_norms, strict=True)
+        dense, routed = (rms_norm(self.ranks.add(y), weight, self.eps) for y, weight in parts)
+        return vector_add(dense, routed, out=dense), residual
