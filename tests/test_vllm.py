@@ -12,6 +12,7 @@ import time
 import urllib.request
 from contextlib import contextmanager, suppress
 from functools import partial
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -189,6 +190,8 @@ def test_a_sliding_window_under_preemption(python, tmp_path):
 @on_one_release
 def test_families_whose_caches_differ(family, python, tmp_path):
     """A hybrid under another name, a window and heads for each layer type, and latents."""
+    if family == "gemma4_text" and ON_GPU and version("vllm").startswith("0.26"):
+        pytest.skip("0.26 cannot read a config whose heads differ by layer")
     model = saved(tmp_path, family, **({"linear_key_head_dim": 32} if "qwen" in family else {}))
     (results,), _ = play(python, tmp_path, [step(prompts_of(70, 3))])
     assert_agree(results, model)

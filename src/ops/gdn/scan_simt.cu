@@ -279,11 +279,14 @@ __global__ __launch_bounds__(2 * kRecurrenceThreads,
 
 void delta_scan_simt(const DeltaParams& p, const Launch& launch) {
   const int64_t heads = int64_t{p.batch.num_runs()} * p.num_v_heads;
-  // Two CTAs of a long sequence on one SM would take twice as long, while other SMs may be idle.
+  // Two CTAs of a long sequence on one SM would take twice as long, while other SMs may be idle. So
+  // each asks for over half of the shared memory, where a launch may.
   constexpr int kLongRun = 32;
-  const size_t over_half = greatest<size_t>(launch.device.shared_bytes / 2 + 1024, sizeof(Shared));
-  Grid grid{heads * ceil_div(p.value_dim, kRecurrenceColumns), 2 * kRecurrenceThreads, over_half};
-  if (p.batch.num_tokens < int64_t{kLongRun} * p.batch.num_seqs) grid.shared_bytes = sizeof(Shared);
+  const bool is_long = p.batch.num_tokens >= int64_t{kLongRun} * p.batch.num_seqs;
+  const size_t over_half = kIsNvidia ? launch.device.shared_bytes / 2 + 1024 : 0;
+  const size_t most = greatest(over_half, sizeof(Shared));
+  const Grid grid{heads * ceil_div(p.value_dim, kRecurrenceColumns), 2 * kRecurrenceThreads,
+                  is_long ? most : sizeof(Shared), 1, most};
   dispatch_float(p.dtype, [&](auto type) {
     using T = type_of<decltype(type)>;
     launch_grid(p.replay.data ? scan_kernel<T, true> : scan_kernel<T, false>, grid, launch, p);
