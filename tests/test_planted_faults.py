@@ -86,6 +86,23 @@ def test_a_dropped_key(length, e4m3):
     assert_noticed(run("varlen_attention", late), expect("varlen_attention", arguments))
 
 
+@pytest.mark.parametrize("repeats_a_block", [False, True])
+def test_mlas_bound_allows_rounded_weights_and_no_lost_keys(repeats_a_block):
+    """Rounded as tensor cores take them. Where keys recur, so do the errors of their weights."""
+    a = sample("mla_attention", CPU, Case(32, 16, 304, 64, value_dim=64))
+    if repeats_a_block:
+        a["cache"] = a["cache"][:1].expand_as(a["cache"])
+    keys = a["cache"][a["block_table"].long()].flatten(1, 2).double()
+    scores = a["q"].double() @ keys.mT * a["scale"]
+
+    def attend(weights):
+        return [(weights.bfloat16().double() @ keys / weights.sum(-1, keepdim=True)).bfloat16()]
+
+    weights, expected = (scores - scores.amax(-1, True)).exp(), expect("mla_attention", a)
+    compare(attend(weights)[0], expected[0])
+    assert_noticed(attend(weights * (torch.arange(304) % 16 > 0)), expected)
+
+
 @pytest.mark.parametrize("name", ["k_scale", "v_scale"])
 def test_a_caches_scale_that_is_5_percent_off(name):
     for op in (

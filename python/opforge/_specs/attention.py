@@ -75,9 +75,11 @@ def _attend(
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
+    copies: int = 1,
 ) -> Iterator[Tensor]:
     """Some queries of one sequence. Yields the result, the LSE, and the slack of each. `errors`
-    bounds how far the operator's own q and k may be from these."""
+    bounds how far the operator's own q and k may be from these. A key may have `copies`, each with
+    the same value."""
     dtype, (num_queries, _, head_dim), num_kv_heads = q.dtype, q.shape, k.shape[1]
     distance = torch.arange(num_queries, device=q.device)[:, None] + first_position
     distance = distance - (keys := torch.arange(len(k), device=q.device))
@@ -134,8 +136,9 @@ def _attend(
         + sum_slack(product(p, v.abs()), k.shape[1])
     )
     # Weights, relative to the largest, round independently: seven deviations, as in fused_moe.
+    # Copies round alike, so their errors add up in full.
     rounding = rounding_error(p / largest.clamp(min=1e-300), dtype) * largest * visible
-    slack += 4 * product(rounding.square(), v.square()).sqrt()
+    slack += 4 * (copies * product(rounding.square(), v.square())).sqrt()
     for x in (out, lse, slack, lse_slack):
         yield x.permute(2, 0, 1, 3).flatten(1, 2)
 

@@ -23,6 +23,8 @@ def _inputs(
 
 def mla_attention(q: Tensor, cache: Tensor, value_dim: int = 512, **options: Any) -> Results:
     keys = cache[:, :, None]
+    if cache.stride(0) == 0:  # Every block is the same one.
+        options["copies"] = options["block_table"].shape[1]
     return paged_attention(q, keys, keys[..., :value_dim], value_dim=value_dim, **options)
 
 
