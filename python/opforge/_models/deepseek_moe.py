@@ -53,11 +53,12 @@ class WithDeepSeekMoe(Architecture):
         count, kept = routing["num_groups"], routing["top_groups"]
         needed = {"num_experts_per_tok": config.num_experts_per_tok, "n_group": count}
         needed |= {"topk_group": kept, "first_k_dense_replace": config.first_k_dense_replace}
-        for key in (key for key, value in needed.items() if value is None):
-            raise text.refusal(key, f"be {EXPERT_FIELDS[key].description}")
+        for key, value in needed.items():
+            if value is None:
+                raise text.refusal(key, f"be {EXPERT_FIELDS[key].description}")
         super().check(text)
-        if self.num_experts % count:
-            raise text.refusal("n_group", f"divide n_routed_experts, which is {self.num_experts}")
+        if count > 1:
+            self.require_divisor(text, "n_group", "n_routed_experts")
         if kept > count or kept * self.num_experts // count < config.num_experts_per_tok:
             wanted = "be at most n_group, and leave num_experts_per_tok experts to choose"
             raise text.refusal("topk_group", wanted, kept)

@@ -75,10 +75,11 @@ class Gemma4(Architecture):
                 raise text.refusal("num_key_value_heads", f"divide the {queries} heads", keys)
             if dim % 2 or dim != self._dims[kind]:
                 raise text.refusal("head_dim", "be even, and one for each of layer_types", dim)
-        for key, wanted_kind in _EXPERTS.items() if config.enable_moe_block else ():
-            text.require(key, wanted_kind)
-        if config.enable_moe_block and config.top_k_experts > config.num_experts:
-            raise text.refusal("top_k_experts", f"be at most the {config.num_experts} experts")
+        if config.enable_moe_block:
+            for key, size_kind in _EXPERTS.items():
+                text.require(key, size_kind)
+            if config.top_k_experts > config.num_experts:
+                raise text.refusal("top_k_experts", f"be at most the {config.num_experts} experts")
 
     def blocks(self, layer: Layer) -> Iterator[Block]:
         config = self.config
