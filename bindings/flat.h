@@ -72,10 +72,38 @@ struct Moe<kLayer, kHasLogits, void(Routing...), void(Later...)> {
   }
 };
 
-inline constexpr auto fused_moe =
-    Moe<opforge::fused_moe, false, void(Tensor, Tensor), void()>::call;
+inline void fused_layer(const Context& ctx, const Tensor& out, const Tensor& x, const Weight& w13,
+                        const Weight& w2, const Tensor& topk_weights, const Tensor& topk_ids,
+                        const MoeOptions& options, const OptionalTensor& w13_bias,
+                        const OptionalTensor& w2_bias, const OptionalTensor& expert_map) {
+  fused_moe_ex(ctx, out, x, w13, w2, topk_weights, topk_ids, options,
+               {w13_bias, w2_bias, expert_map});
+}
+
+inline void routed_layer(const Context& ctx, const Tensor& out, const Tensor& x, const Weight& w13,
+                         const Weight& w2, const Tensor& logits, int64_t top_k, bool renormalize,
+                         const MoeOptions& options, const OptionalTensor& upcoming,
+                         const OptionalTensor& w13_bias, const OptionalTensor& w2_bias,
+                         const OptionalTensor& expert_map, std::optional<Scoring> scoring,
+                         const OptionalTensor& bias, std::optional<int64_t> num_groups,
+                         std::optional<int64_t> top_groups, std::optional<float> scale) {
+  const TopkOptions routing{scoring.value_or(Scoring::softmax),
+                            renormalize,
+                            bias,
+                            num_groups.value_or(1),
+                            top_groups,
+                            scale.value_or(1)};
+  routed_moe_ex(ctx, out, x, w13, w2, logits, top_k, routing, options,
+                {w13_bias, w2_bias, expert_map}, upcoming);
+}
+
+inline constexpr auto fused_moe = Moe<fused_layer, false, void(Tensor, Tensor),
+                                      void(OptionalTensor, OptionalTensor, OptionalTensor)>::call;
 inline constexpr auto routed_moe =
-    Moe<opforge::routed_moe_ex, true, void(Tensor, int64_t, bool), void(OptionalTensor)>::call;
+    Moe<routed_layer, true, void(Tensor, int64_t, bool),
+        void(OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor, std::optional<Scoring>,
+             OptionalTensor, std::optional<int64_t>, std::optional<int64_t>,
+             std::optional<float>)>::call;
 
 inline void gated_deltanet(const Context& ctx, const Tensor& out, const Tensor& qkv,
                            const Tensor& z, const Tensor& a, const Tensor& b,

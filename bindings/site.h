@@ -32,7 +32,8 @@ Option parse(const std::string& name, Site site) {
     if (name == "silu") return Activation::silu;
     if (name == "gelu") return Activation::gelu;
     if (name == "gelu_tanh") return Activation::gelu_tanh;
-    site.refuse("be 'silu', 'gelu' or 'gelu_tanh', got '" + name + "'");
+    if (name == "clamped_swiglu") return Activation::clamped_swiglu;
+    site.refuse("be 'silu', 'gelu', 'gelu_tanh' or 'clamped_swiglu', got '" + name + "'");
   } else if constexpr (std::is_same_v<Option, Int4Layout>) {
     if (name == "gptq") return Int4Layout::gptq;
     if (name == "gptq_v2") return Int4Layout::gptq_v2;

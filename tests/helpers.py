@@ -15,7 +15,7 @@ from opforge._checks.compare import bits, compare
 from opforge._checks.run import expect, run
 from opforge._checks.samples import Samples
 from opforge._checks.spec import Case, tensors_in
-from opforge._ops.weights import map_tensors
+from opforge._ops.weights import Quantised, map_tensors
 from opforge._specs import SPECS
 
 ROOT = Path(__file__).parents[1]
@@ -40,7 +40,7 @@ def mapped(value, f):
     """`value` with f applied to each tensor in it."""
     if isinstance(value, torch.Tensor):
         return f(value)
-    if isinstance(value, opforge.Fp8Weight | opforge.Int4Weight):
+    if isinstance(value, Quantised):
         return map_tensors(value, f)
     if isinstance(value, dict):
         return {name: mapped(item, f) for name, item in value.items()}

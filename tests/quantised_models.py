@@ -72,6 +72,31 @@ def random_fp8(*shape, block=(128, 128)):
     return data, scale, data.float() * each.float()
 
 
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+def random_e2m1(*shape):
+    """Two codes to a byte, and their values."""
+    codes = torch.randint(16, shape)
+    return (codes[..., ::2] + 16 * codes[..., 1::2]).byte(), E2M1[codes]
+
+
+def random_mxfp4(*shape):
+    """The blocks, their scales, and the weights that they stand for."""
+    data, values = random_e2m1(*shape[:-1], shape[-1] // 32, 32)
+    scales = torch.randint(120, 124, data.shape[:-1])
+    return data, scales.byte(), (values * 2.0 ** (scales[..., None] - 127)).flatten(-2)
+
+
+def random_nvfp4(*shape):
+    """The codes, their scales, a global scale for each matrix, and the weights."""
+    data, values = random_e2m1(*shape)
+    scale = (448 * torch.rand(*shape[:-1], shape[-1] // 16)).to(torch.float8_e4m3fn)
+    overall = 1e-4 * (0.5 + torch.rand(shape[:-2]))
+    factors = scale.float().repeat_interleave(16, -1) * overall[..., None, None]
+    return data, scale, overall, values * factors
+
+
 def _input_of(name):
     """A number that is the same for the projections of one input."""
     shared = re.sub(r"([qkv]|gate|up)_proj\.|w[13]\.|in_proj_\w+", "", name)
@@ -133,7 +158,52 @@ def fp8(strategy=None):
     return packer, _compressed("float-quantized", weights, inputs)
 
 
+def nvfp4(method, in_fp8="^$"):
+    """Under ModelOpt, the modules that match `in_fp8` have one scale."""
+
+    def packer(name, shape):
+        stem, one = name.removesuffix("weight"), torch.tensor(1.0)
+        if re.search(in_fp8, name):
+            data, scale, weights = random_fp8(*shape, block=shape)
+            stored = {"weight": data, "weight_scale": scale[0, 0].float(), "input_scale": one}
+            return {stem + key: t for key, t in stored.items()}, weights
+        data, scale, overall, weights = random_nvfp4(*shape)
+        stored = {"weight": data, "weight_scale_2": overall, "input_scale": one}
+        if method != "modelopt":
+            stored = {"weight_packed": data, "weight_global_scale": 1 / overall[None]}
+            stored["input_global_scale"] = one[None]
+        return {stem + key: t for key, t in (stored | {"weight_scale": scale}).items()}, weights
+
+    weights = {"num_bits": 4, "type": "float", "group_size": 16, "dynamic": False}
+    if method != "modelopt":
+        weights["strategy"] = "tensor_group"
+        return packer, _compressed("nvfp4-pack-quantized", weights, weights | {"dynamic": "local"})
+    return packer, {
+        "quant_method": method,
+        "quant_algo": "NVFP4",
+        "config_groups": {"group_0": {"weights": weights, "targets": ["Linear"]}},
+        "ignore": ["lm_head"],
+        "producer": {"name": "modelopt", "version": "0.37.0"},
+    }
+
+
+def mxfp4():
+    """For gpt-oss's experts, which transformers holds transposed."""
+
+    def packer(name, shape):
+        blocks, scales, weights = random_mxfp4(shape[0], shape[2], shape[1])
+        return {f"{name}_blocks": blocks, f"{name}_scales": scales}, weights.mT.contiguous()
+
+    return packer, {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}
+
+
+def gpt_oss_checkpoint(folder):
+    return quantised_checkpoint(folder, mxfp4(), "gpt_oss", r"experts\.\w+_proj")
+
+
 FORMATS = {
+    "modelopt": partial(nvfp4, "modelopt"),
+    "nvfp4-pack-quantized": partial(nvfp4, "compressed-tensors"),
     "fp8": fp8,
     **{f"fp8 by {unit}": partial(fp8, unit) for unit in ("block", "channel", "tensor")},
     **{name: partial(int4, name) for name in ("gptq", "gptq_v2", "awq", "compressed-tensors")},

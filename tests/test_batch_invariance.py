@@ -35,7 +35,7 @@ BY_ROWS = [
     *(
         ("linear", Case(300, n, k, with_bias=True, kind=kind), ["x"])
         for n, k in ((264, 1024), (136, 4096))
-        for kind in (None, "fp8", "fp8a", "int4")
+        for kind in (None, "fp8", "fp8a", "int4", "nvfp4")
     ),
     ("linear", Case(40, 50, 100), ["x"]),
     ("norm_gated_linear", Case(200, 128, 512), ["x", "residual"]),
@@ -44,7 +44,7 @@ BY_ROWS = [
     ("reduce_sum", Case(300, 40000), ["x"]),
     *(
         ("routed_moe", Case(700, 16, 4, 256, 128, kind=kind), ["x", "logits"])
-        for kind in (None, "fp8", "fp8a", "int4")
+        for kind in (None, "fp8", "fp8a", "int4", "nvfp4")
     ),
 ]
 
@@ -62,34 +62,54 @@ def test_any_rows_alone(op, case, names, device, dtype, invariant):
 EXPERTS = (300, 32, 8, 2048, 512)
 
 
+FP8 = {"kind": "fp8a"}
+GPT_OSS = {"with_biases": True, "activation": "clamped_swiglu"}
+
+
 @pytest.mark.parametrize(
-    ("op", "case", "names", "kernel"),
+    ("op", "case"),
     [
-        ("linear", Case(300, 2048, 4096, with_bias=True), ["x"], "gemm_ordered_sm80"),
-        ("linear", Case(300, 1000, 14336), ["x"], "gemm_ordered_sm80"),
-        ("norm_linear", Case(300, 264, 2048), ["x", "residual"], "norm_linear_sm80"),
-        ("norm_linear", Case(300, 264, 256), ["x", "residual"], "norm_linear_sm80"),
-        ("norm_gated_linear", Case(300, 512, 3840), ["x", "residual"], "norm_linear_sm80"),
-        ("routed_moe", Case(*EXPERTS, elsewhere=100), ["x", "logits"], "moe_direct_sm80"),
-        ("routed_moe", Case(*EXPERTS, renormalize=False), ["x", "logits"], "moe_direct_sm80"),
-        ("routed_moe", Case(*EXPERTS, shared_width=768), ["x", "logits"], "moe_direct_sm80"),
+        ("linear", Case(300, 2048, 4096, with_bias=True)),
+        ("linear", Case(300, 1000, 14336)),
+        ("linear", Case(300, 2048, 4096, with_bias=True, **FP8)),
+        ("linear", Case(300, 5000, 1024, **FP8)),
+        ("linear", Case(300, 1000, 17408, **FP8)),
+        ("norm_linear", Case(300, 264, 2048)),
+        ("norm_linear", Case(300, 264, 256)),
+        ("norm_linear", Case(300, 264, 2048, **FP8)),
+        ("norm_gated_linear", Case(300, 512, 3840)),
+        ("norm_gated_linear", Case(300, 512, 3072, **FP8)),
+        ("routed_moe", Case(*EXPERTS, elsewhere=100)),
+        ("routed_moe", Case(*EXPERTS, renormalize=False, **GPT_OSS)),
+        ("routed_moe", Case(*EXPERTS, shared_width=768)),
+        ("routed_moe", Case(*EXPERTS, elsewhere=100, **GPT_OSS, **FP8)),
+        ("routed_moe", Case(*EXPERTS, shared_width=768, shared_kind="fp8a", **FP8)),
+        ("routed_moe", Case(300, 12, 3, 1024, 1792, **FP8)),
     ],
     ids=str,
 )
 @pytest.mark.gpu
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
-def test_hoppers_gemvs_have_the_bits_of_its_gemm(op, case, names, kernel, half, invariant):
+def test_hoppers_gemvs_have_the_bits_of_its_gemm(op, case, half, invariant):
     if _runtime.describe(gpu := torch.device("cuda", 0)).tier != "sm90":
         pytest.skip("needs Hopper")
     arguments = sample(op, gpu, case, half)
     whole = run(op, arguments)
-    assert "gemm_sm90" in opforge.last_kernels()
-    for rows in (slice(-16, None), slice(9, 13), *(slice(i, i + 1) for i in range(8))):
+    assert {"gemm_sm90", "gemm_fp8_sm90"} & {*opforge.last_kernels()}
+    names = arguments.keys() & {"x", "residual", "logits"}
+    for rows in (
+        slice(-16, None),
+        slice(20, 27),
+        slice(9, 13),
+        slice(13, 15),
+        *(slice(i, i + 1) for i in range(8)),
+    ):
         some = {name: arguments[name][rows] for name in names}
         if shared := arguments.get("shared"):
             some["shared"] = shared._replace(token_weights=shared.token_weights[rows])
         assert_same_bits(run(op, arguments | some), [result[rows] for result in whole])
-    assert kernel in opforge.last_kernels()
+    [kernel] = opforge.last_kernels()
+    assert "ordered" in kernel
 
 
 @pytest.mark.parametrize("head_dim", [64, 128, 256, 512])
@@ -174,7 +194,7 @@ def test_every_family(family, best, dtype, tmp_path):
     assert differing(tmp_path, best, dtype=dtype, batch_invariant=True) == (0, 0, 0)
 
 
-@pytest.mark.parametrize("form", ["fp8", "fp8 by channel", "gptq", "awq"])
+@pytest.mark.parametrize("form", ["fp8", "fp8 by channel", "gptq", "awq", "modelopt"])
 def test_every_format(form, device, tmp_path):
     quantised_checkpoint(tmp_path, form, **WIDE)
     options = {"dtype": "bfloat16", "kv_cache": "fp8" if form == "fp8" else "auto"}

@@ -96,7 +96,7 @@ def test_constant_weights_that_are_copied_on_their_way(tokens, gpu):
     assert_same_bits(results, wanted)
 
 
-@pytest.mark.parametrize("kind", [None, "fp8", "int4"])
+@pytest.mark.parametrize("kind", [None, "fp8", "int4", "nvfp4"])
 @pytest.mark.parametrize("tokens", [1, 3, 8, 16, 40])
 def test_a_chain_under_constant_weights(kind, tokens, gpu):
     """Several kernels run ahead at once, over buffers that the earlier ones still use."""

@@ -110,8 +110,8 @@ def test_glms_prediction_layer_is_not_read(tmp_path):
 )
 @pytest.mark.parametrize(
     "form",
-    ["fp8", "fp8 by channel", "awq", int4("gptq", 32, act_order=True)],
-    ids=["fp8", "channel", "awq", "act-order"],
+    ["fp8", "fp8 by channel", "awq", int4("gptq", 32, act_order=True), "modelopt"],
+    ids=["fp8", "channel", "awq", "act-order", "nvfp4"],
 )
 def test_quantised(family, form, tmp_path):
     sizes = {key: size for key, size in WIDE.items() if key in {**SIZES, **FAMILIES[family]}}
@@ -133,6 +133,7 @@ def test_quantised(family, form, tmp_path):
         ("gemma4_text", {"use_bidirectional_attention": "all"}),
         ("gemma4_text", {"per_layer_config": {"1": {"sliding_window": 9}}}),
         ("gemma4_text", {"top_k_experts": None}),
+        ("gpt_oss", {"swiglu_limit": 5.0}),
         ("deepseek_v2", {"norm_topk_prob": True}),
         ("deepseek_v2", {"topk_group": None}),
         ("deepseek_v3", {"moe_layer_freq": 2}),

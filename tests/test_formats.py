@@ -13,7 +13,9 @@ from quantised_models import (
     FORMATS,
     WIDE,
     fp8,
+    gpt_oss_checkpoint,
     int4,
+    nvfp4,
     pack,
     publish,
     quantised_checkpoint,
@@ -220,7 +222,9 @@ def test_zero_points_that_autogptq_has_overwritten_are_named(tmp_path):
         load(tmp_path)
 
 
-@pytest.mark.parametrize("preset", ["W4A16", "W4A16_ASYM", "FP8", "FP8_DYNAMIC", "FP8_BLOCK"])
+@pytest.mark.parametrize(
+    "preset", ["W4A16", "W4A16_ASYM", "FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4A16"]
+)
 @torch.no_grad()
 def test_what_compressed_tensors_itself_writes(preset, tmp_path):
     library = pytest.importorskip("compressed_tensors")
@@ -233,11 +237,15 @@ def test_what_compressed_tensors_itself_writes(preset, tmp_path):
     for name, module in model.named_modules():
         if scheme := getattr(module, "quantization_scheme", None):
             step = 0.002 if scheme.weights.num_bits == 8 else 0.04
-            scale = module.weight_scale.uniform_(step, 2 * step)
+            scale = module.weight_scale.copy_(step * (1 + torch.rand(module.weight_scale.shape)))
+            if (overall := getattr(module, "weight_global_scale", None)) is not None:
+                scale.copy_((scale.float() * overall.fill_(3000)).to(torch.float8_e4m3fn))
             zero = getattr(module, "weight_zero_point", None)
             if zero is not None:
                 zero.copy_(torch.randint(-2, 3, zero.shape) * (not scheme.weights.symmetric))
-            rounded = quantization.fake_quantize(module.weight, scale, zero, scheme.weights)
+            rounded = quantization.fake_quantize(
+                module.weight, scale, zero, scheme.weights, global_scale=overall
+            )
             wanted.get_submodule(name).weight.copy_(rounded)
             module.quantization_status = quantization.QuantizationStatus.FROZEN
     compressor = library.ModelCompressor.from_pretrained_model(model)
@@ -255,14 +263,23 @@ def group(**weights):
     ("config", "message"),
     [
         ({"quant_method": "bitsandbytes"}, "quant_method must be one of fp8, .* 'bitsandbytes'"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "quant_method .* got 'modelopt'"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "quant_algo .* got 'NVFP4_AWQ'"),
+        (
+            {
+                "quant_method": "modelopt",
+                "quant_algo": "MIXED_PRECISION",
+                "quantized_layers": {"a": {"quant_algo": "INT8"}},
+            },
+            "quantized_layers.a.quant_algo .* got 'INT8'",
+        ),
+        (group(num_bits=4, type="float", group_size=32), "group_size must be 16, got 32"),
         ({"quant_method": "gptq", "bits": 8}, "bits must be 4, got 8"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "gptq or gptq_v2, got 'marlin'"),
         ({"quant_method": "gptq", "dynamic": {"(": {}}}, "dynamic must have regular expressions"),
         ({"quant_method": "awq", "version": "GEMV"}, "version must be gemm, got 'GEMV'"),
         ({"quant_method": "awq", "group_size": 16}, "group_size must be -1 or a multiple of 32"),
         ({"quant_method": "fp8"}, r"weight_block_size must be \[128, 128\], got None"),
-        ({"quant_method": COMPRESSED, "format": "nvfp4-pack-quantized"}, "got 'nvfp4-pack"),
+        ({"quant_method": COMPRESSED, "format": "mxfp4-pack-quantized"}, "got 'mxfp4-pack"),
         (group(num_bits=8, type="int"), "config_groups.a.weights.num_bits must be 4, got 8"),
         ({**group(num_bits=4), "transform_config": {"a": 1}}, "transform_config must be empty"),
     ],
@@ -274,10 +291,42 @@ def test_other_quantisations_are_refused_by_name(config, message, tmp_path):
         load(tmp_path)
 
 
-def test_modelopts_own_file_is_refused(tmp_path):
-    tiny("llama").save_pretrained(tmp_path)
-    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
-    with pytest.raises(ValueError, match=r"hf_quant_config.json: quantization.quant_algo .*NVFP4"):
+def test_modelopts_own_file(tmp_path):
+    model = quantised_checkpoint(tmp_path, "modelopt", "qwen3_moe")
+    edit(tmp_path / "config.json", quantization_config=None)
+    settings = {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8", "group_size": 16}
+    file = tmp_path / "hf_quant_config.json"
+    file.write_text(json.dumps({"producer": {"name": "modelopt"}, "quantization": settings}))
+    assert_runs_quantised(tmp_path, model)
+    edit(file, quantization={"quant_algo": "W4A8_AWQ"})
+    with pytest.raises(ValueError, match=r"hf_quant_config.json: quantization.quant_algo .*W4A8"):
+        load(tmp_path)
+
+
+def test_nvidias_qwen36_as_published(best, tmp_path):
+    packer, config = nvfp4("modelopt", in_fp8="_attn")
+    layers = {"lm_head": {"quant_algo": "W4A16_NVFP4", "group_size": 16}}
+    layers["model.language_model.layers.0.linear_attn.out_proj"] = {"quant_algo": "FP8"}
+    config |= {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    model = quantised_checkpoint(tmp_path, (packer, config), only="_proj|_qkv|_z|head", **WIDE)
+    publish(tmp_path, numbered_shard)
+    assert_runs_quantised(tmp_path, model, best, share=0.25)
+
+
+def test_gpt_oss_as_published(best, tmp_path):
+    model = gpt_oss_checkpoint(tmp_path)
+    rope = json.loads((tmp_path / "config.json").read_text())["rope_parameters"]
+    older = {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope, "rope_parameters": None}
+    repeats = {"experts_per_token": 2, "initial_context_length": 4096, "swiglu_limit": 7.0}
+    edit(tmp_path / "config.json", **older, **repeats)
+    assert_runs_quantised(tmp_path, model, best, share=0.35)
+
+
+def test_a_global_scale_past_the_limit_is_refused(tmp_path):
+    quantised_checkpoint(tmp_path, "nvfp4-pack-quantized", "qwen3")
+    name = "model.layers.1.mlp.up_proj.weight_global_scale"
+    write_tensors(tmp_path, read_tensors(tmp_path) | {name: torch.zeros(1)})
+    with pytest.raises(ValueError, match=f"{name} must multiply by less than 256, got inf"):
         load(tmp_path)
 
 

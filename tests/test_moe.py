@@ -38,6 +38,46 @@ def test_expert_parallel_parts_add_up(num_tokens, device):
     compare(sum(parts), Expected(value, slack))
 
 
+@pytest.mark.parametrize("num_tokens", [1, 40])
+def test_a_map_is_an_offset_in_any_order(num_tokens, device):
+    layer = sample(
+        "routed_moe", device, Case(num_tokens, 8, 6, 64, 32, elsewhere=8, with_biases=True)
+    )
+    wanted = opforge.routed_moe(**layer, expert_offset=4)
+    reversed_ = {name: layer[name].flip(0) for name in ("w13", "w2", "w13_bias", "w2_bias")}
+    places = torch.tensor(
+        [*[-1] * 4, *range(7, -1, -1), *[-1] * 4], dtype=torch.int32, device=device
+    )
+    assert wanted.any() and torch.equal(
+        opforge.routed_moe(**layer | reversed_, expert_map=places), wanted
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            {"expert_map": torch.arange(4).int(), "expert_offset": 1},
+            "expert_offset must be 0 beside",
+        ),
+        ({"expert_map": torch.arange(3).int()}, "an entry for each of the 4 logits, got 3"),
+        ({"expert_map": torch.arange(1, 5).int()}, "expert_map must .* 4"),
+        ({"w13_bias": torch.ones(4, 32)}, r"w13_bias must have shape \[4, 64\]"),
+        ({"num_groups": 3}, "num_groups must divide the 4 experts"),
+    ],
+)
+def test_bad_options_of_experts(change, message):
+    layer = sample("routed_moe", torch.device("cpu"), Case(2, 4, 2, 64, 32))
+    with pytest.raises(ValueError, match=f"routed_moe: .*{message}"):
+        opforge.routed_moe(**layer | change)
+
+
+def test_the_clamped_activation_at_and_past_its_limits(every_kernel, dtype):
+    edges = torch.tensor([-90, -7.5, -7, -1, 0, 6.5, 7, 7.5, 3e4, torch.nan], device=every_kernel)
+    x = torch.cartesian_prod(edges, edges).T.reshape(1, -1).to(dtype)
+    assert_right("act_and_mul", {"x": x, "activation": "clamped_swiglu"})
+
+
 @pytest.mark.parametrize("num_tokens", [2, 30, 1500])
 def test_every_slot_takes_one_expert(num_tokens, device):
     layer = sample("fused_moe", device, Case(num_tokens, 32, 3, 136, 200))

@@ -109,7 +109,9 @@ def test_block_copy_over_any_pools(device, data, blocks, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", [None, "fp8", "fp8a", "int4", "int4/32", "int4/64"])
+@pytest.mark.parametrize(
+    "kind", [None, "fp8", "fp8a", "int4", "int4/32", "int4/64", "mxfp4", "nvfp4"]
+)
 @given(
     m=st.sampled_from([9, 17, 33, 50, 65, 129, 200, 257, 515, 1025, 2100]),
     n=st.sampled_from([200, 1032, 2200, 4104]),

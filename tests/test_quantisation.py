@@ -1,4 +1,4 @@
-"""FP8 and int4 weights in the operators, and their accuracy in a model."""
+"""Quantised weights in the operators, and their accuracy in a model."""
 
 import copy
 import re
@@ -66,7 +66,7 @@ def test_every_e4m3_value(every_kernel, dtype, rows):
     m=st.sampled_from([1, 8, 9, 33, 159, 161, 700]),
     n=st.sampled_from([1, 17, 127, 129, 520]),
     k=st.sampled_from([32, 96, 128, 160, 256, 288, 1056]),
-    kind=st.sampled_from(["fp8", "fp8r", "fp8a", "int4", "int4/32"]),
+    kind=st.sampled_from(["fp8", "fp8r", "fp8a", "int4", "int4/32", "mxfp4", "nvfp4"]),
     dtype=st.sampled_from([torch.float32, torch.float16, torch.bfloat16]),
 )
 def test_any_linear(every_kernel, m, n, k, kind, dtype):

@@ -17,7 +17,7 @@ def test_matches_float64(op, every_kernel, dtype):
 
 
 def test_the_table_covers_every_operator():
-    assert {*CASES, "pack_int4"} == set(OPERATORS)  # test_formats.py has that one.
+    assert {*CASES, "pack_int4", "pack_fp4"} == set(OPERATORS)  # Those have files of their own.
     assert all(getattr(opforge, op).__doc__ and op in opforge.__all__ for op in CASES)
 
 

@@ -228,6 +228,10 @@ def test_the_pace_follows_acceptance(kind, sequences):
     assert chosen[3] > 1900 and speed > 2
 
 
+def test_look_up_never_drafts_before_a_hit():
+    assert choices_of("qwen3-0.6b", "ngram", 1, 0)[0].keys() == {0}
+
+
 def test_plain_decode_has_a_replay_buffer_while_that_is_under_1_percent():
     loader = Loader(Source(RandomWeights(), None), torch.bfloat16, torch.device("meta"))
     arch, ranks = checkpoint_of("qwen3.5-35b-a3b").arch, Ranks(torch.device("cuda"))

@@ -110,6 +110,12 @@ FAMILIES = {
         "moe_intermediate_size": 32,
     },
     "glm4_moe": {**DENSE, **GROUPED, "attention_bias": True, "use_qk_norm": True},
+    "gpt_oss": {
+        **DENSE,
+        **SLIDING,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+    },
     "deepseek_v2": {
         **DENSE,
         **GROUPED,
@@ -133,6 +139,8 @@ def tiny(family, **changes):
     for name, parameter in model.state_dict().items():
         if parameter.ndim == 1:
             parameter += 0.1 * torch.randn_like(parameter)
+        if name.endswith("_proj_bias"):  # Of gpt-oss's experts, some of which then reach the clamp.
+            parameter += (3 if "gate_up" in name else 0.1) * torch.randn_like(parameter)
         if family == "gemma4_text" and "k_norm" in name:  # Nothing else scales its scores.
             parameter *= len(parameter) ** -0.5
     return model

@@ -19,7 +19,7 @@ foreach(declaration IN LISTS declarations)
   # The fields of its options come last, and the released form leaves them at their defaults.
   string(REGEX REPLACE "[^;]* ([a-z0-9_]+);\n?" ", \\1" fields "${CMAKE_MATCH_1}")
   string(REPLACE ", " ", known." values "${fields}")
-  string(REGEX MATCH "\nOPFORGE_C_API opforge_status opforge_${name}_ex\\([^)]*\\)" extended "${text}")
+  string(REGEX MATCH "\nOPFORGE_C_API opforge_status[ \n]opforge_${name}_ex\\([^)]*\\)" extended "${text}")
   string(APPEND definitions
     "${declaration} {\n  return opforge_${name}_ex(${arguments}, nullptr);\n}\n"
     "${extended} {\n  opforge_${name}_options known{};\n"

@@ -81,9 +81,24 @@ typedef struct opforge_outs {
 
 /* What an operator has gained since its release, for its _ex form. Set `size` to the struct's own,
  * and leave zeros for the defaults. */
+typedef struct opforge_fused_moe_options {
+  size_t size;
+  opforge_optional_in w13_bias;
+  opforge_optional_in w2_bias;
+  opforge_optional_in expert_map;
+} opforge_fused_moe_options;
+
 typedef struct opforge_routed_moe_options {
   size_t size;
   opforge_optional_in upcoming;
+  opforge_optional_in w13_bias;
+  opforge_optional_in w2_bias;
+  opforge_optional_in expert_map;
+  opforge_optional_name scoring;
+  opforge_optional_in bias;
+  opforge_optional_int num_groups;
+  opforge_optional_int top_groups;
+  opforge_optional_float scale;
 } opforge_routed_moe_options;
 
 typedef struct opforge_gated_deltanet_options {
@@ -213,6 +228,9 @@ OPFORGE_OPERATOR opforge_pack_int4(const opforge_context* ctx, opforge_out data,
                                    opforge_in qweight, opforge_optional_in qzeros,
                                    opforge_in scales, opforge_name layout, int64_t group_size,
                                    opforge_optional_in order);
+OPFORGE_OPERATOR opforge_pack_fp4(const opforge_context* ctx, opforge_out data, opforge_out scale,
+                                  opforge_in codes, opforge_in scales,
+                                  opforge_optional_in global_scale);
 OPFORGE_OPERATOR opforge_linear(const opforge_context* ctx, opforge_out out, opforge_in x,
                                 opforge_in weight, opforge_optional_in bias,
                                 opforge_optional_in scale, bool quantize_activations);
@@ -255,6 +273,14 @@ OPFORGE_OPERATOR opforge_fused_moe(
     opforge_optional_in shared_token_weights, opforge_optional_in w13_scale,
     opforge_optional_in w2_scale, opforge_optional_in shared_w13_scale,
     opforge_optional_in shared_w2_scale, int64_t quantize_activations);
+OPFORGE_C_API opforge_status
+opforge_fused_moe_ex(const opforge_context* ctx, opforge_out out, opforge_in x, opforge_in w13,
+                     opforge_in w2, opforge_in topk_weights, opforge_in topk_ids,
+                     opforge_name activation, int64_t expert_offset, opforge_optional_in shared_w13,
+                     opforge_optional_in shared_w2, opforge_optional_in shared_token_weights,
+                     opforge_optional_in w13_scale, opforge_optional_in w2_scale,
+                     opforge_optional_in shared_w13_scale, opforge_optional_in shared_w2_scale,
+                     int64_t quantize_activations, const opforge_fused_moe_options* options);
 OPFORGE_OPERATOR opforge_routed_moe(
     const opforge_context* ctx, opforge_out out, opforge_in x, opforge_in w13, opforge_in w2,
     opforge_in logits, int64_t top_k, bool renormalize, opforge_name activation,

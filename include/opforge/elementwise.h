@@ -4,7 +4,9 @@
 
 namespace opforge {
 
-enum class Activation : uint8_t { silu, gelu, gelu_tanh };
+/// clamped_swiglu is gpt-oss's: g * sigmoid(1.702 g) * (u + 1), with the gate g at most 7 and the
+/// up product u between -7 and 7.
+enum class Activation : uint8_t { silu, gelu, gelu_tanh, clamped_swiglu };
 
 /// out = x, with any strides on both sides. Casts among float32, float16 and bfloat16.
 OPFORGE_API void copy(const Context& ctx, const Tensor& out, const Tensor& x);
@@ -34,7 +36,7 @@ OPFORGE_API void scale(const Context& ctx, const Tensor& out, const Tensor& x, f
 OPFORGE_API void sigmoid_gate(const Context& ctx, const Tensor& out, const Tensor& x,
                               const Tensor& gate);
 
-/// out [..., d] = activation(x[..., :d]) * x[..., d:].
+/// out [..., d] = activation(x[..., :d]) * x[..., d:], or clamped_swiglu of the two halves.
 OPFORGE_API void act_and_mul(const Context& ctx, const Tensor& out, const Tensor& x,
                              Activation activation);
 

@@ -58,17 +58,32 @@ OPFORGE_API void fused_moe(const Context& ctx, const Tensor& out, const Tensor& 
                            const Weight& w13, const Weight& w2, const Tensor& topk_weights,
                            const Tensor& topk_ids, const MoeOptions& options = {});
 
-/// moe_topk with softmax scoring, and then fused_moe. `logits` [T, all experts] has the dtype of x.
-/// For a few tokens on a GPU the choice costs no launch.
+/// Of the routed experts.
+struct ExpertExtras {
+  OptionalTensor w13_bias;  ///< [E, 2I], added before the activation.
+  OptionalTensor w2_bias;   ///< [E, H], added before the routing weight multiplies.
+  /// int32 [all experts]: each id's place in w13, or -1 if it is elsewhere. It replaces
+  /// `expert_offset`.
+  OptionalTensor expert_map;
+};
+
+OPFORGE_API void fused_moe_ex(const Context& ctx, const Tensor& out, const Tensor& x,
+                              const Weight& w13, const Weight& w2, const Tensor& topk_weights,
+                              const Tensor& topk_ids, const MoeOptions& options,
+                              const ExpertExtras& extras);
+
+/// moe_topk with softmax scoring, and then fused_moe. `logits` is [T, all experts]. If it has the
+/// dtype of x, then for a few tokens on a GPU the choice costs no launch.
 OPFORGE_API void routed_moe(const Context& ctx, const Tensor& out, const Tensor& x,
                             const Weight& w13, const Weight& w2, const Tensor& logits,
                             int64_t top_k, bool renormalize = true, const MoeOptions& options = {});
 
-/// The same. `upcoming` is the weights that the next layer reads first: if they are contiguous, a
-/// GPU may bring some into its L2 while routing leaves the memory idle. No result depends on them.
+/// The same with any routing. `upcoming` is the weights that the next layer reads first: if they
+/// are contiguous, a GPU may bring some into its L2 while routing leaves the memory idle. No result
+/// depends on them.
 OPFORGE_API void routed_moe_ex(const Context& ctx, const Tensor& out, const Tensor& x,
                                const Weight& w13, const Weight& w2, const Tensor& logits,
-                               int64_t top_k, bool renormalize, const MoeOptions& options,
-                               const OptionalTensor& upcoming);
+                               int64_t top_k, const TopkOptions& routing, const MoeOptions& options,
+                               const ExpertExtras& extras, const OptionalTensor& upcoming = {});
 
 }  // namespace opforge

@@ -5,11 +5,12 @@
 namespace opforge {
 
 /// The weights [..., N, K] of a GEMM. A plain tensor converts to it; with a scale they are
-/// quantised, in the format that the dtype names:
+/// quantised, in the format that their dtypes name:
 ///
 /// - float8_e4m3. `scale` is float32 or bfloat16, [..., ceil(N / 128) or N, ceil(K / 128)], and
 ///   multiplies each block.
-/// - uint8: int4 [..., N, K / 2] with a float32 `scale`, both from pack_int4. Their layout is
+/// - uint8 [..., N, K / 2]: int4 from pack_int4, or MXFP4 or NVFP4 from pack_fp4. The dtype of
+/// their `scale` tells them apart. Their layout is
 ///   private, so store the checkpoint and not them.
 ///
 /// With 16-bit activations, a weight and its scale may each be rounded to their dtype.
@@ -49,5 +50,18 @@ OPFORGE_API void pack_int4(const Context& ctx, const Tensor& data, const Tensor&
                            const Tensor& qweight, const OptionalTensor& qzeros,
                            const Tensor& scales, Int4Layout layout, int64_t group_size,
                            const OptionalTensor& order = {});
+
+/// Repacks e2m1 `codes`, uint8 [N, K / 2] with the low nibble first, into a Weight's `data` of that
+/// shape and its `scale`. 32 must divide K.
+///
+///           scales                    global_scale   scale
+///   MXFP4   uint8 [N, K / 32]         none           uint8 [N, K / 32]
+///   NVFP4   float8_e4m3 [N, K / 16]   float32 [N]    int32 [N, 1 + ceil(K / 64)]
+///
+/// A weight is its code times 2^(its scale - 127), or times its scale and its row's global scale,
+/// which must be below 256. One for all rows has a stride of 0.
+OPFORGE_API void pack_fp4(const Context& ctx, const Tensor& data, const Tensor& scale,
+                          const Tensor& codes, const Tensor& scales,
+                          const OptionalTensor& global_scale = {});
 
 }  // namespace opforge

@@ -46,7 +46,9 @@ TEST(COptions, MayBeOfAnEarlierOrALaterRelease) {
   struct {
     opforge_routed_moe_options known;
     int64_t later;
-  } options{{sizeof(options), &down}, 0};
+  } options{};
+  options.known.size = sizeof(options);
+  options.known.upcoming = &down;
   const auto run = [&] {
     return opforge_routed_moe_ex(&ctx, &result, &row, &up, &down, &row, 1, true, "silu", 0, nullptr,
                                  nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, 0,
@@ -54,13 +56,20 @@ TEST(COptions, MayBeOfAnEarlierOrALaterRelease) {
   };
   ASSERT_EQ(run(), OPFORGE_OK) << opforge_last_error();
   EXPECT_NEAR(out[0], 5.2848, 1e-3);  // silu(2) * 6 / 2
+  const float scale = 3;
+  options.known.scale = &scale;
+  options.known.w2_bias = &row;
+  ASSERT_EQ(run(), OPFORGE_OK) << opforge_last_error();
+  EXPECT_NEAR(out[0], 3 * (5.2848 + x[0]), 1e-3);
   options.known.upcoming = &result;
   EXPECT_EQ(run(), OPFORGE_INVALID_ARGUMENT);
   options.known.size = sizeof(size_t);
   EXPECT_EQ(run(), OPFORGE_OK);
   options.known.size = 0;
   EXPECT_EQ(run(), OPFORGE_INVALID_ARGUMENT);
-  options = {{sizeof(options), nullptr}, 1};
+  options.known.size = sizeof(options);
+  options.known.upcoming = nullptr;
+  options.later = 1;
   EXPECT_EQ(run(), OPFORGE_INVALID_ARGUMENT);
   EXPECT_STREQ(opforge_last_error(),
                "routed_moe: options must set no field that this release of the library lacks");

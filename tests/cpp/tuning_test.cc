@@ -139,8 +139,10 @@ TEST(Tuning, EveryHopperTileIsOneThatItsKernelTakes) {
   for (int trial = 0; trial < 20000; ++trial) {
     GemmParams p = gemm(size(16), size(15), int64_t{32} * size(9), trial % 2 ? size(9) : 1);
     p.gated = trial % 5 == 0;
-    p.weight.format = static_cast<Format>(trial % 3);
-    p.weight.column_shift = p.weight.format == Format::int4 ? 5 + trial % 4 : 7;
+    p.weight.format = static_cast<Format>(trial / 4 % 4);
+    const Storage storage = storage_of(p.weight.format);
+    p.weight.column_shift =
+        std::min(storage.least_column_shift + trial % 4, storage.most_column_shift);
     const HopperTile tile = choose_hopper_tile(p, kH100);
     ASSERT_TRUE(tile.rows > 0 && tile.rows <= tile.tokens && tile.rows % (8 * tile.cluster) == 0);
     ASSERT_TRUE(tile.width > 0 && tile.width <= tile.weight_rows &&

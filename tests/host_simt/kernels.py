@@ -16,6 +16,7 @@ from opforge._checks.spec import Case
 from opforge._native import c_api, ctypes_binding
 from opforge._specs import SPECS
 from test_formats import test_published_packings  # noqa: F401
+from test_fp4 import test_published_fp4_packings  # noqa: F401
 from test_layouts import (  # noqa: F401
     test_any_one_argument_off_by_one_element,
     test_no_rows,

@@ -15,7 +15,9 @@ from typing import Any, NamedTuple
 import torch
 
 from opforge._bench.breakdown import Share, step_breakdown
+from opforge._fields import Fields
 from opforge._models.families import architecture_of
+from opforge._models.formats import read_scheme
 from opforge._runner.checkpoint import Checkpoint
 from opforge._runner.llm import LLM
 from opforge._runner.memory import release
@@ -51,6 +53,7 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
             "tie_word_embeddings": True,
         },
     ),
+    "gpt-oss-120b": ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}),
     "llama-3-8b": (
         "llama",
         {"num_key_value_heads": 8, "intermediate_size": 14336, "vocab_size": 128256},
@@ -143,7 +146,10 @@ def checkpoint_of(name: str) -> Checkpoint:
 
     model_type, shape = SHAPES[name]
     config = transformers.AutoConfig.for_model(model_type, max_position_embeddings=2**18, **shape)
-    return Checkpoint(architecture_of(config))
+    settings = shape.get("quantization_config")
+    return Checkpoint(
+        architecture_of(config), quantization=settings and read_scheme(Fields(settings, name))
+    )
 
 
 def works_for(device: torch.device, checkpoint: Checkpoint) -> list[Work]:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opforge._ops.weights import Fp8Weight, Int4Weight, Weight
+from opforge._ops.weights import Fp4Weight, Fp8Weight, Int4Weight, Weight
 
 Arguments = dict[str, Any]
 
@@ -32,10 +32,12 @@ class Samples:
 
     def stored(self, kind: str | None, *shape: int) -> Weight:
         """Weights as "fp8", "fp8a" which lets activations be quantised, "fp8r" which has a float32
-        scale for every row, or "int4" and a group size."""
+        scale for every row, "mxfp4", "nvfp4", or "int4" and a group size."""
         weights = self.weights(*shape)
         if kind is None:
             return weights
+        if kind in ("mxfp4", "nvfp4"):
+            return Fp4Weight.quantize(weights, format="mxfp4" if kind == "mxfp4" else "nvfp4")
         if kind.startswith("int4"):
             return Int4Weight.quantize(weights, group_size=int(kind[5:] or 128))
         fp8 = Fp8Weight.quantize(weights)

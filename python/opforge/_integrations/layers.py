@@ -12,7 +12,8 @@ from opforge._ops.elementwise import Activation, act_and_mul, gather_rows
 from opforge._ops.gemm import linear
 from opforge._ops.moe import fused_moe, moe_topk
 from opforge._ops.norm import gated_rms_norm, rms_norm
-from opforge._ops.weights import FP8_BLOCK, Fp8Weight, Weight
+from opforge._ops.weights import Fp8Weight, Weight
+from opforge._ops.weights.fp8 import FP8_BLOCK
 
 
 class Replacement(NamedTuple):

@@ -11,8 +11,9 @@ from torch import Tensor
 from opforge._models.formats.int4 import Unpacked, are_alike, read_together
 from opforge._models.formats.matrix import PLAIN, Format, Matrix, common_format
 from opforge._models.source import Source
-from opforge._models.weights import PIECE_BYTES, Shape, Stored, fill_randomly
-from opforge._ops.weights import FP8_BLOCK, Fp8Weight, Int4Weight, Weight, parts_of
+from opforge._models.weights import PIECE_BYTES, Place, Shape, Stored, fill_randomly
+from opforge._ops.weights import Fp4Weight, Fp8Weight, Int4Weight, Weight, parts_of
+from opforge._ops.weights.fp8 import FP8_BLOCK
 
 Rows = tuple[str, int, range]
 """A stored tensor's name, its length, and the rows to take of it."""
@@ -29,8 +30,8 @@ def _rows_of(weight: Weight, lead: tuple[int, ...], first: int, count: int) -> W
     rows: tuple[int | slice, ...] = (*lead, slice(first, first + count))
     if isinstance(weight, Tensor):
         return weight[rows]
-    if isinstance(weight, Int4Weight):
-        return Int4Weight(weight._data[rows], weight._scale[rows])
+    if isinstance(weight, Int4Weight | Fp4Weight):
+        return type(weight)(weight._data[rows], weight._scale[rows])
     height = 1 if weight.scale.shape[-2] == weight.shape[-2] else FP8_BLOCK
     blocks = (*rows[:-1], slice(first // height, math.ceil((first + count) / height)))
     return Fp8Weight(weight.data[rows], weight.scale[blocks])
@@ -56,12 +57,17 @@ class Loader:
         return tensor
 
     def take(
-        self, name: str, shape: Shape, rows: range | None = None, dtype: torch.dtype | None = None
+        self,
+        name: str,
+        shape: Shape,
+        rows: range | None = None,
+        dtype: torch.dtype | None = None,
+        arrange: Callable[[Tensor], Tensor] | None = None,
     ) -> Tensor:
         """A small tensor, or some rows of it."""
         rows = rows or range(shape[0])
         out = self.empty(len(rows), *shape[1:], dtype=dtype)
-        stored = self.source.tensors.claim(name, shape)
+        stored = self.source.tensors.claim(name, shape)._replace(arrange=arrange)
         self.add((stored,), partial(self._read, stored, rows, out))
         return out
 
@@ -99,16 +105,29 @@ class Loader:
         self._fill(weight, (), matrices, parts, columns)
         return weight
 
-    def experts(self, parts: Sequence[Rows], depth: int, own: range, count: int) -> Weight:
+    def experts(
+        self,
+        parts: Sequence[Rows],
+        depth: int,
+        own: range,
+        count: int,
+        is_interleaved: bool = False,
+    ) -> Weight:
         """A matrix for each of `own`. Names have {} for the expert, or else stack all `count`.
-        Every rank looks at all experts, so that all make the same of them."""
-        experts = [
-            [
-                self.source.matrix(name.format(e), (n, depth), None if "{}" in name else (count, e))
-                for name, n, _ in parts
-            ]
-            for e in range(count)
-        ]
+        Every rank looks at all experts, so that all make the same of them. Interleaved parts are
+        gpt-oss's: their rows take turns in one tensor, transposed unless it is quantised."""
+
+        def matrix(expert: int, turn: int, name: str, height: int) -> Matrix:
+            place = (
+                Place(count, expert, turn, len(parts), True)
+                if is_interleaved
+                else Place(count, expert)
+            )
+            return self.source.matrix(
+                name.format(expert), (height, depth), None if "{}" in name else place
+            )
+
+        experts = [[matrix(e, i, *part[:2]) for i, part in enumerate(parts)] for e in range(count)]
         form = self._choose_format(experts, parts, depth, range(depth))
         taken, orders = sum(n for _, n, _ in parts), [experts[e][0].order for e in own]
         weight = self._allocate(form, (len(own), taken, depth), taken, orders)
@@ -160,6 +179,11 @@ class Loader:
             plain = self.empty(*shape)
             plain[..., taken:, :].zero_()
             return plain
+        if form.kind in ("mxfp4", "nvfp4"):
+            weight = Fp4Weight._empty(shape, form.kind == "nvfp4", self.device)
+            self.total_bytes += weight._data.nbytes + weight._scale.zero_().nbytes
+            weight._data[..., taken:, :].zero_()
+            return weight
         is_fp8 = form.kind == "fp8"
         data = self.empty(*leading, height, depth if is_fp8 else depth // 2, dtype=torch.uint8)
         data[..., taken:, :].zero_()
@@ -184,8 +208,10 @@ class Loader:
         parts: Sequence[Rows],
         columns: range,
     ) -> None:
-        # Whole blocks of scales. On their way, all weights but int4 may be float32.
-        row_bytes = columns.stop // 2 if isinstance(weight, Int4Weight) else 4 * columns.stop
+        # Whole blocks of scales. On their way, all but 4-bit weights may be float32.
+        row_bytes = (
+            columns.stop // 2 if isinstance(weight, Int4Weight | Fp4Weight) else 4 * columns.stop
+        )
         step = max(PIECE_BYTES // (max(row_bytes, 1) * FP8_BLOCK), 1) * FP8_BLOCK
 
         def read(matrix: Matrix, rows: range, first: int) -> Iterator[int]:

@@ -3,7 +3,7 @@
 import torch
 
 from opforge._models.formats.matrix import Matrix, PlainMatrix, Scheme
-from opforge._models.weights import PIECE_BYTES, Stacked, Store
+from opforge._models.weights import PIECE_BYTES, Place, Stacked, Store
 
 EMBEDDINGS, HEAD = "embed_tokens.weight", "lm_head.weight"
 
@@ -13,18 +13,15 @@ class Source:
 
     def __init__(self, tensors: Store, scheme: Scheme | None) -> None:
         self.tensors, self._scheme = tensors, scheme
-        self._matrices: dict[tuple[str, tuple[int, int] | None], Matrix] = {}
+        self._matrices: dict[tuple[str, Place | None], Matrix] = {}
         self._is_head_a_copy: bool | None = None
 
-    def matrix(
-        self, name: str, shape: tuple[int, int], stacked: tuple[int, int] | None = None
-    ) -> Matrix:
-        """`stacked` gives the number of experts that share the stored tensors, and one of them."""
-        if (name, stacked) not in self._matrices:
-            tensors = Stacked(self.tensors, *stacked) if stacked else self.tensors
+    def matrix(self, name: str, shape: tuple[int, int], place: Place | None = None) -> Matrix:
+        if (name, place) not in self._matrices:
+            tensors = Stacked(self.tensors, place) if place else self.tensors
             quantised = self._scheme.matrix(tensors, name, shape) if self._scheme else None
-            self._matrices[name, stacked] = quantised or PlainMatrix(tensors.claim(name, shape))
-        return self._matrices[name, stacked]
+            self._matrices[name, place] = quantised or PlainMatrix(tensors.claim(name, shape))
+        return self._matrices[name, place]
 
     def has_matrix(self, name: str) -> bool:
         stem = name.removesuffix("weight")

@@ -4,7 +4,7 @@ import json
 import math
 import mmap
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -23,6 +23,7 @@ DTYPES = {
     "F16": torch.float16,
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
+    "U8": torch.uint8,
     "I32": torch.int32,
     "I64": torch.int64,
 }
@@ -33,7 +34,7 @@ MTP_INPUT = "mtp.fc.weight"
 # bits.
 _HARMLESS = re.compile(
     r"^(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\."
-    r"|(inv_freq|cos_cached|sin_cached|\.(input|q|prob)_scale|input_zero_point)$"
+    r"|(inv_freq|cos_cached|sin_cached|\.(input|input_global|q|prob)_scale|input_zero_point)$"
 )
 INSIDE = Kind(
     "a file in the checkpoint's folder",
@@ -48,15 +49,22 @@ class Stored(NamedTuple):
     name: str
     shape: Shape
     lead: tuple[int, ...] = ()
+    arrange: Callable[[Tensor], Tensor] | None = None  # From how that lies to `shape`.
 
     def view(self, *ranges: range) -> Tensor:
         """In the stored dtype. It may be the file's own memory."""
-        index: tuple[Any, ...] = (*self.lead, *(slice(r.start, r.stop) for r in ranges))
+        inside = tuple(slice(r.start, r.stop) for r in ranges)
+        index: tuple[Any, ...] = self.lead if self.arrange else (*self.lead, *inside)
         given = self.store.given.get(self.name)
-        return self.store.view(self.name, index) if given is None else given[index]
+        part = self.store.view(self.name, index) if given is None else given[index]
+        return self.arrange(part)[inside] if self.arrange else part
+
+    @property
+    def is_random(self) -> bool:
+        return self.store.is_random and self.name not in self.store.given
 
     def read(self, out: Tensor, *ranges: range) -> None:
-        if self.store.is_random and self.name not in self.store.given:
+        if self.is_random:
             fill_randomly(out, self.name)
         else:
             out.copy_(self.view(*ranges))
@@ -230,12 +238,21 @@ class Safetensors(Store):
         return dtype in FLOATS and (0 in shape or not self.view(name, ()).any())
 
 
-class Stacked(NamedTuple):
-    """One expert's slices of tensors that hold all of them."""
+class Place(NamedTuple):
+    """Of one expert's matrix, in tensors that hold all experts."""
 
-    tensors: Tensors
     num_experts: int
     expert: int
+    turn: int = 0  # Its rows take turns with those of so many matrices.
+    turns: int = 1
+    is_transposed: bool = False  # Unless it is quantised.
+
+
+class Stacked(NamedTuple):
+    """The slices at a place."""
+
+    tensors: Tensors
+    place: Place
 
     def has(self, name: str) -> bool:
         return self.tensors.has(name)
@@ -244,8 +261,20 @@ class Stacked(NamedTuple):
         return self.tensors.full_name(name)
 
     def claim(self, name: str, *shapes: Shape, dtypes: Sequence[str] = FLOATS) -> Stored:
-        whole = self.tensors.claim(name, *((self.num_experts, *s) for s in shapes), dtypes=dtypes)
-        return whole._replace(shape=whole.shape[1:], lead=(self.expert,))
+        count, expert, turn, turns, is_transposed = self.place
+        if turns == 1 and not is_transposed:
+            whole = self.tensors.claim(name, *((count, *s) for s in shapes), dtypes=dtypes)
+            return whole._replace(shape=whole.shape[1:], lead=(expert,))
+        is_transposed &= dtypes == FLOATS
+        joined = [
+            (*(turns * n for n in s[:1]), *s[1:])[:: -1 if is_transposed else 1] for s in shapes
+        ]
+        whole = self.tensors.claim(name, *((count, *s) for s in joined), dtypes=dtypes)
+        return whole._replace(
+            shape=shapes[joined.index(whole.shape[1:])],
+            lead=(expert,),
+            arrange=lambda t: (t.T if is_transposed else t)[turn::turns],
+        )
 
 
 class RandomWeights(Store):

@@ -1,7 +1,7 @@
 """Defines torch.ops.opforge over the C API, for releases of PyTorch without the stable ABI."""
 
 from collections.abc import Callable
-from ctypes import POINTER, Structure, byref, c_bool, c_float, c_int64, c_size_t, pointer, sizeof
+from ctypes import Structure, byref, c_bool, c_char_p, c_float, c_int64, c_size_t, pointer, sizeof
 from typing import Any
 
 import torch
@@ -47,16 +47,17 @@ _KINDS: dict[str, Callable[[Any], object]] = {
     "bool": c_bool,
     "int64_t": c_int64,
     "float": c_float,
-    "optional_int": lambda x: byref(c_int64(x)),
-    "optional_float": lambda x: byref(c_float(x)),
+    "optional_int": lambda x: pointer(c_int64(x)),
+    "optional_float": lambda x: pointer(c_float(x)),
     "name": c_api.text,
     "optional_name": c_api.text,
 }
 
 
 def _options(values: list[Any]) -> object:
-    """The struct of an `_ex` form. So far, all fields are optional tensors."""
-    fields = [("size", c_size_t), *((f"_{i}", POINTER(c_api.Tensor)) for i in range(len(values)))]
+    """The struct of an `_ex` form. All its fields are pointers."""
+    kinds = [c_char_p if value is None or type(value) is bytes else type(value) for value in values]
+    fields = [("size", c_size_t), *((f"_{i}", kind) for i, kind in enumerate(kinds))]
     struct = type("Options", (Structure,), {"_fields_": fields})
     return byref(struct(sizeof(struct), *values))
 

@@ -19,7 +19,7 @@ __all__ = [
     "vector_add",
 ]
 
-Activation = Literal["silu", "gelu", "gelu_tanh"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "clamped_swiglu"]
 
 
 def copy(x: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -81,7 +81,11 @@ def _halved(out: Tensor | None, x: Tensor) -> Tensor:
 
 
 def act_and_mul(x: Tensor, activation: Activation, *, out: Tensor | None = None) -> Tensor:
-    """Return `activation(x[..., :d]) * x[..., d:]` for `x` [..., 2d]. "gelu" is the erf form."""
+    """Return `activation(x[..., :d]) * x[..., d:]` for `x` [..., 2d]. "gelu" is the erf form.
+
+    "clamped_swiglu" is gpt-oss's `g * sigmoid(1.702 * g) * (u + 1)`, with the gate g at most 7 and
+    the other half u between -7 and 7.
+    """
     out = _halved(out, x)
     ops.act_and_mul(out, rows(x), activation)
     return out

@@ -128,20 +128,28 @@ def fused_moe(
     expert_offset: int = 0,
     shared: SharedExpert | None = None,
     out: Tensor | None = None,
+    w13_bias: Tensor | None = None,
+    w2_bias: Tensor | None = None,
+    expert_map: Tensor | None = None,
 ) -> Tensor:
     """The whole expert layer. Each expert's activation and output may be rounded to `x`'s dtype.
 
     Args:
         x: [T, H].
         w13: [E, 2I, H], gate rows first.
-        w2: [E, H, I]. Any of the weights may be an `Fp8Weight` or an `Int4Weight`.
+        w2: [E, H, I]. Any of the weights may be quantised.
         topk_weights: [T, top_k], float32 or the dtype of `x`.
         topk_ids: [T, top_k]. Ids outside [expert_offset, expert_offset + E) add nothing.
+        w13_bias: [E, 2I], added before the activation.
+        w2_bias: [E, H], added before the routing weight multiplies.
+        expert_map: int32 [all experts], in place of `expert_offset`: each id's place in `w13`, or
+            -1 if it is elsewhere.
     """
     out = result(out, x)
     weights, rest = _flatten(w13, w2, shared)
     inputs = (rows(x), *weights, rows(topk_weights), topk_ids)
-    ops.fused_moe(out, *inputs, activation, expert_offset, *rest)
+    extras = (rows(w13_bias), rows(w2_bias), rows(expert_map))
+    ops.fused_moe(out, *inputs, activation, expert_offset, *rest, *extras)
     return out
 
 
@@ -158,13 +166,21 @@ def routed_moe(
     shared: SharedExpert | None = None,
     out: Tensor | None = None,
     upcoming: Weight | None = None,
+    w13_bias: Tensor | None = None,
+    w2_bias: Tensor | None = None,
+    expert_map: Tensor | None = None,
+    scoring: Literal["softmax", "sigmoid"] = "softmax",
+    bias: Tensor | None = None,
+    num_groups: int = 1,
+    top_groups: int | None = None,
+    scale: float = 1.0,
 ) -> Tensor:
-    """`moe_topk` with softmax scoring, and then `fused_moe`.
+    """`moe_topk` and then `fused_moe`, with the options of both.
 
-    For a few tokens on a GPU the choice costs no launch.
+    For a few tokens on a GPU, a plain softmax of logits in the dtype of `x` costs no launch.
 
     Args:
-        logits: [T, all experts], with the dtype of `x`.
+        logits: [T, all experts], in the dtype of `x` or float32.
         shared: Here its `token_weights` are logits too, whose sigmoids are the weights.
         upcoming: The weights that the next layer reads first. If they are contiguous, a GPU may
             bring some into its L2 while routing leaves the memory idle. No result depends on them.
@@ -173,5 +189,7 @@ def routed_moe(
     weights, rest = _flatten(w13, w2, shared)
     inputs = (rows(x), *weights, rows(logits), top_k, renormalize)
     ahead = None if upcoming is None else parts_of(upcoming)[0]
-    ops.routed_moe(out, *inputs, activation, expert_offset, *rest, ahead)
+    extras = (ahead, rows(w13_bias), rows(w2_bias), rows(expert_map))
+    routing = (scoring, rows(bias), num_groups, top_groups, scale)
+    ops.routed_moe(out, *inputs, activation, expert_offset, *rest, *extras, *routing)
     return out

@@ -48,9 +48,11 @@ def read_quantization(folder: Folder, config: Fields) -> Scheme | None:
             settings.warn_of_leftovers()
             return scheme
     modelopt = folder.fields("hf_quant_config.json").inner("quantization")
-    if modelopt.values.get("quant_algo"):
-        raise modelopt.refusal("quant_algo", "be absent, since ModelOpt's formats are not read")
-    return None
+    if not modelopt.values.get("quant_algo"):
+        return None
+    scheme = read_scheme(modelopt, "modelopt")
+    modelopt.warn_of_leftovers()
+    return scheme
 
 
 def _load_tokenizer(folder: Folder, config: Any) -> Any:

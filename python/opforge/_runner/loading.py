@@ -76,7 +76,8 @@ class Loading(NamedTuple):
         """With its loader, its sizes, and the bytes that are left for caches."""
         scheme, free = self.checkpoint.scheme(quantize), memory.available_bytes(self.ranks.device)
         source = Source(RandomWeights(), scheme)
-        if not self.checkpoint.quantization:  # Its size is then known before anything is fetched.
+        # Only a quantised checkpoint's size is unknown until its weights are fetched.
+        if not (self.checkpoint.quantization and self.checkpoint.folder):
             sizes = self._measure(source, free)
         if stored := self.checkpoint.weights():
             source = Source(stored, scheme)

@@ -95,12 +95,14 @@ class Pace:
         return wish
 
     def wish(self, sequences: int) -> int:
-        """Where the rate is not known, one step probes it with one draft."""
-        if self._trials and (
+        """Where the rate is not known, a head probes it with one draft. Look-up guesses in every
+        step for nothing, so it waits for a hit."""
+        has_head = self._costs.has_head
+        if (self._trials if has_head else self._hits) and (
             count := self._best_at((self._hits + 0.5) / (self._trials + 1), sequences)
         ):
             return count
-        return int(self._is_out_of_date(sequences) and self._best_at(1, sequences) > 0)
+        return int(has_head and self._is_out_of_date(sequences) and self._best_at(1, sequences) > 0)
 
     def _is_out_of_date(self, sequences: int) -> bool:
         probe = self._costs.of_choices(sequences)[1] - 1

@@ -1,6 +1,7 @@
 """Copies, gathers, elementwise functions and gated activations."""
 
 from functools import partial
+from typing import get_args
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from opforge._checks.compare import F32, Expected, Results
 from opforge._checks.samples import Arguments, Samples
 from opforge._checks.spec import ROWS, Case, Spec, eager, size_of
+from opforge._ops.elementwise import Activation
 
 
 def copy(x: Tensor) -> Results:
@@ -83,9 +85,17 @@ def activate(gate: Tensor, activation: str) -> tuple[Tensor, Tensor]:
     return value, 8 * F32 * gate.abs()
 
 
+def factors_of(both: Tensor, activation: str) -> tuple[Tensor, Tensor, Tensor]:
+    """The activated gate, its slack, and what multiplies it."""
+    gate, up = both.tensor_split(2, dim=-1)
+    if activation != "clamped_swiglu":
+        return *activate(gate, activation), up
+    value, slack = activate(1.702 * gate.clamp(max=7), "silu")
+    return value / 1.702, slack / 1.702, up.clamp(-7, 7) + 1
+
+
 def act_and_mul(x: Tensor, activation: str) -> Results:
-    gate, up = x.double().tensor_split(2, dim=-1)
-    value, slack = activate(gate, activation)
+    value, slack, up = factors_of(x.double(), activation)
     return [Expected(value * up, slack * up.abs())]
 
 
@@ -177,7 +187,7 @@ SPECS = [
         "act_and_mul",
         inputs=Samples.rows,
         reference=act_and_mul,
-        cases=[Case(6, 256, activation=name) for name in ("silu", "gelu", "gelu_tanh")],
+        cases=[Case(6, 256, activation=name) for name in get_args(Activation)],
         peers=eager(eager_act_and_mul),
         cpu_rows=[Case(4096, 1024, activation="silu")],
         gpu_rows=[Case(131072, 1024, activation="silu")],

@@ -16,8 +16,8 @@ from torch import Tensor
 from opforge._checks.compare import F32, Expected, Results, sum_slack
 from opforge._checks.samples import Arguments, Samples
 from opforge._checks.spec import ROWS, Call, Case, Peers, Row, Spec, eager
-from opforge._ops.weights import Fp8Weight, Int4Weight, Weight, map_tensors
-from opforge._specs.elementwise import activate, eager_act_and_mul
+from opforge._ops.weights import Fp4Weight, Fp8Weight, Quantised, Weight, map_tensors
+from opforge._specs.elementwise import eager_act_and_mul, factors_of
 from opforge._specs.norm import eager_residual_rms_norm, residual_rms_norm
 
 FP8_SUMS = 2.0**-13
@@ -47,11 +47,13 @@ def through_fp8(x: Tensor) -> Tensor:
     return (x.float() * (1 / scale)).clamp(-448, 448).to(torch.float8_e4m3fn).double() * scale
 
 
-def _in_16_bits(weight: Fp8Weight | Int4Weight, dtype: torch.dtype) -> Tensor:
+def _in_16_bits(weight: Quantised, dtype: torch.dtype) -> Tensor:
     """As operands of an MMA: each scale is rounded, and then each weight."""
     if isinstance(weight, Fp8Weight):
         scale = (weight.scale.float() * 256).to(dtype).float() / 256
         return replace(weight, scale=scale).dequantize(dtype)
+    if isinstance(weight, Fp4Weight):
+        return (weight._values().to(dtype) * weight._factors().to(dtype)[..., None]).flatten(-2)
     words = weight._scale.view(torch.int32)
     rounded = (words & ~15).view(torch.float32).to(dtype).float().view(torch.int32)
     return replace(weight, _scale=(rounded | words & 15).view(torch.float32)).dequantize(dtype)
@@ -95,7 +97,7 @@ def expert_of(weights: Weight, index: int) -> Weight:
     return map_tensors(weights, lambda t: t[index])
 
 
-def _biased(out: Tensor, slack: Tensor, bias: Tensor | None) -> Expected:
+def biased(out: Tensor, slack: Tensor, bias: Tensor | None) -> Expected:
     out = out if bias is None else out + bias.double()
     return Expected(out, slack + F32 * out.abs())
 
@@ -107,7 +109,7 @@ def _linear_inputs(
 
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Results:
-    return [any_of([_biased(*way.multiply(x), bias) for way in ways_of(x, weight)].__iter__)]
+    return [any_of([biased(*way.multiply(x), bias) for way in ways_of(x, weight)].__iter__)]
 
 
 def _quantised_row(kind: str, *sizes: int) -> Row:
@@ -144,14 +146,14 @@ def norm_linear(
     for way in ways_of(x, weight):
         out, slack = way.multiply(low)
         doubt = (way.operand(high) - way.operand(low)).abs() @ way.weights.abs().T
-        references.append(_biased(out, slack + doubt, bias))
+        references.append(biased(out, slack + doubt, bias))
     return [any_of(references.__iter__), normed, total]
 
 
 def gate(both: Tensor, slack: Tensor, activation: str) -> Expected:
     """`act_and_mul` of products that are right to `slack`. No activation is steeper than 1.13."""
-    (gates, ups), (gate_slack, up_slack) = both.chunk(2, dim=-1), slack.chunk(2, dim=-1)
-    value, value_slack = activate(gates, activation)
+    gate_slack, up_slack = slack.chunk(2, dim=-1)
+    value, value_slack, ups = factors_of(both, activation)
     slack = (1.13 * gate_slack + value_slack) * ups.abs() + value.abs() * up_slack
     return Expected(value * ups, slack)
 
@@ -336,6 +338,11 @@ SPECS = [
             Case(70, 130, 516, with_bias=True),
             Case(7, 33, 77),
             Case(1000, 4090, 1168, kind="fp8a", with_bias=True),
+            Case(3, 130, 544, kind="nvfp4", with_bias=True),
+            Case(9, 300, 2048, kind="mxfp4"),
+            Case(300, 520, 352, kind="nvfp4"),
+            Case(70, 1000, 4128, kind="mxfp4", with_bias=True),
+            Case(7, 130, 2048, kind="fp8a", with_bias=True),
         ],
         peers=eager(lambda x, weight, bias: F.linear(x, weight, bias)),
         cpu_rows=[
@@ -349,6 +356,7 @@ SPECS = [
             _quantised_row("fp8a", 1, 12288, 2048),
             _quantised_row("fp8a", 8192, 8192, 8192),
             _quantised_row("int4", 1, 12288, 2048),
+            _quantised_row("nvfp4", 1, 12288, 2048),
             Case(1, 12288, 2048),
             Case(1, 2048, 4096),
             Case(16, 2048, 4096),
@@ -369,6 +377,7 @@ SPECS = [
             Case(1, 130, 576, kind="fp8"),
             Case(1, 4501, 1024, kind="fp8r"),
             Case(1, 130, 512, kind="int4"),
+            Case(2, 130, 544, kind="nvfp4"),
             Case(4, 264, 2048),
             Case(3, 130, 2040, with_bias=True, residual=None),
             Case(2, 70, 576, kind="fp8r"),
@@ -395,6 +404,7 @@ SPECS = [
             Case(300, 1032, 520),
             Case(200, 640, 512, kind="fp8a"),
             Case(90, 264, 512, kind="int4"),
+            Case(1, 72, 512, kind="mxfp4", activation="clamped_swiglu"),
         ],
         peers=eager(_eager_norm_gated_linear),
         cpu_rows=[Case(1, 3072, 1024)],
@@ -426,6 +436,7 @@ SPECS = [
             Case(90, 300, 33, 45, spare=3),
             Case(1500, 9, 520, 272, scatter=True, spare=3, kind="fp8a"),
             Case(40, 5, 72, 192, kind="int4/96"),
+            Case(200, 5, 72, 160, kind="nvfp4"),
             Case(500, 16, 1032, 136, scatter=True, spare=20),
             Case(5000, 19, 776, 72, spare=1),
         ],

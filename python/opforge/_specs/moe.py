@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -22,13 +22,24 @@ from opforge._checks.spec import Call, Case, Row, Spec, eager, size_of
 from opforge._ops.moe import SharedExpert
 from opforge._ops.weights import Weight
 from opforge._specs.elementwise import eager_act_and_mul, gather_rows
-from opforge._specs.gemm import Grouped, Way, any_of, expert_of, gate, grouped_peers, ways_of
+from opforge._specs.gemm import (
+    Grouped,
+    Way,
+    any_of,
+    biased,
+    expert_of,
+    gate,
+    grouped_peers,
+    ways_of,
+)
 
 FP8_TIPS = 0.0225
 """An expert's activations differ a little from the reference's before both are rounded to e4m3, so
 some tip the other way. This bounds the share of the result's norm by which that moves it. Leaving
 the rounding out moves it by 0.0265."""
 
+
+_GPT_OSS: dict[str, Any] = {"activation": "clamped_swiglu", "with_biases": True}
 
 # Experts, top-k, hidden size and expert width.
 _MODELS = {
@@ -38,6 +49,7 @@ _MODELS = {
     "qwen397": (512, 10, 4096, 1024),
     "qwen3": (128, 8, 2048, 768),
     "mixtral": (8, 2, 4096, 14336),
+    "gptoss": (128, 4, 2880, 2880),
     "wide": (16, 2, 3584, 4736),
     "small": (16, 2, 2048, 512),
 }
@@ -134,6 +146,19 @@ def _eager_moe_combine(y: Tensor, topk_weights: Tensor) -> Tensor:
     return torch.bmm(topk_weights[:, None].to(y.dtype), y.view(*topk_weights.shape, -1))[:, 0]
 
 
+def _product(way: Way, x: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    return way.multiply(x) if bias is None else biased(*way.multiply(x), bias)[:2]
+
+
+class _Expert(NamedTuple):
+    tokens: Tensor
+    weights: Tensor  # Of each of them.
+    w13: Weight
+    w2: Weight
+    w13_bias: Tensor | None = None
+    w2_bias: Tensor | None = None
+
+
 class _Mixture:
     """A weighted sum of experts' results, under one way for each of their two GEMMs."""
 
@@ -143,9 +168,17 @@ class _Mixture:
         self.squares = torch.zeros_like(self.value)  # Of the bounds of independent errors.
         self.tips = 0.0  # The square of a norm.
 
-    def add(self, tokens: Tensor, weights: Tensor, inner: Expected, way: Way, x: Tensor) -> None:
+    def add(
+        self,
+        tokens: Tensor,
+        weights: Tensor,
+        inner: Expected,
+        way: Way,
+        bias: Tensor | None,
+        x: Tensor,
+    ) -> None:
         """One expert's second GEMM. It and its activations may be rounded to `x`'s dtype."""
-        out, slack = way.multiply(inner.value)
+        out, slack = _product(way, inner.value, bias)
         slack += rounding_error(out, x.dtype) + 4 * F32 * out.abs()
         errors = inner.slack + rounding_error(inner.value, x.dtype)
         if way.is_fp8:
@@ -157,17 +190,14 @@ class _Mixture:
         self.squares.index_add_(0, tokens, weights.square() * squares)
 
 
-def _mixtures(
-    x: Tensor, experts: list[tuple[Tensor, Tensor, Weight, Weight]], activation: str
-) -> list[_Mixture]:
-    """For each expert: its tokens, their weights, and its two matrices."""
+def _mixtures(x: Tensor, experts: list[_Expert], activation: str) -> list[_Mixture]:
     mixtures: dict[tuple[int, int], _Mixture] = {}
-    for tokens, weights, w13, w2 in experts:
-        inners = [gate(*way.multiply(x[tokens]), activation) for way in ways_of(x, w13)]
+    for tokens, weights, w13, w2, w13_bias, w2_bias in experts:
+        inners = [gate(*_product(way, x[tokens], w13_bias), activation) for way in ways_of(x, w13)]
         for (i, inner), (j, way) in product(enumerate(inners), enumerate(ways_of(x, w2))):
             if (i, j) not in mixtures:
                 mixtures[i, j] = _Mixture(x)
-            mixtures[i, j].add(tokens, weights.double().reshape(-1, 1), inner, way, x)
+            mixtures[i, j].add(tokens, weights.double().reshape(-1, 1), inner, way, w2_bias, x)
     return list(mixtures.values()) or [_Mixture(x)]
 
 
@@ -183,8 +213,17 @@ def _fused_moe_inputs(
     shared_kind: str | None = None,
     skewed: bool = False,
     alike: bool = False,
+    with_biases: bool = False,
+    mapped: int = 0,
     **options: Any,
 ) -> Arguments:
+    """An `expert_map` has `mapped` entries."""
+    if with_biases:  # Large enough to reach a clamp.
+        options["w13_bias"] = s.normal(num_experts, 2 * width, deviation=4)
+        options["w2_bias"] = s.normal(num_experts, hidden_size, dtype=torch.float32)
+    if mapped:
+        places = s.distinct(mapped, mapped).int()
+        options["expert_map"] = places.where(places < num_experts, -1)
     if shared_width:
         options["shared"] = SharedExpert(
             s.stored(shared_kind, 2 * shared_width, hidden_size),
@@ -195,7 +234,7 @@ def _fused_moe_inputs(
         "x": s.normal(num_tokens, hidden_size),
         "w13": s.stored(kind, num_experts, 2 * width, hidden_size),
         "w2": s.stored(kind, num_experts, hidden_size, width),
-        **s.routing(num_tokens, num_experts, top_k, skewed, alike),
+        **s.routing(num_tokens, mapped or num_experts, top_k, skewed, alike),
         **options,
     }
 
@@ -209,19 +248,26 @@ def fused_moe(
     activation: str = "silu",
     expert_offset: int = 0,
     shared: SharedExpert | None = None,
+    w13_bias: Tensor | None = None,
+    w2_bias: Tensor | None = None,
+    expert_map: Tensor | None = None,
     weight_slack: float = 0.0,
 ) -> Results:
     """`weight_slack` is the share by which the routing weights may be off."""
     local, routed = topk_ids.long() - expert_offset, []
+    if expert_map is not None:
+        is_listed = (local >= 0) & (local < len(expert_map))
+        local = expert_map[local * is_listed].where(is_listed, -1)
     for expert in local[(local >= 0) & (local < w13.shape[0])].unique().tolist():
         tokens, choices = (local == expert).nonzero(as_tuple=True)
         matrices = expert_of(w13, expert), expert_of(w2, expert)
-        routed.append((tokens, topk_weights[tokens, choices], *matrices))
+        biases = (None if bias is None else bias[expert] for bias in (w13_bias, w2_bias))
+        routed.append(_Expert(tokens, topk_weights[tokens, choices], *matrices, *biases))
     parts = [_mixtures(x, routed, activation)]
     if shared is not None:
         weights = x.new_ones(len(x)) if shared.token_weights is None else shared.token_weights
         everyone = torch.arange(len(x), device=x.device)
-        parts.append(_mixtures(x, [(everyone, weights, shared.w13, shared.w2)], activation))
+        parts.append(_mixtures(x, [_Expert(everyone, weights, shared.w13, shared.w2)], activation))
 
     def references() -> Iterator[Expected]:
         for chosen in product(*parts):
@@ -260,12 +306,15 @@ def _routed_moe_inputs(
     *sizes: Any,
     elsewhere: int = 0,
     upcoming: int = 0,
+    with_bias: bool = False,
     **options: Any,
 ) -> Arguments:
     """Beside the local experts there are `elsewhere` more."""
     arguments = _fused_moe_inputs(s, num_tokens, num_experts, top_k, *sizes, **options)
     del arguments["topk_weights"], arguments["topk_ids"]
     logits = s.normal(num_tokens, num_experts + elsewhere)
+    if with_bias:
+        arguments["bias"] = s.normal(logits.shape[1], deviation=0.1, dtype=torch.float32)
     ahead = {"upcoming": s.normal(upcoming, 1031)} if upcoming else {}
     return {**arguments, "logits": logits, "top_k": top_k, **ahead}
 
@@ -276,12 +325,13 @@ def routed_moe(
     w2: Weight,
     logits: Tensor,
     top_k: int,
-    renormalize: bool = True,
     shared: SharedExpert | None = None,
     upcoming: Tensor | None = None,
     **options: Any,
 ) -> Results:
-    weights, ids = (part.value for part in moe_topk(logits, top_k, renormalize=renormalize))
+    names = ("scoring", "renormalize", "bias", "num_groups", "top_groups", "scale")
+    routing = {name: options.pop(name) for name in names if name in options}
+    weights, ids = (part.value for part in moe_topk(logits, top_k, **routing))
     if shared and shared.token_weights is not None:
         shared = shared._replace(token_weights=shared.token_weights.double().sigmoid())
     return fused_moe(x, w13, w2, weights, ids, shared=shared, weight_slack=32 * F32, **options)
@@ -375,6 +425,12 @@ SPECS = [
             Case(200, 32, 4, 264, 520, expert_offset=3, activation="gelu"),
             Case(1100, 16, 4, 200, 392, shared_width=136, activation="gelu_tanh"),
             Case(600, 3, 2, 72, 2056),
+            Case(1, 6, 4, 288, 320, kind="mxfp4", **_GPT_OSS),
+            Case(20, 6, 2, 96, 160, kind="nvfp4", mapped=11, with_biases=True),
+            Case(400, 4, 2, 288, 160, kind="mxfp4", **_GPT_OSS),
+            Case(500, 3, 2, 136, 264, mapped=5, shared_width=40, **_GPT_OSS),
+            Case(500, 3, 2, 256, 256, kind="fp8a", with_biases=True),
+            Case(9, 5, 3, 45, 19, **_GPT_OSS),
         ],
         peers=grouped_peers(_eager_fused_moe),
         cpu_rows=_rows("small", 1, 16, 256),
@@ -385,6 +441,7 @@ SPECS = [
             *_rows("wide", 1024, 8192),
             *_rows("qwen35", 1, 16, 128, 8192, kind="fp8a"),
             *_rows("qwen35", 1, 16, 128, 8192, kind="int4"),
+            *_rows("gptoss", 1, 16, 128, 8192, kind="mxfp4"),
         ],
         bytes_moved=_layer_bytes,
         operations=lambda a, _: 6 * a["topk_ids"].numel() * math.prod(a["w2"].shape[1:]),
@@ -403,6 +460,31 @@ SPECS = [
             Case(3, 300, 10, 64, 32, expert_offset=100, elsewhere=212, upcoming=700),
             Case(20, 6, 2, 64, 32, upcoming=700),
             Case(37, 5, 3, 45, 19, shared_width=7, renormalize=False),
+            Case(
+                2,
+                20,
+                4,
+                256,
+                256,
+                kind="nvfp4",
+                shared_width=64,
+                shared_kind="nvfp4",
+                elsewhere=12,
+                mapped=32,
+                **_GPT_OSS,
+            ),
+            Case(
+                2,
+                32,
+                4,
+                64,
+                32,
+                scoring="sigmoid",
+                with_bias=True,
+                num_groups=4,
+                top_groups=2,
+                scale=2.5,
+            ),
         ],
         peers=grouped_peers(_eager_routed_moe),
         cpu_rows=[Case(1, 16, 8, 2048, 512)],

@@ -11,6 +11,7 @@ from vllm.platforms import current_platform
 from opforge._fields import Fields
 from opforge._models.config import read_architecture
 from opforge._models.folder import Folder
+from opforge._models.formats.fp4 import Mxfp4
 from opforge._models.formats.fp8 import BlockFp8, Fp8OnLoad
 from opforge._models.layers import MOST_DRAFTS, Caching
 from opforge._models.weights import INSIDE
@@ -134,9 +135,11 @@ def open_checkpoint(config: VllmConfig) -> Checkpoint:
         scheme = Fp8OnLoad()
 
     if config.load_config.load_format == "dummy":
-        if scheme and not isinstance(scheme, BlockFp8 | Fp8OnLoad):
-            raise Unsupported("it has dummy weights only in 16 bits and block FP8")
-        return Checkpoint(arch, quantization=scheme and Fp8OnLoad())
+        if scheme and not isinstance(scheme, BlockFp8 | Fp8OnLoad | Mxfp4):
+            raise Unsupported("it has dummy weights only in 16 bits, block FP8 and MXFP4")
+        return Checkpoint(
+            arch, quantization=Fp8OnLoad() if isinstance(scheme, BlockFp8) else scheme
+        )
     if not any(
         map(folder.find, (weights_file or "model.safetensors.index.json", "model.safetensors"))
     ):

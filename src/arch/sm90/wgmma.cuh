@@ -27,6 +27,14 @@ OPFORGE_DEVICE uint64_t descriptor(const SwizzledTile<kRows>& tile, int row = 0)
          (sm80::shared_address(tile.chunks[row]) & 0x3ffff) >> 4;
 }
 
+/// For rows that are stored 16 bytes at a time, one below the other, from the `first` such column.
+template <int kColumns, int kRows>
+OPFORGE_DEVICE uint64_t unswizzled_descriptor(const uint4 (&columns)[kColumns][kRows], int first) {
+  constexpr uint64_t kEightRows = 8, kNextColumn = kRows;
+  return kEightRows << 32 | kNextColumn << 16 |
+         (sm80::shared_address(columns[first]) & 0x3ffff) >> 4;
+}
+
 // What to add to a descriptor to move it on.
 inline constexpr uint64_t kNext16Columns = 2;
 inline constexpr uint64_t kNext16Rows = 128;
@@ -98,6 +106,15 @@ template <class T, int kN, int kSize>
 OPFORGE_DEVICE void wgmma(float (&acc)[kSize], uint4 a, uint64_t b, bool accumulate) {
   issue<RegisterMmaAtom<T, kN, false>>(acc, a, b, accumulate,
                                        std::make_integer_sequence<int, kN / 2>{});
+}
+
+/// As wgmma_fp8(), with `a` in registers.
+template <int kN, int kSize>
+OPFORGE_DEVICE void wgmma_fp8(float (&acc)[kSize], uint4 a, uint64_t b, bool accumulate) {
+  using Atom = decltype(cute::SM90::GMMA::rs_op_selector<
+                        cute::float_e4m3_t, cute::float_e4m3_t, float,
+                        cute::Shape<cute::_64, cute::Int<kN>, cute::_32>>());
+  issue<Atom>(acc, a, b, accumulate, std::make_integer_sequence<int, kN / 2>{});
 }
 
 /// Keeps the compiler from moving uses of the first `count` accumulators across this point.

@@ -84,7 +84,7 @@ struct AttentionParams {
   int value_dim;
   bool is_latent;  ///< A value is the beginning of its key.
 
-  /// Only the portable kernels and attention_wide_sm80 take such heads.
+  /// No decode kernel takes such heads.
   OPFORGE_INLINE bool is_wide() const {
     return head_dim > kMaxNarrowHeadDim || value_dim != head_dim;
   }
@@ -348,7 +348,7 @@ struct WideHeads {
 };
 
 inline constexpr int kSm80PrefillRows = 64;
-inline constexpr int kSm90PrefillRows = 128;
+inline constexpr int kSm90PrefillRows = 128, kSm90LatentRows = 64;
 inline constexpr int kSplitKvSharedBytes = 97 * 1024;
 
 struct MergeParams {
@@ -385,6 +385,7 @@ void list_query_tiles_sm80(const PrefillParams&, const Launch&);
 void stage_keys_sm90(const PrefillParams&, const Launch&);
 void attention_prefill_sm80(const PrefillParams&, const Launch&);
 void attention_wide_sm80(const PrefillParams&, const Launch&);
+void attention_latent_sm90(const PrefillParams&, const Launch&);
 void attention_prefill_sm90(const PrefillParams&, const Launch&);
 
 }  // namespace opforge

@@ -43,6 +43,9 @@ constexpr Kernel<MergePartialsParams> kMergeKernel{"attention_merge_sm80",
 constexpr Kernel<PrefillParams> kWideKernel{"attention_wide_sm80",
                                             OPFORGE_SM80(attention_wide_sm80)};
 
+constexpr Kernel<PrefillParams> kLatentKernel{"attention_latent_sm90",
+                                              OPFORGE_SM90(attention_latent_sm90)};
+
 struct PrefillKernel : Kernel<PrefillParams> {
   int tile_rows;
 };
@@ -121,9 +124,14 @@ bool can_split_prefill(const AttentionParams& p, const DeviceInfo& device) {
          p.max_kv_len >= 2 * kLeastPartKeys;
 }
 
-bool prefers_split_prefill(const AttentionParams& p, int rows, const DeviceInfo& device) {
+/// For splitting the keys of row blocks of `rows`.
+bool leaves_room(const AttentionParams& p, int rows, const DeviceInfo& device) {
   const int64_t tiles = ceil_div(p.num_tokens * p.gqa_ratio, rows);
-  return can_split_prefill(p, device) && 2 * tiles * p.num_kv_heads <= device.num_units &&
+  return can_split_prefill(p, device) && 2 * tiles * p.num_kv_heads <= device.num_units;
+}
+
+bool prefers_split_prefill(const AttentionParams& p, int rows, const DeviceInfo& device) {
+  return leaves_room(p, rows, device) &&
          std::min(p.max_kv_len - p.num_tokens, p.window) >= kTuning.split_history;
 }
 
@@ -238,7 +246,7 @@ PrefillParams plan_prefill(const AttentionParams& p, Option option, const Device
     plan.ctas_per_head = device.num_units / p.num_kv_heads;
     plan.max_tiles += plan.ctas_per_head;
     plan.partials = plan_partials(p, plan.ctas_per_head * p.num_kv_heads, 1,
-                                  std::min(plan.tile_rows, p.num_tokens * p.gqa_ratio), arena);
+                                  std::min(plan.tile_rows, most_queries(p) * p.gqa_ratio), arena);
   }
   if (option.stages) plan.staging = plan_staging(p, staged_slabs(p, plan.tile_rows, device), arena);
   plan.heads_at_once =
@@ -261,17 +269,26 @@ MergePartialsParams plan_merge(const PrefillParams& p) {
   return {p, p.partials, shift};
 }
 
+/// Hopper has kernels for MLA, absorbed and expanded, whose row blocks are the highest.
+int most_wide_rows(const AttentionParams& p, const DeviceInfo& device) {
+  if (device.tier < Tier::sm90) return WideHeads::kMostRows;
+  if (p.is_latent) return kSm90LatentRows;
+  return WideHeads(p).key_dim == WideHeads::kExpandedKeyDim ? kSm90PrefillRows
+                                                            : WideHeads::kMostRows;
+}
+
 Option preferred_wide_option(const AttentionParams& p, const Call& call) {
-  const bool is_low = most_queries(p) * p.gqa_ratio <= WideHeads::kLeastRows;
-  const int rows = is_low ? WideHeads::kLeastRows : WideHeads::kMostRows;
-  const int64_t ctas = ceil_div(p.num_tokens * p.gqa_ratio, rows) * int64_t{p.num_kv_heads};
-  const bool leaves_room = 2 * ctas <= call.device().num_units;
-  return {false, rows, leaves_room && call.has_workspace() && can_split_prefill(p, call.device())};
+  int rows = most_wide_rows(p, call.device());
+  const int needed = most_queries(p) * p.gqa_ratio;
+  if (rows == WideHeads::kMostRows && needed <= WideHeads::kLeastRows) rows = WideHeads::kLeastRows;
+  return {
+      false, rows,
+      call.has_workspace() && leaves_room(p, std::min(rows, std::max(needed, 1)), call.device())};
 }
 
 std::vector<Option> all_wide_options(const AttentionParams& p, const DeviceInfo& device) {
   std::vector<Option> options;
-  for (const int rows : {WideHeads::kLeastRows, WideHeads::kMostRows}) {
+  for (int rows = WideHeads::kLeastRows; rows <= most_wide_rows(p, device); rows *= 2) {
     options.push_back({false, rows});
     if (can_split_prefill(p, device)) options.push_back({false, rows, true});
   }
@@ -292,7 +309,6 @@ void run_attention(const Call& call, AttentionParams p) {
     });
   }
   const PrefillKernel& narrow = select_kernel(kPrefillKernels, PrefillParams{}, device);
-  const Kernel<PrefillParams>* kernel = p.is_wide() ? &kWideKernel : &narrow;
   const int rows = narrow.tile_rows;
   p.short_rows = short_rows_of(p, rows, device);
   const Option option = choose(
@@ -306,6 +322,9 @@ void run_attention(const Call& call, AttentionParams p) {
     });
   }
 
+  const Kernel<PrefillParams>* kernel = &narrow;
+  if (p.is_latent && p.is_wide()) kernel = &kLatentKernel;
+  if (p.is_wide() && option.prefill_rows <= WideHeads::kMostRows) kernel = &kWideKernel;
   const bool prefills = option.prefill_rows > 0;
   call.run([&](Arena& arena) {
     const PrefillParams prefill =

@@ -2,17 +2,12 @@
 // consumer's softmax of one step runs beside its own P V of the step before, and the two consumers
 // ping-pong, so that one's softmax also hides behind the other's MMAs.
 //
-//   Tile      128 GQA-packed rows, 64 to a consumer warpgroup, by 128 keys, or 80 for heads over
+//   Tile      128 GQA-packed rows, 64 to a consumer warpgroup, by 128 keys, or 80 for values over
 //             128; wgmma. Where row blocks are few they have 64 rows, and one consumer works alone
-//   Pipeline  One producer warpgroup. Q, K and V have one to three stages each, filled by TMA a
-//             page at a time, or by cp.async where rows may be stale, are e4m3 or do not suit TMA
-#include <numeric>
-
-#include "arch/sm90/pipeline.cuh"
-#include "arch/sm90/tensor_map.h"
+//   Pipeline  One producer warpgroup. Q, K and V have one to three stages each
 #include "arch/sm90/wgmma.cuh"
+#include "ops/attention/key_loader.cuh"
 #include "ops/attention/softmax.cuh"
-#include "ops/attention/tiles.cuh"
 
 namespace opforge {
 namespace {
@@ -25,22 +20,21 @@ constexpr int kThreads = 3 * kWarpgroup;
 
 struct HopperParams : PrefillParams {
   AttentionParams staged;  ///< The same call on the staged keys, which the maps then describe.
-  CUtensorMap key_map, value_map;
-  int box_rows;  ///< The keys in one TMA load, or 0 where TMA cannot address the cache.
+  CacheMaps maps;
 };
 
-template <int kDim_>
+template <int kDim_, int kValueDim_ = kDim_>
 struct Tiling {
-  static constexpr int kDim = kDim_;
-  static constexpr int kKeys = kDim > 128 ? 80 : 128;
+  static constexpr int kDim = kDim_, kValueDim = kValueDim_;
+  static constexpr int kKeys = kValueDim > 128 ? 80 : 128;
   static constexpr int kQueryStages = kDim > 128 ? 1 : 2;
   static constexpr int kKeyStages = kDim > 64 ? 2 : 3;
   static constexpr int kValueStages = kDim > 128 ? 2 : 3;
-  using Keys = HeadTile<kKeys, kDim>;
 
   struct Shared {
     HeadTile<kSm90PrefillRows, kDim> q[kQueryStages];
-    Keys keys[kKeyStages], values[kValueStages];
+    HeadTile<kKeys, kDim> keys[kKeyStages];
+    HeadTile<kKeys, kValueDim> values[kValueStages];
     Pipeline<kQueryStages> q_pipeline;
     Pipeline<kKeyStages> key_pipeline;
     Pipeline<kValueStages> value_pipeline;
@@ -53,7 +47,7 @@ struct Tiling {
 
 template <class T, class Tile>
 class Producer {
-  static constexpr int kKeys = Tile::kKeys, kShare = kKeys / 4;
+  static constexpr int kKeys = Tile::kKeys;
   /// With one stage, they would hold up the first keys.
   static constexpr bool kQueriesLead = Tile::kQueryStages > 1;
 
@@ -74,17 +68,11 @@ class Producer {
       for (int step = 0; step < steps.count; ++step) {
         if (threadIdx.x == 0 && step == steps.count - 1 && p_.queue)
           ticket = atomicAdd(&p_.queue->taken, 1);
-        // TMA takes whole boxes, so it must not meet rows that may be stale.
-        const int first_key = (steps.first + step) * kKeys;
-        const bool by_tma = p_.box_rows > 0 && !source.is_fp8 && live.has_all(first_key, kKeys);
-        const int row = by_tma ? (lane() * 4 + warp()) * p_.box_rows : warp() * kShare + lane();
-        const KeyPlace place =
-            row < kKeys ? source.place(block.seq, live, first_key + row) : KeyPlace{-1, 0};
-        load(shared_.key_pipeline, shared_.keys, key_at_, source.keys, p_.key_map, source.is_fp8,
-             by_tma, row, place, block.kv_head);
+        const KeyLoader<T, kKeys> loader(source, p_.maps, block, live,
+                                         (steps.first + step) * kKeys);
+        loader.load_keys(shared_.key_pipeline, shared_.keys, key_at_);
         if (!kQueriesLead && step == 0) load_queries(block);
-        load(shared_.value_pipeline, shared_.values, value_at_, source.values, p_.value_map,
-             source.is_fp8, by_tma, row, place, block.kv_head);
+        loader.load_values(shared_.value_pipeline, shared_.values, value_at_);
       }
       if (threadIdx.x == 0) shared_.tickets[parity] = gridDim.x + ticket;
       sync_warpgroup(0);
@@ -95,9 +83,6 @@ class Producer {
   }
 
  private:
-  static OPFORGE_DEVICE int warp() { return threadIdx.x / 32; }
-  static OPFORGE_DEVICE int lane() { return threadIdx.x % 32; }
-
   OPFORGE_DEVICE void load_queries(const PrefillTile& block) {
     const int row = threadIdx.x;
     const T* source = row < block.rows ? p_.template row_of<T>(p_.q, block, row) : nullptr;
@@ -106,41 +91,9 @@ class Producer {
       shared_.blocks[q_at_.phase][q_at_.stage] = block;
       shared_.q_pipeline.expect(q_at_, 0);
     }
-    load_rows<32>(shared_.q[q_at_.stage], warp() * 32, source, p_.head_dim, false);
+    load_rows<32>(shared_.q[q_at_.stage], row / 32 * 32, source, p_.head_dim, false);
     shared_.q_pipeline.arrive_after_copies(q_at_);
     q_at_.advance();
-  }
-
-  /// Every thread arrives once, whichever way the tile comes. This one has looked up `row`.
-  template <int kStages>
-  OPFORGE_DEVICE void load(Pipeline<kStages>& pipeline, typename Tile::Keys* tiles,
-                           Cursor<kStages>& next, const Cache& cache, const CUtensorMap& map,
-                           bool is_fp8, bool by_tma, int row, KeyPlace place, int head) {
-    const Cursor<kStages> at = next;
-    next.advance();
-    auto& tile = tiles[at.stage];
-    pipeline.await_empty(at);
-    if (by_tma) {
-      uint64_t* barrier = pipeline.expect(at, row < kKeys ? p_.box_rows * Tile::kDim * 2 : 0);
-      if (row < kKeys) {
-#pragma unroll
-        for (int atom = 0; atom < Tile::Keys::kAtoms; ++atom) {
-          cute::SM90_TMA_LOAD_4D::copy(&map, barrier, kNoCacheHint, tile.atoms[atom].chunks[row],
-                                       atom * 64, place.row, head, place.block);
-        }
-      }
-      __syncwarp();
-      return;
-    }
-    load_rows<kShare>(tile, warp() * kShare, cache.at(place, head), p_.head_dim, is_fp8);
-    if (is_fp8) {
-      await_all_copies();
-      dequantize_rows<T, kShare>(tile, warp() * kShare);
-      cutlass::arch::fence_view_async_shared();
-      pipeline.expect(at, 0);
-    } else {
-      pipeline.arrive_after_copies(at);
-    }
   }
 
   const HopperParams& p_;
@@ -187,7 +140,7 @@ class Consumer {
     const KeySteps steps = steps_of<kKeys>(p_, block);
     const int count = shuffle(steps.count, 0);
     WarpSoftmax<T, kBends> softmax(p_, block, index_ * 64 + threadIdx.x % kWarpgroup / 32 * 16);
-    float acc[kDim / 2] = {};
+    float acc[Tile::kValueDim / 2] = {};
     uint4 weights[kKeys / 16];
     const auto weigh = [&](int step) {
       pin(s);
@@ -254,7 +207,8 @@ class Consumer {
   }
 
   /// Starts acc += weights * values.
-  OPFORGE_DEVICE void start_values(float (&acc)[kDim / 2], uint4 (&weights)[kKeys / 16]) {
+  OPFORGE_DEVICE void start_values(float (&acc)[Tile::kValueDim / 2],
+                                   uint4 (&weights)[kKeys / 16]) {
     const uint64_t values = descriptor(shared_.values[value_at_.stage].atoms[0]);
     shared_.value_pipeline.await_full(value_at_);
     cute::warpgroup_arrive();
@@ -307,50 +261,26 @@ AttentionParams on_staged_keys(const PrefillParams& given) {
   return p;
 }
 
-HopperParams describe_to_tma(const PrefillParams& given, int keys_per_step) {
-  HopperParams params{given, on_staged_keys(given)};
-  const AttentionParams& p = params.staged;
-  const auto steps_suit = [&](const Cache& c) {
-    const auto suits = [](int64_t bytes, int size) {
-      return size == 1 || (bytes > 0 && bytes < int64_t{1} << 40);
-    };
-    return suits(c.row_bytes, p.block_size) && suits(c.head_bytes, p.num_kv_heads) &&
-           suits(c.block_bytes, p.num_blocks);
-  };
-  if (p.is_fp8 || p.num_blocks == 0 || p.max_kv_len < keys_per_step || !steps_suit(p.keys) ||
-      !steps_suit(p.values)) {
-    return params;
-  }
-  // No box may cross the end of a block.
-  if (p.max_kv_len == p.block_size) {
-    params.box_rows = keys_per_step;
-  } else if (const int common = std::gcd(int{p.block_size}, keys_per_step); common % 8 == 0) {
-    params.box_rows = common;
-  } else {
-    return params;
-  }
-  const auto map = [&](const Cache& c) {
-    return make_tensor_map(c.data, {{p.head_dim, 1, 64},
-                                    {p.block_size, c.row_bytes / 2, params.box_rows},
-                                    {p.num_kv_heads, c.head_bytes / 2, 1},
-                                    {p.num_blocks, c.block_bytes / 2, 1}});
-  };
-  params.key_map = map(p.keys);
-  params.value_map = map(p.values);
-  return params;
+template <class T, class Tile>
+void launch_prefill(const PrefillParams& p, const Launch& launch) {
+  const int64_t ctas =
+      least<int64_t>(int64_t{p.max_tiles} * p.num_kv_heads, launch.device.num_units);
+  const AttentionParams staged = on_staged_keys(p);
+  launch_grid(p.bends_logits() ? prefill_kernel<T, Tile, true> : prefill_kernel<T, Tile, false>,
+              {ctas, kThreads, sizeof(typename Tile::Shared)}, launch,
+              HopperParams{p, staged, describe_cache(staged, Tile::kKeys)});
 }
 
 }  // namespace
 
 void attention_prefill_sm90(const PrefillParams& p, const Launch& launch) {
-  const int64_t ctas =
-      least<int64_t>(int64_t{p.max_tiles} * p.num_kv_heads, launch.device.num_units);
+  if (p.is_wide()) {
+    using Tile = Tiling<WideHeads::kExpandedKeyDim, WideHeads::kExpandedValueDim>;
+    return dispatch_16_bit(
+        p.dtype, [&](auto type) { launch_prefill<type_of<decltype(type)>, Tile>(p, launch); });
+  }
   dispatch_heads(p, [&](auto type, auto dim) {
-    using Tile = Tiling<dim>;
-    using T = type_of<decltype(type)>;
-    launch_grid(p.bends_logits() ? prefill_kernel<T, Tile, true> : prefill_kernel<T, Tile, false>,
-                {ctas, kThreads, sizeof(typename Tile::Shared)}, launch,
-                describe_to_tma(p, Tile::kKeys));
+    launch_prefill<type_of<decltype(type)>, Tiling<dim>>(p, launch);
   });
 }
 

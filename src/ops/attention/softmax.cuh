@@ -78,6 +78,9 @@ class WarpSoftmax {
   /// What rescale() multiplies the thread's row h by.
   OPFORGE_DEVICE float correction(int h) const { return corrections_[h]; }
 
+  /// For a warp that takes another's weights to finish with.
+  OPFORGE_DEVICE simt::Vector<OnlineSoftmax, 2>& states() { return states_; }
+
   /// Of the thread's row h. The whole warp must call it.
   OPFORGE_DEVICE OnlineSoftmax state(int h) const {
     return {states_[h].max, simt::warp_reduce(states_[h].sum, simt::Plus{}, 4)};
@@ -236,7 +239,7 @@ class WarpSoftmax {
   int row_;
   KeyRange unmasked_;
   float scale_;
-  OnlineSoftmax states_[2];  ///< Each sum is of this thread's columns only.
+  simt::Vector<OnlineSoftmax, 2> states_;  ///< Each sum is of this thread's columns only.
   float corrections_[2];
 };
 

@@ -43,9 +43,23 @@ OPFORGE_INLINE Float activate(Float x) {
   }
 }
 
+OPFORGE_EITHER_SIDE
+template <Activation kKind, class Math, class Float>
+OPFORGE_INLINE Float act_and_mul(Float gate, Float up) {
+  if constexpr (kKind == Activation::clamped_swiglu) {
+    const Float limit = Float{} + 7.0f;
+    gate = gate > limit ? limit : gate;
+    up = up > limit ? limit : up < -limit ? -limit : up;
+    return sigmoid<Math>(1.702f * gate, gate) * (up + 1.0f);
+  } else {
+    return activate<kKind, Math>(gate) * up;
+  }
+}
+
 template <class F>
 void dispatch_activation(Activation kind, F&& f) {
-  dispatch_value<Activation::silu, Activation::gelu, Activation::gelu_tanh>(kind, f);
+  dispatch_value<Activation::silu, Activation::gelu, Activation::gelu_tanh,
+                 Activation::clamped_swiglu>(kind, f);
 }
 
 }  // namespace opforge

@@ -49,7 +49,7 @@ void map_cpu(const MapParams& p, const Launch& launch) {
       case MapParams::Kind::act_and_mul:
         return dispatch_activation(p.activation, [&](auto kind) {
           map_rows<T>(p, launch, [](Vec gate, Vec up) {
-            return activate<decltype(kind)::value, Math>(gate) * up;
+            return act_and_mul<decltype(kind)::value, Math>(gate, up);
           });
         });
     }

@@ -30,7 +30,7 @@ struct SigmoidGate {
 template <Activation kKind>
 struct ActAndMul {
   OPFORGE_DEVICE float operator()(float gate, float up) const {
-    return activate<kKind, Math>(gate) * up;
+    return act_and_mul<kKind, Math>(gate, up);
   }
 };
 

@@ -34,7 +34,8 @@ void causal_conv1d(const Context& ctx, const Tensor& out, const Tensor& x, const
                ", got ", taps);
   call.input("bias", bias).coefficients_for(x).shape({channels}).rows();
   call.require(!activation || activation == Activation::silu,
-               "activation must be silu or none, got a form of gelu");
+               "activation must be silu or none, got ",
+               activation == Activation::clamped_swiglu ? "clamped_swiglu" : "a form of gelu");
   call.output("state", state).dtype(x.dtype).shape({Argument::kAny, taps - 1, channels});
   call.output("out", out).like(x).rows();
   const Batch batch = check_batch(call, sequences, x.size(0), state.size(0));

@@ -1,4 +1,4 @@
-// The epilogue of every GPU kernel but Hopper's: bias or gated activation, one element at a time.
+// The epilogue of every GPU kernel but Hopper's: bias and gated activation, one element at a time.
 #pragma once
 
 #include "arch/simt/math.cuh"
@@ -13,16 +13,18 @@ template <class F>
 OPFORGE_DEVICE auto with_activation(Activation kind, F f) {
   if (kind == Activation::silu) return f(Constant<Activation::silu>{});
   if (kind == Activation::gelu) return f(Constant<Activation::gelu>{});
-  return f(Constant<Activation::gelu_tanh>{});
+  if (kind == Activation::gelu_tanh) return f(Constant<Activation::gelu_tanh>{});
+  return f(Constant<Activation::clamped_swiglu>{});
 }
 
 OPFORGE_DEVICE float gated(Activation activation, float gate, float up) {
-  return with_activation(activation, [&](auto kind) { return activate<kind, Math>(gate) * up; });
+  return with_activation(activation, [&](auto kind) { return act_and_mul<kind, Math>(gate, up); });
 }
 
 template <class T>
-OPFORGE_DEVICE float bias_at(const GemmParams& p, int column) {
-  return p.bias.data && column < p.n ? p.bias.at<T>(column) : 0;
+OPFORGE_DEVICE float bias_at(const GemmParams& p, int group, int column, bool second_half = false) {
+  if (!p.bias.data || column >= p.n) return 0;
+  return p.bias.at<T>(group * p.bias.row_stride + column + (second_half ? p.n : 0));
 }
 
 /// Where row `r` of a tile goes, or null.
@@ -41,15 +43,24 @@ OPFORGE_DEVICE const T* input_row(const GemmParams& p, RowTile tile, int r) {
 /// Kernels hold accumulators in pairs: a gate and its up product, or else two columns `distance`
 /// apart.
 template <class T>
-OPFORGE_DEVICE void write_pair(const GemmParams& p, T* row, int column, int distance, float first,
-                               float second) {
+OPFORGE_DEVICE float paired_bias(const GemmParams& p, int group, int column, int distance,
+                                 bool second) {
+  return bias_at<T>(p, group, column + (second && !p.gated ? distance : 0), second && p.gated);
+}
+
+template <class T>
+OPFORGE_DEVICE void write_pair(const GemmParams& p, int group, T* row, int column, int distance,
+                               float first, float second) {
   if (row == nullptr || column >= p.n) return;
+  if (p.bias.data) {
+    first += paired_bias<T>(p, group, column, distance, false);
+    second += paired_bias<T>(p, group, column, distance, true);
+  }
   if (p.gated) {
     row[column] = round_to<T>(gated(p.activation, first, second));
     return;
   }
   const auto write = [&](int at, float value) {
-    value += bias_at<T>(p, at);
     if (p.has_float_out) {
       reinterpret_cast<float*>(row)[at] = value;
     } else {

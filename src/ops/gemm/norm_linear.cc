@@ -12,6 +12,8 @@ namespace opforge {
 namespace {
 
 constexpr Kernel<NormLinearParams> kKernel{"norm_linear_sm80", OPFORGE_SM80(norm_linear_sm80)};
+constexpr Kernel<NormLinearParams> kOrderedKernel{"norm_linear_ordered_sm90",
+                                                  OPFORGE_SM90(norm_linear_ordered_sm90)};
 
 bool suits_one_launch(const NormLinearParams& p, const DeviceInfo& device) {
   return device.tier >= kKernel.tier && suits_tensor_cores(p) && p.n > 0 &&
@@ -64,11 +66,13 @@ void run(const char* op, const Context& ctx, const Tensor& out, const Tensor& no
   p.gated = activation.has_value();
   p.activation = activation.value_or(p.activation);
   const DeviceInfo& device = call.device();
-  p.keeps_order = device.batch_invariant && can_keep_order(p.weight, p.k, device);
+  const bool keeps_order = device.batch_invariant && keeps_gemms_order(p, device);
   const Shortcut fused{"fused", suits_one_launch(p, device), prefers_fused_norm(p, device),
-                       p.keeps_order};
+                       keeps_order};
   if (takes_shortcut(Choice::norm_linear, fused, "unfused"))
-    return call.launch([&](const Launch& launch) { launch_kernel(kKernel, p, launch); });
+    return call.launch([&](const Launch& launch) {
+      launch_kernel(keeps_order ? kOrderedKernel : kKernel, p, launch);
+    });
   call.compose([&](const Context& inner, Arena&) {
     residual_rms_norm(inner, normed, sum, x, residual, norm_weight, eps, {}, weight_offset);
     multiply(inner, out, p, normed);

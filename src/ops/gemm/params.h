@@ -28,11 +28,11 @@ struct GemmParams : Tiles {
   bool has_float_out = false;
   int32_t x_rows = 0;
   Weights weight;
-  Coefficients bias;
+  Coefficients bias;  ///< For each weight row, and with groups, a row of them for each.
   /// The weights are [k, n], where takes_transposed_weights() allows it.
   bool transposed = false;
 
-  /// The weights have 2n rows, and out = activation(first n results) * the other n.
+  /// The weights have 2n rows, and out is act_and_mul of their results.
   bool gated = false;
   Activation activation = Activation::silu;
 
@@ -97,7 +97,6 @@ struct NormLinearParams : GemmParams {
   Matrices residual, normed, sum;
   Coefficients norm_weight;
   float eps, weight_offset;
-  bool keeps_order = false;  ///< It gives the bits of a norm and a tiled GEMM.
 };
 
 inline constexpr int kCpuTileRows = 256;
@@ -111,9 +110,10 @@ OPFORGE_DECLARE_PORTABLE(zero_unreached, ZeroUnreachedParams);
 OPFORGE_DECLARE_PORTABLE(gemm, GemmParams);
 void gemv_simt(const GemmParams&, const Launch&);
 void gemv_sm80(const GemmParams&, const Launch&);
-void gemv_ordered_sm80(const GemmParams&, const Launch&);
+void gemv_ordered_sm90(const GemmParams&, const Launch&);
 void gemv_int4_sm80(const GemmParams&, const Launch&);
 void norm_linear_sm80(const NormLinearParams&, const Launch&);
+void norm_linear_ordered_sm90(const NormLinearParams&, const Launch&);
 void gemm_sm80(const GemmParams&, const Launch&);
 void gemm_fp8_sm90(const GemmParams&, const Launch&);
 void gemm_dequant_sm90(const GemmParams&, const Launch&);

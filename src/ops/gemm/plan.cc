@@ -17,10 +17,6 @@ bool accepts_gemv_sm80(const GemmParams& p, const DeviceInfo& /*device*/) {
   return suits_tensor_cores(p) && !p.transposed;
 }
 
-bool accepts_ordered_gemv(const GemmParams& p, const DeviceInfo& device) {
-  return accepts_gemv_sm80(p, device) && can_keep_order(p.weight, p.k, device);
-}
-
 bool suits_tma(const GemmParams& p) {
   // TMA steps through rows by a stride that is not zero, and pairs gate and up rows in eights.
   const bool has_strides = (p.x.row_stride > 0 || p.num_rows == 1 || p.gather) &&
@@ -41,6 +37,15 @@ bool accepts_fp8_sm90(const GemmParams& p, const DeviceInfo& /*device*/) {
   return p.weight.quantizes_activations && has_block_scales && suits_tma(p);
 }
 
+bool accepts_ordered_gemv(const GemmParams& p, const DeviceInfo& device) {
+  return p.weight.format == Format::plain && accepts_gemv_sm80(p, device) &&
+         can_keep_order(p.weight, p.k, device);
+}
+
+bool accepts_ordered_fp8_gemv(const GemmParams& p, const DeviceInfo& device) {
+  return accepts_fp8_sm90(p, device) && can_keep_order(p.weight, p.k, device);
+}
+
 bool accepts_dequant_sm90(const GemmParams& p, const DeviceInfo& /*device*/) {
   return p.weight.format != Format::plain && suits_tma(p);
 }
@@ -51,13 +56,13 @@ bool accepts_sm80(const GemmParams& p, const DeviceInfo& device) {
 
 struct GemmKernel : Kernel<GemmParams> {
   bool (*pays)(const GemmParams&, const DeviceInfo&) = nullptr;  ///< Null for always.
-  /// Its tiles have a power of two of rows between these. Hopper's have neither.
+  /// Its tiles have a power of two of rows between these. Hopper's tiled ones have neither.
   int least_rows = 0, most_rows = least_rows;
   int (*best_rows)(const GemmParams&) = nullptr;
 
-  bool is_hopper() const { return tier == Tier::sm90; }
+  bool is_hopper() const { return tier == Tier::sm90 && least_rows == 0; }
   bool is_gemv() const { return pays && !is_hopper(); }
-  bool splits_k() const { return is_gemv() && accepts != accepts_ordered_gemv; }
+  bool splits_k() const { return is_gemv() && pays != prefers_ordered_gemv; }
   bool takes_fp8_tokens() const { return accepts == accepts_fp8_sm90; }
 };
 
@@ -65,7 +70,8 @@ struct GemmKernel : Kernel<GemmParams> {
 constexpr GemmKernel kKernels[] = {
   {{"gemm_int4_sm80", OPFORGE_SM80(gemv_int4_sm80), suits_int4_gemv}, prefers_int4_gemv, 8, 16, int4_tile_rows},
   {{"gemm_stream_sm80", OPFORGE_SM80(gemv_sm80), accepts_gemv_sm80}, prefers_gemv, 8, 32, gemv_tile_rows},
-  {{"gemm_ordered_sm80", OPFORGE_SM80(gemv_ordered_sm80), accepts_ordered_gemv}, prefers_ordered_gemv, 8, 16, ordered_tile_rows},
+  {{"gemm_ordered_sm90", OPFORGE_SM90(gemv_ordered_sm90), accepts_ordered_gemv}, prefers_ordered_gemv, 8, 16, ordered_tile_rows},
+  {{"gemm_ordered_fp8_sm90", OPFORGE_SM90(gemv_ordered_sm90), accepts_ordered_fp8_gemv}, prefers_ordered_gemv, 8},
   {{"gemm_sm90", OPFORGE_SM90(gemm_sm90), accepts_sm90}},
   {{"gemm_fp8_sm90", OPFORGE_SM90(gemm_fp8_sm90), accepts_fp8_sm90}, prefers_fp8_tokens},
   {{"gemm_widening_sm90", OPFORGE_SM90(gemm_dequant_sm90), accepts_dequant_sm90}},
@@ -168,6 +174,10 @@ GemmParams gemm_params(const Tensor& out, const Tensor& x, const Weight& weight)
 
 bool takes_transposed_weights(const GemmParams& p, const DeviceInfo& device) {
   return device.tier == Tier::cpu || (device.tier == Tier::sm90 && accepts_sm90(p, device));
+}
+
+bool keeps_gemms_order(const GemmParams& p, const DeviceInfo& device) {
+  return accepts_ordered_gemv(p, device) || accepts_ordered_fp8_gemv(p, device);
 }
 
 GemmPlan::GemmPlan(const GemmParams& params, const DeviceInfo& device, Arena& arena, Choice choice,

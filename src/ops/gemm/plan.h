@@ -23,6 +23,9 @@ inline constexpr Kernel<QuantizeParams> kQuantizeKernels[] = {OPFORGE_PORTABLE(q
 /// Whether a kernel takes `p`, which has transposed weights.
 bool takes_transposed_weights(const GemmParams& p, const DeviceInfo& device);
 
+/// Whether a GEMV can give the bits of the tiled kernel that batch invariance would choose for `p`.
+bool keeps_gemms_order(const GemmParams& p, const DeviceInfo& device);
+
 class GemmPlan {
  public:
   /// `earlier` has the same counts and runs just before. Its tile list is used again if it fits.

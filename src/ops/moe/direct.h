@@ -9,6 +9,12 @@ namespace opforge {
 struct Experts {
   Weights w13, w2;
   int width = 0;
+  Coefficients w13_bias = {}, w2_bias = {};
+
+  template <class T>
+  OPFORGE_INLINE float w2_bias_at(int expert, int column) const {
+    return w2_bias.data ? w2_bias.at<T>(expert * w2_bias.row_stride + column) : 0;
+  }
 };
 
 /// fused_moe without a sort, where tokens are so few that they seldom share an expert.
@@ -30,9 +36,9 @@ struct DirectParams {
   /// idle.
   bool prefetches_shared = false;
 
-  /// It gives the bits of the sorted pipeline, with a warp for each of a token's experts.
-  bool keeps_order = false;
-
+  OPFORGE_INLINE const Experts& experts_of(int choice) const {
+    return choice < routing.top_k ? routed : shared;
+  }
   OPFORGE_INLINE int choices_per_token() const { return routing.top_k + (shared.width > 0); }
   OPFORGE_INLINE int64_t activations_per_token() const {
     return int64_t{routing.top_k} * routed.width + shared.width;
@@ -40,5 +46,6 @@ struct DirectParams {
 };
 
 void moe_direct_sm80(const DirectParams&, const Launch&);
+void moe_direct_ordered_sm90(const DirectParams&, const Launch&);
 
 }  // namespace opforge

@@ -32,13 +32,22 @@ struct Layer {
   Weight w13, w2;
   Tensor topk_weights, topk_ids;
   MoeOptions options;
+  ExpertExtras extras;
 
   int64_t num_tokens() const { return x.size(0); }
   int64_t hidden_size() const { return x.size(1); }
   int64_t top_k() const { return topk_ids.size(1); }
   int64_t width() const { return k_of(w2); }
   int64_t shared_width() const { return options.shared ? k_of(options.shared->w2) : 0; }
-  Routing routing() const { return routing_of(topk_ids, w13.size(0), options.expert_offset); }
+
+  Routing routing() const {
+    Routing routing = routing_of(topk_ids, w13.size(0), options.expert_offset);
+    if (extras.expert_map) {
+      routing.map = static_cast<const int32_t*>(extras.expert_map->data);
+      routing.map_size = extras.expert_map->size(0);
+    }
+    return routing;
+  }
 
   SlotWeights weights() const {
     return {Coefficients(topk_weights),
@@ -74,6 +83,7 @@ class SortedPipeline {
 
     GemmParams up = gated_gemm(activations, layer.x, layer.w13);
     up.counts = Indices(counts);
+    up.bias = Coefficients(layer.extras.w13_bias);
     // Tiles read each row once per run of weight rows. Where that is often, it pays to lay the rows
     // out in order first, in the memory that y does not need yet, and have TMA load them.
     expands_ = device.tier == Tier::sm90 && !layer.w13.scale &&
@@ -87,6 +97,7 @@ class SortedPipeline {
     }
     GemmParams down = gemm_params(y_, activations, layer.w2);
     down.counts = up.counts;
+    down.bias = Coefficients(layer.extras.w2_bias);
     down.scatter = Indices(order_);
     gemms_.reserve(4);
     const auto add_gemms = [&](Choice of_w13, const GemmParams& w13, Choice of_w2,
@@ -171,11 +182,19 @@ Experts experts_of(const Weight& w13, const Weight& w2, bool& aligned) {
 
 constexpr Kernel<DirectParams> kDirectKernel{"moe_direct_sm80", OPFORGE_SM80(moe_direct_sm80)};
 
+constexpr Kernel<DirectParams> kOrderedKernel{"moe_direct_ordered_sm90",
+                                              OPFORGE_SM90(moe_direct_ordered_sm90)};
+
 bool suits_ordered(const DirectParams& p, const DeviceInfo& device) {
+  const Format format = p.routed.w13.format;
+  // With e4m3 tokens, the rows of all of a token's experts are walked as one.
+  const int64_t joined = round_up<int64_t>(p.activations_per_token(), kFp8SumsStep);
   const auto suits = [&](const Experts& experts) {
-    return experts.width <= kTuning.widest_ordered &&
+    const int64_t length = format == Format::plain ? experts.width : joined;
+    return experts.w13.format == format && experts.w2.format == format &&
+           experts.width <= kTuning.widest_ordered && experts.width % kWarpTileK == 0 &&
            can_keep_order(experts.w13, p.hidden_size, device) &&
-           can_keep_order(experts.w2, experts.width, device);
+           can_keep_order(experts.w2, static_cast<int>(length), device);
   };
   return p.choices_per_token() <= kMaxGemvWarps && suits(p.routed) &&
          (p.shared.width == 0 || suits(p.shared));
@@ -196,23 +215,29 @@ std::optional<DirectParams> plan_direct(const Layer& layer, int64_t all_experts,
                  experts_of(layer.w13, layer.w2, aligned),
                  shared ? experts_of(shared->w13, shared->w2, aligned) : Experts{},
                  nullptr};
+  p.routed.w13_bias = Coefficients(layer.extras.w13_bias);
+  p.routed.w2_bias = Coefficients(layer.extras.w2_bias);
   const int64_t shared_bytes = int64_t{3} * p.shared.width * p.shared.w13.bytes_of(p.hidden_size);
   p.prefetches_shared = shared && device.dependent_launch &&
                         shared_bytes <= device.l2_bytes / kTuning.l2_per_shared_expert;
-  p.keeps_order = device.batch_invariant && suits_ordered(p, device);
+  const bool keeps_order = device.batch_invariant && suits_ordered(p, device);
   const bool pays = layer.num_tokens() == 1 ||
                     layer.topk_ids.numel() * kTuning.direct_experts_per_slot <= all_experts;
   const bool can_run = device.tier >= kDirectKernel.tier && layer.x.dtype != DType::float32 &&
                        layer.top_k() <= 31 && aligned &&
                        (pays || layer.num_tokens() <= kTuning.most_direct_tokens);
-  return takes_shortcut(Choice::moe, {"direct", can_run, pays, p.keeps_order}, "sorted")
+  return takes_shortcut(Choice::moe, {"direct", can_run, pays, keeps_order}, "sorted")
              ? std::optional(p)
              : std::nullopt;
 }
 
 auto direct_work(DirectParams p, Arena& arena) {
   p.activations = arena.take<uint16_t>(p.num_tokens * p.activations_per_token());
-  return [p](const Launch& launch) { launch_kernel(kDirectKernel, p, launch); };
+  return [p](const Launch& launch) {
+    launch_kernel(launch.device.batch_invariant && suits_ordered(p, launch.device) ? kOrderedKernel
+                                                                                   : kDirectKernel,
+                  p, launch);
+  };
 }
 
 /// Large weights' own kernel loads their first third of an L2 early.
@@ -239,7 +264,7 @@ void require_width(const Call& call, const char* name, const Weight& w13) {
 
 /// All but the routing.
 void check_layer(Call& call, const Tensor& out, const Tensor& x, const Weight& w13,
-                 const Weight& w2, const MoeOptions& options) {
+                 const Weight& w2, const MoeOptions& options, const ExpertExtras& extras) {
   call.input("x", x).floating().rank(2).rows();
   const int64_t hidden_size = x.size(1);
   check_weight(call, "w13", "w13.scale", w13, x, {kAny, kAny, hidden_size});
@@ -248,6 +273,16 @@ void check_layer(Call& call, const Tensor& out, const Tensor& x, const Weight& w
   check_weight(call, "w2", "w2.scale", w2, x, {w13.size(0), hidden_size, w13.size(1) / 2});
   call.require(options.expert_offset >= 0, "expert_offset must not be negative, got ",
                options.expert_offset);
+  call.input("w13_bias", extras.w13_bias).coefficients_for(x).shape(shape_of(w13, 1)).rows();
+  call.input("w2_bias", extras.w2_bias).coefficients_for(x).shape(shape_of(w2, 1)).rows();
+  call.input("expert_map", extras.expert_map).dtype(DType::int32).rank(1).rows();
+  if (extras.expert_map) {
+    call.require(options.expert_offset == 0, "expert_offset must be 0 beside an expert_map, got ",
+                 options.expert_offset);
+    call.require(extras.expert_map->size(0) > 0,
+                 "expert_map must have an entry for each expert, got none");
+    call.require_below("expert_map", call.visible_indices(*extras.expert_map), w13.size(0));
+  }
   if (const auto& shared = options.shared) {
     check_weight(call, "shared.w13", "shared.w13.scale", shared->w13, x, {kAny, hidden_size});
     require_width(call, "shared.w13", shared->w13);
@@ -266,14 +301,20 @@ void check_layer(Call& call, const Tensor& out, const Tensor& x, const Weight& w
 void fused_moe(const Context& ctx, const Tensor& out, const Tensor& x, const Weight& w13,
                const Weight& w2, const Tensor& topk_weights, const Tensor& topk_ids,
                const MoeOptions& options) {
+  fused_moe_ex(ctx, out, x, w13, w2, topk_weights, topk_ids, options, {});
+}
+
+void fused_moe_ex(const Context& ctx, const Tensor& out, const Tensor& x, const Weight& w13,
+                  const Weight& w2, const Tensor& topk_weights, const Tensor& topk_ids,
+                  const MoeOptions& options, const ExpertExtras& extras) {
   Call call(ctx, "fused_moe");
-  check_layer(call, out, x, w13, w2, options);
+  check_layer(call, out, x, w13, w2, options, extras);
   call.input("topk_ids", topk_ids).index().shape({x.size(0), kAny});
   call.require(topk_ids.size(1) >= 1 && topk_ids.size(1) <= kMaxExperts,
                "topk_ids must have from 1 to ", kMaxExperts, " columns, got ", topk_ids.size(1));
   call.input("topk_weights", topk_weights).coefficients_for(x).shape(shape_of(topk_ids)).rows();
 
-  const Layer layer{out, x, w13, w2, topk_weights, topk_ids, options};
+  const Layer layer{out, x, w13, w2, topk_weights, topk_ids, options, extras};
   const std::optional<DirectParams> direct = plan_direct(layer, w13.size(0), call.device());
   if (!direct) return run_sorted(call, layer);
   call.run([&](Arena& arena) { return direct_work(*direct, arena); });
@@ -282,18 +323,23 @@ void fused_moe(const Context& ctx, const Tensor& out, const Tensor& x, const Wei
 void routed_moe(const Context& ctx, const Tensor& out, const Tensor& x, const Weight& w13,
                 const Weight& w2, const Tensor& logits, int64_t top_k, bool renormalize,
                 const MoeOptions& options) {
-  routed_moe_ex(ctx, out, x, w13, w2, logits, top_k, renormalize, options, {});
+  TopkOptions routing;
+  routing.renormalize = renormalize;
+  routed_moe_ex(ctx, out, x, w13, w2, logits, top_k, routing, options, {});
 }
 
 void routed_moe_ex(const Context& ctx, const Tensor& out, const Tensor& x, const Weight& w13,
-                   const Weight& w2, const Tensor& logits, int64_t top_k, bool renormalize,
-                   const MoeOptions& options, const OptionalTensor& upcoming) {
+                   const Weight& w2, const Tensor& logits, int64_t top_k,
+                   const TopkOptions& routing, const MoeOptions& options,
+                   const ExpertExtras& extras, const OptionalTensor& upcoming) {
   Call call(ctx, "routed_moe");
-  check_layer(call, out, x, w13, w2, options);
+  check_layer(call, out, x, w13, w2, options, extras);
   call.input("upcoming", upcoming);
-  call.input("logits", logits).dtype(x.dtype).shape({x.size(0), kAny}).rows();
-  call.require(top_k >= 1 && top_k <= logits.size(1), "top_k must be from 1 to ", logits.size(1),
-               ", got ", top_k);
+  call.input("logits", logits).coefficients_for(x).shape({x.size(0), kAny}).rows();
+  check_routing(call, logits, top_k, routing);
+  call.require(!extras.expert_map || extras.expert_map->size(0) == logits.size(1),
+               "expert_map must have an entry for each of the ", logits.size(1), " logits, got ",
+               extras.expert_map ? extras.expert_map->size(0) : 0);
 
   const auto take_layer = [&](Arena& arena) {
     const std::vector<int64_t> shape{x.size(0), top_k};
@@ -303,12 +349,16 @@ void routed_moe_ex(const Context& ctx, const Tensor& out, const Tensor& x, const
                  w2,
                  arena.take_tensor(DType::float32, shape),
                  arena.take_tensor(DType::int32, shape),
-                 options};
+                 options,
+                 extras};
   };
   const auto plan = [&](const Layer& layer) {
     return plan_direct(layer, logits.size(1), call.device());
   };
-  if (Arena counter; logits.size(1) <= DirectParams::kMostLogits && plan(take_layer(counter))) {
+  const bool routes_itself = logits.size(1) <= DirectParams::kMostLogits &&
+                             logits.dtype == x.dtype && routing.scoring == Scoring::softmax &&
+                             !routing.bias && routing.num_groups == 1 && routing.scale == 1;
+  if (Arena counter; routes_itself && plan(take_layer(counter))) {
     return call.run([&](Arena& arena) {
       const Layer layer = take_layer(arena);
       DirectParams p = plan(layer).value();
@@ -319,7 +369,7 @@ void routed_moe_ex(const Context& ctx, const Tensor& out, const Tensor& x, const
                 1,
                 1,
                 false,
-                renormalize,
+                routing.renormalize,
                 1,
                 Rows(layer.topk_weights),
                 Rows(layer.topk_ids),
@@ -331,11 +381,9 @@ void routed_moe_ex(const Context& ctx, const Tensor& out, const Tensor& x, const
   }
   call.compose([&](const Context& inner, Arena& arena) {
     const Layer layer = take_layer(arena);
-    TopkOptions scoring;
-    scoring.renormalize = renormalize;
-    run_topk(inner, layer.topk_weights, layer.topk_ids, logits, top_k, scoring,
+    run_topk(inner, layer.topk_weights, layer.topk_ids, logits, top_k, routing,
              plan_upcoming(upcoming, x.size(0), kTuning.l2_per_sorted_prefetch, call.device()));
-    fused_moe(inner, out, x, w13, w2, layer.topk_weights, layer.topk_ids, options);
+    fused_moe_ex(inner, out, x, w13, w2, layer.topk_weights, layer.topk_ids, options, extras);
   });
 }
 

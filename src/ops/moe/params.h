@@ -33,6 +33,8 @@ struct Routing {
   Indices ids;  ///< [num_tokens, top_k]. Absent: every slot counts.
   int64_t expert_offset = 0;
   int top_k = 0, num_experts = 0;
+  const int32_t* map = nullptr;  ///< From an id to its place, in place of the offset.
+  int64_t map_size = 0;
 
   /// The expert's place among the local ones, or -1.
   OPFORGE_INLINE int expert(int64_t token, int choice) const {
@@ -40,6 +42,7 @@ struct Routing {
   }
 
   OPFORGE_INLINE int local(int64_t id) const {
+    if (map) id = in_range(id, map_size) ? map[id] : -1;
     return id >= expert_offset && id - expert_offset < num_experts
                ? static_cast<int>(id - expert_offset)
                : -1;

@@ -39,10 +39,7 @@ void moe_topk(const Context& ctx, const Tensor& topk_weights, const Tensor& topk
   run_topk(ctx, topk_weights, topk_ids, logits, top_k, options, {});
 }
 
-void run_topk(const Context& ctx, const Tensor& topk_weights, const Tensor& topk_ids,
-              const Tensor& logits, int64_t top_k, const TopkOptions& options, Upcoming upcoming) {
-  Call call(ctx, "moe_topk");
-  call.input("logits", logits).floating().rows();
+void check_routing(Call& call, const Tensor& logits, int64_t top_k, const TopkOptions& options) {
   const int64_t num_experts = logits.size(-1);
   const int64_t num_groups = options.num_groups;
   const int64_t top_groups = options.top_groups.value_or(num_groups);
@@ -55,16 +52,24 @@ void run_topk(const Context& ctx, const Tensor& topk_weights, const Tensor& topk
   call.require(top_k >= 1 && top_k <= competing, "top_k must be from 1 to ", competing, ", got ",
                top_k);
   call.input("bias", options.bias).coefficients_for(logits).shape({num_experts}).rows();
+}
+
+void run_topk(const Context& ctx, const Tensor& topk_weights, const Tensor& topk_ids,
+              const Tensor& logits, int64_t top_k, const TopkOptions& options, Upcoming upcoming) {
+  Call call(ctx, "moe_topk");
+  call.input("logits", logits).floating().rows();
+  check_routing(call, logits, top_k, options);
   std::vector<int64_t> shape = shape_of(logits);
   shape.back() = top_k;
   call.output("topk_weights", topk_weights).dtype(DType::float32).shape(shape).rows();
   call.output("topk_ids", topk_ids).dtype(DType::int32).shape(shape).rows();
   call.launch(kTopkKernels,
-              TopkParams{logits.dtype, count_rows(logits), static_cast<int>(num_experts),
-                         static_cast<int>(top_k), static_cast<int>(num_groups),
-                         static_cast<int>(top_groups), options.scoring == Scoring::sigmoid,
-                         options.renormalize, options.scale, Rows(topk_weights), Rows(topk_ids),
-                         Rows(logits), Coefficients(options.bias), upcoming});
+              TopkParams{logits.dtype, count_rows(logits), static_cast<int>(logits.size(-1)),
+                         static_cast<int>(top_k), static_cast<int>(options.num_groups),
+                         static_cast<int>(options.top_groups.value_or(options.num_groups)),
+                         options.scoring == Scoring::sigmoid, options.renormalize, options.scale,
+                         Rows(topk_weights), Rows(topk_ids), Rows(logits),
+                         Coefficients(options.bias), upcoming});
 }
 
 void moe_compute_index(const Context& ctx, const Tensor& src_to_dst, const Tensor& dst_to_src,

@@ -22,6 +22,9 @@ inline Routing routing_of(const Tensor& topk_ids, int64_t num_experts, int64_t e
           static_cast<int>(num_experts)};
 }
 
+/// All of moe_topk's inputs but the logits themselves.
+void check_routing(Call& call, const Tensor& logits, int64_t top_k, const TopkOptions& options);
+
 /// moe_topk.
 void run_topk(const Context& ctx, const Tensor& topk_weights, const Tensor& topk_ids,
               const Tensor& logits, int64_t top_k, const TopkOptions& options, Upcoming upcoming);

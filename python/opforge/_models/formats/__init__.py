@@ -5,15 +5,19 @@ from collections.abc import Callable
 from opforge._fields import Fields, one_of
 from opforge._models.formats.awq import Awq
 from opforge._models.formats.compressed_tensors import CompressedTensors
+from opforge._models.formats.fp4 import Mxfp4
 from opforge._models.formats.fp8 import BlockFp8
 from opforge._models.formats.gptq import Gptq
 from opforge._models.formats.matrix import Scheme
+from opforge._models.formats.modelopt import ModelOpt
 
 _METHODS: dict[str, Callable[[Fields], Scheme]] = {
     "fp8": BlockFp8,
     "gptq": Gptq,
     "awq": Awq,
     "compressed-tensors": CompressedTensors,
+    "mxfp4": Mxfp4,
+    "modelopt": ModelOpt,
 }
 
 

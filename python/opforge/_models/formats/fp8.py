@@ -9,7 +9,8 @@ from torch import Tensor
 from opforge._fields import Fields, one_of
 from opforge._models.formats.matrix import Format, Matrix
 from opforge._models.weights import Shape, Stored, Tensors, covering
-from opforge._ops.weights import FP8_BLOCK, Fp8Weight, Weight
+from opforge._ops.weights import Fp8Weight, Weight
+from opforge._ops.weights.fp8 import FP8_BLOCK
 
 E4M3 = ("F8_E4M3",)
 

@@ -8,7 +8,7 @@ from opforge._fields import FLAG, Fields, Kind, one_of
 from opforge._models.formats.int4 import GROUP_SIZE, WORDS, Packed, groups_in, packed_matrix
 from opforge._models.formats.matrix import Matrix
 from opforge._models.weights import Stored, Tensors
-from opforge._ops.weights import Int4Layout
+from opforge._ops.weights.int4 import Int4Layout
 
 # They record how the checkpoint was made, choose a kernel, or are overruled by the stored tensors.
 _HARMLESS = (

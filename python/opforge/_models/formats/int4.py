@@ -12,7 +12,8 @@ from opforge._fields import Kind
 from opforge._models.formats.matrix import Format, Matrix
 from opforge._models.weights import Stored, Tensors, covering
 from opforge._native import ops
-from opforge._ops.weights import Int4Layout, Int4Weight, Weight, act_order, int4_group
+from opforge._ops.weights import Int4Weight, Weight
+from opforge._ops.weights.int4 import Int4Layout, act_order, int4_group
 
 WORDS = ("I32",)
 

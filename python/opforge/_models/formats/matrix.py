@@ -13,7 +13,7 @@ from opforge._ops.weights import Weight
 class Format(NamedTuple):
     """How the operators hold a matrix."""
 
-    kind: Literal["plain", "fp8", "int4"]
+    kind: Literal["plain", "fp8", "int4", "mxfp4", "nvfp4"]
     block_rows: int = 1  # Of one scale.
     block_columns: int = 1
     quantizes_activations: bool = False

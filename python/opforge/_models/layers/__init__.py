@@ -10,12 +10,13 @@ from opforge._models.layers.block import BLOCK_SIZE, MOST_DRAFTS, Block, Caching
 from opforge._models.layers.gdn import GatedDeltaNet
 from opforge._models.layers.mla import LatentAttention, LatentHeads
 from opforge._models.layers.mlp import Mlp
-from opforge._models.layers.moe import DeepSeekMoe, Moe, MoeBesideMlp
+from opforge._models.layers.moe import BiasedMoe, DeepSeekMoe, Moe, MoeBesideMlp
 
 __all__ = [
     "BLOCK_SIZE",
     "MOST_DRAFTS",
     "Attention",
+    "BiasedMoe",
     "Block",
     "Caching",
     "DeepSeekMoe",

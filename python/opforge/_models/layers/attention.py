@@ -57,6 +57,7 @@ class Attention(Block):
         window: int | None = None,
         scale: float | None = None,
         softcap: float | None = None,
+        sinks: bool = False,
     ) -> None:
         name, dim = layer.path(module), heads.dim
         kv_heads, q_heads = layer.ranks.share_heads(heads.keys, heads.queries)
@@ -74,6 +75,10 @@ class Attention(Block):
         }
         scales = _cache_scales(layer, name, heads.keys, kv_heads)
         self.options: dict[str, Any] = {"window": window, "scale": scale, "softcap": softcap}
+        if sinks:
+            self.options["sinks"] = layer.loader.take(
+                f"{name}.sinks", (heads.queries,), q_heads, torch.float32
+            )
         self.prologue_options: dict[str, Any] = {**layer.norm_options, **norms, **scales}
         self.rope_columns = layer.rope_columns
         self.out_proj = RowParallelLinear(

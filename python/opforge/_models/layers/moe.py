@@ -115,6 +115,51 @@ class Moe(_Experts):
         return out, residual
 
 
+class BiasedMoe(Block):
+    """gpt-oss's: a softmax router and experts that all have biases, and the clamped activation.
+    Gate and up rows are stored interleaved. Each rank has some of the experts whole."""
+
+    def __init__(
+        self, layer: Layer, norm: str, module: str, width: int, count: int, top_k: int
+    ) -> None:
+        name, loader, hidden_size = layer.path(module), layer.loader, layer.hidden_size
+        own, up, down = (
+            layer.ranks.share(count, "experts"),
+            f"{name}.experts.gate_up_proj",
+            f"{name}.experts.down_proj",
+        )
+        self.router = ColumnParallelLinear(
+            layer, norm, [(f"{name}.router", count, range(count))], bias=True
+        )
+        self.w13 = loader.experts(
+            [(up, width, range(width))] * 2, hidden_size, own, count, is_interleaved=True
+        )
+        self.w2 = loader.experts(
+            [(down, hidden_size, range(hidden_size))], width, own, count, is_interleaved=True
+        )
+        self.options: dict[str, Any] = {
+            "activation": "clamped_swiglu",
+            "expert_offset": own.start,
+            "w13_bias": loader.take(
+                f"{up}_bias",
+                (count, 2 * width),
+                own,
+                arrange=lambda t: torch.cat((t[:, ::2], t[:, 1::2]), 1),
+            ),
+            "w2_bias": loader.take(f"{down}_bias", (count, hidden_size), own),
+        }
+        self.num_experts, self.top_k, self.first_weight = count, top_k, self.router.widest
+        self.routed_bytes, self.routed_share = bytes_of(self.w13) + bytes_of(self.w2), top_k / count
+        self.scratch = 2 * count + (top_k + 1) * (width + hidden_size)
+
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, step: Step, pools: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        logits, x, residual = self.router(x, residual)
+        operands = (self.w13, self.w2, logits[:, : self.num_experts], self.top_k)
+        return routed_moe(x, *operands, out=x, upcoming=self.upcoming, **self.options), residual
+
+
 class DeepSeekMoe(_Experts):
     """With float32 scores, and shared experts without a gate. `routing` has the options of
     `moe_topk`. Sigmoid scores come with a bias, which steers only the choice."""

@@ -296,6 +296,7 @@ class Gemm {
 
   template <Activation kKind>
   void write(Accumulators& acc, RowTile tile, int first_column, int width) const {
+    const int64_t biases = tile.group * p_.bias.row_stride + first_column;
     for (int panel = 0; panel < acc.panels; ++panel) {
       sweep(0, width, [&](int64_t column, auto n) {
         Vec square[kLanes];
@@ -303,11 +304,16 @@ class Gemm {
           const int index = static_cast<int>(column) + j;
           square[j] = acc.row(index)[panel];
           if (p_.gated) {
-            square[j] = activate<kKind, Math>(square[j]) * acc.row(index + columns_)[panel];
+            const auto biased = [&](Vec sum, int first_row) {
+              return p_.bias.data && index < width ? sum + p_.bias.at<T>(biases + first_row + index)
+                                                   : sum;
+            };
+            square[j] = act_and_mul<kKind, Math>(biased(square[j], 0),
+                                                 biased(acc.row(index + columns_)[panel], p_.n));
           }
         }
         transpose(square);
-        const Vec bias = p_.bias.data ? load<T>(p_.bias, first_column + column, n) : Vec{};
+        const Vec bias = p_.bias.data && !p_.gated ? load<T>(p_.bias, biases + column, n) : Vec{};
         for (int r = 0; r < least(kLanes, tile.rows - panel * kLanes); ++r) {
           const int to = p_.destination(tile.begin + panel * kLanes + r);
           if (to < 0) continue;

@@ -55,6 +55,16 @@ class Codes<T, Format::fp8> {
   }
 };
 
+/// Codes::step() of both 4-bit formats.
+template <class Pairs, class Chunk>
+OPFORGE_DEVICE uint2 step_of_nibbles(const Pairs& codes, Chunk chunk, int step) {
+  const uint4 run = *chunk(step / 2);
+  const int shift = threadIdx.x % 4 * 4;
+  const uint32_t words[2] = {(step % 2 ? run.z : run.x) >> shift,
+                             (step % 2 ? run.w : run.y) >> shift};
+  return {codes.pair(&words[0], 0), codes.pair(&words[1], 0)};
+}
+
 template <class T>
 class Codes<T, Format::int4> {
   static constexpr uint32_t kOnes = std::is_same_v<T, Half> ? 0x3c003c00u : 0x3f803f80u;
@@ -77,13 +87,36 @@ class Codes<T, Format::int4> {
 
   template <class Chunk>
   OPFORGE_DEVICE uint2 step(Chunk chunk, int step) const {
-    const uint4 run = *chunk(step / 2);
-    const uint32_t words[2] = {step % 2 ? run.z : run.x, step % 2 ? run.w : run.y};
-    return {pair(&words[0], threadIdx.x % 4), pair(&words[1], threadIdx.x % 4)};
+    return step_of_nibbles(*this, chunk, step);
   }
 
  private:
   uint32_t minus_zero_;
+};
+
+template <class T>
+class Codes<T, Format::fp4> {
+  static constexpr bool kHalf = std::is_same_v<T, Half>;
+
+ public:
+  static constexpr float kFactor = 1;
+
+  OPFORGE_DEVICE explicit Codes(Scale) {}
+
+  /// Two copies of a code give its sign and its other bits. The difference of the exponents' biases
+  /// is made up here, since with it a scale of 4 would overflow.
+  OPFORGE_DEVICE uint32_t pair(const uint32_t* words, int j) const {
+    const int place = j % 2 * 4;
+    const uint32_t codes = words[0] >> j / 2 * 8 & 0x000f000fu << place;
+    const uint32_t values = kHalf ? (codes << (12 - place) | codes << (9 - place)) & 0x8e008e00u
+                                  : codes * (0x1040u >> place) & 0x81c081c0u;
+    return fma_pair<T>(values, kHalf ? 0x74007400u : 0x7e807e80u, kSignPair);
+  }
+
+  template <class Chunk>
+  OPFORGE_DEVICE uint2 step(Chunk chunk, int step) const {
+    return step_of_nibbles(*this, chunk, step);
+  }
 };
 
 template <Format kFormat>

@@ -36,6 +36,16 @@ class Dequantizer<Format::fp8> {
   Vec factor_;
 };
 
+/// The 4-bit codes of kLanes weights from `k`, under other bits.
+OPFORGE_INLINE Bits load_nibbles(const char* row, int k) {
+  const Bits lanes = lane_numbers() + (kLanes < 8 ? k % 8 : 0);
+  const auto word = [at = row + (k >> 3) * 4](int i) {
+    return Bits{} + load_raw<uint32_t>(at + 4 * i);
+  };
+  const Bits words = kLanes > 8 ? (lanes < 8 ? word(0) : word(1)) : word(0);
+  return words >> ((lanes & 1) * 16 + (lanes & 6) * 2);
+}
+
 template <>
 class Dequantizer<Format::int4> {
  public:
@@ -46,12 +56,7 @@ class Dequantizer<Format::int4> {
   }
 
   OPFORGE_INLINE Vec operator()(int k) const {
-    const Bits lanes = lane_numbers() + (kLanes < 8 ? k % 8 : 0);
-    const auto word = [at = data_ + (k >> 3) * 4](int i) {
-      return Bits{} + load_raw<uint32_t>(at + 4 * i);
-    };
-    const Bits words = kLanes > 8 ? (lanes < 8 ? word(0) : word(1)) : word(0);
-    const Bits codes = words >> ((lanes & 1) * 16 + (lanes & 6) * 2);
+    const Bits codes = load_nibbles(data_, k);
     if constexpr (kLanes == 16) {
       return look_up(decode(lane_numbers()), codes);
     } else {
@@ -67,6 +72,36 @@ class Dequantizer<Format::int4> {
 
   const char* data_;
   Vec factor_, offset_;
+};
+
+template <>
+class Dequantizer<Format::fp4> {
+ public:
+  OPFORGE_INLINE Dequantizer(const Weights& weights, WeightRow row, int first) : data_(row.data) {
+    const ScaleBits loaded = weights.load_scale<Format::fp4>(row, first);
+    for (int half = 0; half < 2; ++half)
+      factors_[half] = weights.decode_scale<Format::fp4>(loaded, 16 * half).factor;
+  }
+
+  OPFORGE_INLINE Vec operator()(int k) const {
+    const Bits codes = load_nibbles(data_, k);
+    const float factor = (k & 16) != 0 ? factors_[1] : factors_[0];
+    if constexpr (kLanes == 16) {
+      return look_up(decode(lane_numbers()), codes) * factor;
+    } else {
+      return decode(codes) * factor;
+    }
+  }
+
+ private:
+  static OPFORGE_INLINE Vec decode(Bits codes) {
+    const Bits size = codes & 7;
+    return bit_cast<Vec>((size < 2 ? -size & 0x3f000000 : (size << 22) + 0x3f000000) | (codes & 8)
+                                                                                           << 28);
+  }
+
+  const char* data_;
+  float factors_[2];
 };
 
 }  // namespace opforge::OPFORGE_ISA

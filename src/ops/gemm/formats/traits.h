@@ -7,7 +7,7 @@
 
 namespace opforge {
 
-enum class Format : uint8_t { plain, fp8, int4 };
+enum class Format : uint8_t { plain, fp8, int4, fp4 };
 
 inline constexpr int kFp8Block = 128;
 inline constexpr float kFp8Largest = 448;
@@ -18,11 +18,16 @@ struct Scale {
   uint32_t zero;
 };
 
+/// What a load of scales gives. Decoding them would wait for it.
+struct ScaleBits {
+  uint32_t bits;
+  float global = 1;  ///< NVFP4's, of the whole row.
+};
+
 /// How a format's tensors look.
 struct Storage {
   const char* name;
-  DType data;                ///< A Weight with a scale states its format by this.
-  bool has_bfloat16_scales;  ///< As well as float32 ones.
+  DType data, wide_scales, narrow_scales;  ///< A Weight states its format by its two dtypes.
   int k_multiple;
   // Logs of the sizes of a block of weights with one scale. There may also be one for every row.
   int row_shift, least_column_shift, most_column_shift;
@@ -38,38 +43,76 @@ struct FormatTraits<Format::plain> {
   /// Of a GEMV thread with 8 tokens. Narrow weights need more warps to keep as many bytes in
   /// flight.
   static constexpr int kGemvRegisters = 128;
-  static constexpr Storage kStorage{"plain", {}, false, 1, 0, 30, 30};
+  static constexpr Storage kStorage{"plain", {}, {}, {}, 1, 0, 30, 30};
 };
 
 /// e4m3, with a scale for each block of 128 x 128 or 1 x 128.
 template <>
 struct FormatTraits<Format::fp8> {
   static constexpr int kBits = 8, kGemvRegisters = 96;
-  static constexpr Storage kStorage{"fp8", DType::float8_e4m3, true, 1, 7, 7, 7};
+  static constexpr Storage kStorage{
+      "fp8", DType::float8_e4m3, DType::float32, DType::bfloat16, 1, 7, 7, 7};
 
-  static OPFORGE_INLINE Scale decode_scale(uint32_t float_bits) {
-    return {bit_cast<float>(float_bits), 0};
+  using WideScale = uint32_t;
+  using NarrowScale = uint16_t;
+
+  static OPFORGE_INLINE Scale decode_scale(ScaleBits loaded, bool is_wide, int /*k*/) {
+    return {bit_cast<float>(is_wide ? loaded.bits : loaded.bits << 16), 0};
   }
 };
 
-/// A row is 32-bit words of eight codes. Codes 2j and 2j + 1 lie at bits 4j and 16 + 4j, so that
-/// one shift and mask give a pair. A scale group's zero point is the low four bits of its float32
-/// scale, which comes from a 16-bit one.
+/// A row of 4-bit weights is 32-bit words of eight codes. Codes 2j and 2j + 1 lie at bits 4j and
+/// 16 + 4j, so that one shift and mask give a pair.
+OPFORGE_INLINE int nibble_at(const char* row, int k) {
+  return reinterpret_cast<const uint8_t*>(row)[k / 8 * 4 + k % 2 * 2 + k % 8 / 4] >> (k & 2) * 2 &
+         15;
+}
+
+/// A scale group's zero point is the low four bits of its float32 scale, which comes from a 16-bit
+/// one.
 template <>
 struct FormatTraits<Format::int4> {
   static constexpr int kBits = 4, kGemvRegisters = 80;
-  static constexpr Storage kStorage{"int4", DType::uint8, false, 32, 0, 5, 30};
+  static constexpr Storage kStorage{"int4", DType::uint8, DType::float32, DType::float32, 32, 0, 5,
+                                    30};
 
-  static OPFORGE_INLINE Scale decode_scale(uint32_t float_bits) {
-    return {bit_cast<float>(float_bits & ~15u), float_bits & 15};
+  using WideScale = uint32_t;
+  using NarrowScale = uint32_t;
+
+  static OPFORGE_INLINE Scale decode_scale(ScaleBits loaded, bool /*is_wide*/, int /*k*/) {
+    return {bit_cast<float>(loaded.bits & ~15u), loaded.bits & 15};
   }
 
-  static OPFORGE_INLINE float decode(const char* row, int k, Scale scale) {
-    const int byte = reinterpret_cast<const uint8_t*>(row)[k / 8 * 4 + k % 2 * 2 + k % 8 / 4];
-    return static_cast<float>((byte >> (k & 2) * 2 & 15) - static_cast<int>(scale.zero)) *
-           scale.factor;
+  static OPFORGE_INLINE float decode(int code, Scale scale) {
+    return static_cast<float>(code - static_cast<int>(scale.zero)) * scale.factor;
   }
 };
+
+/// e2m1. For every 32 weights MXFP4 has a narrow scale, in e8m0. NVFP4 has a wide one, which is two
+/// e4m3 without signs, and each row of them comes after its float32 global scale.
+template <>
+struct FormatTraits<Format::fp4> {
+  static constexpr int kBits = 4, kGemvRegisters = 80;
+  static constexpr Storage kStorage{"fp4", DType::uint8, DType::int32, DType::uint8, 32, 0, 5, 5};
+
+  using WideScale = uint16_t;
+  using NarrowScale = uint8_t;
+
+  static OPFORGE_INLINE Scale decode_scale(ScaleBits loaded, bool is_wide, int k) {
+    // In a float's bits, an e4m3 value is too small by the difference of the exponents' biases.
+    const uint32_t byte = loaded.bits >> (is_wide && (k & 16) != 0 ? 8 : 0) & 0xff;
+    return {bit_cast<float>(byte << (is_wide ? 20 : 23)) * (is_wide ? loaded.global * 0x1p120f : 1),
+            0};
+  }
+
+  static OPFORGE_INLINE float decode(int code, Scale scale) {
+    const int halves = static_cast<int>(0xc8643210u >> (code & 7) * 4 & 15);
+    return static_cast<float>(code & 8 ? -halves : halves) * 0.5f * scale.factor;
+  }
+};
+
+/// The int32 in a row of NVFP4's packed scales.
+constexpr int64_t nvfp4_scale_words(int64_t k) { return 1 + ceil_div(k, 64); }
 
 template <Format kFirst, Format... kRest>
 struct FormatList {
@@ -90,7 +133,7 @@ struct FormatList {
 };
 
 /// The list that drives all dispatch.
-using QuantisedFormats = FormatList<Format::fp8, Format::int4>;
+using QuantisedFormats = FormatList<Format::fp8, Format::int4, Format::fp4>;
 using Formats = QuantisedFormats::OrPlain;
 
 /// For a kernel that is compiled once for all quantised formats, and decodes weight by weight.
@@ -103,6 +146,10 @@ inline constexpr int kPacking = 16 / FormatTraits<kFormat>::kBits;
 /// Whether scales may come more often than every 128 weights of a row.
 template <Format kFormat>
 inline constexpr bool kHasShortGroups = FormatTraits<kFormat>::kStorage.least_column_shift < 7;
+
+/// The scales that one load may hold, for as many equal runs of weights.
+template <Format kFormat>
+inline constexpr int kScalesPerLoad = kFormat == Format::fp4 ? 2 : 1;
 
 // The same for a format that is known only at run time.
 

@@ -5,12 +5,18 @@
 namespace opforge {
 namespace {
 
-/// Plain for a scale beside a dtype that no format has, which check_weight() refuses.
+/// The one that has both dtypes, or else that of the data, or else plain. check_weight() refuses
+/// the last two.
 Format format_of(const Weight& weight) {
+  Format found = Format::plain;
   for (const Format format : QuantisedFormats::kAll) {
-    if (weight.scale && weight.dtype == storage_of(format).data) return format;
+    const Storage storage = storage_of(format);
+    if (!weight.scale || weight.dtype != storage.data) continue;
+    const DType dtype = weight.scale->dtype;
+    if (found == Format::plain || dtype == storage.wide_scales || dtype == storage.narrow_scales)
+      found = format;
   }
-  return Format::plain;
+  return found;
 }
 
 int weights_per_element(Format format) {
@@ -32,17 +38,12 @@ int column_shift_of(const Weight& weight, const Tensor& scale, const Storage& st
   return shift;
 }
 
-template <Format... kFormats>
-void require_stored_dtype(Argument& data, FormatList<kFormats...> /*formats*/) {
-  data.dtype({FormatTraits<kFormats>::kStorage.data...});
-}
-
 }  // namespace
 
 Weights::Weights(const Weight& weight) : Matrices(weight), format(format_of(weight)) {
   if (!weight.scale) return;
   quantizes_activations = weight.quantize_activations && format == Format::fp8;
-  has_wide_scales = weight.scale->dtype == DType::float32;
+  scale_size_shift = static_cast<uint8_t>(size_of(weight.scale->dtype) / 2);
   row_shift = row_shift_of(weight, *weight.scale, storage_of(format));
   column_shift = column_shift_of(weight, *weight.scale, storage_of(format));
   scales = Matrices(*weight.scale);
@@ -59,7 +60,7 @@ void check_weight(Call& call, const char* name, const char* scale_name, const We
     data.dtype(x.dtype).shape(shape).rows();
     return;
   }
-  require_stored_dtype(data, QuantisedFormats{});
+  data.dtype({DType::float8_e4m3, DType::uint8});
   const Format format = format_of(weight);
   const Storage storage = storage_of(format);
   const int64_t k = shape.back();
@@ -70,11 +71,13 @@ void check_weight(Call& call, const char* name, const char* scale_name, const We
 
   const Tensor& scales = *weight.scale;
   Argument& scale = call.input(scale_name, scales).rank(weight.rank).rows();
-  storage.has_bfloat16_scales ? scale.dtype({DType::float32, DType::bfloat16})
-                              : scale.dtype(DType::float32);
+  storage.narrow_scales == storage.wide_scales
+      ? scale.dtype(storage.wide_scales)
+      : scale.dtype({storage.wide_scales, storage.narrow_scales});
   shape = shape_of(weight);
   shape[weight.rank - 2] = ceil_div(weight.size(-2), 1 << row_shift_of(weight, scales, storage));
   shape.back() = ceil_div(k, int64_t{1} << column_shift_of(weight, scales, storage));
+  if (scales.dtype == DType::int32) shape.back() = nvfp4_scale_words(k);
   scale.shape(shape);
 }
 

@@ -42,7 +42,7 @@ struct WeightRow {
 struct Weights : Matrices {
   Format format = Format::plain;
   bool quantizes_activations = false;
-  bool has_wide_scales = false;
+  uint8_t scale_size_shift = 0;         ///< The log of the bytes in an element of `scales`.
   int row_shift = 0, column_shift = 0;  ///< From a weight's place to its scale's.
   Matrices scales;
 
@@ -56,38 +56,46 @@ struct Weights : Matrices {
       return {reinterpret_cast<const char*>(row<T>(group, index)), nullptr};
     const int64_t offset = group * scales.group_stride + (index >> row_shift) * scales.row_stride;
     return {row<char>(group, index),
-            static_cast<const char*>(scales.data) + (offset << (has_wide_scales ? 2 : 1))};
+            static_cast<const char*>(scales.data) + (offset << scale_size_shift)};
   }
 
   template <Format kFormat>
   OPFORGE_INLINE bool is_wide() const {
-    return !FormatTraits<kFormat>::kStorage.has_bfloat16_scales || has_wide_scales;
+    constexpr Storage kStorage = FormatTraits<kFormat>::kStorage;
+    return kStorage.narrow_scales == kStorage.wide_scales || scale_size_shift == 2;
   }
 
-  /// Loading is apart from decoding, which would wait for it.
   template <Format kFormat>
-  OPFORGE_INLINE uint32_t load_scale(WeightRow row, int k) const {
+  OPFORGE_INLINE ScaleBits load_scale(WeightRow row, int k) const {
+    using Traits = FormatTraits<kFormat>;
     const int index = k >> column_shift;
-    return is_wide<kFormat>() ? reinterpret_cast<const uint32_t*>(row.scales)[index]
-                              : reinterpret_cast<const uint16_t*>(row.scales)[index];
+    if (!is_wide<kFormat>())
+      return {reinterpret_cast<const typename Traits::NarrowScale*>(row.scales)[index]};
+    const auto* wide = reinterpret_cast<const typename Traits::WideScale*>(row.scales);
+    if (kFormat != Format::fp4) return {wide[index]};
+    return {wide[2 + index], *reinterpret_cast<const float*>(row.scales)};
   }
 
+  /// `k` is needed only where a load has several scales, and only within that.
   template <Format kFormat>
-  OPFORGE_INLINE Scale decode_scale(uint32_t bits) const {
-    return FormatTraits<kFormat>::decode_scale(is_wide<kFormat>() ? bits : bits << 16);
+  OPFORGE_INLINE Scale decode_scale(ScaleBits loaded, int k = 0) const {
+    return FormatTraits<kFormat>::decode_scale(loaded, is_wide<kFormat>(), k);
   }
 
   template <Format kFormat>
   OPFORGE_INLINE Scale scale_at(WeightRow row, int k) const {
-    return decode_scale<kFormat>(load_scale<kFormat>(row, k));
+    return decode_scale<kFormat>(load_scale<kFormat>(row, k), k);
   }
 
   /// One quantised weight. QuantisedFormats::dispatch would cost a kernel eight more registers.
   OPFORGE_INLINE float value_at(WeightRow row, int k) const {
-    static_assert(sizeof(QuantisedFormats::kAll) == 2, "each format needs a line here");
+    static_assert(sizeof(QuantisedFormats::kAll) == 3, "each format needs a line here");
     if (format == Format::fp8)
       return to_float(row.as<Fp8>()[k]) * scale_at<Format::fp8>(row, k).factor;
-    return FormatTraits<Format::int4>::decode(row.data, k, scale_at<Format::int4>(row, k));
+    const int code = nibble_at(row.data, k);
+    if (format == Format::fp4)
+      return FormatTraits<Format::fp4>::decode(code, scale_at<Format::fp4>(row, k));
+    return FormatTraits<Format::int4>::decode(code, scale_at<Format::int4>(row, k));
   }
 
   /// Of `count` quantised or 16-bit weights.

@@ -73,8 +73,8 @@ OPFORGE_DEVICE void multiply(float4 (&acc)[kFragments], const Weights& weights, 
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const uint2 bits = stage.scales[fragment_row()][half];
-    const Scale low = weights.decode_scale<Format::int4>(bits.x),
-                high = weights.decode_scale<Format::int4>(bits.y);
+    const Scale low = weights.decode_scale<Format::int4>({bits.x}),
+                high = weights.decode_scale<Format::int4>({bits.y});
     const Codes<T, Format::int4> low_codes(low), high_codes(high);
     float4 parts[kFragments] = {};
     const auto add_chunk = [&](int chunk, uint32_t low_word, uint32_t high_word) {

@@ -54,7 +54,7 @@ __global__ __launch_bounds__(kThreads) void gemv_kernel(const OPFORGE_GRID_CONST
   for (int r = 0; r < kSimtGemvRows; ++r) {
     const float a = warp_reduce(acc[r][0], Plus{});
     const float b = warp_reduce(acc[r][1], Plus{});
-    if (lane == r) write_pair(p, output_row<T>(p, tile, r), column, kGemvWarps, a, b);
+    if (lane == r) write_pair(p, tile.group, output_row<T>(p, tile, r), column, kGemvWarps, a, b);
   }
 }
 

@@ -131,7 +131,10 @@ Prefetch plan_prefetch(const GemmParams& p, const Launch& launch, int warps) {
 }
 
 bool can_keep_order(const Weights& weights, int k, const DeviceInfo& device) {
-  return device.tier == Tier::sm90 && weights.format == Format::plain && k % kWarpTileK == 0;
+  if (device.tier != Tier::sm90) return false;
+  if (weights.format == Format::plain) return k % kWarpTileK == 0;
+  return weights.quantizes_activations && weights.row_shift > 0 && k % kFp8SumsStep == 0 &&
+         k <= kLongestFp8Sums;
 }
 
 bool prefers_ordered_gemv(const GemmParams& p, const DeviceInfo& device) {

@@ -9,6 +9,10 @@ namespace opforge {
 inline constexpr int kWarpTileRows = 16, kWarpTileK = 256;
 inline constexpr int kMaxGemvWarps = 16;
 
+/// With e4m3 tokens, four warps take a step together, and all of a row's terms stay in shared
+/// memory.
+inline constexpr int kFp8SumsStep = 4 * kWarpTileK, kLongestFp8Sums = 22 * kFp8SumsStep;
+
 /// A thread of the int4 kernel keeps accumulators for each run of 16 weight rows and each 8 tokens.
 inline constexpr int kMostInt4Accumulators = 8, kMostInt4Warps = 8;
 inline constexpr int kInt4SharedBytes = 96 * 1024;

@@ -29,12 +29,12 @@ OPFORGE_DEVICE RowTile find_tile(const GemmParams& p, int index) {
   return {words.x, words.y, words.z};
 }
 
-inline constexpr int kOrderedMmas = kWarpTileK / 16;
-
 /// One warp's 16 weight rows by 256 values of k. Without kWhole, the rows may end inside it.
 template <class T, Format kFormat, bool kWhole>
 class WarpTile {
  public:
+  static constexpr int kOrderedMmas = kWarpTileK / 16 / kPacking<kFormat>;
+
   /// Starts loading values from `begin` of this lane's two rows, which are `k` long.
   OPFORGE_DEVICE WarpTile(const Weights& weights, WeightRow low, WeightRow high, int begin, int k)
       : weights_(weights), first_(begin + threadIdx.x % 4 * kRun), k_(k) {
@@ -45,9 +45,10 @@ class WarpTile {
       for (int r = 0; r < 2; ++r) {
         const uint4* from = rows[r].as<uint4>() + static_cast<unsigned>(first_) / kRun + 4 * i;
         runs_[r][i] = inside(i) ? load_once(from) : uint4{};
-        if (kFormat != Format::plain && i % kStepsPerScale == 0) {
+        if constexpr (kFormat != Format::plain) {
+          if (i % kStepsPerScale != 0) continue;
           scales_[r][i / kStepsPerScale] =
-              inside(i) ? weights.load_scale<kFormat>(rows[r], first_ + i * 4 * kRun) : 0;
+              inside(i) ? weights.load_scale<kFormat>(rows[r], first_ + i * 4 * kRun) : ScaleBits{};
         }
       }
     }
@@ -73,10 +74,10 @@ class WarpTile {
     return x;
   }
 
-  /// For MMAs that each take 16 consecutive values of K. Their places within one change no bit on
-  /// Hopper, which adds all 16 products at once.
+  /// For MMAs that each take 32 consecutive bytes of a row. Lanes 0 to 3 have bytes 0, 16, 8 and 24
+  /// of them, and the seven after each.
   OPFORGE_DEVICE simt::Vector<uint4, kOrderedMmas> weights_in_order() const {
-    static_assert(kFormat == Format::plain && kWhole);
+    static_assert(kWhole);
     simt::Vector<uint4, kOrderedMmas> weights;
 #pragma unroll
     for (int i = 0; i < kSteps; ++i) {
@@ -85,6 +86,11 @@ class WarpTile {
       weights[2 * i + 1] = {low.z, high.z, low.w, high.w};
     }
     return weights;
+  }
+
+  /// Of a block of FP8 weights in this lane's first or second row.
+  OPFORGE_DEVICE float factor(int row, int block) const {
+    return weights_.decode_scale<kFormat>(scales_[row][block]).factor;
   }
 
  private:
@@ -97,10 +103,10 @@ class WarpTile {
 
   OPFORGE_DEVICE bool inside(int step) const { return kWhole || first_ + step * 4 * kRun < k_; }
 
-  /// Of the 32 values that four lanes load in a step.
+  /// Of the 64 bytes that four lanes load in a step.
   static OPFORGE_DEVICE bool has_later_half() { return threadIdx.x % 4 >= 2; }
 
-  /// Trades with the lane two away, so that both have four values of each half.
+  /// Trades with the lane two away, so that both have eight bytes of each half.
   static OPFORGE_DEVICE uint4 by_halves(uint4 run) {
     const bool is_later = has_later_half();
     const uint32_t first = simt::shuffle_xor(is_later ? run.x : run.z, 2),
@@ -131,7 +137,7 @@ class WarpTile {
       return runs_[row][step];
     } else {
       const Dequantizer<T, kFormat> dequantize(
-          weights_.decode_scale<kFormat>(scales_[row][step / kStepsPerScale]));
+          weights_.decode_scale<kFormat>(scales_[row][step / kStepsPerScale], index % kPerRun * 8));
       const uint4 run = runs_[row][step];
       const uint32_t words[4] = {run.x, run.y, run.z, run.w};
       return dequantize(words + index % kPerRun * kWordsOfEight<kFormat>);
@@ -141,7 +147,7 @@ class WarpTile {
   const Weights& weights_;
   int first_, k_;
   uint4 runs_[2][kSteps];
-  uint32_t scales_[2][2];
+  ScaleBits scales_[2][2];
 };
 
 /// Of one MMA, with the eight rows of `tile` from `first`. `column` is this lane's.
@@ -151,8 +157,8 @@ OPFORGE_DEVICE void write_fragment(const GemmParams& p, RowTile tile, int first,
   const int r = first + threadIdx.x % 4 * 2;
   T* even = simt::output_row<T>(p, tile, r);
   T* odd = simt::output_row<T>(p, tile, r + 1);
-  simt::write_pair(p, even, column, 8, acc.x, acc.z);
-  simt::write_pair(p, odd, column, 8, acc.y, acc.w);
+  simt::write_pair(p, tile.group, even, column, 8, acc.x, acc.z);
+  simt::write_pair(p, tile.group, odd, column, 8, acc.y, acc.w);
 }
 
 }  // namespace opforge::sm80

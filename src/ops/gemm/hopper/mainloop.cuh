@@ -44,20 +44,28 @@ class Mainloop {
  private:
   static constexpr int kStep = Tile::kDequantizes ? 16 : 8;  ///< Between widths of the MMA.
   /// In a stage, for each row.
-  static constexpr int kScales = kHasShortGroups<Tile::kFormat> ? 2 : 1;
+  static constexpr int kLoads = scale_loads_of(Tile::kFormat, kTileK),
+                       kScales = kLoads * kScalesPerLoad<Tile::kFormat>;
 
   /// Of this thread's row h, for the stage at `k`.
   OPFORGE_DEVICE void load_scales(int h, int k) {
     __builtin_assume(__isGlobal(rows_[h].scales));
 #pragma unroll
-    for (int i = 0; i < kScales; ++i) {
-      const int at = least(k + i * (kTileK / kScales), p_.length - 1);
+    for (int i = 0; i < kLoads; ++i) {
+      const int at = least(k + i * (kTileK / kLoads), p_.length - 1);
       scales_[i][h] = p_.weight.template load_scale<Tile::kFormat>(rows_[h], at);
     }
   }
 
-  OPFORGE_DEVICE Scale scale(int h, int i = 0) const {
-    return p_.weight.template decode_scale<Tile::kFormat>(scales_[i % kScales][h]);
+  /// For each of a stage's scales, and each of this thread's two rows.
+  template <int... kIndex>
+  OPFORGE_DEVICE auto decode_scales(std::integer_sequence<int, kIndex...>) const {
+    using Dequantizer = sm80::Dequantizer<T, Tile::kFormat>;
+    const auto decode = [&](int i, int h) {
+      return Dequantizer(p_.weight.template decode_scale<Tile::kFormat>(
+          scales_[i * kLoads / kScales][h], i * (kTileK / kScales)));
+    };
+    return simt::Vector<Dequantizer, 2 * kScales>{{decode(kIndex / 2, kIndex % 2)...}};
   }
 
   template <int kN>
@@ -101,13 +109,11 @@ class Mainloop {
   /// Weights pass through registers, and are dequantised while earlier ones are multiplied.
   template <int kN>
   OPFORGE_DEVICE void multiply_dequantizing(float (&acc)[kTokens / 2]) {
-    using Dequantizer = sm80::Dequantizer<T, Tile::kFormat>;
     pin(acc, kN / 2);
 #pragma unroll 1
     for (int k = range_.begin; k < range_.end; k += kTileK, at_.advance()) {
       auto& stage = shared_.stage(p_, at_.stage);
-      const Dequantizer dequantizers[2][2] = {{Dequantizer(scale(0, 0)), Dequantizer(scale(1, 0))},
-                                              {Dequantizer(scale(0, 1)), Dequantizer(scale(1, 1))}};
+      const auto dequantizers = decode_scales(std::make_integer_sequence<int, 2 * kScales>{});
       load_scales(0, k + kTileK), load_scales(1, k + kTileK);
       shared_.pipeline.await_full(at_);
 #pragma unroll
@@ -115,9 +121,9 @@ class Mainloop {
         uint4 weights[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          const int step = 4 * atom + i;
-          const uint2 low = dequantize(stage, dequantizers[step / (kTileK / 32)][0], 0, step);
-          const uint2 high = dequantize(stage, dequantizers[step / (kTileK / 32)][1], 8, step);
+          const int step = 4 * atom + i, scale = 16 * step / (kTileK / kScales);
+          const uint2 low = dequantize(stage, dequantizers[2 * scale], 0, step);
+          const uint2 high = dequantize(stage, dequantizers[2 * scale + 1], 8, step);
           weights[i] = {low.x, high.x, low.y, high.y};
         }
         pin(weights);
@@ -149,7 +155,7 @@ class Mainloop {
   KRange range_;
   Cursor<Tile::kStages> at_;
   WeightRow rows_[2];            ///< Behind this thread's two rows of accumulators.
-  uint32_t scales_[kScales][2];  ///< Of the coming stage, not yet decoded.
+  ScaleBits scales_[kLoads][2];  ///< Of the coming stage, not yet decoded.
 };
 
 }  // namespace opforge::sm90

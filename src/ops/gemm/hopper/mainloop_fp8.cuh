@@ -31,7 +31,8 @@ class Fp8Consumer {
       const Destination destination(p_, work.tile, warp_row() + lane() % 16);
       multiply(work);
       load_weight_scales(scheduler.ahead(), 0);
-      p_.gated ? apply_gates() : add_bias(work.column);
+      if (p_.bias.data) add_bias(work);
+      if (p_.gated) apply_gates();
       if (kHalves == 2 && p_.out_scales) {
         store_quantised(work, destination.row(p_));
       } else {
@@ -113,16 +114,16 @@ class Fp8Consumer {
 #pragma unroll
       for (int i = 0; i < 32 * kHalves; ++i) {
         const int gate = i / 4 * 8 + i % 4;
-        acc_[i] = activate<kind, simt::Math>(acc_[gate]) * acc_[gate + 4];
+        acc_[i] = act_and_mul<kind, simt::Math>(acc_[gate], acc_[gate + 4]);
       }
     });
   }
 
-  OPFORGE_DEVICE void add_bias(int column) {
-    if (!p_.bias.data) return;
+  OPFORGE_DEVICE void add_bias(const Work& work) {
 #pragma unroll
     for (int i = 0; i < 32 * kHalves; ++i) {
-      const float bias = simt::bias_at<T>(p_, column + i / 2 * 8 + lane() % 4 * 2 + i % 2);
+      const int column = work.column + columns_of(p_, i / 4 * 16) + lane() % 4 * 2 + i % 2;
+      const float bias = simt::paired_bias<T>(p_, work.tile.group, column, 8, i / 2 % 2);
       acc_[i / 2 * 4 + i % 2] += bias;
       acc_[i / 2 * 4 + i % 2 + 2] += bias;
     }
@@ -225,7 +226,7 @@ class Fp8Consumer {
   typename Tile::Shared& shared_;
   int index_;
   Cursor<Tile::kStages> at_, scales_at_;
-  uint32_t next_scale_ = 0;  ///< Not yet decoded.
+  ScaleBits next_scale_ = {};  ///< Not yet decoded.
   float acc_[64 * kHalves];
 };
 

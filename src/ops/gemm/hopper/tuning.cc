@@ -199,9 +199,9 @@ void for_each_shape(const GemmParams& p, F f) {
   if (p.weight.quantizes_activations) return f({128, kFp8TileRows}), f({256, kFp8TileRows});
   if (p.weight.format != Format::plain) {
     for (const int tokens : {32, 128, 256}) {
-      // A stage has at most two scales for each row.
+      const int tile_k = tile_k_of(p.weight.format, 128, tokens);
       const bool has_scales =
-          tile_k_of(p.weight.format, 128, tokens) / 2 <= int64_t{1} << p.weight.column_shift;
+          tile_k / scale_loads_of(p.weight.format, tile_k) <= int64_t{1} << p.weight.column_shift;
       if (has_scales && tokens >= least_dequant_tokens(p.weight.format)) f({128, tokens});
     }
     return;

@@ -18,7 +18,12 @@ constexpr int tile_k_of(Format format, int weight_rows, int tokens) {
 }
 
 /// The fewest tokens that a kernel for quantised weights has room for.
-constexpr int least_dequant_tokens(Format format) { return packing_of(format) >= 4 ? 32 : 128; }
+constexpr int least_dequant_tokens(Format format) { return format == Format::int4 ? 32 : 128; }
+
+/// The loads of scales for each weight row of a stage.
+constexpr int scale_loads_of(Format format, int tile_k) {
+  return format == Format::fp4 ? tile_k / 32 : format == Format::int4 ? 2 : 1;
+}
 
 /// All that the kernel can run and that may be the fastest, and the one that is predicted to be.
 std::vector<HopperTile> hopper_tiles(const GemmParams& p, const DeviceInfo& device);

@@ -3,6 +3,7 @@
 
 #include "core/kernel.h"
 #include "ops/gemm/formats/weights.h"
+#include "ops/gemm/quantize/nibbles.h"
 
 namespace opforge {
 
@@ -33,29 +34,12 @@ struct PackInt4Params {
   StoredMatrix codes, zeros, scales;
   Indices order;
 
-  /// Where value j of eight lies in one of our words, and in one of AWQ's.
-  static OPFORGE_INLINE int nibble_of(int j) { return j / 2 + j % 2 * 4; }
-
-  /// Exchanges the bits of `low` that `mask` selects with those `shift` higher in `high`.
-  static OPFORGE_INLINE void exchange(uint32_t& high, uint32_t& low, int shift, uint32_t mask) {
-    const uint32_t difference = (high >> shift ^ low) & mask;
-    low ^= difference;
-    high ^= difference << shift;
-  }
-
-  /// Moves nibble j to nibble_of(j).
-  static OPFORGE_INLINE uint32_t interleave(uint32_t word) {
-    exchange(word, word, 4, 0x00f000f0);
-    exchange(word, word, 8, 0x0000ff00);
-    return word;
-  }
-
   /// Of 8 x 8 nibbles.
   static OPFORGE_INLINE void transpose(uint32_t (&words)[8]) {
-    for (int i = 0; i < 4; ++i) exchange(words[i], words[i + 4], 16, 0x0000ffff);
+    for (int i = 0; i < 4; ++i) exchange_bits(words[i], words[i + 4], 16, 0x0000ffff);
     for (int i = 0; i < 4; ++i)
-      exchange(words[i + i / 2 * 2], words[i + i / 2 * 2 + 2], 8, 0xff00ff);
-    for (int i = 0; i < 4; ++i) exchange(words[2 * i], words[2 * i + 1], 4, 0x0f0f0f0f);
+      exchange_bits(words[i + i / 2 * 2], words[i + i / 2 * 2 + 2], 8, 0xff00ff);
+    for (int i = 0; i < 4; ++i) exchange_bits(words[2 * i], words[2 * i + 1], 4, 0x0f0f0f0f);
   }
 
   OPFORGE_INLINE int64_t stored_column(int64_t column) const {
@@ -79,7 +63,7 @@ struct PackInt4Params {
           words[r] |= (codes.at(from / 8, row + r) >> from % 8 * 4 & 15) << 4 * nibble_of(j);
       }
     } else {
-      for (int r = 0; r < rows; ++r) words[r] = interleave(codes.at(column / 8, row + r));
+      for (int r = 0; r < rows; ++r) words[r] = interleave_nibbles(codes.at(column / 8, row + r));
     }
     for (int r = 0; r < rows; ++r)
       *reinterpret_cast<uint32_t*>(data.row<char>(0, row + r) + column / 2) = words[r];

@@ -79,7 +79,7 @@ __global__ __launch_bounds__(kThreads) void tiled_kernel(const OPFORGE_GRID_CONS
     T* out = output_row<T>(p, tile, row + r);
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
-      write_pair(p, out, place.column + column + c, kHalf, acc[r][0][c], acc[r][1][c]);
+      write_pair(p, tile.group, out, place.column + column + c, kHalf, acc[r][0][c], acc[r][1][c]);
     }
   }
 }

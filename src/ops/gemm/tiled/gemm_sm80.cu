@@ -34,7 +34,7 @@ struct WeightLoader {
 
   WeightRow row;
   Words words = {};
-  uint32_t scale = 0;
+  ScaleBits scale = {};
 
   /// Quantised weights wait in registers, and are stored at `previous` when the next are fetched.
   OPFORGE_DEVICE void fetch(const GemmParams& p, int k, uint4* slot, uint4* previous) {
@@ -42,9 +42,9 @@ struct WeightLoader {
     if constexpr (kFormat == Format::plain) {
       copy_async(slot, row.as<T>() + (inside ? k : 0), inside);
     } else {
-      *previous = Dequantizer<T, kFormat>(p.weight.decode_scale<kFormat>(scale))(words.values);
+      *previous = Dequantizer<T, kFormat>(p.weight.decode_scale<kFormat>(scale, k))(words.values);
       words = inside ? row.as<Words>()[k / 8] : Words{};
-      scale = inside ? p.weight.load_scale<kFormat>(row, k) : 0;
+      scale = inside ? p.weight.load_scale<kFormat>(row, k) : ScaleBits{};
     }
   }
 };
@@ -135,7 +135,8 @@ __global__ __launch_bounds__(kThreads, 2) void gemm_kernel(const __grid_constant
 #pragma unroll 4
   for (int row = threadIdx.x / 64; row < tile.rows; row += kThreads / 64) {
     const float2 sum = pairs[row][pair ^ (row % 2 * 8)];
-    write_pair(p, output_row<T>(p, tile, row), column_of(pair * 2) + pair % 8, 8, sum.x, sum.y);
+    write_pair(p, tile.group, output_row<T>(p, tile, row), column_of(pair * 2) + pair % 8, 8, sum.x,
+               sum.y);
   }
 }
 

@@ -1,0 +1,147 @@
+// The first of the two GEMV launches of fused_moe for a few tokens. CTAs find their experts in the
+// ids, or route for themselves from the logits, so there is no sort. The activation is the
+// epilogue.
+//
+//   Tile      8 gate and 8 up rows of one slot; per warp and step, 256 of K; swap-AB
+//   Pipeline  None
+#pragma once
+
+#include "ops/gemm/gemv/row_sums.cuh"
+#include "ops/moe/router.cuh"
+#include "ops/moe/upcoming.cuh"
+
+namespace opforge::direct {
+
+using namespace simt;
+using namespace sm80;
+
+/// The weights of a layer are all of one format, or else each is looked at.
+template <Format kOnly, bool kMixed = false>
+struct LayerFormats {
+  static constexpr int kRegisters = FormatTraits<kOnly>::kGemvRegisters;
+
+  template <class F>
+  static OPFORGE_DEVICE void select(const Weights& weights, F f) {
+    std::conditional_t<kMixed, Formats, FormatList<kOnly>>::dispatch(weights.format, f);
+  }
+};
+
+/// The local expert of a choice, from the logits. One CTA of each token `publishes` all choices,
+/// which the second kernel reads before its wait.
+template <class T>
+OPFORGE_DEVICE int route(const DirectParams& p, int token, int choice, bool publishes) {
+  __shared__ int id;
+  const auto choose = [&](auto router) {
+    const int chosen = router.choose(choice);
+    if (threadIdx.x == 0) id = chosen;
+    if (!publishes) return;
+    router.write();
+    __threadfence();
+  };
+  if (threadIdx.x < 32) {
+    constexpr int kMost = DirectParams::kMostLogits / 32;
+    p.topk.num_experts <= 16 * kMost ? choose(Router<T, kMost / 2>(p.topk, token))
+                                     : choose(Router<T, kMost>(p.topk, token));
+  }
+  __syncthreads();
+  return p.routing.local(id);
+}
+
+/// Starts bringing a matrix into the L2, the first CTAs taking its rows in turn.
+OPFORGE_DEVICE void prefetch_matrix(const Weights& weights, int rows, int k) {
+  constexpr int kCtas = 128;
+  if (blockIdx.x >= kCtas || threadIdx.x >= 32) return;
+  const int64_t stride = weights.row_stride * (weights.format == Format::plain ? 2 : 1);
+  for (int row = threadIdx.x * kCtas + blockIdx.x; row < rows; row += 32 * kCtas)
+    prefetch_early(static_cast<const char*>(weights.data) + row * stride, weights.bytes_of(k));
+}
+
+/// A CTA's eight activations.
+struct UpWork {
+  int token, choice, first_column;
+
+  /// Choices count fastest, so that tokens with the same expert read it at about the same time, and
+  /// all but one find it in the L2. A lone token's shared expert goes first: it needs no routing.
+  OPFORGE_DEVICE explicit UpWork(const DirectParams& p) {
+    const int leading = leading_ctas(p);
+    const bool leads = blockIdx.x < leading;
+    const unsigned index = leads ? blockIdx.x : blockIdx.x - leading;
+    const unsigned choices = leads ? 1 : leading > 0 ? p.routing.top_k : p.choices_per_token();
+    choice = leads ? p.routing.top_k : index % choices;
+    token = index / choices % p.num_tokens;
+    first_column = index / choices / p.num_tokens * 8;
+  }
+
+  static OPFORGE_INLINE int leading_ctas(const DirectParams& p) {
+    return p.num_tokens == 1 ? p.shared.width / 8 : 0;
+  }
+
+  static int64_t count(const DirectParams& p) {
+    if (leading_ctas(p) > 0) return p.activations_per_token() / 8;
+    return int64_t{p.num_tokens} * p.choices_per_token() *
+           greatest(p.routed.width, p.shared.width) / 8;
+  }
+};
+
+template <class T, class Kinds, class Sums, bool kWhole = true>
+__global__ __maxnreg__(Kinds::kRegisters) void up_kernel(const __grid_constant__ DirectParams p) {
+  const UpWork work(p);
+  const int token = work.token, choice = work.choice, column = work.first_column + fragment_row();
+  const bool is_shared = choice == p.routing.top_k;
+  const Experts& experts = p.experts_of(choice);
+  const T* const x[1] = {p.x.row<T>(token)};
+  if (p.prefetches_shared) {
+    prefetch_matrix(p.shared.w13, 2 * p.shared.width, p.hidden_size);
+    prefetch_matrix(p.shared.w2, p.hidden_size, p.shared.width);
+  }
+  prefetch_upcoming(p.topk.upcoming);
+  pdl_wait();
+  int expert = 0;
+  if (!is_shared) {
+    const bool publishes = choice == p.routing.top_k - 1 && column < 8;
+    expert = p.topk.logits.data ? route<T>(p, token, choice, publishes)
+                                : p.routing.expert(token, choice);
+  }
+  pdl_launch_dependents();
+  if (expert < 0 || column >= experts.width) return;
+
+  const Coefficients& bias = experts.w13_bias;
+  const int64_t biases = expert * bias.row_stride + column;
+  if (bias.data && threadIdx.x < 2)
+    prefetch_line(bias.address<T>(biases + threadIdx.x * experts.width));
+  Sums sums;
+  Kinds::select(experts.w13, [&](auto format) {
+    const WeightRow gate = experts.w13.at<T, format>(expert, column);
+    const WeightRow up = experts.w13.at<T, format>(expert, experts.width + column);
+#pragma unroll 1
+    for (int k = threadIdx.x / 32 * kWarpTileK; k < p.hidden_size;
+         k += blockDim.x / 32 * kWarpTileK) {
+      sums.add(WarpTile<T, format, kWhole>(experts.w13, gate, up, k, p.hidden_size), x, k);
+    }
+  });
+  sums.finish(p.hidden_size, [&](int, float4 total) {
+    if (threadIdx.x % 4 != 0) return;
+    if (bias.data) total.x += bias.at<T>(biases), total.z += bias.at<T>(biases + experts.width);
+    T* row = static_cast<T*>(p.activations) + token * p.activations_per_token();
+    row[choice * p.routed.width + column] = round_to<T>(gated(p.activation, total.x, total.z));
+  });
+}
+
+/// A lone token's CTAs all run at once if they are narrow, and leave room for the down kernel's.
+template <class Sums>
+Grid up_grid(const DirectParams& p, Format format, const DeviceInfo& device) {
+  constexpr int kCtasPerSm = 5, kNarrowWarps = 2, kMostNarrowK = 2048;  // Measured on an H100.
+  const int64_t ctas = UpWork::count(p);
+  const bool is_narrow = format == Format::plain && p.num_tokens == 1 &&
+                         p.hidden_size <= kMostNarrowK &&
+                         ceil_div(ctas, device.num_units) == kCtasPerSm;
+  const int warps = is_narrow ? kNarrowWarps : gemv_warps(device, format, ctas, p.hidden_size, 1);
+  return Sums::grid(ctas, warps, p.hidden_size);
+}
+
+/// The second launch has a CTA for each 16 outputs of a token.
+inline int64_t count_down_ctas(const DirectParams& p) {
+  return int64_t{p.num_tokens} * ceil_div(p.hidden_size, kWarpTileRows);
+}
+
+}  // namespace opforge::direct
