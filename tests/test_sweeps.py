@@ -1,6 +1,7 @@
 """Sweeps, their plots, and saved results."""
 
 import json
+import re
 from dataclasses import replace
 from functools import partial
 from xml.etree import ElementTree
@@ -185,7 +186,7 @@ def test_no_row_beats_its_ceiling_or_meets_a_peer_of_another_format(path):
     for row in run.rows:
         _, _, _, share, *peer = cells(row, ceilings)
         assert int(share.removesuffix("%")) <= 100
-        assert not (peer and ("-fp8" in row.name or "-int4" in row.name))
+        assert not (peer and re.search("-fp8|-int4|fp4/", row.name))
 
 
 def test_a_steps_floors_follow_from_the_memorys_ceiling(tmp_path):

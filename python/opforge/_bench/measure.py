@@ -37,7 +37,7 @@ class Measurement:
 
     @property
     def is_quantised(self) -> bool:
-        return bool(re.search("-(fp8|int4)/", self.name))
+        return bool(re.search("-(fp8|int4|mxfp4|nvfp4)/", self.name))
 
     @property
     def rivals_us(self) -> dict[str, float]:

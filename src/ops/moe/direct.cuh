@@ -105,10 +105,14 @@ __global__ __maxnreg__(Kinds::kRegisters) void up_kernel(const __grid_constant__
   pdl_launch_dependents();
   if (expert < 0 || column >= experts.width) return;
 
-  const Coefficients& bias = experts.w13_bias;
-  const int64_t biases = expert * bias.row_stride + column;
-  if (bias.data && threadIdx.x < 2)
-    prefetch_line(bias.address<T>(biases + threadIdx.x * experts.width));
+  // The mainloop has no register to spare for the place of the biases.
+  __shared__ int64_t first_bias;
+  const Coefficients& bias = p.w13_bias;
+  if (bias.data && threadIdx.x == 0) {
+    first_bias = is_shared ? -1 : expert * bias.row_stride + work.first_column;
+    for (int half = 0; half < 2 && !is_shared; ++half)
+      prefetch_line(bias.address<T>(first_bias + half * p.routed.width));
+  }
   Sums sums;
   Kinds::select(experts.w13, [&](auto format) {
     const WeightRow gate = experts.w13.at<T, format>(expert, column);
@@ -121,7 +125,10 @@ __global__ __maxnreg__(Kinds::kRegisters) void up_kernel(const __grid_constant__
   });
   sums.finish(p.hidden_size, [&](int, float4 total) {
     if (threadIdx.x % 4 != 0) return;
-    if (bias.data) total.x += bias.at<T>(biases), total.z += bias.at<T>(biases + experts.width);
+    if (bias.data && first_bias >= 0) {
+      total.x += bias.at<T>(first_bias + fragment_row());
+      total.z += bias.at<T>(first_bias + fragment_row() + p.routed.width);
+    }
     T* row = static_cast<T*>(p.activations) + token * p.activations_per_token();
     row[choice * p.routed.width + column] = round_to<T>(gated(p.activation, total.x, total.z));
   });

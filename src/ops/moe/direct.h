@@ -9,12 +9,6 @@ namespace opforge {
 struct Experts {
   Weights w13, w2;
   int width = 0;
-  Coefficients w13_bias = {}, w2_bias = {};
-
-  template <class T>
-  OPFORGE_INLINE float w2_bias_at(int expert, int column) const {
-    return w2_bias.data ? w2_bias.at<T>(expert * w2_bias.row_stride + column) : 0;
-  }
 };
 
 /// fused_moe without a sort, where tokens are so few that they seldom share an expert.
@@ -26,6 +20,7 @@ struct DirectParams {
   Routing routing;
   SlotWeights weights;
   Experts routed, shared;
+  Coefficients w13_bias, w2_bias;  ///< Of the routed experts.
   void* activations;  ///< Per token: top_k rows of routed.width, then one of shared.width.
 
   /// With its logits given, the first kernel makes the choices, and writes the ids and weights.
@@ -38,6 +33,10 @@ struct DirectParams {
 
   OPFORGE_INLINE const Experts& experts_of(int choice) const {
     return choice < routing.top_k ? routed : shared;
+  }
+  template <class T>
+  OPFORGE_INLINE float w2_bias_at(int expert, int column) const {
+    return w2_bias.at<T>(expert * w2_bias.row_stride + column);
   }
   OPFORGE_INLINE int choices_per_token() const { return routing.top_k + (shared.width > 0); }
   OPFORGE_INLINE int64_t activations_per_token() const {

@@ -47,8 +47,9 @@ class Outputs {
     if (choice < p_.choices_per_token() && threadIdx.x % 4 == 0) {
       const auto result = [&](int r, float sum) {
         if (expert_ < 0) return 0.0f;
-        return as_float(
-            round_to<T>(sum + p_.experts_of(choice).template w2_bias_at<T>(expert_, first_ + r)));
+        if (p_.w2_bias.data && choice < p_.routing.top_k)
+          sum += p_.w2_bias_at<T>(expert_, first_ + r);
+        return as_float(round_to<T>(sum));
       };
       results[choice][fragment_row()] = result(fragment_row(), total.x);
       results[choice][fragment_row() + 8] = result(fragment_row() + 8, total.z);

@@ -30,7 +30,16 @@ __global__ __maxnreg__(Kinds::kRegisters) void down_kernel(
   const int warp_tiles = top_k * tiles_per_choice + ceil_div(p.shared.width, kWarpTileK);
   const T* activations = static_cast<const T*>(p.activations) + token * p.activations_per_token();
 
+  const auto column_of = [&](int r) { return least(first_column + r, p.hidden_size - 1); };
   float4 acc[1] = {};
+#pragma unroll 1
+  for (int choice = threadIdx.x / 32; p.w2_bias.data && choice < top_k; choice += blockDim.x / 32) {
+    const int expert = shuffle(lane_expert, choice);
+    const float weight = shuffle(lane_weight, choice);
+    if (expert < 0) continue;
+    acc[0].x += weight * p.w2_bias_at<T>(expert, column_of(fragment_row()));
+    acc[0].z += weight * p.w2_bias_at<T>(expert, column_of(fragment_row() + 8));
+  }
 #pragma unroll 1
   for (int index = threadIdx.x / 32; index < warp_tiles; index += blockDim.x / 32) {
     const int choice = least(index / tiles_per_choice, top_k);
@@ -38,19 +47,14 @@ __global__ __maxnreg__(Kinds::kRegisters) void down_kernel(
     if (expert < 0) continue;
     const Experts& experts = p.experts_of(choice);
     const T* const inputs[1] = {activations + choice * p.routed.width};
-    const int k = (index - choice * tiles_per_choice) * kWarpTileK;
-    const auto column = [&](int r) { return least(first_column + r, p.hidden_size - 1); };
     float4 part[1] = {};
-    if (k == 0) {
-      part[0].x = experts.w2_bias_at<T>(expert, column(fragment_row()));
-      part[0].z = experts.w2_bias_at<T>(expert, column(fragment_row() + 8));
-    }
     Kinds::select(experts.w2, [&](auto format) {
       const auto row = [&](int r) {
-        return experts.w2.at<T, decltype(format)::value>(expert, column(r));
+        return experts.w2.at<T, decltype(format)::value>(expert, column_of(r));
       };
-      const WarpTile<T, format, kWhole> warp_tile(experts.w2, row(fragment_row()),
-                                                  row(fragment_row() + 8), k, experts.width);
+      const WarpTile<T, format, kWhole> warp_tile(
+          experts.w2, row(fragment_row()), row(fragment_row() + 8),
+          (index - choice * tiles_per_choice) * kWarpTileK, experts.width);
       pdl_wait_and_launch();
       warp_tile.multiply(part, inputs);
     });
