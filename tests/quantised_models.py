@@ -197,8 +197,8 @@ def mxfp4():
     return packer, {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}
 
 
-def gpt_oss_checkpoint(folder):
-    return quantised_checkpoint(folder, mxfp4(), "gpt_oss", r"experts\.\w+_proj")
+def gpt_oss_checkpoint(folder, **changes):
+    return quantised_checkpoint(folder, mxfp4(), "gpt_oss", r"experts\.\w+_proj", **changes)
 
 
 FORMATS = {

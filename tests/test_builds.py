@@ -51,6 +51,19 @@ def test_an_outside_project_finds_the_package(tmp_path):
     assert not list(prefix.rglob("*torch*"))
 
 
+@pytest.mark.parametrize("source", ["gemm_sm90", "prefill_sm90", "latent_sm90"])
+def test_hoppers_mmas_are_not_serialised(source):
+    """ptxas only mentions that it waits for each one, as it does where accumulators are written."""
+    tools = Path(pytest.importorskip("triton").__file__).parent / "backends/nvidia/bin"
+    [compiled] = built("src/CMakeFiles/opforge_sm90.dir").rglob(f"{source}.cu.o")
+    kernels = run(tools / "cuobjdump", "-sass", compiled, NVDISASM_PATH=str(tools)).split(
+        "Function"
+    )
+    assert len(kernels) > 1
+    for kernel in kernels[1:]:
+        assert not all("gsb0" in mma for mma in re.findall("HGMMA.*", kernel)), kernel.split()[1]
+
+
 @pytest.fixture(scope="module")
 def layouts():
     if "sm90" not in _runtime.build_info().tiers:

@@ -20,7 +20,7 @@ import pytest
 import torch
 import transformers
 
-from quantised_models import int4, quantised_checkpoint
+from quantised_models import gpt_oss_checkpoint, int4, quantised_checkpoint
 from tiny_models import FAMILIES, SIZES, edit, prompts_of, saved, saved_with_mtp, tiny
 
 HERE = Path(__file__).parent
@@ -195,6 +195,14 @@ def test_families_whose_caches_differ(family, python, tmp_path):
     model = saved(tmp_path, family, **({"linear_key_head_dim": 32} if "qwen" in family else {}))
     (results,), _ = play(python, tmp_path, [step(prompts_of(70, 3))])
     assert_agree(results, model)
+
+
+@on_one_release
+def test_gpt_oss_in_mxfp4(python, tmp_path):
+    """vLLM takes that format only in bfloat16."""
+    model = gpt_oss_checkpoint(tmp_path, num_experts_per_tok=8)
+    (results,), _ = play(python, tmp_path, [step(prompts_of(70, 3))], dtype="bfloat16")
+    assert_agree(results, model, tolerance=0.15)
 
 
 def test_ngram_speculation_changes_no_token(python, tmp_path):

@@ -42,7 +42,7 @@ def _config_of(shape: str, quantize: str | None) -> dict[str, Any]:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CLASSES
 
     model_type, sizes = SHAPES[shape]
-    config = {**sizes, "max_position_embeddings": 2**18}
+    config = {"max_position_embeddings": 2**18, **sizes}
     if model_type.endswith("_text"):
         text = {**config, "rope_parameters": _MROPE, "mamba_ssm_dtype": "float32"}
         config, name = (

@@ -53,7 +53,10 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
             "tie_word_embeddings": True,
         },
     ),
-    "gpt-oss-120b": ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}),
+    "gpt-oss-120b": (
+        "gpt_oss",
+        {"quantization_config": {"quant_method": "mxfp4"}, "max_position_embeddings": 2**17},
+    ),
     "llama-3-8b": (
         "llama",
         {"num_key_value_heads": 8, "intermediate_size": 14336, "vocab_size": 128256},
@@ -145,7 +148,9 @@ def checkpoint_of(name: str) -> Checkpoint:
     import transformers
 
     model_type, shape = SHAPES[name]
-    config = transformers.AutoConfig.for_model(model_type, max_position_embeddings=2**18, **shape)
+    config = transformers.AutoConfig.for_model(
+        model_type, **{"max_position_embeddings": 2**18} | shape
+    )
     settings = shape.get("quantization_config")
     return Checkpoint(
         architecture_of(config), quantization=settings and read_scheme(Fields(settings, name))

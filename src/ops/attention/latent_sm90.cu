@@ -7,6 +7,7 @@
 #include "arch/sm90/wgmma.cuh"
 #include "ops/attention/key_loader.cuh"
 #include "ops/attention/softmax.cuh"
+#include "ops/attention/wide_work.cuh"
 
 namespace opforge {
 namespace {
@@ -33,8 +34,6 @@ struct Shared {
   Pipeline<1> q_pipeline, handover;
   Pipeline<kStages> pipeline;
   PrefillTile block;
-
-  Shared() = delete;
 };
 static_assert(sizeof(Shared) <= 227 * 1024);
 
@@ -164,12 +163,12 @@ __global__ __launch_bounds__(3 * kWarpgroup,
   auto& shared = *aligned_shared<Shared>();
   const int warpgroup = shuffle(threadIdx.x / kWarpgroup, 0);
   if (threadIdx.x == 0) {
+    if (p.maps.box_rows > 0) cute::prefetch_tma_descriptor(&p.maps.keys);
     shared.q_pipeline.init(kWarpgroup, 1);
     shared.handover.init(kWarpgroup, kWarpgroup);
     shared.pipeline.init(kWarpgroup, 2 * 4);
   }
-  pdl_wait_and_launch();
-  if (threadIdx.x == 0) shared.block = p.work(p.num_tiles(), blockIdx.x);
+  if (const PrefillTile block = await_work(p); threadIdx.x == 0) shared.block = block;
   clear_padding<T, 3 * 4>(p);
   __syncthreads();
   if (shared.block.rows == 0) return;

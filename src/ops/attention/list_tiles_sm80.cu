@@ -17,7 +17,7 @@ constexpr int kBuckets = 512;
 /// Calls f(block, its keys) in some thread for each, and then synchronises.
 template <class F>
 OPFORGE_DEVICE void for_each_row_block(const PrefillParams& p, F f) {
-  const int lanes = p.num_seqs > 1 ? 32 : kBuckets;
+  const int lanes = p.num_seqs == 1 ? kBuckets : p.cu_seqlens_q.present ? 32 : 1;
   for (int index = threadIdx.x / lanes; index < p.num_seqs; index += kBuckets / lanes) {
     const Sequence seq = p.sequence(index);
     const int rows = is_short(p, seq) && !p.takes_all() ? 0 : seq.q_len * p.gqa_ratio;
@@ -85,11 +85,7 @@ __global__ __launch_bounds__(kBuckets) void list_kernel(const __grid_constant__ 
   if (p.staging.slabs > 0) place_staged_keys(p, staged_slabs);
   if (p.ctas_per_head > 0)
     for_each_row_block(p, [](const RowBlock&, int keys) { atomicAdd(&all_keys, keys); });
-  const auto parts_of = [&](int keys) {
-    if (p.ctas_per_head == 0 || keys < 2 * kLeastPartKeys) return 1;
-    const int64_t share = quotient(int64_t{keys} * p.ctas_per_head, static_cast<int64_t>(all_keys));
-    return least(greatest(static_cast<int>(share), 1), keys / kLeastPartKeys);
-  };
+  const auto parts_of = [&](int keys) { return p.parts_of(keys, static_cast<int64_t>(all_keys)); };
   const auto cursor_of = [&](int keys, int parts) {
     const int bits = __float_as_int(__fdividef(keys, parts) + 1) - __float_as_int(1);
     return &cursors[kBuckets - 1 - (bits >> 19)];

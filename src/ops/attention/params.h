@@ -276,6 +276,9 @@ struct Staging {
   Cache keys = {}, values = {};
 };
 
+/// In decode, CTAs with wide heads can split the keys of so many row blocks without a list.
+inline constexpr int kMostUnlistedBlocks = 96;
+
 struct TileQueue {
   int count, taken;
 };
@@ -286,7 +289,8 @@ inline constexpr int kLeastPartKeys = 128;
 struct PrefillParams : AttentionParams {
   int tile_rows, max_tiles;
   int heads_at_once = 0;  ///< That go through the list together.
-  // Null for one sequence whose row blocks all run at once.
+  // Null for one sequence whose row blocks all run at once, and where CTAs split keys by
+  // themselves.
   PrefillTile* tiles = nullptr;
   TileQueue* queue = nullptr;
   /// For split-KV: the SMs of one KV head, which the row blocks share in proportion to their keys.
@@ -317,6 +321,13 @@ struct PrefillParams : AttentionParams {
     PrefillTile found = tile(index / heads);
     found.kv_head = first_head + index % heads;
     return found;
+  }
+
+  /// Of a row block that sees `keys` of all that the row blocks of its KV head do.
+  OPFORGE_INLINE int parts_of(int keys, int64_t all_keys) const {
+    if (ctas_per_head == 0 || keys < 2 * kLeastPartKeys) return 1;
+    const int64_t share = quotient(int64_t{keys} * ctas_per_head, all_keys);
+    return least(greatest(static_cast<int>(share), 1), keys / kLeastPartKeys);
   }
 
   /// Where the partial results of a tile start.

@@ -254,6 +254,10 @@ PrefillParams plan_prefill(const AttentionParams& p, Option option, const Device
           ? p.num_kv_heads
           : std::min(ceil_div(kTuning.prefill_waves * device.num_units, plan.max_tiles + 1),
                      p.num_kv_heads);
+  const bool splits_itself =
+      option.splits_prefill && p.is_wide() && !p.cu_seqlens_q.present &&
+      p.num_seqs * ceil_div(int{p.gqa_ratio}, plan.tile_rows) <= kMostUnlistedBlocks;
+  if (splits_itself) return plan;
   if (option.splits_prefill || option.stages || p.num_seqs > 1 ||
       !is_one_wave(p, plan.tile_rows, device)) {
     plan.tiles = arena.take<PrefillTile>(plan.max_tiles);

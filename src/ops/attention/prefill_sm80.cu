@@ -98,8 +98,7 @@ __global__ __launch_bounds__(32 *
   const KeyRange seen = p.seen_by_any(block);
   const KeySteps steps = steps_of<kKeys>(p, block);
   const auto look_up = [&](int step) {
-    return p.place(block.seq, seen,
-                   (steps.first + step) * kKeys + warp * kShare + threadIdx.x % kShare);
+    return look_up_key<kKeys, kWarps>(p, block.seq, seen, steps.first + step);
   };
   KeyPlace place = look_up(0);
   const auto fetch = [&](int step) {

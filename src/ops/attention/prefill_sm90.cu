@@ -91,7 +91,7 @@ class Producer {
       shared_.blocks[q_at_.phase][q_at_.stage] = block;
       shared_.q_pipeline.expect(q_at_, 0);
     }
-    load_rows<32>(shared_.q[q_at_.stage], row / 32 * 32, source, p_.head_dim, false);
+    load_rows<32>(shared_.q[q_at_.stage], threadIdx.x / 32 * 32, source, p_.head_dim, false);
     shared_.q_pipeline.arrive_after_copies(q_at_);
     q_at_.advance();
   }

@@ -92,6 +92,14 @@ OPFORGE_DEVICE KeySteps steps_of(const AttentionParams& p, const PrefillTile& ti
   return {all.first + tile.part * each + least(tile.part, longer), each + (tile.part < longer)};
 }
 
+/// Where this lane's key of a step lies, if each of kWarps warps loads an equal share of them.
+template <int kKeys, int kWarps>
+OPFORGE_DEVICE KeyPlace look_up_key(const AttentionParams& p, const Sequence& seq, KeyRange seen,
+                                    int step) {
+  constexpr int kShare = kKeys / kWarps;
+  return p.place(seq, seen, step * kKeys + threadIdx.x / 32 * kShare + threadIdx.x % kShare);
+}
+
 /// Calls f(Type<T>, Constant<padded head size>).
 template <class F>
 void dispatch_heads(const AttentionParams& p, F&& f) {

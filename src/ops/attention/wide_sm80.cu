@@ -1,13 +1,14 @@
-// Heads that are too wide for one warp's registers, and values of another size than the keys: MLA,
-// absorbed or expanded, and heads of 512. Four warps share 16 rows. Each multiplies a quarter of
-// the channels of Q K^T; they add up their scores through shared memory, all take the same softmax,
-// and each makes a quarter of the result. As in FlashMLA, a latent is loaded once, as key and as
-// value.
+// Heads that are too wide for one warp's registers, and values of another size than the keys: heads
+// of 512, and off Hopper MLA, absorbed or expanded. Four warps share 16 rows. Each multiplies a
+// quarter of the channels of Q K^T; they add up their scores through shared memory, all take the
+// same softmax, and each makes a quarter of the result. As in FlashMLA, a latent is loaded once, as
+// key and as value.
 //
 //   Tile      16 or 32 GQA-packed rows by 32 keys; mma.sync
 //   Pipeline  Two to four cp.async stages, as many as fit
 #include "ops/attention/softmax.cuh"
 #include "ops/attention/tiles.cuh"
+#include "ops/attention/wide_work.cuh"
 
 namespace opforge {
 namespace {
@@ -112,16 +113,14 @@ __global__ __launch_bounds__(32 * kWarps) void wide_kernel(const __grid_constant
   Stage* stages = aligned_shared<Stage>();
   const int warp = threadIdx.x / 32, quarter = warp % kQuarters, warp_row = warp / kQuarters * 16;
   Scores* exchange = reinterpret_cast<Scores*>(stages + p.stages) + (warp - quarter);
-  pdl_wait_and_launch();
+  const PrefillTile block = await_work(p);
   clear_padding<T, kWarps>(p);
-  const PrefillTile block = p.work(p.num_tiles(), blockIdx.x);
   if (block.rows == 0) return;
 
   const KeyRange seen = p.seen_by_any(block);
   const KeySteps steps = steps_of<kKeys>(p, block);
   const auto look_up = [&](int step) {
-    return p.place(block.seq, seen,
-                   (steps.first + step) * kKeys + warp * kShare + threadIdx.x % kShare);
+    return look_up_key<kKeys, kWarps>(p, block.seq, seen, steps.first + step);
   };
   KeyPlace place = look_up(0);
   const auto fetch = [&](int step, int stage) {

@@ -28,7 +28,7 @@ struct CombineVector {
     for (int first = 0; first < top_k; first += kInFlight) {
       Vector<T, N> vectors[kInFlight];
       float weights[kInFlight];
-      int experts[kInFlight];
+      int64_t ids[kInFlight] = {};
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i)
         vectors[i] = load<N>(y + least(first + i, top_k - 1) * stride);
@@ -36,11 +36,14 @@ struct CombineVector {
       for (int i = 0; i < kInFlight; ++i)
         weights[i] = p.weights.of_slot<T>(token, least(first + i, top_k - 1));
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i)
-        experts[i] = p.routing.expert(token, least(first + i, top_k - 1));
+      for (int i = 0; i < kInFlight && p.routing.ids.present; ++i)
+        ids[i] = p.routing.ids(token, least(first + i, top_k - 1));
+#pragma unroll
+      for (int i = 0; i < kInFlight && p.routing.map; ++i) ids[i] = p.routing.mapped(ids[i]);
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        if (first + i < top_k && experts[i] >= 0) add(vectors[i], weights[i]);
+        const bool is_local = !p.routing.ids.present || p.routing.past_offset(ids[i]) >= 0;
+        if (first + i < top_k && is_local) add(vectors[i], weights[i]);
       }
     }
     if (p.shared_y.data)

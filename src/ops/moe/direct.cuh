@@ -108,7 +108,7 @@ __global__ __maxnreg__(Kinds::kRegisters) void up_kernel(const __grid_constant__
   // The mainloop has no register to spare for the place of the biases.
   __shared__ int64_t first_bias;
   const Coefficients& bias = p.w13_bias;
-  if (bias.data && threadIdx.x == 0) {
+  if (p.has_w13_bias && threadIdx.x == 0) {
     first_bias = is_shared ? -1 : expert * bias.row_stride + work.first_column;
     for (int half = 0; half < 2 && !is_shared; ++half)
       prefetch_line(bias.address<T>(first_bias + half * p.routed.width));
@@ -125,7 +125,7 @@ __global__ __maxnreg__(Kinds::kRegisters) void up_kernel(const __grid_constant__
   });
   sums.finish(p.hidden_size, [&](int, float4 total) {
     if (threadIdx.x % 4 != 0) return;
-    if (bias.data && first_bias >= 0) {
+    if (p.has_w13_bias && first_bias >= 0) {
       total.x += bias.at<T>(first_bias + fragment_row());
       total.z += bias.at<T>(first_bias + fragment_row() + p.routed.width);
     }

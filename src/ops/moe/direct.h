@@ -16,11 +16,11 @@ struct DirectParams {
   DType dtype;
   int num_tokens, hidden_size;
   Activation activation;
+  bool has_w13_bias, has_w2_bias;  ///< Here, where a kernel's first load of parameters finds them.
   Rows out, x;
   Routing routing;
   SlotWeights weights;
   Experts routed, shared;
-  Coefficients w13_bias, w2_bias;  ///< Of the routed experts.
   void* activations;  ///< Per token: top_k rows of routed.width, then one of shared.width.
 
   /// With its logits given, the first kernel makes the choices, and writes the ids and weights.
@@ -30,6 +30,8 @@ struct DirectParams {
   /// Into the L2, while the preceding kernel runs. That is the router, which leaves the memory
   /// idle.
   bool prefetches_shared = false;
+
+  Coefficients w13_bias = {}, w2_bias = {};  ///< Of the routed experts.
 
   OPFORGE_INLINE const Experts& experts_of(int choice) const {
     return choice < routing.top_k ? routed : shared;

@@ -8,7 +8,7 @@ namespace {
 
 using namespace direct;
 
-/// 16 outputs of one token, of which warp c gives those of choice c.
+/// 16 outputs of one token. Lane c holds the expert and the weight of choice c.
 template <class T>
 class Outputs {
  public:
@@ -18,16 +18,13 @@ class Outputs {
         first_(blockIdx.x / p.num_tokens * kWarpTileRows) {
     if (p.triggers_first) pdl_launch_dependents();
     forget_cached_lines();
-    const int choice = threadIdx.x / 32;
-    expert_ = expert(choice);
+    const int choice = threadIdx.x % 32;
+    expert_ = choice < p.routing.top_k ? p.routing.expert(token_, choice) : 0;
     weight_ = choice < p.routing.top_k ? p.weights.of_slot<T>(token_, choice)
                                        : p.weights.of_shared<T>(token_);
   }
 
-  OPFORGE_DEVICE int expert(int choice) const {
-    return choice < p_.routing.top_k ? p_.routing.expert(token_, choice) : 0;
-  }
-  OPFORGE_DEVICE int own_expert() const { return expert_; }
+  OPFORGE_DEVICE int expert(int choice) const { return shuffle(expert_, choice); }
 
   OPFORGE_DEVICE const T* activations() const {
     return static_cast<const T*>(p_.activations) + token_ * p_.activations_per_token();
@@ -40,27 +37,29 @@ class Outputs {
     return {experts.w2, row(fragment_row()), row(fragment_row() + 8), k, experts.width};
   }
 
-  /// `total` has the token in every fourth lane's first column.
-  OPFORGE_DEVICE void write(float4 total) const {
-    __shared__ float results[kMaxGemvWarps][kWarpTileRows], weights[kMaxGemvWarps];
-    const int choice = threadIdx.x / 32;
-    if (choice < p_.choices_per_token() && threadIdx.x % 4 == 0) {
-      const auto result = [&](int r, float sum) {
-        if (expert_ < 0) return 0.0f;
-        if (p_.w2_bias.data && choice < p_.routing.top_k)
-          sum += p_.w2_bias_at<T>(expert_, first_ + r);
-        return as_float(round_to<T>(sum));
+  /// The warps take the choices in turn. total_of(choice) has the token in its first column.
+  template <class F>
+  OPFORGE_DEVICE void write(F total_of) const {
+    __shared__ float results[kMaxGemvWarps][kWarpTileRows];
+#pragma unroll 1
+    for (int choice = threadIdx.x / 32; choice < p_.choices_per_token();
+         choice += blockDim.x / 32) {
+      const float4 total = total_of(choice);
+      const int own = expert(choice);
+      const auto store = [&](int r, float sum) {
+        if (p_.has_w2_bias && own >= 0 && choice < p_.routing.top_k)
+          sum += p_.w2_bias_at<T>(own, first_ + r);
+        results[choice][r] = own < 0 ? 0 : as_float(round_to<T>(sum));
       };
-      results[choice][fragment_row()] = result(fragment_row(), total.x);
-      results[choice][fragment_row() + 8] = result(fragment_row() + 8, total.z);
-      if (fragment_row() == 0) weights[choice] = expert_ < 0 ? 0 : weight_;
+      if (threadIdx.x % 4 == 0) store(fragment_row(), total.x), store(fragment_row() + 8, total.z);
     }
     __syncthreads();
-    if (threadIdx.x >= kWarpTileRows) return;
+    if (threadIdx.x >= 32) return;
     float sum = 0;
     for (int i = 0; i < p_.choices_per_token(); ++i)
-      sum = fmaf(results[i][threadIdx.x], weights[i], sum);
-    p_.out.row<T>(token_)[first_ + threadIdx.x] = round_to<T>(sum);
+      sum =
+          fmaf(results[i][threadIdx.x % kWarpTileRows], shuffle(expert_ < 0 ? 0 : weight_, i), sum);
+    if (threadIdx.x < kWarpTileRows) p_.out.row<T>(token_)[first_ + threadIdx.x] = round_to<T>(sum);
   }
 
  private:
@@ -74,7 +73,7 @@ template <class T>
 __global__ __maxnreg__(FormatTraits<Format::plain>::kGemvRegisters) void ordered_down_kernel(
     const __grid_constant__ WithTrigger<DirectParams> p) {
   const Outputs<T> outputs(p);
-  const int choice = threadIdx.x / 32, expert = outputs.own_expert();
+  const int choice = threadIdx.x / 32, expert = outputs.expert(choice);
   const T* const inputs[1] = {outputs.activations() + choice * p.routed.width};
   float4 acc[1] = {};
 #pragma unroll 1
@@ -84,7 +83,7 @@ __global__ __maxnreg__(FormatTraits<Format::plain>::kGemvRegisters) void ordered
     multiply_in_order(acc, warp_tile, inputs, [] {}, [] {});
   }
   pdl_wait_and_launch();
-  outputs.write(acc[0]);
+  outputs.write([&](int) { return acc[0]; });
 }
 
 /// The warps share the tiles of all experts. Those that only fill a warpgroup repeat the last, and
@@ -107,8 +106,9 @@ __global__ __maxnreg__(FormatTraits<Format::fp8>::kGemvRegisters) void ordered_f
   }
   pdl_wait_and_launch();
   __syncthreads();
-  const int choice = least<int>(threadIdx.x / 32, p.choices_per_token() - 1);
-  outputs.write(sums.total(choice * width, choice * width + p.experts_of(choice).width));
+  outputs.write([&](int choice) {
+    return sums.total(choice * width, choice * width + p.experts_of(choice).width);
+  });
 }
 
 }  // namespace
@@ -128,8 +128,7 @@ void moe_direct_ordered_sm90(const DirectParams& p, const Launch& launch) {
                    {ctas, dim3(32 * p.choices_per_token())});
     }
     const auto length = static_cast<int>(p.activations_per_token());
-    const int warps =
-        greatest(gemv_warps(launch.device, Format::fp8, ctas, length, 1), p.choices_per_token());
+    const int warps = gemv_warps(launch.device, Format::fp8, ctas, length, 1);
     start(Constant<Format::fp8>{}, Type<Fp8Sums<1>>{}, ordered_fp8_down_kernel<T>,
           Fp8Sums<1>::grid(ctas, warps, length));
   });

@@ -33,7 +33,7 @@ __global__ __maxnreg__(Kinds::kRegisters) void down_kernel(
   const auto column_of = [&](int r) { return least(first_column + r, p.hidden_size - 1); };
   float4 acc[1] = {};
 #pragma unroll 1
-  for (int choice = threadIdx.x / 32; p.w2_bias.data && choice < top_k; choice += blockDim.x / 32) {
+  for (int choice = threadIdx.x / 32; p.has_w2_bias && choice < top_k; choice += blockDim.x / 32) {
     const int expert = shuffle(lane_expert, choice);
     const float weight = shuffle(lane_weight, choice);
     if (expert < 0) continue;

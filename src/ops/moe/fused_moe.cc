@@ -208,15 +208,17 @@ std::optional<DirectParams> plan_direct(const Layer& layer, int64_t all_experts,
                  static_cast<int>(layer.num_tokens()),
                  static_cast<int>(layer.hidden_size()),
                  layer.options.activation,
+                 layer.extras.w13_bias.has_value(),
+                 layer.extras.w2_bias.has_value(),
                  Rows(layer.out),
                  Rows(layer.x),
                  layer.routing(),
                  layer.weights(),
                  experts_of(layer.w13, layer.w2, aligned),
                  shared ? experts_of(shared->w13, shared->w2, aligned) : Experts{},
-                 Coefficients(layer.extras.w13_bias),
-                 Coefficients(layer.extras.w2_bias),
                  nullptr};
+  p.w13_bias = Coefficients(layer.extras.w13_bias);
+  p.w2_bias = Coefficients(layer.extras.w2_bias);
   const int64_t shared_bytes = int64_t{3} * p.shared.width * p.shared.w13.bytes_of(p.hidden_size);
   p.prefetches_shared = shared && device.dependent_launch &&
                         shared_bytes <= device.l2_bytes / kTuning.l2_per_shared_expert;

@@ -41,8 +41,11 @@ struct Routing {
     return ids.present ? local(ids(token, choice)) : 0;
   }
 
-  OPFORGE_INLINE int local(int64_t id) const {
-    if (map) id = in_range(id, map_size) ? map[id] : -1;
+  OPFORGE_INLINE int local(int64_t id) const { return past_offset(map ? mapped(id) : id); }
+
+  // Its two steps.
+  OPFORGE_INLINE int64_t mapped(int64_t id) const { return in_range(id, map_size) ? map[id] : -1; }
+  OPFORGE_INLINE int past_offset(int64_t id) const {
     return id >= expert_offset && id - expert_offset < num_experts
                ? static_cast<int>(id - expert_offset)
                : -1;

@@ -100,7 +100,8 @@ class Fp8Sums {
 
   static simt::Grid grid(int64_t ctas, int warps, int k) {
     const auto bytes = [](int length) { return sizeof(Slot) * ceil_div(length, kFp8SumsStep); };
-    return {ctas, dim3(32 * round_up(warps, 4)), bytes(k), 1, bytes(kLongestFp8Sums)};
+    return {ctas, dim3(sm90::kWarpgroup * greatest((warps + 2) / 4, 1)), bytes(k), 1,
+            bytes(kLongestFp8Sums)};
   }
 
   template <class Tile, class T>
@@ -169,24 +170,33 @@ class Fp8Sums {
   /// point to token t, and lane 16 * block + t returns its scale.
   template <class T>
   static OPFORGE_DEVICE float quantize(Slot& slot, int warp, const T* own) {
-    simt::Vector<T, 8> loaded[kTokens];
+    uint4 loaded[kTokens];
+    const auto floats = [&](int t) {
+      return simt::as_float(bit_cast<simt::Vector<T, 8>>(loaded[t]));
+    };
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
       const auto address = reinterpret_cast<uintptr_t>(own);
       const T* token =
           kTokens > 1 ? reinterpret_cast<const T*>(simt::shuffle(address, 4 * t)) : own;
-      loaded[t] = simt::load<8>(token + 8 * lane());
+      loaded[t] = reinterpret_cast<const uint4*>(token)[lane()];
     }
-    float kept = 0;
+    float own_largest = 0;
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
-      simt::Vector<float, 8> values = simt::as_float(loaded[t]);
       float largest = 0;
 #pragma unroll
-      for (const float value : values.values) largest = fmaxf(largest, fabsf(value));
-      const float scale = QuantizeParams::scale_for(simt::warp_reduce(largest, simt::Larger{}, 16));
-      if (lane() % 16 == t) kept = scale;
-      const float inverse = 1 / scale;
+      for (const float value : floats(t).values) largest = fmaxf(largest, fabsf(value));
+      largest = simt::warp_reduce(largest, simt::Larger{}, 16);
+      if (lane() % kTokens == t) own_largest = largest;
+    }
+    const float scale = QuantizeParams::scale_for(own_largest), own_inverse = 1 / scale;
+    sm90::pin(loaded);  // Or their floats would stay in registers.
+#pragma unroll
+    for (int t = 0; t < kTokens; ++t) {
+      const float inverse =
+          kTokens > 1 ? simt::shuffle(own_inverse, lane() / 16 * 16 + t) : own_inverse;
+      simt::Vector<float, 8> values = floats(t);
 #pragma unroll
       for (float& value : values.values) value *= inverse;
       const auto words = bit_cast<simt::Vector<uint32_t, 2>>(simt::round_to<Fp8>(values));
@@ -196,7 +206,7 @@ class Fp8Sums {
         reinterpret_cast<uint32_t*>(&chunk)[lane() % 2 * 2 + lane() / 2 % 2] = words[half];
       }
     }
-    return kept;
+    return scale;
   }
 };
 

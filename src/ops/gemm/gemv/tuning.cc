@@ -22,6 +22,9 @@ constexpr struct {
 
   /// Quantised warp tiles are short, so a warp takes several where CTAs give an SM enough warps.
   int most_quantised_steps = 4, resident_warps = 20;
+  /// 4-bit floats keep the schedulers busy, so each gets as many warps: one, or more for few CTAs
+  /// or long rows.
+  int fp4_warps = 4, more_fp4_warps = 12, few_fp4_ctas_per_sm = 2, long_fp4_k = 4096;
 
   /// Longer CTAs make for a longer tail, so an SM must have so many, with at most such a K.
   int ctas_for_2_repeats = 40, quantised_ctas_for_2_repeats = 100, k_for_2_repeats = 2048;
@@ -96,6 +99,11 @@ int gemv_tile_rows(const GemmParams& p) {
 /// The memory is fastest when whole rows are read at once, so many warps share them, equally. Two
 /// CTAs of half the most warps fit in an SM, and one covers the other's start and end.
 int gemv_warps(const DeviceInfo& device, Format format, int64_t ctas, int64_t k, int fragments) {
+  if (format == Format::fp4 && fragments == 1) {
+    const bool has_more =
+        ctas <= int64_t{kGemv.few_fp4_ctas_per_sm} * device.num_units || k > kGemv.long_fp4_k;
+    return warps_sharing(k, has_more ? kGemv.more_fp4_warps : kGemv.fp4_warps);
+  }
   const int alone = format == Format::plain ? kMaxGemvWarps : kGemv.resident_warps;
   int64_t most = ctas <= device.num_units && fragments == 1 ? alone : kMaxGemvWarps / 2;
   if (format != Format::plain) {

@@ -70,7 +70,7 @@ class Epilogue {
       destinations_[i] = {p, tile, i * kWarpgroup + thread()};
   }
 
-  OPFORGE_DEVICE void write(Accumulators& acc, const Work& work) {
+  OPFORGE_DEVICE void write(const Accumulators& acc, const Work& work) {
     share_destinations();
     store(acc, work);
   }
@@ -127,9 +127,9 @@ class Epilogue {
 
   /// Of the tile's tokens after the `skipped`.
   template <int kAccumulators>
-  OPFORGE_DEVICE void store(float (&acc)[kMmas][kAccumulators], const Work& work, int skipped = 0) {
+  OPFORGE_DEVICE void store(const float (&acc)[kMmas][kAccumulators], const Work& work,
+                            int skipped = 0) {
     if (!Tile::kTransposed && p_.gated) {
-      if (p_.bias.data) add_gated_bias(acc, work);
       with_activation(p_.activation, [&](auto kind) {
         transpose_and_store<true, true, kind>(acc, work, skipped);
       });
@@ -139,18 +139,6 @@ class Epilogue {
       store_floats(acc, work, skipped);
     } else {
       transpose_and_store<false>(acc, work, skipped);
-    }
-  }
-
-  /// On its own, so that other gated GEMMs do not pay for it.
-  template <int kAccumulators>
-  OPFORGE_DEVICE void add_gated_bias(float (&acc)[kMmas][kAccumulators], const Work& work) {
-#pragma unroll
-    for (int i = 0; i < kMmas * 2; ++i) {
-      const int column = work.column + i / 2 * 32 + thread() / 32 * 8 + thread() % 32 / 4;
-      const float bias = simt::paired_bias<T>(p_, work.tile.group, column, 8, i % 2);
-#pragma unroll
-      for (int j = 0; j < kAccumulators / 2; ++j) acc[i / 2][j / 2 * 4 + i % 2 * 2 + j % 2] += bias;
     }
   }
 
@@ -190,16 +178,17 @@ class Epilogue {
     const int warp = thread() / 32, lane = thread() % 32;
     float bias[kMmas][2] = {};
 #pragma unroll
-    for (int i = 0; i < kMmas * 2 && !kGated; ++i) {
-      bias[i / 2][i % 2] = simt::bias_at<T>(
-          p_, work.tile.group, work.column + i / 2 * 64 + warp * 16 + i % 2 * 8 + lane / 4);
+    for (int i = 0; i < kMmas * 2 && p_.bias.data; ++i) {
+      const int column = work.column + (i / 2 * 4 + warp) * 8 * kHalves + lane / 4;
+      bias[i / 2][i % 2] = simt::paired_bias<T>(p_, work.tile.group, column, 8, i % 2);
     }
     // Two tokens' results, of the eight from `token`.
     const auto results = [&](int b, int half, int token) {
       const float* s = &acc[b][token / 2];
       if (kGated) {
-        return simt::convert_pair<T>(act_and_mul<kKind, simt::Math>(s[0], s[2]),
-                                     act_and_mul<kKind, simt::Math>(s[1], s[3]));
+        return simt::convert_pair<T>(
+            act_and_mul<kKind, simt::Math>(s[0] + bias[b][0], s[2] + bias[b][1]),
+            act_and_mul<kKind, simt::Math>(s[1] + bias[b][0], s[3] + bias[b][1]));
       }
       return simt::convert_pair<T>(s[2 * half] + bias[b][half], s[2 * half + 1] + bias[b][half]);
     };
