@@ -82,6 +82,9 @@ def test_both_index_types_work(op, device, index_dtype):
             cloned(arguments),
             lambda t: t if t.is_floating_point() or t.dtype == torch.uint8 else t.to(index_dtype),
         )
+        converted |= {
+            name: arguments[name] for name in arguments.keys() & {"weight", "w13", "w2", "shared"}
+        }
         assert_same_bits(run(op, converted), run(op, arguments))
 
 
@@ -100,12 +103,12 @@ def test_results_carry_no_gradient(op):
         (
             "act_and_mul",
             {"activation": "tanh"},
-            "activation must be 'silu', 'gelu' or 'gelu_tanh', got 'tanh'",
+            "activation must be 'silu', 'gelu', 'gelu_tanh' or 'clamped_swiglu', got 'tanh'",
         ),
         (
             "fused_moe",
             {"activation": ""},
-            "activation must be 'silu', 'gelu' or 'gelu_tanh', got ''",
+            "activation must be 'silu', 'gelu', 'gelu_tanh' or 'clamped_swiglu', got ''",
         ),
         ("fused_moe", {"expert_offset": -1}, "expert_offset must not be negative, got -1"),
         ("scale", {"softcap": 0.0}, "softcap must be positive and finite, got 0"),

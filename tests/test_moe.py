@@ -57,7 +57,7 @@ def test_a_map_is_an_offset_in_any_order(num_tokens, device):
     ("change", "message"),
     [
         (
-            {"expert_map": torch.arange(4).int(), "expert_offset": 1},
+            {"expert_map": torch.arange(4), "expert_offset": 1},
             "expert_offset must be 0 beside",
         ),
         ({"expert_map": torch.arange(3).int()}, "an entry for each of the 4 logits, got 3"),

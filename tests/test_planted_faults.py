@@ -128,6 +128,15 @@ def test_a_dropped_token_of_a_recurrence():
 def scaled(weight, factor):
     if isinstance(weight, opforge.Fp8Weight):
         return replace(weight, scale=weight.scale.float() * factor)
+    if isinstance(weight, opforge.Fp4Weight):  # As NVFP4, which holds MXFP4's scales too.
+        factors = weight._factors()
+        overall = factors.amax(-1) / 256
+        if weight._scale.dtype != torch.uint8:
+            overall = weight._scale[..., 0].view(torch.float32)
+        scales = (factors / overall[..., None]).to(torch.float8_e4m3fn)
+        return replace(
+            opforge.Fp4Weight.from_nvfp4(weight._data, scales, overall * factor), _data=weight._data
+        )
     words = weight._scale.view(torch.int32)
     larger = (weight._scale * factor).view(torch.int32) & ~15 | words & 15
     return replace(weight, _scale=larger.view(torch.float32))
@@ -153,7 +162,8 @@ def test_a_dropped_expert(best):
     for case in CASES["fused_moe"]:
         arguments = sample("fused_moe", best, case)
         expected, ids = expect("fused_moe", arguments), arguments["topk_ids"]
-        last = ids[ids >= arguments.get("expert_offset", 0)][-1]
+        places = arguments["expert_map"][ids] if "expert_map" in arguments else ids
+        last = ids[places >= arguments.get("expert_offset", 0)][-1]
         wrong = {**arguments, "topk_ids": ids.masked_fill(ids == last, -1)}
         assert_noticed(run("fused_moe", wrong), expected)
 

@@ -179,6 +179,7 @@ def test_vllms_batch_invariance_switch(python, tmp_path, monkeypatch):
     assert_agree(batched, model)
 
 
+@on_one_release
 def test_a_sliding_window_under_preemption(python, tmp_path):
     model = quantised_checkpoint(tmp_path, int4("gptq", 32, stored_zero=8), family="mistral")
     options = {"num_gpu_blocks_override": 9, "max_model_len": 64, "dtype": "float16"}

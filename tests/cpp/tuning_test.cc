@@ -151,8 +151,8 @@ TEST(Tuning, EveryHopperTileIsOneThatItsKernelTakes) {
     ASSERT_TRUE(tile.rows % 16 == 0 || p.weight.format == Format::plain);
     ASSERT_TRUE(tile.split_k >= 1 && tile.split_k <= kMostSplitK);
     ASSERT_TRUE(tile.split_k == 1 || (tile.cluster == 1 && tile.weight_rows <= 128));
-    ASSERT_LE(tile_k_of(p.weight.format, tile.weight_rows, tile.tokens) / 2,
-              1 << p.weight.column_shift);
+    const int tile_k = tile_k_of(p.weight.format, tile.weight_rows, tile.tokens);
+    ASSERT_LE(tile_k / scale_loads_of(p.weight.format, tile_k), 1 << p.weight.column_shift);
   }
 }
 

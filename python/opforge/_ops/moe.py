@@ -142,13 +142,13 @@ def fused_moe(
         topk_ids: [T, top_k]. Ids outside [expert_offset, expert_offset + E) add nothing.
         w13_bias: [E, 2I], added before the activation.
         w2_bias: [E, H], added before the routing weight multiplies.
-        expert_map: int32 [all experts], in place of `expert_offset`: each id's place in `w13`, or
+        expert_map: [all experts], in place of `expert_offset`: each id's place in `w13`, or
             -1 if it is elsewhere.
     """
     out = result(out, x)
     weights, rest = _flatten(w13, w2, shared)
     inputs = (rows(x), *weights, rows(topk_weights), topk_ids)
-    extras = (rows(w13_bias), rows(w2_bias), rows(expert_map))
+    extras = (rows(w13_bias), rows(w2_bias), expert_map)
     ops.fused_moe(out, *inputs, activation, expert_offset, *rest, *extras)
     return out
 
@@ -189,7 +189,7 @@ def routed_moe(
     weights, rest = _flatten(w13, w2, shared)
     inputs = (rows(x), *weights, rows(logits), top_k, renormalize)
     ahead = None if upcoming is None else parts_of(upcoming)[0]
-    extras = (ahead, rows(w13_bias), rows(w2_bias), rows(expert_map))
+    extras = (ahead, rows(w13_bias), rows(w2_bias), expert_map)
     routing = (scoring, rows(bias), num_groups, top_groups, scale)
     ops.routed_moe(out, *inputs, activation, expert_offset, *rest, *extras, *routing)
     return out

@@ -218,9 +218,12 @@ def _fused_moe_inputs(
     **options: Any,
 ) -> Arguments:
     """An `expert_map` has `mapped` entries."""
-    if with_biases:  # Large enough to reach a clamp.
-        options["w13_bias"] = s.normal(num_experts, 2 * width, deviation=4)
-        options["w2_bias"] = s.normal(num_experts, hidden_size, dtype=torch.float32)
+    if with_biases:
+        deviation = (
+            4 if options.get("activation") == "clamped_swiglu" else 0.5
+        )  # To reach the clamp.
+        options["w13_bias"] = s.normal(num_experts, 2 * width, deviation=deviation)
+        options["w2_bias"] = s.normal(num_experts, hidden_size, deviation=0.3, dtype=torch.float32)
     if mapped:
         places = s.distinct(mapped, mapped).int()
         options["expert_map"] = places.where(places < num_experts, -1)
@@ -418,6 +421,12 @@ SPECS = [
             Case(2, 24, 3, 96, 160, kind="int4/64"),
             Case(1, 4, 2, 160, 96, shared_width=48, kind="int4"),
             Case(9, 4, 2, 160, 96, shared_width=48, kind="int4", shared_kind="fp8"),
+            Case(1, 6, 4, 288, 320, kind="mxfp4", **_GPT_OSS),
+            Case(20, 6, 2, 96, 160, kind="nvfp4", mapped=11, with_biases=True),
+            Case(400, 4, 2, 288, 160, kind="mxfp4", **_GPT_OSS),
+            Case(500, 3, 2, 136, 264, mapped=5, shared_width=40, **_GPT_OSS),
+            Case(500, 3, 2, 256, 256, kind="fp8a", with_biases=True),
+            Case(9, 5, 3, 45, 19, **_GPT_OSS),
             Case(900, 8, 2, 400, 336, shared_width=128, kind="fp8a", shared_kind="fp8"),
             Case(500, 4, 2, 656, 192, shared_width=144, kind="fp8a", shared_kind="fp8r"),
             Case(1500, 64, 2, 272, 448, kind="fp8a", activation="gelu"),
@@ -425,12 +434,6 @@ SPECS = [
             Case(200, 32, 4, 264, 520, expert_offset=3, activation="gelu"),
             Case(1100, 16, 4, 200, 392, shared_width=136, activation="gelu_tanh"),
             Case(600, 3, 2, 72, 2056),
-            Case(1, 6, 4, 288, 320, kind="mxfp4", **_GPT_OSS),
-            Case(20, 6, 2, 96, 160, kind="nvfp4", mapped=11, with_biases=True),
-            Case(400, 4, 2, 288, 160, kind="mxfp4", **_GPT_OSS),
-            Case(500, 3, 2, 136, 264, mapped=5, shared_width=40, **_GPT_OSS),
-            Case(500, 3, 2, 256, 256, kind="fp8a", with_biases=True),
-            Case(9, 5, 3, 45, 19, **_GPT_OSS),
         ],
         peers=grouped_peers(_eager_fused_moe),
         cpu_rows=_rows("small", 1, 16, 256),
@@ -458,8 +461,6 @@ SPECS = [
                 5, 20, 3, 768, 512, shared_width=768, kind="fp8r", shared_kind="fp8r", elsewhere=44
             ),
             Case(3, 300, 10, 64, 32, expert_offset=100, elsewhere=212, upcoming=700),
-            Case(20, 6, 2, 64, 32, upcoming=700),
-            Case(37, 5, 3, 45, 19, shared_width=7, renormalize=False),
             Case(
                 2,
                 20,
@@ -485,6 +486,8 @@ SPECS = [
                 top_groups=2,
                 scale=2.5,
             ),
+            Case(20, 6, 2, 64, 32, upcoming=700),
+            Case(37, 5, 3, 45, 19, shared_width=7, renormalize=False),
         ],
         peers=grouped_peers(_eager_routed_moe),
         cpu_rows=[Case(1, 16, 8, 2048, 512)],

@@ -39,7 +39,8 @@ struct CombineVector {
       for (int i = 0; i < kInFlight && p.routing.ids.present; ++i)
         ids[i] = p.routing.ids(token, least(first + i, top_k - 1));
 #pragma unroll
-      for (int i = 0; i < kInFlight && p.routing.map; ++i) ids[i] = p.routing.mapped(ids[i]);
+      for (int i = 0; i < kInFlight && p.routing.map_size > 0; ++i)
+        ids[i] = p.routing.mapped(ids[i]);
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const bool is_local = !p.routing.ids.present || p.routing.past_offset(ids[i]) >= 0;

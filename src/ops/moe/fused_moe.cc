@@ -42,10 +42,8 @@ struct Layer {
 
   Routing routing() const {
     Routing routing = routing_of(topk_ids, w13.size(0), options.expert_offset);
-    if (extras.expert_map) {
-      routing.map = static_cast<const int32_t*>(extras.expert_map->data);
-      routing.map_size = extras.expert_map->size(0);
-    }
+    routing.map = Indices(extras.expert_map);
+    routing.map_size = extras.expert_map ? static_cast<int>(extras.expert_map->size(0)) : 0;
     return routing;
   }
 
@@ -277,12 +275,11 @@ void check_layer(Call& call, const Tensor& out, const Tensor& x, const Weight& w
                options.expert_offset);
   call.input("w13_bias", extras.w13_bias).coefficients_for(x).shape(shape_of(w13, 1)).rows();
   call.input("w2_bias", extras.w2_bias).coefficients_for(x).shape(shape_of(w2, 1)).rows();
-  call.input("expert_map", extras.expert_map).dtype(DType::int32).rank(1).rows();
+  call.input("expert_map", extras.expert_map).index().rank(1);
   if (extras.expert_map) {
     call.require(options.expert_offset == 0, "expert_offset must be 0 beside an expert_map, got ",
                  options.expert_offset);
-    call.require(extras.expert_map->size(0) > 0,
-                 "expert_map must have an entry for each expert, got none");
+    require_num_experts(call, "the size of expert_map", extras.expert_map->size(0));
     call.require_below("expert_map", call.visible_indices(*extras.expert_map), w13.size(0));
   }
   if (const auto& shared = options.shared) {

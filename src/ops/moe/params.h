@@ -33,18 +33,18 @@ struct Routing {
   Indices ids;  ///< [num_tokens, top_k]. Absent: every slot counts.
   int64_t expert_offset = 0;
   int top_k = 0, num_experts = 0;
-  const int32_t* map = nullptr;  ///< From an id to its place, in place of the offset.
-  int64_t map_size = 0;
+  int map_size = 0;
+  Indices map = {};  ///< From an id to its place, in place of the offset.
 
   /// The expert's place among the local ones, or -1.
   OPFORGE_INLINE int expert(int64_t token, int choice) const {
     return ids.present ? local(ids(token, choice)) : 0;
   }
 
-  OPFORGE_INLINE int local(int64_t id) const { return past_offset(map ? mapped(id) : id); }
+  OPFORGE_INLINE int local(int64_t id) const { return past_offset(map_size > 0 ? mapped(id) : id); }
 
   // Its two steps.
-  OPFORGE_INLINE int64_t mapped(int64_t id) const { return in_range(id, map_size) ? map[id] : -1; }
+  OPFORGE_INLINE int64_t mapped(int64_t id) const { return in_range(id, map_size) ? map(id) : -1; }
   OPFORGE_INLINE int past_offset(int64_t id) const {
     return id >= expert_offset && id - expert_offset < num_experts
                ? static_cast<int>(id - expert_offset)
