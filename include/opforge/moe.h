@@ -62,8 +62,7 @@ OPFORGE_API void fused_moe(const Context& ctx, const Tensor& out, const Tensor& 
 struct ExpertExtras {
   OptionalTensor w13_bias;  ///< [E, 2I], added before the activation.
   OptionalTensor w2_bias;   ///< [E, H], added before the routing weight multiplies.
-  /// [all experts]: each id's place in w13, or -1 if it is elsewhere. It replaces
-  /// `expert_offset`.
+  /// [all experts]: each id's place in w13, or -1 if it is elsewhere. It replaces `expert_offset`.
   OptionalTensor expert_map;
 };
 

@@ -10,8 +10,7 @@ namespace opforge {
 /// - float8_e4m3. `scale` is float32 or bfloat16, [..., ceil(N / 128) or N, ceil(K / 128)], and
 ///   multiplies each block.
 /// - uint8 [..., N, K / 2]: int4 from pack_int4, or MXFP4 or NVFP4 from pack_fp4. The dtype of
-/// their `scale` tells them apart. Their layout is
-///   private, so store the checkpoint and not them.
+///   their `scale` tells them apart. Their layout is private, so store the checkpoint and not them.
 ///
 /// With 16-bit activations, a weight and its scale may each be rounded to their dtype.
 struct Weight : Tensor {

@@ -7,7 +7,7 @@
 
 namespace opforge::simt {
 
-/// By a whole warp. It also tells the merge what the CTAs of its rank have done.
+/// By a whole warp. It also writes this CTA's entry of the list that the merge reads.
 OPFORGE_DEVICE PrefillTile split_keys(const PrefillParams& p) {
   constexpr int kEach = kMostUnlistedBlocks / 32;
   const int lane = threadIdx.x % 32, index = blockIdx.x / p.num_kv_heads,

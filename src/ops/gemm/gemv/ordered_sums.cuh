@@ -76,8 +76,8 @@ class OrderedSums {
 /// all warps quantise and multiply at once, and only the sum of the blocks' terms is in order.
 ///
 /// Only wgmma rounds as it does, and a warpgroup's warps share its token operand. So each fills
-/// some rows of that with its own part of K, and keeps the results of just those. All four must add
-/// together, and consecutive tiles.
+/// some rows of that with its own part of K, and keeps the results of just those. All four must
+/// call add() together, for consecutive tiles.
 template <int kTokens>
 class Fp8Sums {
   static constexpr int kRows = greatest(kTokens, 2), kPairs = kRows / 2;
