@@ -198,12 +198,7 @@ def mxfp4():
 
 
 def gpt_oss_checkpoint(folder, **changes):
-    """The published config lacks `swiglu_alpha`, which later releases of transformers write."""
-    model = quantised_checkpoint(folder, mxfp4(), "gpt_oss", r"experts\.\w+_proj", **changes)
-    config = json.loads((folder / "config.json").read_text())
-    config.pop("swiglu_alpha", None)
-    (folder / "config.json").write_text(json.dumps(config))
-    return model
+    return quantised_checkpoint(folder, mxfp4(), "gpt_oss", r"experts\.\w+_proj", **changes)
 
 
 FORMATS = {

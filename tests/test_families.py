@@ -134,6 +134,7 @@ def test_quantised(family, form, tmp_path):
         ("gemma4_text", {"per_layer_config": {"1": {"sliding_window": 9}}}),
         ("gemma4_text", {"top_k_experts": None}),
         ("gpt_oss", {"swiglu_limit": 5.0}),
+        ("gpt_oss", {"swiglu_alpha": 1.0}),
         ("deepseek_v2", {"norm_topk_prob": True}),
         ("deepseek_v2", {"topk_group": None}),
         ("deepseek_v3", {"moe_layer_freq": 2}),

@@ -18,6 +18,7 @@ class GptOss(Architecture):
         "num_experts_per_tok": NUM_EXPERTS,
         "attention_bias": FLAG,
         "hidden_act": one_of("silu"),
+        "swiglu_alpha": one_of(1.702),
         "swiglu_limit": one_of(7),
         **SLIDING_LAYERS,
     }
