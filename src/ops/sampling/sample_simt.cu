@@ -94,6 +94,7 @@ __global__ __launch_bounds__(kSummaryThreads) void summarize_kernel(
 
 constexpr int kRowThreads = 1024;
 constexpr int kMostSorted = 256, kMostListed = 4096;
+constexpr int kSpareSegments = 64;  ///< Reading so many more is faster than another digit.
 constexpr int kRowWarps = kRowThreads / kWarpSize;
 
 /// Combines `value` over the CTA, given of_warp(value) which does so over a warp.
@@ -108,9 +109,9 @@ OPFORGE_DEVICE Value over_cta(Value value, OfWarp of_warp) {
 }
 
 /// A floor that leaves the best k of the ranks which for_each(floor, f) gives to f, by digits from
-/// the top. With fewer than all digits, it may leave more.
+/// the top. Past the second digit, it may leave up to `spare` more.
 template <class ForEach>
-OPFORGE_DEVICE Rank select_best(int k, Rank floor, int most_digits, ForEach for_each) {
+OPFORGE_DEVICE Rank select_best(int k, Rank floor, int spare, ForEach for_each) {
   constexpr int kDigitBits = 10;
   static_assert(1 << kDigitBits == kRowThreads);
   __shared__ int counts[kRowThreads], warp_counts[kRowWarps];
@@ -119,7 +120,7 @@ OPFORGE_DEVICE Rank select_best(int k, Rank floor, int most_digits, ForEach for_
   } found;
 
   Rank prefix = 0;
-  for (int top = 64; top > 0 && most_digits-- > 0; top -= kDigitBits) {
+  for (int top = 64; top > 0; top -= kDigitBits) {
     const int shift = greatest(top - kDigitBits, 0);
     const Rank last = ~Rank{0} >> (64 - top);
     counts[threadIdx.x] = 0;
@@ -139,7 +140,7 @@ OPFORGE_DEVICE Rank select_best(int k, Rank floor, int most_digits, ForEach for_
     __syncthreads();
     prefix |= static_cast<Rank>(found.digit) << shift;
     k -= found.above;
-    if (found.count <= k) break;
+    if (found.count <= k + (top < 64 ? spare : 0)) break;
   }
   return greatest(floor, prefix);
 }
@@ -173,7 +174,7 @@ class Row {
 
   OPFORGE_DEVICE Rank kth(int k, Rank floor) {
     // The best k tokens are no worse than the best k that the summaries name.
-    floor = select_best(k, floor, 2, [&](Rank from, auto f) {
+    floor = select_best(k, floor, kSpareSegments, [&](Rank from, auto f) {
       for (int i = threadIdx.x; i < p_.num_segments; i += kRowThreads) {
         if (segments_[i].best >= from) f(segments_[i].best);
         if (k > kMostSorted / 2 && segments_[i].winner >= from) f(segments_[i].winner);
@@ -194,9 +195,9 @@ class Row {
       if (const int place = atomicAdd(&count, 1); place < kMostListed) found[place] = rank;
     });
     __syncthreads();
-    if (count > kMostListed) return select_best(k, floor, 64, for_each);
+    if (count > kMostListed) return select_best(k, floor, 0, for_each);
     list_ = found, listed_ = count;
-    if (count > kMostSorted) return select_best(k, floor, 64, for_each);
+    if (count > kMostSorted) return select_best(k, floor, 0, for_each);
     sort_ranks(found, count);
     return found[least(k, count) - 1];
   }
