@@ -11,7 +11,8 @@ OPFORGE_API void linear(const Context& ctx, const Tensor& out, const Tensor& x,
                         const Weight& weight, const OptionalTensor& bias = {});
 
 /// residual_rms_norm and then linear, for x [num_tokens, K]: `sum` is x + residual, `normed` its
-/// norm, and `out` the product of that. For one token on a GPU this is one launch.
+/// norm, and `out` the product of that, which may be float32. For one token on a GPU this is one
+/// launch.
 OPFORGE_API void norm_linear(const Context& ctx, const Tensor& out, const Tensor& normed,
                              const Tensor& sum, const Tensor& x, const OptionalTensor& residual,
                              const Tensor& norm_weight, const Weight& weight,

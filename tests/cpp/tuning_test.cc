@@ -66,15 +66,17 @@ TEST(Tuning, TheInt4GemvTakesWholeTilesOfLongScaleGroups) {
   const auto takes = [](GemmParams p, int column_shift) {
     p.weight.format = Format::int4;
     p.weight.column_shift = column_shift;
-    p.tile_rows = int4_tile_rows(p);
-    EXPECT_LE(int4_cta(p, kH100).runs * p.tile_rows / 8, kMostInt4Accumulators);
-    return suits_int4_gemv(p, kH100) && prefers_int4_gemv(p, kH100);
+    p.tile_rows = four_bit_tile_rows(p);
+    const FourBitGrid grid = four_bit_grid(p, kH100);
+    EXPECT_LE(grid.warps * (kFourBitStageBytes + grid.runs_per_block * p.tile_rows * 64),
+              kH100.shared_bytes);
+    return suits_4bit_gemv(p, kH100) && prefers_4bit_gemv(p, kH100);
   };
   EXPECT_TRUE(takes(gemm(128, 1024, 2048, 256), 7));
   EXPECT_TRUE(takes(gemm(16, 28672, 4096), 12));
   EXPECT_FALSE(takes(gemm(128, 1024, 2048, 256), 6));
   EXPECT_FALSE(takes(gemm(128, 1032, 2048, 256), 7));
-  EXPECT_FALSE(takes(gemm(128, 1024, 2176, 256), 7));
+  EXPECT_TRUE(takes(gemm(128, 1024, 2176, 256), 7));
   EXPECT_FALSE(takes(gemm(8192, 1024, 2048, 256), 7));
 }
 

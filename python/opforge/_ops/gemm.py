@@ -19,6 +19,15 @@ def _in_act_order(x: Tensor, order: Tensor) -> Tensor:
     return gather_columns(matrix, order).view(x.shape)
 
 
+def _product(
+    op: str, x: Tensor, weight: Weight, out: Tensor | None, dtype: torch.dtype | None
+) -> Tensor:
+    out = result(out, x, (*x.shape[:-1], *weight.shape[:1]), dtype)
+    if dtype not in (None, out.dtype):
+        raise ValueError(f"{op}: out must have dtype {dtype}, as out_dtype, got {out.dtype}")
+    return out
+
+
 def linear(
     x: Tensor,
     weight: Weight,
@@ -31,9 +40,7 @@ def linear(
 
     The result has the dtype of `x`, or with `out_dtype` or `out`, may be float32.
     """
-    out = result(out, x, (*x.shape[:-1], *weight.shape[:1]), out_dtype)
-    if out_dtype not in (None, out.dtype):
-        raise ValueError(f"linear: out must have dtype {out_dtype}, as out_dtype, got {out.dtype}")
+    out = _product("linear", x, weight, out, out_dtype)
     if isinstance(weight, Int4Weight) and weight._order is not None:
         x, weight = _in_act_order(x, weight._order), replace(weight, _order=None)
     data, *quantization = parts_of(weight)
@@ -51,14 +58,15 @@ def norm_linear(
     eps: float = 1e-6,
     weight_offset: float = 0.0,
     out: tuple[Tensor, Tensor, Tensor] | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return `(linear(n), n, s)`, where `n, s` is `residual_rms_norm` of `x` [num_tokens, K].
 
-    For one token on a GPU this is one launch.
+    For one token on a GPU this is one launch. `out_dtype` is that of the first, as in `linear`.
     """
     product, normed, total = results("norm_linear", out, 3)
     outputs = (
-        result(product, x, (*x.shape[:-1], *weight.shape[:1])),
+        _product("norm_linear", x, weight, product, out_dtype),
         result(normed, x),
         result(total, x),
     )

@@ -138,6 +138,7 @@ def norm_linear(
     bias: Tensor | None = None,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
+    out_dtype: torch.dtype | None = None,
 ) -> Results:
     normed, total = residual_rms_norm(x, residual, norm_weight, eps, None, weight_offset)
     # What is multiplied is a rounding of the norm: one of these two, which are mostly the same.
@@ -320,9 +321,12 @@ SPECS = [
             Case(700, 1000, 400, kind="fp8r", with_bias=True),
             Case(17, 33, 135, kind="fp8a"),
             Case(3, 130, 512, kind="int4/32", with_bias=True),
+            Case(7, 200, 768, kind="int4/256", with_bias=True),
             Case(600, 1030, 352, kind="int4"),
             Case(3, 130, 544, kind="nvfp4", with_bias=True),
             Case(9, 300, 2048, kind="mxfp4"),
+            Case(3, 3600, 4128, kind="nvfp4", with_bias=True),
+            Case(11, 3600, 4192, kind="mxfp4"),
             Case(300, 520, 352, kind="nvfp4"),
             Case(70, 1000, 4128, kind="mxfp4", with_bias=True),
             Case(7, 130, 2048, kind="fp8a", with_bias=True),
@@ -381,6 +385,8 @@ SPECS = [
             Case(4, 264, 2048),
             Case(3, 130, 2040, with_bias=True, residual=None),
             Case(2, 70, 576, kind="fp8r"),
+            Case(3, 65, 512, out_dtype=torch.float32),
+            Case(150, 136, 520, with_bias=True, out_dtype=torch.float32),
             Case(31, 33, 35, with_bias=True),
         ],
         peers=eager(_eager_norm_linear),

@@ -264,8 +264,14 @@ OPFORGE_INLINE Vec shuffle(Vec a, Vec b, Pick pick) {
 OPFORGE_INLINE Vec look_up(Vec table, Bits indices) {
   return _mm512_permutexvar_ps(__m512i(indices), table);
 }
+
+/// The same for the 32 halves of the lanes.
+OPFORGE_INLINE Bits look_up_halves(Bits table, Bits indices) {
+  return Bits(_mm512_permutexvar_epi16(__m512i(indices), __m512i(table)));
+}
 #else
 Vec look_up(Vec table, Bits indices);
+Bits look_up_halves(Bits table, Bits indices);
 #endif
 
 /// Half 0 or 1 of a0 b0 a1 b1 ...

@@ -60,8 +60,6 @@ void linear(const Context& ctx, const Tensor& out, const Tensor& x, const Weight
     const Staged result(out, as_matrix(out).has_value(), arena);
     GemmParams p = gemm_params(*as_matrix(result.usable), *as_matrix(rows.usable), weight);
     p.bias = Coefficients(bias);
-    p.has_float_out = out.dtype != x.dtype;
-    p.out.row_stride *= p.has_float_out ? 2 : 1;
     const PaddedOperands padded(p, call, arena);
     return [=, plan = GemmPlan(p, call.device(), arena)](const Launch& launch) {
       rows.copy_in(launch);
@@ -84,9 +82,9 @@ void batched_gemm(const Context& ctx, const Tensor& out, const Tensor& a, const 
     const bool as_it_is = b.stride(2) == 1 && takes_transposed_weights(p, call.device());
     const Staged weight(transpose(b, 1, 2), as_it_is || b.stride(1) == 1 || b.size(1) <= 1, arena);
     if (!as_it_is) p = gemm_params(out, a, weight.usable);
+    p.has_weights = false;
     const PaddedOperands padded(p, call, arena);
-    return [=, plan = GemmPlan(p, call.device(), arena)](Launch launch) {
-      launch.constant_weights = false;  // `b` is no weight.
+    return [=, plan = GemmPlan(p, call.device(), arena)](const Launch& launch) {
       weight.copy_in(launch);
       plan.run(padded.copy(launch));
     };

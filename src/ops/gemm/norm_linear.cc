@@ -50,7 +50,9 @@ void run(const char* op, const Context& ctx, const Tensor& out, const Tensor& no
   const int halves = activation ? 2 : 1;
   call.require(weight.size(0) % halves == 0, "weight must have an even number of rows, got shape ",
                Shape(weight));
-  call.output("out", out).dtype(x.dtype).shape({x.size(0), weight.size(0) / halves}).rows();
+  Argument& product = call.output("out", out).shape({x.size(0), weight.size(0) / halves}).rows();
+  activation || x.dtype == DType::float32 ? product.dtype(x.dtype)
+                                          : product.dtype({x.dtype, DType::float32});
   call.output("normed", normed).like(x).rows();
   call.output("sum", sum).like(x).rows();
   require_gemm_sizes(call, x.size(0), weight);

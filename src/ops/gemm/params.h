@@ -31,6 +31,8 @@ struct GemmParams : Tiles {
   Coefficients bias;  ///< For each weight row, and with groups, a row of them for each.
   /// The weights are [k, n], where takes_transposed_weights() allows it.
   bool transposed = false;
+  bool has_weights =
+      true;  ///< Or else an operand in their place, which is never promised constant.
 
   /// The weights have 2n rows, and out is act_and_mul of their results.
   bool gated = false;
@@ -111,7 +113,7 @@ OPFORGE_DECLARE_PORTABLE(gemm, GemmParams);
 void gemv_simt(const GemmParams&, const Launch&);
 void gemv_sm80(const GemmParams&, const Launch&);
 void gemv_ordered_sm90(const GemmParams&, const Launch&);
-void gemv_int4_sm80(const GemmParams&, const Launch&);
+void gemv_4bit_sm80(const GemmParams&, const Launch&);
 void norm_linear_sm80(const NormLinearParams&, const Launch&);
 void norm_linear_ordered_sm90(const NormLinearParams&, const Launch&);
 void gemm_sm80(const GemmParams&, const Launch&);

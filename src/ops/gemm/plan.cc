@@ -17,6 +17,11 @@ bool accepts_gemv_sm80(const GemmParams& p, const DeviceInfo& /*device*/) {
   return suits_tensor_cores(p) && !p.transposed;
 }
 
+template <Format kFormat>
+bool accepts_4bit_gemv(const GemmParams& p, const DeviceInfo& device) {
+  return p.weight.format == kFormat && suits_4bit_gemv(p, device);
+}
+
 bool suits_tma(const GemmParams& p) {
   // TMA steps through rows by a stride that is not zero, and pairs gate and up rows in eights.
   const bool has_strides = (p.x.row_stride > 0 || p.num_rows == 1 || p.gather) &&
@@ -68,7 +73,8 @@ struct GemmKernel : Kernel<GemmParams> {
 
 // clang-format off
 constexpr GemmKernel kKernels[] = {
-  {{"gemm_int4_sm80", OPFORGE_SM80(gemv_int4_sm80), suits_int4_gemv}, prefers_int4_gemv, 8, 16, int4_tile_rows},
+  {{"gemm_int4_sm80", OPFORGE_SM80(gemv_4bit_sm80), accepts_4bit_gemv<Format::int4>}, prefers_4bit_gemv, 8, 16, four_bit_tile_rows},
+  {{"gemm_fp4_sm80", OPFORGE_SM80(gemv_4bit_sm80), accepts_4bit_gemv<Format::fp4>}, prefers_4bit_gemv, 8, 16, four_bit_tile_rows},
   {{"gemm_stream_sm80", OPFORGE_SM80(gemv_sm80), accepts_gemv_sm80}, prefers_gemv, 8, 32, gemv_tile_rows},
   {{"gemm_ordered_sm90", OPFORGE_SM90(gemv_ordered_sm90), accepts_ordered_gemv}, prefers_ordered_gemv, 8, 16, ordered_tile_rows},
   {{"gemm_ordered_fp8_sm90", OPFORGE_SM90(gemv_ordered_sm90), accepts_ordered_fp8_gemv}, prefers_ordered_gemv, 8},
@@ -166,6 +172,8 @@ GemmParams gemm_params(const Tensor& out, const Tensor& x, const Weight& weight)
   p.n = static_cast<int32_t>(out.size(-1));
   p.k = static_cast<int32_t>(x.size(-1));
   p.out = Matrices(out);
+  p.has_float_out = out.dtype != x.dtype;
+  p.out.row_stride *= p.has_float_out ? 2 : 1;
   p.x = Matrices(x);
   p.x_rows = static_cast<int32_t>(x.size(-2));
   p.weight = Weights(weight);
@@ -226,6 +234,13 @@ void GemmPlan::quantize_for(GemmPlan& next) {
   params_.out = next.params_.x;
   params_.out_scales = static_cast<float*>(next.quantize_->scale.data);
   next.quantize_.reset();
+}
+
+void GemmPlan::share_tokens_of(const GemmPlan& earlier) {
+  if (!quantize_ || !earlier.quantize_) return;
+  params_.x = earlier.params_.x;
+  params_.x_scales = earlier.params_.x_scales;
+  quantize_.reset();
 }
 
 void GemmPlan::run(const Launch& launch) const {

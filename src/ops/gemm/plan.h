@@ -39,6 +39,9 @@ class GemmPlan {
   /// where the kernel can. The output itself is then never written.
   void quantize_for(GemmPlan& next);
 
+  /// `earlier` has the same x. If both would round it to e4m3, this GEMM reads the other's copy.
+  void share_tokens_of(const GemmPlan& earlier);
+
   void run(const Launch& launch) const;
   const GemmParams& params() const { return params_; }
 

@@ -39,9 +39,8 @@ class Fp4Weight:
     @classmethod
     def _empty(cls, shape: Sequence[int], is_nvfp4: bool, device: torch.device) -> "Fp4Weight":
         *rows, depth = shape
-        count, dtype = (
-            (1 + math.ceil(depth / 64), torch.int32) if is_nvfp4 else (depth // 32, torch.uint8)
-        )
+        count = 1 + math.ceil(depth / 64) if is_nvfp4 else 4 * math.ceil(depth / 128)
+        dtype = torch.int32 if is_nvfp4 else torch.uint8
         return cls(
             torch.empty((*rows, depth // 2), dtype=torch.uint8, device=device),
             torch.empty((*rows, count), dtype=dtype, device=device),
@@ -145,7 +144,8 @@ class Fp4Weight:
     def _factors(self) -> Tensor:
         """float32, for every 16 weights."""
         if self._scale.dtype == torch.uint8:
-            return (self._scale.int() << 23).view(torch.float32).repeat_interleave(2, -1)
+            exponents = self._scale[..., : self.shape[-1] // 32].int()
+            return (exponents << 23).view(torch.float32).repeat_interleave(2, -1)
         words = self._scale.clone(memory_format=torch.contiguous_format)
         scales = words[..., 1:].view(torch.float8_e4m3fn)[..., : self.shape[-1] // 16]
         return scales.float() * words[..., :1].view(torch.float32)

@@ -11,7 +11,7 @@
 #include "arch/cpu/parallel.h"
 #include "arch/cpu/words.h"
 #include "ops/elementwise/activation.h"
-#include "ops/gemm/formats/dequantize_cpu.h"
+#include "ops/gemm/cpu/int4_lines.h"
 #include "ops/gemm/params.h"
 
 namespace opforge::OPFORGE_ISA {
@@ -25,7 +25,8 @@ constexpr int kPrefetched = 16;  ///< kStripe, rounded up to the words in a cach
 constexpr int kDotStripe = 4;
 constexpr int kDotSpacing = kBlock / kDotStripe;
 constexpr int kMostDotRows = kLanes / 2 + 2;
-constexpr int kPrefetchBytes = 2048;  ///< Ahead of each row that the dot micro-kernel streams.
+constexpr int kPrefetchBytes = 2048;     ///< Ahead of each row that the dot micro-kernel streams,
+constexpr int kPrefetchedScaleRows = 4;  ///< and of its scales.
 
 /// Of one task: [kBlock weight rows][panels of the tile].
 struct Accumulators {
@@ -46,6 +47,8 @@ class Gemm {
   Gemm(const GemmParams& p, const DeviceInfo& device)
       : p_(p),
         most_dot_rows_(p.transposed || device.batch_invariant ? 0 : kMostDotRows),
+        has_lines_(has_int4_lines(p.weight, p.k)),
+        has_pairs_(device.isa == Isa::avx512_bf16),
         vectors_(ceil_div(p.k, W::kValues)),
         columns_(p.gated ? kBlock / 2 : kBlock) {}
 
@@ -116,6 +119,16 @@ class Gemm {
 
   bool takes_dots(RowTile tile) const { return tile.rows <= most_dot_rows_; }
 
+  /// Calls f(Int4Line) if dots take the weights in lines, and returns whether they do.
+  template <class F>
+  OPFORGE_INLINE bool with_lines(F f) const {
+    if constexpr (kFormat == Format::int4) {
+      constexpr bool kMayPair = kMayHavePairDot && std::is_same_v<T, BFloat16>;
+      if (has_lines_) has_pairs_ ? f(Int4Line<kMayPair>{}) : f(Int4Line<false>{});
+    }
+    return has_lines_;
+  }
+
   /// One panel as [word][row]; a tile of few rows as [vector][row].
   void pack(RowTile tile, int first_row, Vec* to) const {
     const T* rows[kLanes];
@@ -126,6 +139,11 @@ class Gemm {
     for (int v = 0; v < vectors_; ++v) {
       if (takes_dots(tile)) {
         for (int r = 0; r < tile.rows; ++r) *to++ = W::read(rows[r], v, p_.k);
+        if ((v + 1) % kLineVectors != 0) continue;
+        with_lines([&](auto line) {
+          for (int r = 0; r < tile.rows; ++r)
+            line.order_token(to - int64_t{kLineVectors} * tile.rows + r, tile.rows);
+        });
       } else {
         Vec square[kLanes];
 #pragma GCC unroll 16
@@ -141,7 +159,7 @@ class Gemm {
     // The entries after the block's own are only prefetched.
     WeightRow weights[kBlock + kStripe];
     for (int j = 0; j < kBlock + kStripe; ++j) {
-      const int column = first_column + j % columns_ + (j >= kBlock ? columns_ : 0);
+      const int column = first_column + j - (j >= columns_ ? kBlock - columns_ : 0);
       weights[j] = p_.weight_row<T, kFormat>(tile.group, column, j >= columns_ && j < kBlock);
     }
     const int width = least(columns_, p_.n - first_column);
@@ -163,9 +181,15 @@ class Gemm {
   void multiply_rows(Accumulators& acc, const Vec* x, int rows, const WeightRow* weights,
                      int width) const {
     for (int j = 0; j < least(kDotSpacing, width); ++j) {
+      for (int i = 0; i < kDotStripe && kFormat != Format::plain; ++i)
+        __builtin_prefetch(weights[j + i * kDotSpacing + kPrefetchedScaleRows].scales);
       for (int r = 0; r < rows; r += kDotRows) {
         dispatch_value<1, 2, kDotRows - 1, kDotRows>(least(kDotRows, rows - r), [&](auto count) {
-          dot<decltype(count)::value>(acc.row(j), r, x + r, rows, weights + j);
+          constexpr int kRows = decltype(count)::value;
+          const auto by_lines = [&](auto line) {
+            dot_lines<decltype(line), kRows>(acc.row(j), r, x + r, rows, weights + j);
+          };
+          if (!with_lines(by_lines)) dot<kRows>(acc.row(j), r, x + r, rows, weights + j);
         });
       }
     }
@@ -199,6 +223,26 @@ class Gemm {
     if (inside < vectors_) {
       step(inside, [&](int j) { return read(weights[j * kDotSpacing], inside); });
     }
+    finish_dots(acc, first_row, partial);
+  }
+
+  template <class Line, int kRows>
+  void dot_lines(Vec* acc, int first_row, const Vec* x, int rows, const WeightRow* weights) const {
+    Vec partial[kDotStripe][kRows] = {};
+    for (int first = 0; first < vectors_; first += kLineVectors) {
+#pragma GCC unroll 4
+      for (int j = 0; j < kDotStripe; ++j) {
+        const WeightRow row = weights[j * kDotSpacing];
+        __builtin_prefetch(address(row, first) + kPrefetchBytes);
+        Line::add(partial[j], p_.weight, row, first * kLanes, x + int64_t{first} * rows, rows);
+      }
+    }
+    finish_dots(acc, first_row, partial);
+  }
+
+  template <int kRows>
+  static OPFORGE_INLINE void finish_dots(Vec* acc, int first_row,
+                                         const Vec (&partial)[kDotStripe][kRows]) {
 #pragma GCC unroll 4
     for (int j = 0; j < kDotStripe; ++j) {
 #pragma GCC unroll 4
@@ -329,6 +373,7 @@ class Gemm {
 
   const GemmParams& p_;
   int most_dot_rows_;
+  bool has_lines_, has_pairs_;
   int vectors_;  ///< In a row of x or of the weights.
   int columns_;  ///< Of the output, per task.
 };

@@ -55,8 +55,10 @@ class Dequantizer<Format::int4> {
     offset_ = broadcast(-static_cast<float>(scale.zero)) * factor_;
   }
 
-  OPFORGE_INLINE Vec operator()(int k) const {
-    const Bits codes = load_nibbles(data_, k);
+  OPFORGE_INLINE Vec operator()(int k) const { return of_lowest(load_nibbles(data_, k)); }
+
+  /// The weights whose codes are the lowest four bits of each lane.
+  OPFORGE_INLINE Vec of_lowest(Bits codes) const {
     if constexpr (kLanes == 16) {
       return look_up(decode(lane_numbers()), codes);
     } else {

@@ -111,8 +111,11 @@ struct FormatTraits<Format::fp4> {
   }
 };
 
-/// The int32 in a row of NVFP4's packed scales.
-constexpr int64_t nvfp4_scale_words(int64_t k) { return 1 + ceil_div(k, 64); }
+/// The elements in a row of packed scales: NVFP4's int32, or MXFP4's bytes. Zeros fill the last
+/// word.
+constexpr int64_t fp4_scale_count(int64_t k, bool is_nvfp4) {
+  return is_nvfp4 ? 1 + ceil_div(k, 64) : 4 * ceil_div(k, 128);
+}
 
 template <Format kFirst, Format... kRest>
 struct FormatList {

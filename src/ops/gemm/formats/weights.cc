@@ -77,7 +77,7 @@ void check_weight(Call& call, const char* name, const char* scale_name, const We
   shape = shape_of(weight);
   shape[weight.rank - 2] = ceil_div(weight.size(-2), 1 << row_shift_of(weight, scales, storage));
   shape.back() = ceil_div(k, int64_t{1} << column_shift_of(weight, scales, storage));
-  if (scales.dtype == DType::int32) shape.back() = nvfp4_scale_words(k);
+  if (format == Format::fp4) shape.back() = fp4_scale_count(k, scales.dtype == DType::int32);
   scale.shape(shape);
 }
 

@@ -35,14 +35,21 @@ constexpr struct {
   int triggering_rows = 8;  ///< With more, an early dependent only takes room from this kernel.
 } kGemv;
 
+/// The runs of a block, and the CTAs for each that an SM can hold.
+struct FourBitShape {
+  int runs, waves;
+};
+
 constexpr struct {
   int grouped_rows = 14, dense_rows = 16, least_dense_k = 4096;
   int least_warp_tiles = 28;                         ///< For each SM.
   int grouped_rows_for_8 = 6, dense_rows_for_8 = 8;  ///< The most for tiles of 8 tokens.
-  int least_ctas = 2;                                ///< For each SM, before CTAs take more runs.
-  /// With more CTAs for each SM and a short K, half-size ones cover each other's start and end.
-  int ctas_for_half = 4, k_for_half = 4096;
-} kInt4;
+  int least_shared_bytes = 96 << 10;
+  int least_fp4_dense_rows = 9;  ///< With fewer, the plain GEMV is faster.
+  int longest_short_k = 2048;
+  FourBitShape for_one_row{4, 2}, for_8_rows{8, 6}, for_16_rows{2, 1};
+  FourBitShape long_alone{8, 1}, long_in_pairs{4, 1};
+} kFourBit;
 
 int64_t gemv_ctas(const GemmParams& p, int tile_rows) {
   return active_groups(p) * ceil_div(typical_rows(p), tile_rows) *
@@ -71,7 +78,7 @@ int warps_sharing(int64_t k, int64_t most) {
   return static_cast<int>(ceil_div(warp_tiles, ceil_div(warp_tiles, most)));
 }
 
-int64_t int4_runs(const GemmParams& p) {
+int64_t count_runs(const GemmParams& p) {
   return active_groups(p) * (p.weight_rows() / kWarpTileRows);
 }
 
@@ -127,7 +134,8 @@ Prefetch plan_prefetch(const GemmParams& p, const Launch& launch, int warps) {
   if (!device.dependent_launch || p.grouped()) return {};
   const int64_t ctas =
       std::clamp<int64_t>(gemv_ctas(p), 1, int64_t{kGemv.prefetching_waves} * device.num_units);
-  const bool is_early = launch.constant_weights, is_one_wave = gemv_ctas(p) <= ctas;
+  const bool is_early = launch.constant_weights && p.has_weights,
+             is_one_wave = gemv_ctas(p) <= ctas;
   const int64_t share = device.l2_bytes / kGemv.l2_per_prefetch / (kWarpTileRows * ctas);
   const int skipped = is_early ? p.weight.bytes_of(least(warps * kWarpTileK, p.k)) : 0;
   const int64_t bytes =
@@ -135,7 +143,7 @@ Prefetch plan_prefetch(const GemmParams& p, const Launch& launch, int warps) {
           ? 0
           : std::min<int64_t>(share / 256 * 256, p.weight.bytes_of(p.k) - skipped);
   return {static_cast<int>(ctas), skipped, static_cast<int>(bytes), is_early,
-          is_early && p.num_rows <= kGemv.triggering_rows};
+          launch.constant_weights && p.num_rows <= kGemv.triggering_rows};
 }
 
 bool can_keep_order(const Weights& weights, int k, const DeviceInfo& device) {
@@ -153,31 +161,57 @@ bool prefers_ordered_gemv(const GemmParams& p, const DeviceInfo& device) {
 
 int ordered_tile_rows(const GemmParams& p) { return std::min(gemv_tile_rows(p), 16); }
 
-bool suits_int4_gemv(const GemmParams& p, const DeviceInfo& device) {
-  return suits_tensor_cores(p) && p.weight.format == Format::int4 && p.weight.column_shift >= 7 &&
-         p.k % kWarpTileK == 0 && p.weight_rows() % kWarpTileRows == 0 &&
-         device.shared_bytes >= kInt4SharedBytes;
+bool suits_4bit_gemv(const GemmParams& p, const DeviceInfo& device) {
+  const Weights& w = p.weight;
+  const bool has_scale_words = w.format == Format::int4
+                                   ? w.column_shift >= 7
+                                   : w.is_wide<Format::fp4>() || w.scales.vector >= 4;
+  const int64_t most_tiles = p.grouped() ? p.num_rows : int64_t{p.num_groups} * p.num_rows;
+  return suits_tensor_cores(p) && has_scale_words && p.weight_rows() % kWarpTileRows == 0 &&
+         p.n > 0 && most_tiles < INT32_MAX / (p.weight_rows() / kWarpTileRows) &&
+         device.shared_bytes >= kFourBit.least_shared_bytes;
 }
 
-bool prefers_int4_gemv(const GemmParams& p, const DeviceInfo& device) {
-  const bool is_short = p.grouped() ? typical_rows(p) <= kInt4.grouped_rows
-                                    : p.num_rows <= kInt4.dense_rows && p.k >= kInt4.least_dense_k;
-  return is_short &&
-         int4_runs(p) * (p.k / kWarpTileK) >= int64_t{kInt4.least_warp_tiles} * device.num_units;
+bool prefers_4bit_gemv(const GemmParams& p, const DeviceInfo& device) {
+  const int least_rows = p.weight.format == Format::fp4 ? kFourBit.least_fp4_dense_rows : 1;
+  const bool is_short = p.grouped()
+                            ? typical_rows(p) <= kFourBit.grouped_rows
+                            : p.num_rows >= least_rows && p.num_rows <= kFourBit.dense_rows &&
+                                  p.k >= kFourBit.least_dense_k;
+  return is_short && count_runs(p) * ceil_div(p.k, kWarpTileK) >=
+                         int64_t{kFourBit.least_warp_tiles} * device.num_units;
 }
 
-int int4_tile_rows(const GemmParams& p) {
-  const int most = p.grouped() ? kInt4.grouped_rows_for_8 : kInt4.dense_rows_for_8;
+int four_bit_tile_rows(const GemmParams& p) {
+  const int most = p.grouped() ? kFourBit.grouped_rows_for_8 : kFourBit.dense_rows_for_8;
   return typical_rows(p) <= most ? 8 : 16;
 }
 
-Int4Cta int4_cta(const GemmParams& p, const DeviceInfo& device) {
-  const int64_t per_sm = ceil_div(int4_runs(p), device.num_units);
-  const int most_runs = kMostInt4Accumulators / (p.grouped() || p.tile_rows > 8 ? 2 : 1);
-  const int64_t runs =
-      std::min<int64_t>(next_power_of_two(ceil_div(per_sm, kInt4.least_ctas)), most_runs);
-  const bool is_half = per_sm > kInt4.ctas_for_half * runs && p.k <= kInt4.k_for_half;
-  return {static_cast<int>(runs), warps_sharing(p.k, kMostInt4Warps / (is_half ? 2 : 1))};
+FourBitGrid four_bit_grid(const GemmParams& p, const DeviceInfo& device) {
+  const auto resident_warps = [&](int runs) {
+    constexpr int kRegisters = 64 << 10, kSchedulers = 4;
+    const int by_registers = kRegisters / kSchedulers / (32 * four_bit_registers(p.tile_rows));
+    const int64_t bytes = kFourBitStageBytes + int64_t{64} * runs * p.tile_rows;
+    return static_cast<int>(least<int64_t>(by_registers * kSchedulers,
+                                           (device.shared_bytes - kFourBitStaticBytes) / bytes));
+  };
+  const auto warps_for = [&](int runs) {
+    return warps_sharing(p.k, least(resident_warps(runs), kMostFourBitWarps));
+  };
+  FourBitShape shape = p.tile_rows > 8       ? kFourBit.for_16_rows
+                       : typical_rows(p) > 1 ? kFourBit.for_8_rows
+                                             : kFourBit.for_one_row;
+  if (p.k > kFourBit.longest_short_k) {
+    const bool has_room_for_two =
+        p.grouped() && p.tile_rows > 8 && 2 * warps_for(1) <= resident_warps(1);
+    shape = has_room_for_two ? kFourBit.long_in_pairs : kFourBit.long_alone;
+  }
+  const int64_t per_sm = ceil_div(count_runs(p), device.num_units);
+  const auto runs = static_cast<int>(least<int64_t>(shape.runs, next_power_of_two(per_sm)));
+  const int warps = warps_for(runs);
+  const int64_t blocks = int64_t{p.max_tiles} * ceil_div(p.weight_rows() / kWarpTileRows, runs);
+  const int64_t at_once = int64_t{device.num_units} * (resident_warps(runs) / warps);
+  return {least(blocks, at_once * shape.waves), warps, runs};
 }
 
 bool prefers_fused_norm(const GemmParams& p, const DeviceInfo& device) {

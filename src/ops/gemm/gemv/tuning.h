@@ -13,9 +13,10 @@ inline constexpr int kMaxGemvWarps = 16;
 /// memory.
 inline constexpr int kFp8SumsStep = 4 * kWarpTileK, kLongestFp8Sums = 22 * kFp8SumsStep;
 
-/// A thread of the int4 kernel keeps accumulators for each run of 16 weight rows and each 8 tokens.
-inline constexpr int kMostInt4Accumulators = 8, kMostInt4Warps = 8;
-inline constexpr int kInt4SharedBytes = 96 * 1024;
+/// The 4-bit kernel's shared memory for the stages of a warp and for the rest, its warps, and its
+/// registers.
+inline constexpr int kFourBitStageBytes = 7680, kFourBitStaticBytes = 2048, kMostFourBitWarps = 12;
+constexpr int four_bit_registers(int tile_rows) { return tile_rows == 8 ? 96 : 128; }
 
 /// Whether a GEMV, which spreads few rows over every SM, beats tiles in shared memory.
 bool prefers_gemv(const GemmParams& p, const DeviceInfo& device);
@@ -49,20 +50,21 @@ bool can_keep_order(const Weights& weights, int k, const DeviceInfo& device);
 bool prefers_ordered_gemv(const GemmParams& p, const DeviceInfo& device);
 int ordered_tile_rows(const GemmParams& p);
 
-bool suits_int4_gemv(const GemmParams& p, const DeviceInfo& device);
+bool suits_4bit_gemv(const GemmParams& p, const DeviceInfo& device);
 
 /// Whether the weights are enough to pay for that kernel's slower start.
-bool prefers_int4_gemv(const GemmParams& p, const DeviceInfo& device);
+bool prefers_4bit_gemv(const GemmParams& p, const DeviceInfo& device);
 
-/// The tokens that one of its CTAs takes: 8 or 16.
-int int4_tile_rows(const GemmParams& p);
+/// The tokens that one of its CTAs takes at once: 8 or 16.
+int four_bit_tile_rows(const GemmParams& p);
 
-/// The runs of 16 weight rows that such a CTA takes, and the warps that share them.
-struct Int4Cta {
-  int runs, warps;
+struct FourBitGrid {
+  int64_t ctas;
+  int warps;
+  int runs_per_block;  ///< Of 16 weight rows, between two sums over the warps.
 };
 
-Int4Cta int4_cta(const GemmParams& p, const DeviceInfo& device);
+FourBitGrid four_bit_grid(const GemmParams& p, const DeviceInfo& device);
 
 /// Whether norm_linear's one launch beats a norm and a GEMV.
 bool prefers_fused_norm(const GemmParams& p, const DeviceInfo& device);

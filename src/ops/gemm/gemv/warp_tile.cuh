@@ -20,13 +20,17 @@ OPFORGE_DEVICE void prefetch_rows(WeightRow low, WeightRow high, const Prefetch&
     simt::prefetch_early((threadIdx.x % 2 ? high.data : low.data) + plan.skipped, plan.bytes);
 }
 
-/// Only a grouped GEMM may need the preceding kernel's results to find its operands.
-OPFORGE_DEVICE RowTile find_tile(const GemmParams& p, int index) {
+OPFORGE_DEVICE RowTile listed_tile(const GemmParams& p, int index) {
   if (!p.grouped()) return p.tile(index);
-  if (!p.awaits_only_x) simt::pdl_wait_and_launch();
   // Not through the L1, which may hold the list as earlier kernels saw it.
   const int4 words = __ldcg(reinterpret_cast<const int4*>(p.tiles + index));
   return {words.x, words.y, words.z};
+}
+
+/// Only a grouped GEMM may need the preceding kernel's results to find its operands.
+OPFORGE_DEVICE RowTile find_tile(const GemmParams& p, int index) {
+  if (p.grouped() && !p.awaits_only_x) simt::pdl_wait_and_launch();
+  return listed_tile(p, index);
 }
 
 /// One warp's 16 weight rows by 256 values of k. Without kWhole, the rows may end inside it.

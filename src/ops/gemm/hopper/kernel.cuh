@@ -47,9 +47,8 @@ __global__ __launch_bounds__(Tile::kThreads,
   if (threadIdx.x == 0) {
     cute::prefetch_tma_descriptor(&p.weight_map);
     if (!p.gathers) cute::prefetch_tma_descriptor(&p.x_map);
-    shared.pipeline.init(
-        1 + all_produce * kWarpgroup,
-        Tile::kConsumers * (Tile::kFormat == Format::plain ? 4 * p.cluster : kWarpgroup));
+    shared.pipeline.init(1 + all_produce * kWarpgroup,
+                         Tile::kConsumers * (Tile::kDequantizes ? kWarpgroup : 4 * p.cluster));
   }
   guess_weights<T, Tile>(p);
   // Only a grouped GEMM needs the preceding kernel's results to find its operands.

@@ -17,7 +17,7 @@ class Fp8Consumer {
 
  public:
   OPFORGE_DEVICE Fp8Consumer(const HopperParams& p, typename Tile::Shared& shared, int index)
-      : p_(p), shared_(shared), index_(index) {}
+      : p_(p), shared_(shared), index_(index), release_(shared.pipeline, 1) {}
 
   OPFORGE_DEVICE void run(TileScheduler& scheduler) {
     load_weight_scales(scheduler.work(), 0);
@@ -91,7 +91,7 @@ class Fp8Consumer {
         const float by_run[2] = {of_runs(0), of_runs(1)};
         cute::warpgroup_wait<0>();
         pin(part);
-        if (half == kHalves - 1) shared_.pipeline.release_own(at_.stage);
+        if (half == kHalves - 1) release_(at_.stage);
 #pragma unroll
         for (int i = 0; i < 64; ++i)
           acc_[64 * half + i] += part[i] * (by_token[i / 2 % 2] * by_run[i / 4 % 2]);
@@ -104,7 +104,7 @@ class Fp8Consumer {
     for (int step = 0; step * kTileK < p_.length; ++step, at_.advance()) {
       if (step % 4 == 0) scales_at_.advance();
       shared_.pipeline.await_full(at_);
-      shared_.pipeline.release_own(at_.stage);
+      release_(at_.stage);
     }
   }
 
@@ -225,6 +225,7 @@ class Fp8Consumer {
   const HopperParams& p_;
   typename Tile::Shared& shared_;
   int index_;
+  typename Pipeline<Tile::kStages>::Releaser release_;
   Cursor<Tile::kStages> at_, scales_at_;
   ScaleBits next_scale_ = {};  ///< Not yet decoded.
   float acc_[64 * kHalves];

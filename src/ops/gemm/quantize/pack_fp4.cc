@@ -24,7 +24,7 @@ void pack_fp4(const Context& ctx, const Tensor& data, const Tensor& scale, const
   call.require(vector_of(data) >= 4, "data must have rows that are aligned to 4 bytes");
   call.output("scale", scale)
       .dtype(global_scale ? DType::int32 : DType::uint8)
-      .shape({n, global_scale ? nvfp4_scale_words(k) : k / 32})
+      .shape({n, fp4_scale_count(k, global_scale.has_value())})
       .rows();
   call.launch(
       kPackKernels,

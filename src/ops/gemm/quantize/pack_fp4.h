@@ -15,7 +15,7 @@ struct PackFp4Params {
 
   OPFORGE_INLINE void pack_run(int64_t row, int64_t run) const {
     const uint32_t signs = global_scale ? pack_nvfp4_scales(row, run) : 0;
-    if (!global_scale) scale.row<uint8_t>(0, row)[run] = scales.row<uint8_t>(0, row)[run];
+    if (!global_scale) pack_mxfp4_scale(row, run);
     for (int i = 0; i < 4; ++i) {
       const uint8_t* from = codes.row<uint8_t>(0, row) + 16 * run + 4 * i;
       uint32_t word = 0;
@@ -24,6 +24,12 @@ struct PackFp4Params {
       reinterpret_cast<uint32_t*>(data.row<char>(0, row))[4 * run + i] =
           interleave_nibbles(is_negated ? word ^ 0x88888888u : word);
     }
+  }
+
+  OPFORGE_INLINE void pack_mxfp4_scale(int64_t row, int64_t run) const {
+    uint8_t* to = scale.row<uint8_t>(0, row);
+    to[run] = scales.row<uint8_t>(0, row)[run];
+    for (int64_t i = runs; run + 1 == runs && i % 4 != 0; ++i) to[i] = 0;
   }
 
   /// Returns their signs, which go to the codes.
