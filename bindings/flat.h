@@ -86,7 +86,8 @@ inline void routed_layer(const Context& ctx, const Tensor& out, const Tensor& x,
                          const OptionalTensor& w13_bias, const OptionalTensor& w2_bias,
                          const OptionalTensor& expert_map, std::optional<Scoring> scoring,
                          const OptionalTensor& bias, std::optional<int64_t> num_groups,
-                         std::optional<int64_t> top_groups, std::optional<float> scale) {
+                         std::optional<int64_t> top_groups, std::optional<float> scale,
+                         const OptionalTensor& expert_scales) {
   const TopkOptions routing{scoring.value_or(Scoring::softmax),
                             renormalize,
                             bias,
@@ -94,7 +95,7 @@ inline void routed_layer(const Context& ctx, const Tensor& out, const Tensor& x,
                             top_groups,
                             scale.value_or(1)};
   routed_moe_ex(ctx, out, x, w13, w2, logits, top_k, routing, options,
-                {w13_bias, w2_bias, expert_map}, upcoming);
+                {w13_bias, w2_bias, expert_map}, upcoming, expert_scales);
 }
 
 inline constexpr auto fused_moe = Moe<fused_layer, false, void(Tensor, Tensor),
@@ -102,8 +103,8 @@ inline constexpr auto fused_moe = Moe<fused_layer, false, void(Tensor, Tensor),
 inline constexpr auto routed_moe =
     Moe<routed_layer, true, void(Tensor, int64_t, bool),
         void(OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor, std::optional<Scoring>,
-             OptionalTensor, std::optional<int64_t>, std::optional<int64_t>,
-             std::optional<float>)>::call;
+             OptionalTensor, std::optional<int64_t>, std::optional<int64_t>, std::optional<float>,
+             OptionalTensor)>::call;
 
 inline void gated_deltanet(const Context& ctx, const Tensor& out, const Tensor& qkv,
                            const Tensor& z, const Tensor& a, const Tensor& b,
@@ -128,10 +129,10 @@ inline void qk_norm_rope_cache(const Context& ctx, const Tensor& out, const Tens
                                const OptionalTensor& q_weight, const OptionalTensor& k_weight,
                                float eps, float weight_offset, bool is_neox,
                                const OptionalTensor& position_axes, const OptionalTensor& k_scale,
-                               const OptionalTensor& v_scale) {
-  opforge::qk_norm_rope_cache(
+                               const OptionalTensor& v_scale, const OptionalTensor& v_weight) {
+  qk_norm_rope_cache_ex(
       ctx, out, query, key, value, positions, cos_sin_cache, key_cache, value_cache, slot_mapping,
-      {q_weight, k_weight, eps, weight_offset, is_neox, position_axes, k_scale, v_scale});
+      {q_weight, k_weight, eps, weight_offset, is_neox, position_axes, k_scale, v_scale}, v_weight);
 }
 
 inline void qk_norm_rope_attention(
@@ -142,12 +143,13 @@ inline void qk_norm_rope_attention(
     const OptionalTensor& q_weight, const OptionalTensor& k_weight, float eps, float weight_offset,
     bool is_neox, const OptionalTensor& position_axes, const OptionalTensor& k_scale,
     const OptionalTensor& v_scale, const OptionalTensor& gate, std::optional<float> scale,
-    std::optional<int64_t> window, std::optional<float> softcap, const OptionalTensor& sinks) {
+    std::optional<int64_t> window, std::optional<float> softcap, const OptionalTensor& sinks,
+    const OptionalTensor& v_weight) {
   const PrologueOptions prologue{q_weight, k_weight,      eps,     weight_offset,
                                  is_neox,  position_axes, k_scale, v_scale};
   opforge::qk_norm_rope_attention(ctx, out, query, key, value, positions, cos_sin_cache, key_cache,
                                   value_cache, slot_mapping, block_table, seq_lens, cu_seqlens_q,
-                                  {prologue, gate, scale, window, softcap, sinks});
+                                  {prologue, gate, scale, window, softcap, sinks, v_weight});
 }
 
 inline void causal_conv1d(const Context& ctx, const Tensor& out, const Tensor& x,

@@ -53,6 +53,7 @@ struct RopeAttentionOptions {
   std::optional<int64_t> window;
   std::optional<float> softcap;
   OptionalTensor sinks;
+  OptionalTensor v_weight;  ///< As in qk_norm_rope_cache_ex.
 };
 
 /// All that lies between an attention layer's projections: qk_norm_rope_cache, causal

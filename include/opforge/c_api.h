@@ -81,6 +81,11 @@ typedef struct opforge_outs {
 
 /* What an operator has gained since its release, for its _ex form. Set `size` to the struct's own,
  * and leave zeros for the defaults. */
+typedef struct opforge_qk_norm_rope_cache_options {
+  size_t size;
+  opforge_optional_in v_weight;
+} opforge_qk_norm_rope_cache_options;
+
 typedef struct opforge_fused_moe_options {
   size_t size;
   opforge_optional_in w13_bias;
@@ -99,6 +104,7 @@ typedef struct opforge_routed_moe_options {
   opforge_optional_int num_groups;
   opforge_optional_int top_groups;
   opforge_optional_float scale;
+  opforge_optional_in expert_scales;
 } opforge_routed_moe_options;
 
 typedef struct opforge_gated_deltanet_options {
@@ -199,6 +205,9 @@ OPFORGE_OPERATOR opforge_residual_rms_norm(const opforge_context* ctx, opforge_o
                                            opforge_optional_in residual, opforge_in weight,
                                            float eps, opforge_optional_in bias,
                                            float weight_offset);
+OPFORGE_OPERATOR opforge_rms_norm_add(const opforge_context* ctx, opforge_out out, opforge_in x,
+                                      opforge_in residual, opforge_in weight, float eps,
+                                      float weight_offset, opforge_optional_in factor);
 OPFORGE_OPERATOR opforge_gated_rms_norm(const opforge_context* ctx, opforge_out out, opforge_in x,
                                         opforge_in gate, opforge_in weight, float eps);
 
@@ -218,6 +227,13 @@ OPFORGE_OPERATOR opforge_qk_norm_rope_cache(
     opforge_in slot_mapping, opforge_optional_in q_weight, opforge_optional_in k_weight, float eps,
     float weight_offset, bool is_neox, opforge_optional_in position_axes,
     opforge_optional_in k_scale, opforge_optional_in v_scale);
+OPFORGE_C_API opforge_status opforge_qk_norm_rope_cache_ex(
+    const opforge_context* ctx, opforge_out out, opforge_in query, opforge_in key, opforge_in value,
+    opforge_in positions, opforge_in cos_sin_cache, opforge_out key_cache, opforge_out value_cache,
+    opforge_in slot_mapping, opforge_optional_in q_weight, opforge_optional_in k_weight, float eps,
+    float weight_offset, bool is_neox, opforge_optional_in position_axes,
+    opforge_optional_in k_scale, opforge_optional_in v_scale,
+    const opforge_qk_norm_rope_cache_options* options);
 OPFORGE_OPERATOR opforge_block_copy(const opforge_context* ctx, opforge_outs key_caches,
                                     opforge_outs value_caches, opforge_in block_mapping);
 
@@ -313,7 +329,7 @@ OPFORGE_OPERATOR opforge_qk_norm_rope_attention(
     float eps, float weight_offset, bool is_neox, opforge_optional_in position_axes,
     opforge_optional_in k_scale, opforge_optional_in v_scale, opforge_optional_in gate,
     opforge_optional_float scale, opforge_optional_int window, opforge_optional_float softcap,
-    opforge_optional_in sinks);
+    opforge_optional_in sinks, opforge_optional_in v_weight);
 OPFORGE_OPERATOR opforge_mla_attention(const opforge_context* ctx, opforge_out out,
                                        opforge_optional_out lse, opforge_in q, opforge_in cache,
                                        opforge_in block_table, opforge_in seq_lens,

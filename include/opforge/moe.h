@@ -71,18 +71,19 @@ OPFORGE_API void fused_moe_ex(const Context& ctx, const Tensor& out, const Tenso
                               const Tensor& topk_ids, const MoeOptions& options,
                               const ExpertExtras& extras);
 
-/// moe_topk with softmax scoring, and then fused_moe. `logits` is [T, all experts]. If it has the
-/// dtype of x, then for a few tokens on a GPU the choice costs no launch.
+/// moe_topk with softmax scoring, and then fused_moe. `logits` is [T, all experts]. For a few
+/// tokens on a GPU the choice costs no launch.
 OPFORGE_API void routed_moe(const Context& ctx, const Tensor& out, const Tensor& x,
                             const Weight& w13, const Weight& w2, const Tensor& logits,
                             int64_t top_k, bool renormalize = true, const MoeOptions& options = {});
 
 /// The same with any routing. `upcoming` is the weights that the next layer reads first: if they
 /// are contiguous, a GPU may bring some into its L2 while routing leaves the memory idle. No result
-/// depends on them.
+/// depends on them. `expert_scales` [all experts] multiplies the weights of each one's tokens.
 OPFORGE_API void routed_moe_ex(const Context& ctx, const Tensor& out, const Tensor& x,
                                const Weight& w13, const Weight& w2, const Tensor& logits,
                                int64_t top_k, const TopkOptions& routing, const MoeOptions& options,
-                               const ExpertExtras& extras, const OptionalTensor& upcoming = {});
+                               const ExpertExtras& extras, const OptionalTensor& upcoming = {},
+                               const OptionalTensor& expert_scales = {});
 
 }  // namespace opforge

@@ -22,6 +22,12 @@ OPFORGE_API void residual_rms_norm(const Context& ctx, const Tensor& out,
                                    float eps = 1e-6f, const OptionalTensor& bias = {},
                                    float weight_offset = 0.0f);
 
+/// out = (norm(x) + residual) * factor, where `factor` has one element: the end of a block whose
+/// output is normed.
+OPFORGE_API void rms_norm_add(const Context& ctx, const Tensor& out, const Tensor& x,
+                              const Tensor& residual, const Tensor& weight, float eps = 1e-6f,
+                              float weight_offset = 0.0f, const OptionalTensor& factor = {});
+
 /// out = norm(x) * silu(gate).
 OPFORGE_API void gated_rms_norm(const Context& ctx, const Tensor& out, const Tensor& x,
                                 const Tensor& gate, const Tensor& weight, float eps = 1e-6f);

@@ -32,4 +32,12 @@ OPFORGE_API void qk_norm_rope_cache(const Context& ctx, const Tensor& out, const
                                     const Tensor& value_cache, const Tensor& slot_mapping,
                                     const PrologueOptions& options = {});
 
+/// The same, with a norm of each head of `value`. In both, those may have a size of their own.
+OPFORGE_API void qk_norm_rope_cache_ex(const Context& ctx, const Tensor& out, const Tensor& query,
+                                       const Tensor& key, const Tensor& value,
+                                       const Tensor& positions, const Tensor& cos_sin_cache,
+                                       const Tensor& key_cache, const Tensor& value_cache,
+                                       const Tensor& slot_mapping, const PrologueOptions& options,
+                                       const OptionalTensor& v_weight);
+
 }  // namespace opforge

@@ -127,6 +127,7 @@ def qk_norm_rope_attention(
     *,
     q_weight: Tensor | None = None,
     k_weight: Tensor | None = None,
+    v_weight: Tensor | None = None,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
     is_neox: bool = True,
@@ -156,7 +157,7 @@ def qk_norm_rope_attention(
     cache = (key_cache, value_cache, slot_mapping, block_table, seq_lens, cu_seqlens_q)
     norm = (rows(q_weight), rows(k_weight), eps, weight_offset)
     options = (is_neox, position_axes, k_scale, v_scale, rows(gate), scale, window, softcap, sinks)
-    ops.qk_norm_rope_attention(out, *tensors, *cache, *norm, *options)
+    ops.qk_norm_rope_attention(out, *tensors, *cache, *norm, *options, rows(v_weight))
     return out
 
 

@@ -78,6 +78,7 @@ def qk_norm_rope_cache(
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
     out: Tensor | None = None,
+    v_weight: Tensor | None = None,
 ) -> Tensor:
     """`rms_norm` of each head, `rotary_embedding` and `reshape_paged_cache`, in one launch.
 
@@ -87,13 +88,15 @@ def qk_norm_rope_cache(
     Args:
         query: [num_tokens, heads, head_dim] or [num_tokens, heads * head_dim]; `key` and `value`
             likewise. For Qwen3.5, whose heads are [query, gate], pass a view of the first halves.
-        q_weight: [head_dim]. Without it the queries get no norm; `k_weight` likewise.
+        q_weight: [head_dim]. Without it the queries get no norm; `k_weight` and `v_weight`
+            likewise. Values and their cache may have a head size of their own, as MLA's latent has.
     """
     out = result(out, query)
     tensors = (rows(query), rows(key), rows(value), positions, rows(cos_sin_cache))
     caches = (key_cache, value_cache, slot_mapping)
     norm = (rows(q_weight), rows(k_weight), eps, weight_offset)
-    ops.qk_norm_rope_cache(out, *tensors, *caches, *norm, is_neox, position_axes, k_scale, v_scale)
+    options = (is_neox, position_axes, k_scale, v_scale, rows(v_weight))
+    ops.qk_norm_rope_cache(out, *tensors, *caches, *norm, *options)
     return out
 
 

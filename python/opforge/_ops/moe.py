@@ -174,22 +174,25 @@ def routed_moe(
     num_groups: int = 1,
     top_groups: int | None = None,
     scale: float = 1.0,
+    expert_scales: Tensor | None = None,
 ) -> Tensor:
     """`moe_topk` and then `fused_moe`, with the options of both.
 
-    For a few tokens on a GPU, a plain softmax of logits in the dtype of `x` costs no launch.
+    For a few tokens on a GPU, routing costs no launch if the logits are float32 or it is a plain
+    softmax.
 
     Args:
         logits: [T, all experts], in the dtype of `x` or float32.
         shared: Here its `token_weights` are logits too, whose sigmoids are the weights.
         upcoming: The weights that the next layer reads first. If they are contiguous, a GPU may
             bring some into its L2 while routing leaves the memory idle. No result depends on them.
+        expert_scales: [all experts]. Each multiplies the weights of its expert's tokens last.
     """
     out = result(out, x)
     weights, rest = _flatten(w13, w2, shared)
     inputs = (rows(x), *weights, rows(logits), top_k, renormalize)
     ahead = None if upcoming is None else parts_of(upcoming)[0]
     extras = (ahead, rows(w13_bias), rows(w2_bias), expert_map)
-    routing = (scoring, rows(bias), num_groups, top_groups, scale)
+    routing = (scoring, rows(bias), num_groups, top_groups, scale, rows(expert_scales))
     ops.routed_moe(out, *inputs, activation, expert_offset, *rest, *extras, *routing)
     return out

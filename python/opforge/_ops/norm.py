@@ -3,7 +3,7 @@ from torch import Tensor
 from opforge._native import ops
 from opforge._ops.tensors import result, results, rows
 
-__all__ = ["fused_add_rms_norm", "gated_rms_norm", "residual_rms_norm", "rms_norm"]
+__all__ = ["fused_add_rms_norm", "gated_rms_norm", "residual_rms_norm", "rms_norm", "rms_norm_add"]
 
 
 def rms_norm(
@@ -46,6 +46,25 @@ def residual_rms_norm(
         normed, total, rows(x), rows(residual), rows(weight), eps, rows(bias), weight_offset
     )
     return normed, total
+
+
+def rms_norm_add(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float = 1e-6,
+    *,
+    weight_offset: float = 0.0,
+    factor: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Return `(rms_norm(x) + residual) * factor`: the end of a block whose output is normed.
+
+    `factor` has one element, in the dtype of `x` or float32.
+    """
+    out = result(out, x)
+    ops.rms_norm_add(out, rows(x), rows(residual), rows(weight), eps, weight_offset, factor)
+    return out
 
 
 def gated_rms_norm(

@@ -1,9 +1,8 @@
-"""Attention. PyTorch's peers get their keys unpaged, and FlashInfer its plan, for free."""
+"""Attention. PyTorch's peers get their keys unpaged for free."""
 
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from importlib.util import find_spec
 from itertools import pairwise
 from typing import Any
 
@@ -339,41 +338,13 @@ def _paged(
     return _sdpa(backend, q, k, v, seq_lens)
 
 
-def _flashinfer(
-    q: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    block_table: Tensor,
-    seq_lens: Tensor,
-    cu_seqlens_q: Tensor | None,
-) -> Call:
-    import flashinfer
-
-    _, block_size, num_kv_heads, head_dim = key_cache.shape
-    used = block_table >= 0
-    offsets = F.pad(used.sum(1).cumsum(0), (1, 0)).int()
-    pages = (offsets, block_table[used], (seq_lens - 1) % block_size + 1)
-    shape = (q.shape[1], num_kv_heads, head_dim, block_size)
-    workspace = torch.zeros(128 << 20, dtype=torch.uint8, device=q.device)
-    if cu_seqlens_q is None:
-        wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace, use_tensor_cores=True)
-        wrapper.plan(*pages, *shape, q_data_type=q.dtype, kv_data_type=q.dtype)
-    else:
-        wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace)
-        wrapper.plan(cu_seqlens_q, *pages, *shape, causal=True, q_data_type=q.dtype)
-    return partial(wrapper.run, q, (key_cache, value_cache))
-
-
 def _peers(prepare: Callable[..., Call], device: torch.device, _: bool) -> dict[str, Peer]:
     if device.type == "cpu":
         return {"SDPA": partial(prepare, "FLASH_ATTENTION")}
-    peers: dict[str, Peer] = {
+    return {
         "cuDNN": partial(prepare, "CUDNN_ATTENTION"),
         "FlashAttention": partial(prepare, "FLASH_ATTENTION"),
     }
-    if prepare is _paged and find_spec("flashinfer"):
-        peers["FlashInfer"] = _flashinfer
-    return peers
 
 
 def _paged_bytes(a: Arguments, outputs: list[Tensor]) -> int:
@@ -432,6 +403,8 @@ SPECS = [
             Case(37, 6, 2, 128, 250, ragged=True, extras=True),
             Case(1, 2, 2, 64, 500, q_len=300, block_size=24),
             Case(2, 4, 2, 128, 600, q_len=200, block_size=256, e4m3=True),
+            Case(6, 12, 1, 176, 700, ragged=True, e4m3=True, longest=20000),
+            Case(5, 4, 2, 128, 700, ragged=True, e4m3=True, longest=12000),
             Case(2, 8, 2, 128, 600, q_len=150),
         ],
         peers=partial(_peers, _paged),

@@ -142,12 +142,18 @@ def _qk_norm_rope_cache_inputs(
     num_kv_heads: int,
     head_dim: int,
     e4m3: bool = False,
+    value_dim: int = 0,
     **options: Any,
 ) -> Arguments:
+    """With a `value_dim`, values have that size and a norm."""
     weights = {"q_weight": s.normal(head_dim), "k_weight": s.normal(head_dim)}
     rope = rotary_embedding_inputs(s, num_tokens, num_heads, num_kv_heads, head_dim, **options)
     del rope["head_dim"]
     cache = _reshape_paged_cache_inputs(s, num_tokens, num_kv_heads, head_dim, e4m3=e4m3)
+    if value_dim:
+        values = _reshape_paged_cache_inputs(s, num_tokens, num_kv_heads, value_dim, e4m3=e4m3)
+        cache |= {name: values[name] for name in ("value", "value_cache")}
+        weights["v_weight"] = s.normal(value_dim)
     return {**weights, **cache, **rope}
 
 
@@ -168,33 +174,36 @@ def qk_norm_rope_cache(
     position_axes: Tensor | None = None,
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
+    v_weight: Tensor | None = None,
 ) -> Results:
     num_blocks, block_size, _, head_dim = key_cache.shape
     valid = (slot_mapping >= 0) & (slot_mapping < num_blocks * block_size)
     slots = slot_mapping[valid].long()
 
-    def by_head(x: Tensor, weight: Tensor | None = None) -> Tensor:
-        x = torch.unflatten(x.flatten(1), 1, (-1, head_dim))
+    def by_head(x: Tensor, weight: Tensor | None, size: int = head_dim) -> Tensor:
+        x = torch.unflatten(x.flatten(1), 1, (-1, size))
         return x if weight is None else rms_norm(x, weight, eps, weight_offset)[0].value
+
+    def written(x: Tensor, slack: Tensor, cache: Tensor, scale: Tensor | None) -> Expected:
+        if cache.dtype == torch.float8_e4m3fn:
+            divisor = 1 if scale is None else scale.reshape(-1, 1)
+            x, slack = (x / divisor).clamp(-448, 448), slack / divisor
+        whole, place = cache.double().clone(), (slots // block_size, slots % block_size)
+        slacks = torch.zeros_like(whole)
+        whole[place], slacks[place] = x[valid], slack[valid]
+        return Expected(whole, slacks)
 
     normed = by_head(query, q_weight), by_head(key, k_weight)
     turned = rotary_embedding(positions, *normed, head_dim, cos_sin_cache, is_neox, position_axes)
     # The norm's 16 roundings pass through the turn like its own 2.
     (q, q_slack), (k, k_slack) = ((x, 9 * (slack + 2 * F32 * x.abs())) for x, slack, *_ in turned)
-
-    keys = key_cache.double().clone()
-    slack = torch.zeros_like(keys)
-    if key_cache.dtype == torch.float8_e4m3fn:
-        scale = 1 if k_scale is None else k_scale.reshape(-1, 1)
-        k, k_slack = (k / scale).clamp(-448, 448), k_slack / scale
-    place = (slots // block_size, slots % block_size)
-    keys[place], slack[place] = k[valid], k_slack[valid]
     q, q_slack = (x.where(valid[:, None, None], 0).view(query.shape) for x in (q, q_slack))
-    return [
-        Expected(q, q_slack),
-        Expected(keys, slack),
-        *reshape_paged_cache(by_head(value), None, value_cache, None, slot_mapping, v_scale),
-    ]
+    v = by_head(value, v_weight, value_cache.shape[3])
+    if v_weight is None:
+        [values] = reshape_paged_cache(v, None, value_cache, None, slot_mapping, v_scale)
+    else:
+        values = written(v, 18 * F32 * v.abs(), value_cache, v_scale)
+    return [Expected(q, q_slack), written(k, k_slack, key_cache, k_scale), values]
 
 
 def eager_qk_norm_rope_cache(
@@ -299,6 +308,11 @@ SPECS = [
             Case(5, 2, 1, 600, rot=62, eps=0.1),
             Case(9, 2, 1, 512, fp32_table=False),
             Case(701, 7, 1, 32, rot=16),
+            Case(7, 5, 1, 64, is_neox=False, value_dim=512, q_weight=None, k_weight=None),
+            Case(5, 2, 2, 50, value_dim=19, e4m3=True, weight_offset=1.0),
+            Case(330, 13, 3, 256, rot=64, axes=3, value_dim=128, e4m3=True),
+            Case(480, 9, 1, 64, is_neox=False, value_dim=512),
+            Case(900, 5, 1, 512, rot=480),
         ],
         peers=eager(eager_qk_norm_rope_cache),
         cpu_rows=[Case(512, 16, 2, 256, rot=64)],

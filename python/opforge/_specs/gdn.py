@@ -1,9 +1,8 @@
 """Gated DeltaNet. Peers get sequences of one length as a batch, with their states in it."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from importlib.util import find_spec
 from itertools import pairwise
 from typing import Any
 
@@ -19,7 +18,7 @@ from opforge._checks.compare import (
     roundoff,
 )
 from opforge._checks.samples import Arguments, Samples, offsets
-from opforge._checks.spec import Call, Case, Peer, Row, Spec, eager
+from opforge._checks.spec import Call, Case, Row, Spec, eager
 
 # A kernel may gather the rounding errors of so many tokens before the delta rule corrects them.
 _CHUNK = 64
@@ -297,27 +296,9 @@ def _eager_rule(
     return [out.transpose(1, 2).flatten(0, 1).to(v.dtype), state]
 
 
-def _fla(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> list[Tensor]:
-    from fla.ops import gated_delta_rule as fla
-
-    rule = fla.fused_recurrent_gated_delta_rule if q.shape[1] == 1 else fla.chunk_gated_delta_rule
-    options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
-    out, state = rule(q, k, v, g=g, beta=beta, initial_state=state, **options)
-    return [out.flatten(0, 1), state]
-
-
-def _rule_peer(
-    rule: Callable[..., Any], state: Tensor, cu_seqlens: Tensor | None, **inputs: Tensor
-) -> Call:
+def _rule_peer(state: Tensor, cu_seqlens: Tensor | None, **inputs: Tensor) -> Call:
     names = ("q", "k", "v", "g", "beta")
-    return partial(rule, state, *_batched(cu_seqlens, *(inputs[name] for name in names)))
-
-
-def _rule_peers(device: torch.device, _: bool) -> dict[str, Peer]:
-    rules = {"eager": _eager_rule, "FLA": _fla}
-    if device.type == "cpu" or not find_spec("fla"):
-        del rules["FLA"]
-    return {name: partial(_rule_peer, rule) for name, rule in rules.items()}
+    return partial(_eager_rule, state, *_batched(cu_seqlens, *(inputs[name] for name in names)))
 
 
 def gdn_row(num_seqs: int, length: int, head_dim: int = 128) -> Row:
@@ -435,7 +416,7 @@ SPECS = [
             Case(1, 150, 1, 3, 256, 256),
             Case(3, 40, 2, 2, 136, 72, ragged=True, transposed=True),
         ],
-        peers=_rule_peers,
+        peers=lambda *_: {"eager": _rule_peer},
         cpu_rows=[gdn_row(1, 1), gdn_row(8, 1), gdn_row(1, 256)],
         gpu_rows=[gdn_row(1, 1), gdn_row(64, 1), gdn_row(1, 8192), gdn_row(8, 1024)],
         changes=("state",),

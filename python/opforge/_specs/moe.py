@@ -40,6 +40,13 @@ the rounding out moves it by 0.0265."""
 
 
 _GPT_OSS: dict[str, Any] = {"activation": "clamped_swiglu", "with_biases": True}
+_GROUPED: dict[str, Any] = {
+    "scoring": "sigmoid",
+    "with_bias": True,
+    "num_groups": 4,
+    "top_groups": 2,
+    "scale": 2.5,
+}
 
 # Experts, top-k, hidden size and expert width.
 _MODELS = {
@@ -310,12 +317,17 @@ def _routed_moe_inputs(
     elsewhere: int = 0,
     upcoming: int = 0,
     with_bias: bool = False,
+    with_scales: bool = False,
+    fp32_logits: bool = False,
     **options: Any,
 ) -> Arguments:
     """Beside the local experts there are `elsewhere` more."""
     arguments = _fused_moe_inputs(s, num_tokens, num_experts, top_k, *sizes, **options)
     del arguments["topk_weights"], arguments["topk_ids"]
-    logits = s.normal(num_tokens, num_experts + elsewhere)
+    dtype = torch.float32 if fp32_logits else None
+    logits = s.normal(num_tokens, num_experts + elsewhere, dtype=dtype)
+    if with_scales:
+        arguments["expert_scales"] = s.normal(logits.shape[1], dtype=dtype)
     if with_bias:
         arguments["bias"] = s.normal(logits.shape[1], deviation=0.1, dtype=torch.float32)
     ahead = {"upcoming": s.normal(upcoming, 1031)} if upcoming else {}
@@ -330,11 +342,14 @@ def routed_moe(
     top_k: int,
     shared: SharedExpert | None = None,
     upcoming: Tensor | None = None,
+    expert_scales: Tensor | None = None,
     **options: Any,
 ) -> Results:
     names = ("scoring", "renormalize", "bias", "num_groups", "top_groups", "scale")
     routing = {name: options.pop(name) for name in names if name in options}
     weights, ids = (part.value for part in moe_topk(logits, top_k, **routing))
+    if expert_scales is not None:
+        weights = weights * expert_scales.double()[ids.long()]
     if shared and shared.token_weights is not None:
         shared = shared._replace(token_weights=shared.token_weights.double().sigmoid())
     return fused_moe(x, w13, w2, weights, ids, shared=shared, weight_slack=32 * F32, **options)
@@ -431,6 +446,7 @@ SPECS = [
             Case(500, 4, 2, 656, 192, shared_width=144, kind="fp8a", shared_kind="fp8r"),
             Case(1500, 64, 2, 272, 448, kind="fp8a", activation="gelu"),
             Case(300, 40, 2, 544, 288, kind="int4"),
+            Case(90, 40, 3, 1056, 416, kind="mxfp4", skewed=True, **_GPT_OSS),
             Case(200, 32, 4, 264, 520, expert_offset=3, activation="gelu"),
             Case(1100, 16, 4, 200, 392, shared_width=136, activation="gelu_tanh"),
             Case(600, 3, 2, 72, 2056),
@@ -474,19 +490,12 @@ SPECS = [
                 mapped=32,
                 **_GPT_OSS,
             ),
-            Case(
-                2,
-                32,
-                4,
-                64,
-                32,
-                scoring="sigmoid",
-                with_bias=True,
-                num_groups=4,
-                top_groups=2,
-                scale=2.5,
-            ),
-            Case(20, 6, 2, 64, 32, upcoming=700),
+            Case(2, 32, 4, 64, 32, **_GROUPED),
+            Case(2, 20, 6, 256, 256, elsewhere=44, fp32_logits=True, with_scales=True),
+            Case(1, 64, 6, 64, 32, shared_width=64, fp32_logits=True, renormalize=False),
+            Case(1, 7, 6, 72, 1000, shared_width=200, fp32_logits=True),
+            Case(3, 96, 8, 64, 32, elsewhere=160, fp32_logits=True, **_GROUPED),
+            Case(20, 6, 2, 64, 32, upcoming=700, with_scales=True),
             Case(37, 5, 3, 45, 19, shared_width=7, renormalize=False),
         ],
         peers=grouped_peers(_eager_routed_moe),

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opforge._checks.compare import F32, Expected, Results
+from opforge._checks.compare import F32, Expected, Results, sum_slack
 from opforge._checks.samples import Arguments, Samples
 from opforge._checks.spec import ROWS, Case, Spec, eager
 from opforge._specs.elementwise import activate
@@ -66,6 +66,21 @@ def eager_residual_rms_norm(
     return eager_rms_norm(total, weight), total
 
 
+def _rms_norm_add_inputs(
+    s: Samples, *shape: int, scaled: bool = False, **options: Any
+) -> Arguments:
+    factor = s.normal(1) if scaled else None
+    return _fused_add_rms_norm_inputs(s, *shape, factor=factor, **options)
+
+
+def rms_norm_add(x: Tensor, residual: Tensor, factor: Tensor | None = None, **norm: Any) -> Results:
+    [(normed, slack, *_)] = rms_norm(x, **norm)
+    # The residual may cancel the norm, which bares the error of its sum of squares.
+    slack = slack + sum_slack(normed.abs(), x.shape[-1]) / 2
+    total, scale = normed + residual.double(), 1.0 if factor is None else factor.double()
+    return [Expected(total * scale, (slack + 2 * F32 * total.abs()) * abs(scale))]
+
+
 def _gated_rms_norm_inputs(s: Samples, *shape: int, **options: Any) -> Arguments:
     return _rms_norm_inputs(s, *shape, gate=s.normal(*shape), **options)
 
@@ -103,6 +118,15 @@ SPECS = [
         reference=residual_rms_norm,
         cases=[Case(6, 256, with_bias=True), *ROWS[1:], Case(5, 576, residual=None)],
         peers=eager(eager_residual_rms_norm),
+        cpu_rows=[Case(512, 4096)],
+        gpu_rows=[Case(16384, 4096)],
+    ),
+    Spec(
+        "rms_norm_add",
+        inputs=_rms_norm_add_inputs,
+        reference=rms_norm_add,
+        cases=[Case(6, 256, scaled=True), *ROWS[1:], Case(5, 576, weight_offset=1.0, eps=0.1)],
+        peers=eager(lambda x, residual, weight, factor: eager_rms_norm(x, weight) + residual),
         cpu_rows=[Case(512, 4096)],
         gpu_rows=[Case(16384, 4096)],
     ),

@@ -22,7 +22,7 @@ def _inputs(
     head_dim: int,
     kv_len: int,
     rope: dict[str, Any] | None = None,
-    norms: bool = True,
+    norms: str = "qk",
     gate: bool = False,
     sinks: bool = False,
     **options: Any,
@@ -44,7 +44,7 @@ def _inputs(
         "value": s.normal(*turned["key"].shape),
         "slot_mapping": (block * block_size + position % block_size).where(position >= 0, -1),
         **a,
-        **({f"{x}_weight": s.normal(head_dim) for x in "qk"} if norms else {}),
+        **{f"{x}_weight": s.normal(head_dim) for x in norms},
         "gate": s.normal(*query.shape) if gate else None,
         "sinks": s.normal(num_heads) if sinks else None,
     }
@@ -69,17 +69,13 @@ def qk_norm_rope_attention(
     queries, keys, values = cache.qk_norm_rope_cache(**a)
     dtype = a["query"].dtype
     (q, q_error), (k, k_error) = _rounded(queries, dtype), _rounded(keys, a["key_cache"].dtype)
+    batch = (block_table, seq_lens, cu_seqlens_q)
+    v, v_error = (values.value, None) if a.get("v_weight") is None else _rounded(values, k.dtype)
     [(out, slack, *_)] = attention.paged_attention(
-        q,
-        k,
-        values.value,
-        block_table,
-        seq_lens,
-        cu_seqlens_q,
-        (k_error,),
-        q_error=q_error,
-        **options,
+        q, k, v, *batch, (k_error,), q_error=q_error, **options
     )
+    if v_error is not None:
+        slack = slack + attention.paged_attention(q, k, v_error, *batch, **options)[0].value
     if gate is not None:
         slack = (
             slack + rounding_error(out.abs() + slack, dtype) + F32 * (8 + gate.abs()) * out.abs()
@@ -128,12 +124,13 @@ SPECS = [
         cases=[
             Case(6, 4, 2, 64, 40, ragged=True, gate=True, sinks=True),
             Case(4, 6, 2, 80, 150, q_len=20, ragged=True, gate=True, window=70, softcap=2.0),
-            Case(3, 4, 2, 128, 90, e4m3=True, norms=False),
+            Case(3, 4, 2, 128, 90, e4m3=True, norms=""),
             Case(5, 20, 1, 256, 500, ragged=True, rope={"rot": 64, "axes": 3}, weight_offset=1.0),
             Case(6, 7, 1, 128, 900, ragged=True, window=333, scale=-0.2, block_size=48),
-            Case(2, 3, 3, 64, 2100, norms=False, rope={"is_neox": False, "fp32_table": False}),
+            Case(2, 3, 3, 64, 2100, norms="", rope={"is_neox": False, "fp32_table": False}),
             Case(3, 8, 1, 128, 40, longest=9000, sinks=True, block_size=64),
             Case(1, 16, 2, 256, 1100, gate=True, rope={"rot": 64}),
+            Case(3, 4, 2, 256, 300, norms="qkv", window=100, scale=0.1),
         ],
         peers=_peers,
         cpu_rows=[Case(1, 32, 8, 128, 1024)],

@@ -16,7 +16,8 @@ using namespace simt;
 using namespace sm80;
 using namespace sm90;
 
-constexpr int kRows = kSm90LatentRows, kKeys = 64, kStages = 2, kChannels = kMaxHeadDim / 2;
+constexpr int kRows = kSm90LatentRows, kKeys = kSm90LatentKeys, kStages = 2,
+              kChannels = kMaxHeadDim / 2;
 
 struct LatentParams : PrefillParams {
   CacheMaps maps;
@@ -168,9 +169,9 @@ __global__ __launch_bounds__(3 * kWarpgroup,
     shared.handover.init(kWarpgroup, kWarpgroup);
     shared.pipeline.init(kWarpgroup, 2 * 4);
   }
-  if (const PrefillTile block = await_work(p); threadIdx.x == 0) shared.block = block;
+  await_work(p, shared.block);
+  launch_merge();
   clear_padding<T, 3 * 4>(p);
-  __syncthreads();
   if (shared.block.rows == 0) return;
   KeySteps steps = steps_of<kKeys>(p, shared.block);
   steps.count = shuffle(steps.count, 0);

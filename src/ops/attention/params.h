@@ -294,7 +294,7 @@ struct PrefillParams : AttentionParams {
   PrefillTile* tiles = nullptr;
   TileQueue* queue = nullptr;
   /// For split-KV: the SMs of one KV head, which the row blocks share in proportion to their keys.
-  int ctas_per_head = 0;
+  int ctas_per_head = 0, least_part_keys = kLeastPartKeys;
   Partials partials = {};
   Staging staging = {};
 
@@ -325,9 +325,9 @@ struct PrefillParams : AttentionParams {
 
   /// Of a row block that sees `keys` of all that the row blocks of its KV head do.
   OPFORGE_INLINE int parts_of(int keys, int64_t all_keys) const {
-    if (ctas_per_head == 0 || keys < 2 * kLeastPartKeys) return 1;
+    if (ctas_per_head == 0 || keys < 2 * least_part_keys) return 1;
     const int64_t share = quotient(int64_t{keys} * ctas_per_head, all_keys);
-    return least(greatest(static_cast<int>(share), 1), keys / kLeastPartKeys);
+    return least(greatest(static_cast<int>(share), 1), keys / least_part_keys);
   }
 
   /// Where the partial results of a tile start.
@@ -359,7 +359,7 @@ struct WideHeads {
 };
 
 inline constexpr int kSm80PrefillRows = 64;
-inline constexpr int kSm90PrefillRows = 128, kSm90LatentRows = 64;
+inline constexpr int kSm90PrefillRows = 128, kSm90LatentRows = 64, kSm90LatentKeys = 64;
 inline constexpr int kSplitKvSharedBytes = 97 * 1024;
 
 struct MergeParams {

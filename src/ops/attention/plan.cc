@@ -24,6 +24,7 @@ constexpr struct {
   /// An e4m3 cache is staged in so much memory at most, if sequences can have so many keys.
   int staged_bytes = 64 << 20, least_staged_keys = 512;
   int portable_ctas_per_sm = 4;  ///< The portable kernel splits the keys until it has so many.
+  int brief_latents = 2048;      ///< In all. With more, Hopper's own kernel makes up for its start.
   int merged_rows = 16;          ///< Of a part, for each CTA that merges.
 } kTuning;
 
@@ -257,7 +258,12 @@ PrefillParams plan_prefill(const AttentionParams& p, Option option, const Device
   const bool splits_itself =
       option.splits_prefill && p.is_wide() && !p.cu_seqlens_q.present &&
       p.num_seqs * ceil_div(int{p.gqa_ratio}, plan.tile_rows) <= kMostUnlistedBlocks;
-  if (splits_itself) return plan;
+  if (splits_itself) {
+    // Parts may be as short as one step.
+    if (p.is_latent) plan.least_part_keys = kSm90LatentKeys;
+    if (plan.tile_rows <= WideHeads::kMostRows) plan.least_part_keys = WideHeads::kKeys;
+    return plan;
+  }
   if (option.splits_prefill || option.stages || p.num_seqs > 1 ||
       !is_one_wave(p, plan.tile_rows, device)) {
     plan.tiles = arena.take<PrefillTile>(plan.max_tiles);
@@ -284,7 +290,10 @@ int most_wide_rows(const AttentionParams& p, const DeviceInfo& device) {
 Option preferred_wide_option(const AttentionParams& p, const Call& call) {
   int rows = most_wide_rows(p, call.device());
   const int needed = most_queries(p) * p.gqa_ratio;
-  if (rows == WideHeads::kMostRows && needed <= WideHeads::kLeastRows) rows = WideHeads::kLeastRows;
+  const bool is_brief = p.is_latent && !p.batch_invariant &&
+                        int64_t{p.num_seqs} * p.max_kv_len <= kTuning.brief_latents;
+  if ((rows == WideHeads::kMostRows || is_brief) && needed <= WideHeads::kLeastRows)
+    rows = WideHeads::kLeastRows;
   return {
       false, rows,
       call.has_workspace() && leaves_room(p, std::min(rows, std::max(needed, 1)), call.device())};

@@ -2,8 +2,9 @@
 // al., 2023), CTAs share a sequence's keys, and a second launch merges their partial results, here
 // in a fixed order. The shares are scheduled as Stream-K; see split_kv_scheduler.cuh.
 //
-//   Tile      Per warp, 8 GQA-packed rows by 32 keys, or 16 keys for heads over 128; mma.sync, with
-//             swap-AB for P V. A CTA has six warps and up to 16 rows, and an SM two CTAs
+//   Tile      Per warp, 8 GQA-packed rows by 32 keys, or 16 keys for 16-bit heads over 128;
+//   mma.sync,
+//             with swap-AB for P V. A CTA has six warps and up to 16 rows, and an SM two CTAs
 //   Pipeline  cp.async, one K and one V buffer per warp: each loads while the other is in use
 #include "ops/attention/partial.cuh"
 #include "ops/attention/softmax.cuh"
@@ -20,8 +21,9 @@ using namespace sm80;
 constexpr int kWarps = 6, kThreads = 32 * kWarps;
 constexpr int kWarpRows = 8;  ///< Beyond this, pairs of warps share their keys.
 
-template <int kDim>
-constexpr int kKeysPerStep = kDim > 128 ? 16 : 32;
+/// *Packed* rows are e4m3 in shared memory too, and are dequantised in registers.
+template <int kDim, bool kPacked = false>
+constexpr int kKeysPerStep = kDim > 128 && !kPacked ? 16 : 32;
 
 /// A warp's own keys and values, and afterwards its results.
 template <int kDim>
@@ -49,18 +51,29 @@ struct Shared {
 
 static_assert(sizeof(Shared<kMaxNarrowHeadDim>) == kSplitKvSharedBytes);
 
+/// ldmatrix transposes packed values in pairs of channels. As an operand, the even ones become its
+/// upper rows, and the odd ones its lower rows.
+template <class T>
+OPFORGE_DEVICE uint4 unpack_values(uint32_t first_keys, uint32_t later_keys) {
+  return dequantize_fp8_eight<T>(
+      {__byte_perm(first_keys, 0, 0x3120), __byte_perm(later_keys, 0, 0x3120)});
+}
+
 /// Takes `block` through steps [begin, end), the warps in turn, and leaves each warp's results.
 /// The next keys load while the values are in use, and the next values while the keys are.
-template <class T, int kDim>
+template <class T, int kDim, bool kPacked>
 OPFORGE_DEVICE void attend(const SplitKvParams& p, const RowBlock& block, const KeyRange& live,
                            int begin, int end) {
-  constexpr int kKeys = kKeysPerStep<kDim>;
+  constexpr int kKeys = kKeysPerStep<kDim, kPacked>, kPacking = kPacked ? 2 : 1;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const bool paired = is_paired(block);
   const int first_row = paired ? warp % 2 * kWarpRows : 0;
   const int stride = paired ? kWarps / 2 : kWarps;
   auto& memory = aligned_shared<Shared<kDim>>()->warps[warp];
-  auto& [keys, values] = memory.step;
+  using Tile = HeadTile<kKeys, kDim / kPacking>;
+  auto &keys = reinterpret_cast<Tile&>(memory.step.keys),
+       &values = reinterpret_cast<Tile&>(memory.step.values);
+  const bool widens = p.is_fp8 && !kPacked;
 
   int step = begin + (paired ? warp / 2 : warp);
   const auto look_up = [&](int at) {
@@ -69,25 +82,28 @@ OPFORGE_DEVICE void attend(const SplitKvParams& p, const RowBlock& block, const 
   const auto fetch = [&](auto& tile, const Cache& cache, KeyPlace place, int at) {
     __syncwarp();
     if (at < end)
-      load_rows<kKeys, Reuse::none>(tile, 0, cache.at(place, block.kv_head), p.head_dim, p.is_fp8);
+      load_rows<kKeys, Reuse::none>(tile, 0, cache.at(place, block.kv_head), p.head_dim / kPacking,
+                                    widens);
     commit_copies();
   };
   const auto await = [&](auto& tile) {
     await_copies<1>();
-    if (p.is_fp8) dequantize_rows<T, kKeys>(tile, 0);
+    if (widens) dequantize_rows<T, kKeys>(tile, 0);
     __syncwarp();
   };
 
   KeyPlace place = look_up(step);
   fetch(keys, p.keys, place, step);
   fetch(values, p.values, place, step);
-  // A sum over channels may take them in any order, so a lane takes 8 consecutive ones at a time.
+  // A sum over channels may take them in any order, so a lane takes 16 bytes of them at a time.
   const auto chunk_of = [&](int i) { return i / 2 * 8 + lane % 4 * 2 + i % 2; };
   const auto* query = reinterpret_cast<const uint4*>(p.row_of<T>(p.q, block, first_row + lane / 4));
   uint4 q[kDim / 32];
 #pragma unroll
-  for (int i = 0; i < kDim / 32; ++i)
-    q[i] = chunk_of(i) * 8 < p.head_dim ? query[chunk_of(i)] : uint4{};
+  for (int i = 0; i < kDim / 32; ++i) {
+    const int eight = chunk_of(i / kPacking) * kPacking + i % kPacking;
+    q[i] = eight * 8 < p.head_dim ? query[eight] : uint4{};
+  }
   WarpSoftmax<T> softmax(p, block, first_row);
   // Transposed, since the MMA's narrow side fits the rows: [channel][row].
   float4 acc[kDim / 16] = {};
@@ -99,12 +115,17 @@ OPFORGE_DEVICE void attend(const SplitKvParams& p, const RowBlock& block, const 
     // Half of a query's channels are in the MMA's upper 8 rows, and half in its lower 8.
     float4 upper[kKeys / 8] = {}, lower[kKeys / 8] = {};
 #pragma unroll
-    for (int i = 0; i < kDim / 32; ++i) {
+    for (int i = 0; i < kDim / 32 / kPacking; ++i) {
 #pragma unroll
       for (int n = 0; n < kKeys / 8; ++n) {
-        const uint4 k = *keys.atoms[i / 2].at(8 * n + lane / 4, chunk_of(i) % 8);
-        mma<T>(upper[n], q[i], k.x, k.z);
-        mma<T>(lower[n], q[i], k.y, k.w);
+        const uint4 stored = *keys.atoms[i / 2].at(8 * n + lane / 4, chunk_of(i) % 8);
+#pragma unroll
+        for (int j = 0; j < kPacking; ++j) {
+          const uint2 half = j ? uint2{stored.z, stored.w} : uint2{stored.x, stored.y};
+          const uint4 k = kPacked ? dequantize_fp8_eight<T>(half) : stored;
+          mma<T>(upper[n], q[kPacking * i + j], k.x, k.z);
+          mma<T>(lower[n], q[kPacking * i + j], k.y, k.w);
+        }
       }
     }
     float s[kKeys / 2] = {};
@@ -120,13 +141,20 @@ OPFORGE_DEVICE void attend(const SplitKvParams& p, const RowBlock& block, const 
 
     await(values);
 #pragma unroll
-    for (int d = 0; d < kDim / 16; ++d) {
-      acc[d] = {acc[d].x * even, acc[d].y * odd, acc[d].z * even, acc[d].w * odd};
+    for (int d = 0; d < kDim / 16; d += kPacking) {
+#pragma unroll
+      for (int j = d; j < d + kPacking; ++j)
+        acc[j] = {acc[j].x * even, acc[j].y * odd, acc[j].z * even, acc[j].w * odd};
 #pragma unroll
       for (int n = 0; n < kKeys / 16; ++n) {
         const uint4 weights = as_operand<T>(s, n);
-        const uint4 v = load_transposed(values.at(16 * n + row, 2 * d + chunk));
-        mma<T>(acc[d], {v.x, v.z, v.y, v.w}, weights.x, weights.z);
+        const uint4 v = load_transposed(values.at(16 * n + row, 2 * d / kPacking + chunk));
+        if constexpr (kPacked) {
+          mma<T>(acc[d], unpack_values<T>(v.x, v.y), weights.x, weights.z);
+          mma<T>(acc[d + 1], unpack_values<T>(v.z, v.w), weights.x, weights.z);
+        } else {
+          mma<T>(acc[d], {v.x, v.z, v.y, v.w}, weights.x, weights.z);
+        }
       }
     }
     fetch(values, p.values, place, step + stride);
@@ -135,12 +163,13 @@ OPFORGE_DEVICE void attend(const SplitKvParams& p, const RowBlock& block, const 
 
   const OnlineSoftmax state = softmax.state(0);
   if (lane % 4 == 0) memory.results.states[lane / 4] = state;
-  float* to = &memory.results.acc[lane % 4 * 2][lane / 4];
+  float* to = &memory.results.acc[lane % 4 * 2][lane / 4 * kPacking];
+  constexpr int kLower = kPacked ? 1 : 8;  // From a channel to that of the MMA's row 8 below.
 #pragma unroll
   for (int d = 0; d < kDim; d += 16) {
     const float4 sum = acc[d / 16];
-    to[d] = sum.x, to[d + 8] = sum.z;
-    to[kDim + 4 + d] = sum.y, to[kDim + 4 + d + 8] = sum.w;
+    to[d] = sum.x, to[d + kLower] = sum.z;
+    to[kDim + 4 + d] = sum.y, to[kDim + 4 + d + kLower] = sum.w;
   }
 }
 
@@ -175,9 +204,8 @@ OPFORGE_DEVICE void hand_over(const SplitKvParams& p, const RowBlock& block, boo
 
 /// Starts bringing the queries and each warp's first step into the L2. Of a short part only two,
 /// since more would delay its loads.
-template <class T, int kDim>
+template <class T, int kKeys>
 OPFORGE_DEVICE void prefetch_first_steps(const SplitKvParams& p, const Place& place) {
-  constexpr int kKeys = kKeysPerStep<kDim>;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, step = place.first_step + warp;
   if (place.idle || step >= place.end_step) return;
   if (warp == 0 && lane % 4 * 64 < p.head_dim)
@@ -195,7 +223,7 @@ OPFORGE_DEVICE void prefetch_first_steps(const SplitKvParams& p, const Place& pl
 
 /// Finds the CTA's place. That takes longer than a small batch can hide, so it goes ahead while the
 /// preceding kernel runs, on the lengths as they are, and again if they then change.
-template <class T, int kDim>
+template <class T, int kKeys, int kDim>
 OPFORGE_DEVICE void find_place(const SplitKvParams& p, Shared<kDim>& shared) {
   const bool fits = p.num_seqs <= kThreads;
   bool is_guess = fits && !p.follows_prefill;
@@ -210,20 +238,21 @@ OPFORGE_DEVICE void find_place(const SplitKvParams& p, Shared<kDim>& shared) {
     shared.sequences[threadIdx.x] = p.sequence(index);
     __syncthreads();
     if (threadIdx.x < 32)
-      shared.place.template start<kKeysPerStep<kDim>>(p, {p, fits ? shared.sequences : nullptr});
+      shared.place.template start<kKeys>(p, {p, fits ? shared.sequences : nullptr});
     __syncthreads();
     if (!is_guess) return;
-    prefetch_first_steps<T, kDim>(p, shared.place);
+    prefetch_first_steps<T, kKeys>(p, shared.place);
     pdl_wait();
     if (__syncthreads_and(p.sequence(index) == shared.sequences[threadIdx.x])) return;
   }
 }
 
 /// Two of these CTAs and one of merge_kernel fill the registers of an SM.
-template <class T, int kDim>
+template <class T, int kDim, bool kPacked>
 __global__ __maxnreg__(152) void split_kv_kernel(const __grid_constant__ SplitKvParams p) {
   Place& place = aligned_shared<Shared<kDim>>()->place;
-  find_place<T>(p, *aligned_shared<Shared<kDim>>());
+  constexpr int kKeys = kKeysPerStep<kDim, kPacked>;
+  find_place<T, kKeys>(p, *aligned_shared<Shared<kDim>>());
   // The last warp is the one most often without a step. merge_kernel reads this before its wait.
   if (threadIdx.x == kThreads - 1) {
     p.partials.mergings[blockIdx.x] = place.merging();
@@ -232,15 +261,25 @@ __global__ __maxnreg__(152) void split_kv_kernel(const __grid_constant__ SplitKv
   }
   __syncwarp();
   while (!place.idle) {
-    attend<T, kDim>(p, place.block, place.live, place.first_step, place.end_step);
+    attend<T, kDim, kPacked>(p, place.block, place.live, place.first_step, place.end_step);
     __syncthreads();
     hand_over<T, kDim>(p, place.block, place.from == 0, place.to == place.length);
     if (place.begin == place.end) break;
     __syncthreads();
-    if (threadIdx.x == 0) place.advance<kKeysPerStep<kDim>>(p);
+    if (threadIdx.x == 0) place.advance<kKeys>(p);
     __syncthreads();
   }
   if (blockIdx.x == 0) pdl_wait();  // So as not to finish before a prefill.
+}
+
+/// For e4m3 rows that can be copied 16 bytes at a time, if there can be two steps for every warp.
+bool stays_packed(const SplitKvParams& p) {
+  const auto bits = [](const Cache& c) {
+    return reinterpret_cast<intptr_t>(c.data) | c.block_bytes | c.row_bytes | c.head_bytes;
+  };
+  const int64_t keys = int64_t{p.num_seqs} * p.num_kv_heads * least(p.max_kv_len, p.window);
+  return p.is_fp8 && (bits(p.keys) | bits(p.values) | p.head_dim) % 16 == 0 &&
+         keys >= int64_t{2} * p.partials.num_ctas * kWarps * kKeysPerStep<kMaxNarrowHeadDim, true>;
 }
 
 }  // namespace
@@ -248,8 +287,10 @@ __global__ __maxnreg__(152) void split_kv_kernel(const __grid_constant__ SplitKv
 void attention_split_kv_sm80(const SplitKvParams& p, const Launch& launch) {
   dispatch_heads(p, [&](auto type, auto dim) {
     using T = type_of<decltype(type)>;
-    launch_grid(split_kv_kernel<T, dim>, {p.partials.num_ctas, kThreads, sizeof(Shared<dim>)},
-                launch, p);
+    // Half of a head of 64 would be less than an atom.
+    launch_grid(
+        stays_packed(p) ? split_kv_kernel<T, dim, (dim > 64)> : split_kv_kernel<T, dim, false>,
+        {p.partials.num_ctas, kThreads, sizeof(Shared<dim>)}, launch, p);
   });
   merge_partials_sm80({p, p.partials, 0}, launch);
 }

@@ -113,9 +113,11 @@ __global__ __launch_bounds__(32 * kWarps) void wide_kernel(const __grid_constant
   Stage* stages = aligned_shared<Stage>();
   const int warp = threadIdx.x / 32, quarter = warp % kQuarters, warp_row = warp / kQuarters * 16;
   Scores* exchange = reinterpret_cast<Scores*>(stages + p.stages) + (warp - quarter);
-  const PrefillTile block = await_work(p);
+  auto& planned = *reinterpret_cast<PrefillTile*>(stages + p.stages);  // Until the first scores.
+  await_work(p, planned);
+  const PrefillTile block = planned;
   clear_padding<T, kWarps>(p);
-  if (block.rows == 0) return;
+  if (block.rows == 0) return launch_merge();
 
   const KeyRange seen = p.seen_by_any(block);
   const KeySteps steps = steps_of<kKeys>(p, block);
@@ -133,6 +135,7 @@ __global__ __launch_bounds__(32 * kWarps) void wide_kernel(const __grid_constant
   for (int step = 0; step < p.stages - 1; ++step) fetch(step, step);
 
   const QueryQuarter<T, Stage::kKeyDim> queries(p, block, warp_row, quarter);
+  launch_merge();
   WarpSoftmax<T> softmax(p, block, warp_row);
   float acc[kChannels / 2] = {};
   for (int step = 0, full = 0, empty = p.stages - 1; step < steps.count; ++step) {

@@ -30,6 +30,7 @@ OPFORGE_DEVICE PrefillTile split_keys(const PrefillParams& p) {
   int tiles = 0, partials = 0;  // Of earlier row blocks.
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
+    if (32 * i >= count) break;
     const int parts = 32 * i + lane < count ? p.parts_of(keys[i], all_keys) : 0,
               cut = parts > 1 ? parts : 0;
     const int first = tiles + warp_scan(parts) - parts,
@@ -41,26 +42,35 @@ OPFORGE_DEVICE PrefillTile split_keys(const PrefillParams& p) {
     }
     tiles = shuffle(first + parts, 31), partials = shuffle(first_partial + cut, 31);
   }
-  if (threadIdx.x == 0) {
+  if (lane == 0) {
     const int first_cta = head * p.ctas_per_head + tile.first_cta;
     if (tile.parts > 1)
       p.partials.mergings[first_cta + tile.part] = {tile, first_cta, tile.parts, tile.part,
                                                     tile.parts};
     if (index >= partials && index < p.ctas_per_head)
       p.partials.mergings[head * p.ctas_per_head + index] = {};
-    __threadfence();
   }
   return tile;
 }
 
-/// In place of pdl_wait_and_launch(), by all of the CTA.
-OPFORGE_DEVICE PrefillTile await_work(const PrefillParams& p) {
+OPFORGE_DEVICE bool is_planner() { return threadIdx.x / 32 == blockDim.x / 32 - 1; }
+
+/// In place of pdl_wait(), by all of the CTA, which gets its tile in `shared`.
+OPFORGE_DEVICE void await_work(const PrefillParams& p, PrefillTile& shared) {
   pdl_wait();
-  const PrefillTile tile =
-      p.ctas_per_head > 0 && !p.tiles ? split_keys(p) : p.work(p.num_tiles(), blockIdx.x);
+  if (is_planner()) {
+    const PrefillTile tile =
+        p.ctas_per_head > 0 && !p.tiles ? split_keys(p) : p.work(p.num_tiles(), blockIdx.x);
+    if (threadIdx.x % 32 == 0) shared = tile;
+  }
   __syncthreads();
+}
+
+/// In place of pdl_launch_dependents(). The merge reads its list before its own wait.
+OPFORGE_DEVICE void launch_merge() {
+  if (!is_planner() || threadIdx.x % 32 != 0) return;
+  __threadfence();
   pdl_launch_dependents();
-  return tile;
 }
 
 }  // namespace opforge::simt

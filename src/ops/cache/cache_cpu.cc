@@ -9,7 +9,8 @@ namespace {
 template <class T>
 void write_token(const CacheWriteParams& p, const CacheSide& side, int64_t token, int64_t slot) {
   for (int64_t head = 0; head < p.num_kv_heads; ++head) {
-    store_in_cache<T>(p, side, slot, head, side.source.row<T>(token * p.num_kv_heads + head));
+    store_in_cache<T>(p, side, slot, head, side.source.row<T>(token * p.num_kv_heads + head),
+                      p.head_dim);
   }
 }
 

@@ -28,7 +28,9 @@ CacheWriteParams check_cache_write(Call& call, const Tensor& key, const Optional
       .dtype({key.dtype, DType::float8_e4m3})
       .shape({Argument::kAny, Argument::kAny, key.size(1), key.size(2)})
       .rows();
-  call.output("value_cache", value_cache).like(key_cache).rows();
+  std::vector<int64_t> shape = shape_of(key_cache);
+  shape.back() = value.value_or(key).size(2);
+  call.output("value_cache", value_cache).dtype(key_cache.dtype).shape(shape).rows();
   call.require(value.has_value() == value_cache.has_value(),
                "value and value_cache must be given together, got only ",
                value ? "value" : "value_cache");

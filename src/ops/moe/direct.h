@@ -24,12 +24,14 @@ struct DirectParams {
   void* activations;  ///< Per token: top_k rows of routed.width, then one of shared.width.
 
   /// With its logits given, the first kernel makes the choices, and writes the ids and weights.
+  /// They are float32, or else for a plain softmax.
   TopkParams topk{};
   static constexpr int kMostLogits = 512;
 
-  /// Into the L2, while the preceding kernel runs. That is the router, which leaves the memory
-  /// idle.
-  bool prefetches_shared = false;
+  /// Of the shared expert: into the L2, while the preceding kernels leave the memory idle.
+  int prefetched_w13_rows = 0, prefetched_w2_rows = 0;
+  int repeats = 1;  ///< The runs of eight activations that a CTA of the first kernel makes in turn.
+  bool keeps_order = false;  ///< Under batch invariance: the ordered kernel can run.
 
   Coefficients w13_bias = {}, w2_bias = {};  ///< Of the routed experts.
 

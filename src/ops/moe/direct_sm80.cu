@@ -72,21 +72,39 @@ __global__ __maxnreg__(Kinds::kRegisters) void down_kernel(
   });
 }
 
+/// Routing float32 logits takes so long that a lone token's CTAs should not do it in every wave.
+int repeats_for(const DirectParams& p, const DeviceInfo& device) {
+  constexpr int kRepeats = 3, kLeastCtasPerSm = 5, kMostCtasPerSm = 12;  // Measured on an H100.
+  const int64_t per_sm = UpWork::count(p) / device.num_units;
+  const bool routes_floats = p.topk.logits.data && p.topk.dtype == DType::float32;
+  return routes_floats && p.num_tokens == 1 && per_sm >= kLeastCtasPerSm && per_sm <= kMostCtasPerSm
+             ? kRepeats
+             : 1;
+}
+
 }  // namespace
 
-void moe_direct_sm80(const DirectParams& p, const Launch& launch) {
+void moe_direct_sm80(const DirectParams& given, const Launch& launch) {
+  DirectParams p = given;
   const bool whole = (p.hidden_size | p.routed.width | p.shared.width) % kWarpTileK == 0;
   const Format format = p.routed.w13.format;
   const bool is_mixed =
       p.routed.w2.format != format ||
       (p.shared.width > 0 && (p.shared.w13.format != format || p.shared.w2.format != format));
+  if (!is_mixed && format == Format::plain && !p.has_w13_bias)
+    p.repeats = repeats_for(p, launch.device);
   dispatch_16_bit(p.dtype, [&](auto type) {
     using T = type_of<decltype(type)>;
     const auto start = [&](auto formats) {
       using Kinds = decltype(formats);
-      launch_grid(
-          whole ? up_kernel<T, Kinds, SplitSums<>, true> : up_kernel<T, Kinds, SplitSums<>, false>,
-          up_grid<SplitSums<>>(p, is_mixed ? Format::plain : format, launch.device), launch, p);
+      auto up =
+          whole ? up_kernel<T, Kinds, SplitSums<>, true> : up_kernel<T, Kinds, SplitSums<>, false>;
+      if (p.repeats > 1)
+        up = p.hidden_size % kWarpTileK == 0
+                 ? up_kernel<T, LayerFormats<Format::plain>, SplitSums<>, true, true>
+                 : up_kernel<T, LayerFormats<Format::plain>, SplitSums<>, false, true>;
+      launch_grid(up, up_grid<SplitSums<>>(p, is_mixed ? Format::plain : format, launch.device),
+                  launch, p);
       launch_grid(whole ? down_kernel<T, Kinds, true> : down_kernel<T, Kinds, false>,
                   gemv_grid(launch.device, is_mixed ? Format::plain : format, count_down_ctas(p),
                             p.activations_per_token()),

@@ -1,3 +1,4 @@
+#include <functional>
 #include <optional>
 
 #include "ops/elementwise/movement.h"
@@ -17,8 +18,9 @@ constexpr struct {
   /// Without a sort, an expert is read again for each token that takes it. That is the faster way
   /// while there are so many experts for each slot, and no option beyond so many tokens.
   int direct_experts_per_slot = 4, most_direct_tokens = 64;
-  int widest_ordered = 2048;     ///< Of the experts whose rows one warp reads alone.
-  int l2_per_shared_expert = 6;  ///< A shared expert that is no larger is prefetched.
+  int64_t most_direct_4bit_bytes = 128 << 20;  ///< With more, the 4-bit GEMV pays for the sort.
+  int widest_ordered = 2048;                   ///< Of the experts whose rows one warp reads alone.
+  int l2_per_shared_expert = 6;                ///< So much of a shared expert is prefetched.
   /// Of the upcoming weights. More would hold the routing up, which takes longer with a sort.
   int l2_per_direct_prefetch = 8, l2_per_sorted_prefetch = 5, most_prefetching_tokens = 32;
   /// From these on, tokens are laid out in order first, for TMA to load.
@@ -113,6 +115,7 @@ class SortedPipeline {
       shared_y_ = arena.take_tensor(dtype, shape_of(layer.out));
       add_gemms(Choice::shared_w13, gated_gemm(inner, layer.x, shared->w13), Choice::shared_w2,
                 gemm_params(*shared_y_, inner, shared->w2));
+      gemms_[2].share_tokens_of(gemms_[0]);
     }
   }
 
@@ -153,22 +156,22 @@ int64_t piece_length(const Layer& layer, const DeviceInfo& device) {
   return ceil_div(layer.num_tokens(), pieces);
 }
 
-void run_sorted(const Call& call, const Layer& layer) {
-  call.run([&](Arena& arena) {
-    const int64_t length = piece_length(layer, call.device());
-    size_t bytes = 0;
-    for (const int64_t begin : {int64_t{0}, (layer.num_tokens() - 1) / length * length}) {
-      Arena counter;
-      const SortedPipeline measured(layer.piece(begin, length), call.device(), counter);
-      bytes = greatest(bytes, counter.used());
+using Work = std::function<void(const Launch&)>;
+
+Work sorted_work(const Layer& layer, const DeviceInfo& device, Arena& arena) {
+  const int64_t length = piece_length(layer, device);
+  size_t bytes = 0;
+  for (const int64_t begin : {int64_t{0}, (layer.num_tokens() - 1) / length * length}) {
+    Arena counter;
+    const SortedPipeline measured(layer.piece(begin, length), device, counter);
+    bytes = greatest(bytes, counter.used());
+  }
+  return [layer, length, workspace = arena.take(bytes)](const Launch& launch) {
+    for (int64_t begin = 0; begin < layer.num_tokens(); begin += length) {
+      Arena reused(workspace);
+      SortedPipeline(layer.piece(begin, length), launch.device, reused).run(launch);
     }
-    return [&layer, length, workspace = arena.take(bytes)](const Launch& launch) {
-      for (int64_t begin = 0; begin < layer.num_tokens(); begin += length) {
-        Arena reused(workspace);
-        SortedPipeline(layer.piece(begin, length), launch.device, reused).run(launch);
-      }
-    };
-  });
+  };
 }
 
 Experts experts_of(const Weight& w13, const Weight& w2, bool& aligned) {
@@ -217,26 +220,32 @@ std::optional<DirectParams> plan_direct(const Layer& layer, int64_t all_experts,
                  nullptr};
   p.w13_bias = Coefficients(layer.extras.w13_bias);
   p.w2_bias = Coefficients(layer.extras.w2_bias);
-  const int64_t shared_bytes = int64_t{3} * p.shared.width * p.shared.w13.bytes_of(p.hidden_size);
-  p.prefetches_shared = shared && device.dependent_launch &&
-                        shared_bytes <= device.l2_bytes / kTuning.l2_per_shared_expert;
-  const bool keeps_order = device.batch_invariant && suits_ordered(p, device);
+  if (shared && device.dependent_launch) {
+    const int64_t row_bytes = p.shared.w13.bytes_of(p.hidden_size);
+    const int64_t rows =
+        device.l2_bytes / kTuning.l2_per_shared_expert / greatest<int64_t>(row_bytes, 1);
+    p.prefetched_w13_rows = static_cast<int>(least(rows, int64_t{2} * p.shared.width));
+    p.prefetched_w2_rows = rows >= int64_t{3} * p.shared.width ? p.hidden_size : 0;
+  }
+  p.keeps_order = device.batch_invariant && suits_ordered(p, device);
+  const int64_t slots = layer.topk_ids.numel(),
+                expert_bytes = int64_t{3} * p.routed.width * p.routed.w13.bytes_of(p.hidden_size);
+  const bool is_long = packing_of(p.routed.w13.format) == 4 &&
+                       expert_bytes > kTuning.most_direct_4bit_bytes / greatest<int64_t>(slots, 1);
   const bool pays = layer.num_tokens() == 1 ||
-                    layer.topk_ids.numel() * kTuning.direct_experts_per_slot <= all_experts;
+                    (slots * kTuning.direct_experts_per_slot <= all_experts && !is_long);
   const bool can_run = device.tier >= kDirectKernel.tier && layer.x.dtype != DType::float32 &&
                        layer.top_k() <= 31 && aligned &&
                        (pays || layer.num_tokens() <= kTuning.most_direct_tokens);
-  return takes_shortcut(Choice::moe, {"direct", can_run, pays, keeps_order}, "sorted")
+  return takes_shortcut(Choice::moe, {"direct", can_run, pays, p.keeps_order}, "sorted")
              ? std::optional(p)
              : std::nullopt;
 }
 
-auto direct_work(DirectParams p, Arena& arena) {
+Work direct_work(DirectParams p, Arena& arena) {
   p.activations = arena.take<uint16_t>(p.num_tokens * p.activations_per_token());
   return [p](const Launch& launch) {
-    launch_kernel(launch.device.batch_invariant && suits_ordered(p, launch.device) ? kOrderedKernel
-                                                                                   : kDirectKernel,
-                  p, launch);
+    launch_kernel(p.keeps_order ? kOrderedKernel : kDirectKernel, p, launch);
   };
 }
 
@@ -315,8 +324,9 @@ void fused_moe_ex(const Context& ctx, const Tensor& out, const Tensor& x, const 
 
   const Layer layer{out, x, w13, w2, topk_weights, topk_ids, options, extras};
   const std::optional<DirectParams> direct = plan_direct(layer, w13.size(0), call.device());
-  if (!direct) return run_sorted(call, layer);
-  call.run([&](Arena& arena) { return direct_work(*direct, arena); });
+  call.run([&](Arena& arena) {
+    return direct ? direct_work(*direct, arena) : sorted_work(layer, call.device(), arena);
+  });
 }
 
 void routed_moe(const Context& ctx, const Tensor& out, const Tensor& x, const Weight& w13,
@@ -330,59 +340,49 @@ void routed_moe(const Context& ctx, const Tensor& out, const Tensor& x, const We
 void routed_moe_ex(const Context& ctx, const Tensor& out, const Tensor& x, const Weight& w13,
                    const Weight& w2, const Tensor& logits, int64_t top_k,
                    const TopkOptions& routing, const MoeOptions& options,
-                   const ExpertExtras& extras, const OptionalTensor& upcoming) {
+                   const ExpertExtras& extras, const OptionalTensor& upcoming,
+                   const OptionalTensor& expert_scales) {
   Call call(ctx, "routed_moe");
   check_layer(call, out, x, w13, w2, options, extras);
   call.input("upcoming", upcoming);
   call.input("logits", logits).coefficients_for(x).shape({x.size(0), kAny}).rows();
   check_routing(call, logits, top_k, routing);
+  call.input("expert_scales", expert_scales)
+      .coefficients_for(logits)
+      .shape({logits.size(1)})
+      .rows();
   call.require(!extras.expert_map || extras.expert_map->size(0) == logits.size(1),
                "expert_map must have an entry for each of the ", logits.size(1), " logits, got ",
                extras.expert_map ? extras.expert_map->size(0) : 0);
 
-  const auto take_layer = [&](Arena& arena) {
+  const bool is_plain_softmax = routing.scoring == Scoring::softmax && !routing.bias &&
+                                routing.num_groups == 1 && routing.scale == 1 && !expert_scales;
+  call.run([&](Arena& arena) -> Work {
     const std::vector<int64_t> shape{x.size(0), top_k};
-    return Layer{out,
-                 x,
-                 w13,
-                 w2,
-                 arena.take_tensor(DType::float32, shape),
-                 arena.take_tensor(DType::int32, shape),
-                 options,
-                 extras};
-  };
-  const auto plan = [&](const Layer& layer) {
-    return plan_direct(layer, logits.size(1), call.device());
-  };
-  const bool routes_itself = logits.size(1) <= DirectParams::kMostLogits &&
-                             logits.dtype == x.dtype && routing.scoring == Scoring::softmax &&
-                             !routing.bias && routing.num_groups == 1 && routing.scale == 1;
-  if (Arena counter; routes_itself && plan(take_layer(counter))) {
-    return call.run([&](Arena& arena) {
-      const Layer layer = take_layer(arena);
-      DirectParams p = plan(layer).value();
-      p.topk = {x.dtype,
-                x.size(0),
-                static_cast<int>(logits.size(1)),
-                static_cast<int>(top_k),
-                1,
-                1,
-                false,
-                routing.renormalize,
-                1,
-                Rows(layer.topk_weights),
-                Rows(layer.topk_ids),
-                Rows(logits),
-                {},
-                plan_upcoming(upcoming, x.size(0), kTuning.l2_per_direct_prefetch, call.device())};
-      return direct_work(p, arena);
-    });
-  }
-  call.compose([&](const Context& inner, Arena& arena) {
-    const Layer layer = take_layer(arena);
-    run_topk(inner, layer.topk_weights, layer.topk_ids, logits, top_k, routing,
-             plan_upcoming(upcoming, x.size(0), kTuning.l2_per_sorted_prefetch, call.device()));
-    fused_moe_ex(inner, out, x, w13, w2, layer.topk_weights, layer.topk_ids, options, extras);
+    const Tensor weights = arena.take_tensor(DType::float32, shape),
+                 ids = arena.take_tensor(DType::int32, shape);
+    const Layer layer{out, x, w13, w2, weights, ids, options, extras};
+    std::optional<DirectParams> direct = plan_direct(layer, logits.size(1), call.device());
+    const bool routes_itself = direct && logits.size(1) <= DirectParams::kMostLogits &&
+                               (logits.dtype == DType::float32 || is_plain_softmax);
+    TopkParams topk = topk_params(weights, ids, logits, routing);
+    topk.expert_scales = Coefficients(expert_scales);
+    // A large shared expert keeps the memory busy during the routing by itself.
+    if (!routes_itself || !options.shared || direct->prefetched_w2_rows > 0) {
+      const int l2_per_prefetch =
+          routes_itself ? kTuning.l2_per_direct_prefetch : kTuning.l2_per_sorted_prefetch;
+      topk.upcoming = plan_upcoming(upcoming, x.size(0), l2_per_prefetch, call.device());
+    }
+    if (routes_itself) {
+      direct->topk = topk;
+      return direct_work(*direct, arena);
+    }
+    const Work mix =
+        direct ? direct_work(*direct, arena) : sorted_work(layer, call.device(), arena);
+    return [topk, mix](const Launch& launch) {
+      launch_best(kTopkKernels, topk, launch);
+      mix(launch);
+    };
   });
 }
 

@@ -24,8 +24,14 @@ struct TopkParams {
   bool is_sigmoid, renormalize;
   float scale;
   Rows weights, ids, logits;
-  Coefficients bias;
+  Coefficients bias, expert_scales;
   Upcoming upcoming = {};
+
+  /// What multiplies the weight of a choice last.
+  template <class T>
+  OPFORGE_INLINE float scale_of(int expert) const {
+    return expert_scales.data ? scale * expert_scales.at<T>(expert) : scale;
+  }
 };
 
 /// Which expert each slot takes.

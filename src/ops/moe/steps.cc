@@ -11,8 +11,6 @@ constexpr struct {
   int most_chunks = 64;       ///< Every CTA reads every chunk's histogram.
 } kTuning;
 
-constexpr Kernel<TopkParams> kTopkKernels[] = {OPFORGE_PORTABLE(topk)};
-
 }  // namespace
 
 SortParams plan_sort(const Routing& routing, void* src_to_dst, const Tensor& dst_to_src,
@@ -34,11 +32,6 @@ SortParams plan_sort(const Routing& routing, void* src_to_dst, const Tensor& dst
   return p;
 }
 
-void moe_topk(const Context& ctx, const Tensor& topk_weights, const Tensor& topk_ids,
-              const Tensor& logits, int64_t top_k, const TopkOptions& options) {
-  run_topk(ctx, topk_weights, topk_ids, logits, top_k, options, {});
-}
-
 void check_routing(Call& call, const Tensor& logits, int64_t top_k, const TopkOptions& options) {
   const int64_t num_experts = logits.size(-1);
   const int64_t num_groups = options.num_groups;
@@ -54,8 +47,26 @@ void check_routing(Call& call, const Tensor& logits, int64_t top_k, const TopkOp
   call.input("bias", options.bias).coefficients_for(logits).shape({num_experts}).rows();
 }
 
-void run_topk(const Context& ctx, const Tensor& topk_weights, const Tensor& topk_ids,
-              const Tensor& logits, int64_t top_k, const TopkOptions& options, Upcoming upcoming) {
+TopkParams topk_params(const Tensor& topk_weights, const Tensor& topk_ids, const Tensor& logits,
+                       const TopkOptions& options) {
+  return {logits.dtype,
+          count_rows(logits),
+          static_cast<int>(logits.size(-1)),
+          static_cast<int>(topk_ids.size(-1)),
+          static_cast<int>(options.num_groups),
+          static_cast<int>(options.top_groups.value_or(options.num_groups)),
+          options.scoring == Scoring::sigmoid,
+          options.renormalize,
+          options.scale,
+          Rows(topk_weights),
+          Rows(topk_ids),
+          Rows(logits),
+          Coefficients(options.bias),
+          {}};
+}
+
+void moe_topk(const Context& ctx, const Tensor& topk_weights, const Tensor& topk_ids,
+              const Tensor& logits, int64_t top_k, const TopkOptions& options) {
   Call call(ctx, "moe_topk");
   call.input("logits", logits).floating().rows();
   check_routing(call, logits, top_k, options);
@@ -63,13 +74,7 @@ void run_topk(const Context& ctx, const Tensor& topk_weights, const Tensor& topk
   shape.back() = top_k;
   call.output("topk_weights", topk_weights).dtype(DType::float32).shape(shape).rows();
   call.output("topk_ids", topk_ids).dtype(DType::int32).shape(shape).rows();
-  call.launch(kTopkKernels,
-              TopkParams{logits.dtype, count_rows(logits), static_cast<int>(logits.size(-1)),
-                         static_cast<int>(top_k), static_cast<int>(options.num_groups),
-                         static_cast<int>(options.top_groups.value_or(options.num_groups)),
-                         options.scoring == Scoring::sigmoid, options.renormalize, options.scale,
-                         Rows(topk_weights), Rows(topk_ids), Rows(logits),
-                         Coefficients(options.bias), upcoming});
+  call.launch(kTopkKernels, topk_params(topk_weights, topk_ids, logits, options));
 }
 
 void moe_compute_index(const Context& ctx, const Tensor& src_to_dst, const Tensor& dst_to_src,

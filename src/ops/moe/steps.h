@@ -6,6 +6,7 @@
 
 namespace opforge {
 
+inline constexpr Kernel<TopkParams> kTopkKernels[] = {OPFORGE_PORTABLE(topk)};
 inline constexpr Kernel<SortParams> kSortKernels[] = {OPFORGE_PORTABLE(sort_slots)};
 inline constexpr Kernel<CombineParams> kCombineKernels[] = {OPFORGE_PORTABLE(combine)};
 
@@ -25,9 +26,9 @@ inline Routing routing_of(const Tensor& topk_ids, int64_t num_experts, int64_t e
 /// All of moe_topk's inputs but the logits themselves.
 void check_routing(Call& call, const Tensor& logits, int64_t top_k, const TopkOptions& options);
 
-/// moe_topk.
-void run_topk(const Context& ctx, const Tensor& topk_weights, const Tensor& topk_ids,
-              const Tensor& logits, int64_t top_k, const TopkOptions& options, Upcoming upcoming);
+/// Of checked arguments.
+TopkParams topk_params(const Tensor& topk_weights, const Tensor& topk_ids, const Tensor& logits,
+                       const TopkOptions& options);
 
 /// The outputs are contiguous and int32.
 SortParams plan_sort(const Routing& routing, void* src_to_dst, const Tensor& dst_to_src,

@@ -80,9 +80,9 @@ void route_token(const TopkParams& p, int64_t token) {
   for (int k = 0; k < p.top_k; ++k) scores[k] = log_score(logits[ids[k]], p.is_sigmoid);
   if (p.renormalize) state = softmax_of(scores, p.top_k);
   sweep(0, p.top_k, [&](int64_t k, auto n) {
-    store(weights + k,
-          Math::exp(load(scores + k, n) - state.origin()) * state.normalizer() * p.scale, n);
+    store(weights + k, Math::exp(load(scores + k, n) - state.origin()) * state.normalizer(), n);
   });
+  for (int k = 0; k < p.top_k; ++k) weights[k] *= p.scale_of<T>(ids[k]);
 }
 
 }  // namespace

@@ -33,7 +33,7 @@ void fused_add_rms_norm(const Context& ctx, const Tensor& x, const Tensor& resid
   call.output("x", x).floating().rows();
   call.output("residual", residual).like(x).rows();
   NormParams p = norm_params(call, NormKind::residual, x, x, weight, eps, weight_offset);
-  p.residual_out = p.residual = Rows(residual);
+  p.residual_out = p.other = Rows(residual);
   call.launch(kKernels, p);
 }
 
@@ -48,8 +48,22 @@ void residual_rms_norm(const Context& ctx, const Tensor& out, const Tensor& resi
   call.output("residual_out", residual_out).like(x).rows().may_alias(x).may_alias(residual);
   NormParams p = norm_params(call, NormKind::residual, out, x, weight, eps, weight_offset);
   p.residual_out = Rows(residual_out);
-  p.residual = Rows(residual);
+  p.other = Rows(residual);
   p.bias = Coefficients(bias);
+  call.launch(kKernels, p);
+}
+
+void rms_norm_add(const Context& ctx, const Tensor& out, const Tensor& x, const Tensor& residual,
+                  const Tensor& weight, float eps, float weight_offset,
+                  const OptionalTensor& factor) {
+  Call call(ctx, "rms_norm_add");
+  call.input("x", x).floating().rows();
+  call.input("residual", residual).like(x).rows();
+  call.input("factor", factor).coefficients_for(x).shape({1});
+  call.output("out", out).like(x).rows().may_alias(x).may_alias(residual);
+  NormParams p = norm_params(call, NormKind::adding, out, x, weight, eps, weight_offset);
+  p.other = Rows(residual);
+  p.factor = Coefficients(factor);
   call.launch(kKernels, p);
 }
 
@@ -60,7 +74,7 @@ void gated_rms_norm(const Context& ctx, const Tensor& out, const Tensor& x, cons
   call.input("gate", gate).like(x).rows();
   call.output("out", out).like(x).rows().may_alias(x).may_alias(gate);
   NormParams p = norm_params(call, NormKind::gated, out, x, weight, eps, 0);
-  p.gate = Rows(gate);
+  p.other = Rows(gate);
   call.launch(kKernels, p);
 }
 

@@ -1,5 +1,5 @@
-// RMSNorm (Zhang and Sennrich, 2019), plain, after a residual add, or gated, in two passes over a
-// row.
+// RMSNorm (Zhang and Sennrich, 2019), plain, gated, or after or before a residual add, in two
+// passes over a row.
 #include "arch/cpu/math.h"
 #include "arch/cpu/parallel.h"
 #include "ops/elementwise/activation.h"
@@ -15,9 +15,9 @@ void norm_row(const NormParams& p, int64_t row, Stores stores) {
   const T* x = p.x.row<T>(row);
   alignas(Vec) T kept[kKind == NormKind::residual ? kGrain : 1];
   if constexpr (kKind == NormKind::residual) {
-    const T* residual = p.residual.row<T>(row);
+    const T* residual = p.other.row<T>(row);
     T* sum = p.residual_out.row<T>(row);
-    const auto add = [=, bias = p.bias, coming = p.residual.row<T>(next)](int64_t i, auto n) {
+    const auto add = [=, bias = p.bias, coming = p.other.row<T>(next)](int64_t i, auto n) {
       Vec value = load(x + i, n);
       if (bias.data) value += load<T>(bias, i, n);
       if (residual) {
@@ -42,12 +42,13 @@ void norm_row(const NormParams& p, int64_t row, Stores stores) {
   const float squares = sum_squares(x, p.width);
   const float scale = 1 / __builtin_sqrtf(squares / static_cast<float>(p.width) + p.eps);
 
-  const auto result = [=, weight = p.weight, offset = p.weight_offset, gate = p.gate.row<T>(row),
-                       coming = p.x.row<T>(next)](int64_t i, auto n) {
+  const auto result = [=, weight = p.weight, offset = p.weight_offset, other = p.other.row<T>(row),
+                       factor = p.last_factor<T>(), coming = p.x.row<T>(next)](int64_t i, auto n) {
     prefetch_ahead(coming + i, 0);
     Vec value = load(x + i, n) * scale * (load<T>(weight, i, n) + offset);
     if (kKind == NormKind::gated)
-      value *= activate<Activation::silu, Math>(load_streaming(gate + i, n));
+      value *= activate<Activation::silu, Math>(load_streaming(other + i, n));
+    if (kKind == NormKind::adding) value = (value + load_streaming(other + i, n)) * factor;
     return value;
   };
   transform(p.out.row<T>(row), 0, p.width, result, stores);

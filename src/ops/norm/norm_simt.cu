@@ -1,5 +1,5 @@
-// RMSNorm (Zhang and Sennrich, 2019), plain, after a residual add, or gated. A thread group takes a
-// row, and holds up to four vectors per thread of it in registers.
+// RMSNorm (Zhang and Sennrich, 2019), plain, gated, or after or before a residual add. A thread
+// group takes a row, and holds up to four vectors per thread of it in registers.
 #include "arch/simt/thread_group.cuh"
 #include "ops/elementwise/activation.h"
 #include "ops/norm/params.h"
@@ -18,7 +18,7 @@ __global__ __launch_bounds__(kMaxThreadGroup) void norm_kernel(
   const int64_t row = thread_group_index();
   const RowSpan first{0, row < p.num_rows ? p.width : 0};
   const T* x = p.x.row<T>(row);
-  const T* other = (kKind == NormKind::gated ? p.gate : p.residual).template row<T>(row);
+  const T* other = p.other.row<T>(row);
   T* out = p.out.row<T>(row);
   T* residual_out = kKind == NormKind::residual ? p.residual_out.row<T>(row) : nullptr;
   if (kVectors == 1 && threadIdx.x % 4 == 0) {
@@ -44,8 +44,9 @@ __global__ __launch_bounds__(kMaxThreadGroup) void norm_kernel(
     }
     return vectors;
   };
-  const auto read_gates = [&](RowSpan span) {
-    return RowSpan{span.begin, kKind == NormKind::gated ? span.end : 0}.read(other);
+  const auto read_others = [&](RowSpan span) {
+    constexpr bool kComeLast = kKind == NormKind::gated || kKind == NormKind::adding;
+    return RowSpan{span.begin, kComeLast ? span.end : 0}.read(other);
   };
   const auto add_square = [](float sum, float value) { return sum + value * value; };
 
@@ -56,7 +57,8 @@ __global__ __launch_bounds__(kMaxThreadGroup) void norm_kernel(
   };
   auto vectors = read(first);
   if (kVectors == 1) first.for_each(read_weights);
-  auto gates = read_gates(first);
+  auto others = read_others(first);
+  const float factor = kKind == NormKind::adding ? p.last_factor<T>() : 1;
   float squares = fold(vectors, 0, add_square);
   for (RowSpan span = first.next(); RowSpan::kRepeats && !span.empty(); span = span.next()) {
     squares += fold(read(span), 0, add_square);
@@ -67,12 +69,13 @@ __global__ __launch_bounds__(kMaxThreadGroup) void norm_kernel(
   for (RowSpan span = first;;) {
     span.for_each([&](int i, int64_t column) {
       if (kVectors > 1) read_weights(i, column);
-      const Vector<float, N> gate = as_float(gates[i]);
+      const Vector<float, N> last = as_float(others[i]);
       Vector<float, N> values = as_float(vectors[i]);
 #pragma unroll
       for (int j = 0; j < N; ++j) {
         values[j] = values[j] * scale * (weight[j] + p.weight_offset);
-        if (kKind == NormKind::gated) values[j] *= activate<Activation::silu, Math>(gate[j]);
+        if (kKind == NormKind::gated) values[j] *= activate<Activation::silu, Math>(last[j]);
+        if (kKind == NormKind::adding) values[j] = (values[j] + last[j]) * factor;
       }
       if (kKind == NormKind::residual) store(residual_out + column, vectors[i]);
       store_floats(out + column, values);
@@ -80,18 +83,18 @@ __global__ __launch_bounds__(kMaxThreadGroup) void norm_kernel(
     span = span.next();
     if (!RowSpan::kRepeats || span.empty()) break;
     vectors = read(span);
-    gates = read_gates(span);
+    others = read_others(span);
   }
 }
 
 }  // namespace
 
 void norm_simt(const NormParams& p, const Launch& launch) {
-  const int vector =
-      common_vector(p.width, p.out, p.x, p.weight, p.residual_out, p.residual, p.gate, p.bias);
-  // A lone row gains nothing: its GEMV is a long one, or it would have had the norm as its
-  // prologue.
-  const WithTrigger<NormParams> params{p, launch.constant_weights && p.num_rows > 1};
+  const int vector = common_vector(p.width, p.out, p.x, p.weight, p.residual_out, p.other, p.bias);
+  // A lone row gains nothing from the norm before its GEMV: that is a long one, or it would have
+  // had the norm as its prologue.
+  const bool gains = p.num_rows > 1 || p.kind == NormKind::plain || p.kind == NormKind::adding;
+  const WithTrigger<NormParams> params{p, launch.constant_weights && gains};
   dispatch_norm(p.kind, [&](auto kind) {
     dispatch_thread_groups(p.dtype, p.num_rows, p.width, vector, launch.device,
                            [&](auto type, auto n, auto vectors, const Grid& grid) {

@@ -44,13 +44,22 @@ struct RopeParams : Rotary {
   }
 };
 
+/// The queries, the keys or the values, as they are projected.
+struct PrologueSide {
+  Heads source;
+  int num_heads, width;
+  Coefficients weight;  ///< Without one, there is no norm.
+};
+
 /// Of qk_norm_rope_cache.
 struct PrologueParams {
+  static constexpr int kQueries = 0, kKeys = 1, kValues = 2;
+
   Rotary rotary;
   CacheWriteParams cache;
-  int64_t num_heads;
-  Rows out, query;          ///< One row per token and head.
-  Coefficients weights[2];  ///< Of queries and keys. Without one, there is no norm.
+  Heads out;
+  PrologueSide sides[3];
+  int vector;  ///< That suits every tensor.
   float eps, weight_offset;
 };
 

@@ -11,6 +11,6 @@ PrologueParams check_prologue(Call& call, const Tensor& out, const Tensor& query
                               const Tensor& value, const Tensor& positions,
                               const Tensor& cos_sin_cache, const Tensor& key_cache,
                               const OptionalTensor& value_cache, const Tensor& slot_mapping,
-                              const PrologueOptions& options);
+                              const PrologueOptions& options, const OptionalTensor& v_weight);
 
 }  // namespace opforge

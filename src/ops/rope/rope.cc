@@ -1,5 +1,7 @@
 #include "opforge/rope.h"
 
+#include <algorithm>
+
 #include "ops/cache/cache_write.h"
 #include "ops/rope/prologue.h"
 
@@ -73,27 +75,48 @@ PrologueParams check_prologue(Call& call, const Tensor& out, const Tensor& query
                               const Tensor& value, const Tensor& positions,
                               const Tensor& cos_sin_cache, const Tensor& key_cache,
                               const OptionalTensor& value_cache, const Tensor& slot_mapping,
-                              const PrologueOptions& options) {
-  call.require(key_cache.rank == 4 && key_cache.size(3) > 0,
-               "key_cache must have 4 dimensions, the last not empty, got shape ",
-               Shape(key_cache));
-  const int64_t head_dim = key_cache.size(3);
+                              const PrologueOptions& options, const OptionalTensor& v_weight) {
+  const auto width_of = [&](const char* name, const Tensor& cache) {
+    call.require(cache.rank == 4 && in_range(cache.size(3) - 1, INT32_MAX), name,
+                 " must have 4 dimensions, the last not empty, got shape ", Shape(cache));
+    return cache.size(3);
+  };
+  const int64_t head_dim = width_of("key_cache", key_cache),
+                value_dim = width_of("value_cache", value_cache.value_or(key_cache));
   const Tensor q = split_heads(call, call.input("query", query), query, query, head_dim);
   const Tensor k = split_heads(call, call.input("key", key), key, query, head_dim);
-  const Tensor v = split_heads(call, call.input("value", value).like(key), value, query, head_dim);
+  std::vector<int64_t> shape = shape_of(key);
+  shape.back() = shape.back() / head_dim * value_dim;
+  const Tensor v =
+      split_heads(call, call.input("value", value).shape(shape), value, query, value_dim);
   const Tensor o = split_heads(call, call.output("out", out).like(query), out, query, head_dim);
-  call.input("q_weight", options.q_weight).coefficients_for(q).shape({head_dim}).rows();
-  call.input("k_weight", options.k_weight).coefficients_for(q).shape({head_dim}).rows();
+  call.require(greatest(q.size(0), greatest(q.size(1), k.size(1))) <= INT32_MAX,
+               "there must be fewer than 2^31 tokens and heads, got shapes ", Shape(query), " and ",
+               Shape(key));
   call.require(options.eps >= 0, "eps must be zero or more, got ", options.eps);
-  return {check_rotary(call, q, positions, cos_sin_cache, options.is_neox, options.position_axes),
-          check_cache_write(call, k, v, key_cache, value_cache, slot_mapping, options.k_scale,
-                            options.v_scale),
-          q.size(1),
-          Rows(o),
-          Rows(q),
-          {Coefficients(options.q_weight), Coefficients(options.k_weight)},
-          options.eps,
-          options.weight_offset};
+
+  PrologueParams p{
+      check_rotary(call, q, positions, cos_sin_cache, options.is_neox, options.position_axes),
+      check_cache_write(call, k, v, key_cache, value_cache, slot_mapping, options.k_scale,
+                        options.v_scale),
+      Heads(o),
+      {},
+      vector_of(o),
+      options.eps,
+      options.weight_offset};
+  const auto check_side = [&](int side, const Tensor& x, const char* name,
+                              const OptionalTensor& weight) {
+    call.input(name, weight).coefficients_for(q).shape({x.size(2)}).rows();
+    p.sides[side] = {Heads(x), static_cast<int>(x.size(1)), static_cast<int>(x.size(2)),
+                     Coefficients(weight)};
+    p.vector = std::min({p.vector, vector_of(x), p.sides[side].weight.vector});
+  };
+  check_side(p.kQueries, q, "q_weight", options.q_weight);
+  check_side(p.kKeys, k, "k_weight", options.k_weight);
+  check_side(p.kValues, v, "v_weight", v_weight);
+  p.vector =
+      std::min({p.vector, p.cache.sides[0].vector, p.cache.sides[1].vector, p.rotary.table.vector});
+  return p;
 }
 
 void qk_norm_rope_cache(const Context& ctx, const Tensor& out, const Tensor& query,
@@ -101,11 +124,20 @@ void qk_norm_rope_cache(const Context& ctx, const Tensor& out, const Tensor& que
                         const Tensor& cos_sin_cache, const Tensor& key_cache,
                         const Tensor& value_cache, const Tensor& slot_mapping,
                         const PrologueOptions& options) {
+  qk_norm_rope_cache_ex(ctx, out, query, key, value, positions, cos_sin_cache, key_cache,
+                        value_cache, slot_mapping, options, {});
+}
+
+void qk_norm_rope_cache_ex(const Context& ctx, const Tensor& out, const Tensor& query,
+                           const Tensor& key, const Tensor& value, const Tensor& positions,
+                           const Tensor& cos_sin_cache, const Tensor& key_cache,
+                           const Tensor& value_cache, const Tensor& slot_mapping,
+                           const PrologueOptions& options, const OptionalTensor& v_weight) {
   Call call(ctx, "qk_norm_rope_cache");
   const OptionalTensor values = value_cache;
   call.launch(kPrologueKernels,
               check_prologue(call, out, query, key, value, positions, cos_sin_cache, key_cache,
-                             values, slot_mapping, options));
+                             values, slot_mapping, options, v_weight));
 }
 
 }  // namespace opforge

@@ -69,41 +69,45 @@ void rotate_token(const Rotary& p, int64_t token, int64_t num_heads, HeadAt head
   });
 }
 
-/// `floats` has room for the token's query and key heads.
+/// `floats` has room for the token's query and key heads, or for one of its value heads.
 template <class T>
-void prepare_token(const PrologueParams& p, int64_t token, float* floats) {
+void prepare_token(const PrologueParams& p, int token, float* floats) {
   const CacheWriteParams& cache = p.cache;
-  const int64_t width = cache.head_dim;
-  const int64_t slot = cache.slots(token);
-  const auto out = [&](int64_t head) { return p.out.row<T>(token * p.num_heads + head); };
-  const auto source = [&](int side, int64_t head) {
-    return cache.sides[side].source.row<T>(token * cache.num_kv_heads + head);
-  };
+  const auto &queries = p.sides[p.kQueries], &keys = p.sides[p.kKeys], &values = p.sides[p.kValues];
+  const int64_t width = keys.width, slot = cache.slots(token);
   if (slot < 0) {
-    for (int64_t head = 0; head < p.num_heads; ++head) memset(out(head), 0, width * sizeof(T));
+    for (int head = 0; head < queries.num_heads; ++head)
+      memset(p.out.at<T>(token, head), 0, width * sizeof(T));
     return;
   }
-  const auto wide = [&](int64_t head) { return floats + head * width; };
-  for (int64_t head = 0; head < p.num_heads + cache.num_kv_heads; ++head) {
-    const bool is_key = head >= p.num_heads;
-    const T* x =
-        is_key ? source(0, head - p.num_heads) : p.query.row<T>(token * p.num_heads + head);
-    const Coefficients weight = p.weights[is_key];
-    const float scale =
-        weight.data ? 1 / __builtin_sqrtf(sum_squares(x, width) / static_cast<float>(width) + p.eps)
-                    : 1;
-    transform(wide(head), 0, width, [&](int64_t i, auto n) {
+  const auto norm = [&](const PrologueSide& side, int head, float* to) {
+    const T* x = side.source.at<T>(token, head);
+    const Coefficients weight = side.weight;
+    const float mean =
+        weight.data ? sum_squares(x, side.width) / static_cast<float>(side.width) : 0;
+    const float scale = 1 / __builtin_sqrtf(mean + p.eps);
+    transform(to, 0, side.width, [&](int64_t i, auto n) {
       const Vec value = load(x + i, n);
       return weight.data ? value * scale * (load<T>(weight, i, n) + p.weight_offset) : value;
     });
+  };
+  const auto wide = [&](int64_t head) { return floats + head * width; };
+  for (int head = 0; head < queries.num_heads; ++head) norm(queries, head, wide(head));
+  for (int head = 0; head < keys.num_heads; ++head)
+    norm(keys, head, wide(queries.num_heads + head));
+  rotate_token<T>(p.rotary, token, queries.num_heads + keys.num_heads, wide);
+  for (int head = 0; head < queries.num_heads; ++head) {
+    transform(p.out.at<T>(token, head), 0, width,
+              [x = wide(head)](int64_t i, auto n) { return load(x + i, n); });
   }
-  rotate_token<T>(p.rotary, token, p.num_heads + cache.num_kv_heads, wide);
-  for (int64_t head = 0; head < p.num_heads; ++head) {
-    transform(out(head), 0, width, [x = wide(head)](int64_t i, auto n) { return load(x + i, n); });
-  }
-  for (int64_t head = 0; head < cache.num_kv_heads; ++head) {
-    store_in_cache<T>(cache, cache.sides[0], slot, head, wide(p.num_heads + head));
-    store_in_cache<T>(cache, cache.sides[1], slot, head, source(1, head));
+  for (int head = 0; head < keys.num_heads; ++head)
+    store_in_cache<T>(cache, cache.sides[0], slot, head, wide(queries.num_heads + head), width);
+  for (int head = 0; head < values.num_heads; ++head) {
+    const auto write = [&](const auto* from) {
+      store_in_cache<T>(cache, cache.sides[1], slot, head, from, values.width);
+    };
+    if (values.weight.data) norm(values, head, floats);
+    values.weight.data ? write(floats) : write(values.source.at<T>(token, head));
   }
 }
 
@@ -120,12 +124,14 @@ void rope_cpu(const RopeParams& p, const Launch& launch) {
 }
 
 void prologue_cpu(const PrologueParams& p, const Launch& launch) {
-  const int64_t count = (p.num_heads + p.cache.num_kv_heads) * p.cache.head_dim;
+  const int64_t count = (p.sides[p.kQueries].num_heads + p.cache.num_kv_heads) * p.cache.head_dim +
+                        p.sides[p.kValues].width;
   dispatch_float(p.cache.dtype, [&](auto type) {
     // Each thread has its own copy of the function, and so of the buffer.
     parallel_for(launch, p.cache.num_tokens, count,
                  [&, floats = std::vector<float>(count)](int64_t token) mutable {
-                   prepare_token<type_of<decltype(type)>>(p, token, floats.data());
+                   prepare_token<type_of<decltype(type)>>(p, static_cast<int>(token),
+                                                          floats.data());
                  });
   });
 }

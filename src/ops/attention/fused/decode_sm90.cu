@@ -176,7 +176,7 @@ OPFORGE_DEVICE void prefetch_indices(const Params& p) {
           prologue.rotary.table.address<T>(position * prologue.rotary.table.row_stride + 8 * lane));
   } else if (warp == 5) {
     prefetch_index(prologue.cache.slots, index);
-    const Coefficients& weight = prologue.weights[lane % 2];
+    const Coefficients& weight = prologue.sides[lane % 2].weight;
     if (weight.data) prefetch_line(weight.address<T>(lane / 2 * (kDim / 16)));
   }
 }

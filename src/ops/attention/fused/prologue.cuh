@@ -17,12 +17,11 @@ class Prologue {
   OPFORGE_DEVICE Prologue(const Params& p, const Work& work)
       : p_(p.prologue),
         index_(lane_index(work.block.seq.index)),
-        has_norm_(head_ <= kRows && p_.weights[head_ == kRows].data),
+        has_norm_(side().weight.data),
         mixer_(mixer()) {
     const RowBlock& block = work.block;
-    x_ = head_ < kRows
-             ? p.row_of<T>(p.q, block, head_)
-             : (head_ > kRows ? p.new_values : p.new_keys).at<T>(block.seq.index, block.kv_head);
+    x_ = head_ < kRows ? p.row_of<T>(p.q, block, head_)
+                       : side().source.template at<T>(block.seq.index, block.kv_head);
     const int64_t slot = shuffle(index_.value(), Params::kMostAxes);
     is_padding_ = !in_range(slot, p_.cache.num_slots);
     if (!is_padding_ && in_range(head_ - kRows, 2) && work.rank == 0 && block.first_row == 0)
@@ -59,6 +58,10 @@ class Prologue {
   }
 
  private:
+  OPFORGE_DEVICE const PrologueSide& side() const {
+    return p_.sides[(head_ >= kRows) + (head_ > kRows)];
+  }
+
   /// The first lanes have the token's position on each axis, and the others its slot.
   OPFORGE_DEVICE Guess lane_index(int token) const {
     const int axis = threadIdx.x % 32;
@@ -74,8 +77,7 @@ class Prologue {
     const auto position_on = [=](int64_t axis) {
       return axis == 0 ? first : axis == 1 ? second : third;
     };
-    return {p_, has_norm_ ? p_.weights[head_ == kRows] : Coefficients(), head_ <= kRows,
-            position_on, column_};
+    return {p_, side().weight, head_ <= kRows, position_on, column_};
   }
 
   const int head_ = threadIdx.x / Params::kLanesPerHead;

@@ -35,9 +35,7 @@ constexpr int kMostClusterShift = 4;
 
 bool can_fuse(const FusedDecodeParams& p, const OptionalTensor& gate, const DeviceInfo& device) {
   const PrologueParams& prologue = p.prologue;
-  const int vector = std::min({prologue.cache.sides[0].vector, prologue.cache.sides[1].vector,
-                               prologue.weights[0].vector, prologue.weights[1].vector,
-                               prologue.rotary.table.vector, gate ? vector_of(*gate) : kMaxVector});
+  const int vector = least(prologue.vector, gate ? vector_of(*gate) : kMaxVector);
   return can_run(kKernel, p, device) && p.dtype != DType::float32 && !p.is_fp8 && p.softcap == 0 &&
          !p.cu_seqlens_q.present && p.num_seqs > 0 && p.max_kv_len > 0 && p.gqa_ratio > 0 &&
          p.aligned && vector >= 8 && p.head_dim == padded_head_dim(p) &&
@@ -133,20 +131,15 @@ void qk_norm_rope_attention(const Context& ctx, const Tensor& out, const Tensor&
   call.input("sinks", options.sinks);
   const PrologueParams prologue =
       check_prologue(call, out, query, key, value, positions, cos_sin_cache, key_cache, values,
-                     slot_mapping, options.prologue);
+                     slot_mapping, options.prologue, options.v_weight);
   const AttentionParams paged =
       check_paged(reading, out, no_lse, "query", query, key_cache, value_cache, block_table,
                   seq_lens, cu_seqlens_q, attention);
   check_slots(call, paged, slot_mapping, block_table, seq_lens, cu_seqlens_q);
 
   const int groups = ceil_div(int{paged.gqa_ratio}, FusedDecodeParams::kRows);
-  FusedDecodeParams p{paged,
-                      prologue,
-                      Heads(key),
-                      Heads(value),
-                      options.gate ? Heads(*options.gate) : Heads(),
-                      Divisor(groups),
-                      Divisor(int64_t{groups} * paged.num_kv_heads)};
+  FusedDecodeParams p{paged, prologue, options.gate ? Heads(*options.gate) : Heads(),
+                      Divisor(groups), Divisor(int64_t{groups} * paged.num_kv_heads)};
   const DeviceInfo& device = call.device();
   const bool fuses = can_fuse(p, options.gate, device);
   const Option option = choose(
@@ -167,8 +160,8 @@ void qk_norm_rope_attention(const Context& ctx, const Tensor& out, const Tensor&
   }
   call.compose([&](const Context& inner, Arena& arena) {
     const Tensor q = arena.take_tensor(query.dtype, shape_of(query));
-    qk_norm_rope_cache(inner, q, query, key, value, positions, cos_sin_cache, key_cache,
-                       value_cache, slot_mapping, options.prologue);
+    qk_norm_rope_cache_ex(inner, q, query, key, value, positions, cos_sin_cache, key_cache,
+                          value_cache, slot_mapping, options.prologue, options.v_weight);
     paged_attention(inner, out, {}, q, key_cache, value_cache, block_table, seq_lens, cu_seqlens_q,
                     attention);
     if (options.gate) sigmoid_gate(inner, out, out, *options.gate);
