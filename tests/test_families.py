@@ -6,9 +6,13 @@ import warnings
 import pytest
 import torch
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 
+import opforge
+from opforge._models.layers.prompts import plan_prompts
 from quantised_models import WIDE, int4, quantised_checkpoint, read_tensors, write_tensors
-from tiny_models import FAMILIES, SIZES, assert_matches, edit, load, prompts_of, saved
+from tiny_models import FAMILIES, SIZES, Operators, assert_matches, edit, load, prompts_of, saved
 
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 256}
 
@@ -85,6 +89,64 @@ def test_dense_gemma4_as_it_is_published(tmp_path):
     assert_loads_quietly_as(tmp_path, model)
 
 
+def test_small_gemma4_stores_keys_and_values_that_it_never_projects(best, tmp_path):
+    model = saved(tmp_path, "gemma4_text-small")
+    unused = {f"model.layers.3.self_attn.{x}.weight": torch.ones(4) for x in ("v_proj", "k_norm")}
+    write_tensors(tmp_path, read_tensors(tmp_path) | unused)
+    assert_loads_quietly_as(tmp_path, model)
+    plain = saved(tmp_path / "plain", "gemma4_text-small", num_kv_shared_layers=0)
+    llms = load(tmp_path, best), load(tmp_path / "plain", best)
+    for llm, its_model in zip(llms, (model, plain), strict=True):
+        assert_matches(llm, its_model, prompts_of(900), max_new_tokens=1)
+    assert llms[0].memory.caches < 0.8 * llms[1].memory.caches
+
+
+@pytest.mark.parametrize("chunk_tokens", [8192, 300])
+def test_long_prompts_expand_their_latents(chunk_tokens, best, tmp_path):
+    """Beside short ones and decode, after a shared prefix, and with several rounds of keys."""
+    model = saved(tmp_path, "deepseek_v3", num_hidden_layers=2)
+    prompts = prompts_of(5, 1100, 40, 270)
+    prompts += [prompts[1][:200] + prompts[3]]
+    llm = load(tmp_path, best, chunk_tokens=chunk_tokens)
+    with Operators() as seen:
+        assert_matches(llm, model, prompts, max_new_tokens=3)
+    assert {"opforge::varlen_attention", "opforge::merge_attention_states"} <= seen
+    with opforge.override(batch_invariant=True), Operators() as seen:
+        llm.generate(prompts[3], max_new_tokens=1)
+    assert "opforge::varlen_attention" not in seen
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from([0, 1, 7, 256, 300]), st.integers(0, 2000)),
+        min_size=1,
+        max_size=5,
+    ),
+    st.sampled_from([16, 48, 64]),
+    st.integers(1, 700),
+)
+def test_rounds_give_each_long_sequence_each_of_its_keys_once(sequences, block_size, most_keys):
+    counts, lengths = zip(*((count, count + earlier) for count, earlier in sequences), strict=True)
+    table = torch.arange(len(counts) * 200).view(-1, 200)
+    prompts = plan_prompts(counts, lengths, table, block_size, most_keys)
+    assert (prompts is None) == (max(counts) < 256)
+    if prompts is None:
+        return
+    assert prompts.cu_seqlens_q.diff().tolist() == [n for count in counts for n in (count, 0)]
+    seen = [[] for _ in counts]
+    for number, (blocks, offsets) in enumerate(prompts.rounds):
+        slots = (blocks[:, None] * block_size + torch.arange(block_size)).flatten()
+        assert number == 0 or len(slots) <= max(most_keys, block_size)
+        for keys, part in zip(seen, slots.split(offsets.diff().tolist())[::2], strict=True):
+            keys += part.tolist()
+    for index, keys in enumerate(seen):
+        first = index * 200 * block_size
+        wanted = range(first, first + lengths[index]) if counts[index] >= 256 else ()
+        assert sorted(keys) == list(wanted)
+    few = [index for index, count in enumerate(counts) if 0 < count < 256]
+    assert (prompts.others.sequences.tolist() if prompts.others else []) == few
+
+
 def test_kimi_k2_with_latents_of_the_published_size(best, tmp_path):
     sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64, "num_hidden_layers": 2}
     model = saved(tmp_path, "deepseek_v3", **sizes, qk_nope_head_dim=128, v_head_dim=128)
@@ -93,7 +155,7 @@ def test_kimi_k2_with_latents_of_the_published_size(best, tmp_path):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "opforge")
         llm = load(tmp_path, best)
-    assert_matches(llm, model, prompts_of(70, 3), max_new_tokens=3)
+    assert_matches(llm, model, prompts_of(270, 3), max_new_tokens=3)
 
 
 def test_glms_prediction_layer_is_not_read(tmp_path):
@@ -128,8 +190,8 @@ def test_quantised(family, form, tmp_path):
         ("gemma3_text", {"use_bidirectional_attention": True}),
         ("smollm3", {"use_sliding_window": False}),
         ("glm4_moe", {"n_group": 3}),
-        ("gemma4_text", {"hidden_size_per_layer_input": 8}),
-        ("gemma4_text", {"num_kv_shared_layers": 2}),
+        ("gemma4_text-small", {"vocab_size_per_layer_input": 100}),
+        ("gemma4_text-small", {"num_kv_shared_layers": 3}),
         ("gemma4_text", {"use_bidirectional_attention": "all"}),
         ("gemma4_text", {"per_layer_config": {"1": {"sliding_window": 9}}}),
         ("gemma4_text", {"top_k_experts": None}),

@@ -190,11 +190,18 @@ def test_a_sliding_window_under_preemption(python, tmp_path):
 @pytest.mark.parametrize("family", ["qwen3_next", "gemma4_text", "deepseek_v3"])
 @on_one_release
 def test_families_whose_caches_differ(family, python, tmp_path):
-    """A hybrid under another name, a window and heads for each layer type, and latents."""
+    """A hybrid under another name; heads for each layer type, and shared caches; and latents."""
     if family == "gemma4_text" and ON_GPU and version("vllm").startswith("0.26"):
         pytest.skip("0.26 cannot read a config whose heads differ by layer")
-    model = saved(tmp_path, family, **({"linear_key_head_dim": 32} if "qwen" in family else {}))
-    (results,), _ = play(python, tmp_path, [step(prompts_of(70, 3))])
+    changes = {
+        "qwen3_next": {"linear_key_head_dim": 32},
+        "gemma4_text": FAMILIES["gemma4_text-small"],
+    }
+    model = saved(tmp_path, family, **changes.get(family, {}))
+    prompts, chunks = prompts_of(70, 3), {}
+    if family == "deepseek_v3":  # Long enough to be expanded, in two chunks.
+        prompts, chunks = prompts_of(3, 600), {"max_model_len": 640, "max_num_batched_tokens": 320}
+    (results,), _ = play(python, tmp_path, [step(prompts)], **chunks)
     assert_agree(results, model)
 
 

@@ -61,6 +61,7 @@ LATENT = {
     "max_position_embeddings": 2048,
     "rope_parameters": {**ROPES["full_attention"], "mscale": 1.2, "mscale_all_dim": 0.7},
 }
+# By model type, which a variant's name follows.
 FAMILIES = {
     "llama": {**DENSE, "mlp_bias": True, "attention_bias": True},
     "mistral": {**DENSE, "sliding_window": 20},
@@ -109,6 +110,15 @@ FAMILIES = {
         "top_k_experts": 2,
         "moe_intermediate_size": 32,
     },
+    "gemma4_text-small": {
+        **DENSE,
+        **SLIDING,
+        "global_head_dim": 64,
+        "hidden_size_per_layer_input": 24,
+        "vocab_size_per_layer_input": 203,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+    },
     "glm4_moe": {**DENSE, **GROUPED, "attention_bias": True, "use_qk_norm": True},
     "gpt_oss": {
         **DENSE,
@@ -130,9 +140,8 @@ FAMILIES = {
 @torch.no_grad()
 def tiny(family, **changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(
-        family, **copy.deepcopy({**SIZES, **FAMILIES[family], **changes})
-    )
+    values, family = {**SIZES, **FAMILIES[family], **changes}, family.partition("-")[0]
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(values))
     # Only that one caps scores.
     attention = {"attn_implementation": "eager"} if family == "gemma2" else {}
     model = transformers.AutoModelForCausalLM.from_config(config, **attention).eval()

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from opforge._fields import FLAG, SIZE, Fields, Kind, either, list_of, number, one_of, whole
-from opforge._models.layers import Block, Caching, Heads, Layer
+from opforge._models.layers import Block, Caching, Heads, Layer, LayerInputs
 from opforge._models.loader import Loader
 from opforge._models.ranks import Ranks
 from opforge._models.rope import FULL, Rope
@@ -75,6 +75,9 @@ class Architecture(ABC):
     @abstractmethod
     def blocks(self, layer: Layer) -> Iterator[Block]:
         """Those of one decoder layer, in order."""
+
+    def layer_inputs(self, loader: Loader) -> LayerInputs | None:
+        return None
 
     def mtp_blocks(self, layer: Layer) -> Iterator[Block]:
         """Those of the multi-token-prediction head."""

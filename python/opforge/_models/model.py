@@ -1,10 +1,14 @@
 """A decoder of any supported family."""
 
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from opforge._models.architecture import Architecture
-from opforge._models.layers import Caching
+from opforge._models.layers import Caching, Step
 from opforge._models.loader import Loader
 from opforge._models.mtp import MtpHead, rough_copy
 from opforge._models.ranks import Ranks
@@ -28,14 +32,20 @@ class Model:
 
         self.mtp = MtpHead(arch, loader, ranks, caching) if caching.drafter == "mtp" else None
         count = config.num_hidden_layers
-        layers = (arch.layer(index, loader, ranks, caching) for index in range(count))
+        lenders: dict[str, Any] = {}
+        layers = (
+            replace(arch.layer(index, loader, ranks, caching), lenders=lenders)
+            for index in range(count)
+        )
         blocks = (block for layer in layers for block in arch.blocks(layer))
         self.decoder = Stack(arch, loader, ranks, blocks, "norm")
-        loader.source.tensors.unread_layers = range(count, count + arch.draft_layers)
+        self.layer_inputs = arch.layer_inputs(loader)
+        loader.source.tensors.unread |= {f"layers.{count + i}." for i in range(arch.draft_layers)}
 
         self.blocks = self.decoder.blocks + (self.mtp.stack.blocks if self.mtp else [])
         pools = [(block.window, pool.is_paged) for block in self.blocks for pool in block.pools]
         self.has_states = not all(is_paged for _, is_paged in pools)
+        self.expands_prompts = any(block.expands_prompts for block in self.blocks)
         # Layers with the same window share a block table.
         self.windows = list(dict.fromkeys(window for window, is_paged in pools if is_paged)) or [
             None
@@ -57,6 +67,18 @@ class Model:
         if self._embedding_scale is not None:
             scale(x, self._embedding_scale, out=x)
         return self.ranks.concatenate(x, self.hidden_size) if self.ranks.size > 1 else x
+
+    def decode(
+        self,
+        tokens: Tensor,
+        steps: Iterable[Step],
+        pools: Iterable[Sequence[Tensor]],
+        picks: Tensor | None = None,
+    ) -> Tensor:
+        """As `Stack.__call__`, from the tokens."""
+        x = self.embed(tokens)
+        layer_inputs = self.layer_inputs(tokens, x) if self.layer_inputs else None
+        return self.decoder(x, steps, pools, picks, layer_inputs)
 
     def logits(self, hidden: Tensor, out: Tensor | None = None, is_draft: bool = False) -> Tensor:
         """In float32."""

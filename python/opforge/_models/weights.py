@@ -94,14 +94,13 @@ class Store(Tensors):
         # Each with its shape, and the dtypes that it may have.
         self.claims: dict[str, tuple[Shape, Sequence[str]]] = {}
         self.given: dict[str, Tensor] = {}  # New values, which stand in while they are read.
-        self.unread_layers = range(0)  # A draft head that is stored as further layers.
+        self.unread: set[str] = set()  # The starts of names that a family stores and never uses.
 
     def is_harmless(self, name: str) -> bool:
         """Whether leaving it unread changes no result."""
         if name.startswith("mtp.") and "mtp.norm.weight" not in self.claims:
             return True
-        layer = re.match(r"layers\.(\d{1,9})\.", name)
-        return bool(_HARMLESS.search(name) or (layer and int(layer[1]) in self.unread_layers))
+        return bool(_HARMLESS.search(name)) or name.startswith(tuple(self.unread))
 
     def view(self, name: str, index: tuple[int | slice, ...]) -> Tensor:
         raise NotImplementedError

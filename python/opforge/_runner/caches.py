@@ -23,6 +23,9 @@ class Caches:
                 count = capacity.blocks[place] if is_paged else capacity.slots
                 own.append(torch.empty((count, *shape), dtype=dtype, device=model.ranks.device))
                 (self.paged[place] if is_paged else self.states).append(own[-1])
+        for own, block in zip(self.of_blocks, model.blocks, strict=True):
+            if block.lender:
+                own += self.of_blocks[model.blocks.index(block.lender)]
 
 
 def copy_units(pools: list[Tensor], copies: Copies) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from opforge._models.layers import BLOCK_SIZE, Step
+from opforge._models.layers.prompts import plan_prompts
 from opforge._models.model import Model
 from opforge._ops.elementwise import gather_rows
 from opforge._ops.reduce import reduce_max
@@ -21,12 +22,14 @@ from opforge._runner.drafters import Taken, drafter_of
 from opforge._runner.plan import Outcome, Plan
 from opforge._runner.sampler import Sampler, Scores, as_list, score_prompts
 from opforge._runner.staging import download, upload
+from opforge._runner.tape import Tape
 from opforge._runtime import override
 
 NOT_FINITE = -1
 """In place of a token that was drawn from logits with a NaN or an infinity."""
 
 _MOST_SCORED_AT_ONCE = 512
+_MOST_TAPED_TOKENS = 4  # A tape keeps all its activations, and with more tokens gains little.
 
 
 def _count_equal(first: list[int], second: list[int]) -> int:
@@ -35,10 +38,11 @@ def _count_equal(first: list[int], second: list[int]) -> int:
 
 
 class Executor:
-    """Owns the block tables, and a CUDA graph for each shape of decode step that has come up."""
+    """Owns the block tables, and a CUDA graph or a tape for each shape of decode so far."""
 
     def __init__(self, model: Model, caches: Caches, capacity: Capacity, chunk_tokens: int) -> None:
         self.model, self.caches, self.capacity = model, caches, capacity
+        self._chunk_tokens = chunk_tokens
         self._device, rows, windows = model.ranks.device, capacity.sequences, len(model.windows)
 
         def empty(*shape: int, dtype: torch.dtype) -> Tensor:
@@ -64,8 +68,10 @@ class Executor:
         )
         # Of the latest step.
         self.shape = Shape(0, 0, 0, windows)
+        self._chunks: list[range] = []
         self.logits = empty(largest.rows, model.vocab_size, dtype=torch.float32)
         self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
+        self._tapes: dict[Shape, Tape] = {}
 
     def launch(self, plan: Plan) -> Callable[[], Outcome]:
         """Start a step, and return what waits for it."""
@@ -83,9 +89,12 @@ class Executor:
                 tokens=size * shape.width, sequences=size, draws=size
             )
         upload(self._description, describe(plan, shape, self._layout))
+        self._chunks = [chunk.positions for chunk in plan.chunks]
         prompt_scores = None
         if is_graphed:
             self.graph(shape).replay()
+        elif self._is_taped(shape):
+            self._run_taped(shape)
         else:
             prompt_scores = self.run(shape)
         copy_units(self.caches.states, plan.state_copies)
@@ -106,7 +115,7 @@ class Executor:
             tokens = self._at(c.sources)
             last = self._at(c.counted_sources) if shape.penalizes else None
             of_blocks = ([steps[place] for place in model.window_places], self.caches.of_blocks)
-            every = model.decoder(model.embed(tokens), *of_blocks, None if model.mtp else picks)
+            every = model.decode(tokens, *of_blocks, None if model.mtp else picks)
             hidden = gather_rows(every, picks) if model.mtp and picks is not None else every
             if shape.scored:
                 scores = score_prompts(
@@ -140,19 +149,25 @@ class Executor:
     def _steps(self, shape: Shape, c: Columns) -> list[Step]:
         """One for each window."""
         mappings = c.slot_mappings.view(shape.windows, -1)
+        tables = [gather_rows(table, c.slots) for table in self._block_tables]
+        prompts = None
+        if self.model.expands_prompts and not (shape.is_decode or self.model.is_batch_invariant):
+            counts, lengths = zip(*((len(p), p.stop) for p in self._chunks), strict=True)
+            prompts = plan_prompts(counts, lengths, tables[0], BLOCK_SIZE, self._chunk_tokens)
         return [
             Step(
                 c.positions,
                 slot_mapping,
-                gather_rows(table, c.slots),
+                table,
                 c.seq_lens[shape.drafts :: shape.width],
                 None if shape.is_decode and not shape.drafts else c.cu_seqlens,
                 c.slots,
                 self._rotary_table,
                 c.has_state,
                 is_even=shape.is_decode,
+                prompts=prompts,
             )
-            for slot_mapping, table in zip(mappings, self._block_tables, strict=True)
+            for slot_mapping, table in zip(mappings, tables, strict=True)
         ]
 
     def _at(self, sources: Tensor) -> Tensor:
@@ -177,6 +192,18 @@ class Executor:
                     graph.capture_end()
             self._graphs[shape] = graph
         return self._graphs[shape]
+
+    def _is_taped(self, shape: Shape) -> bool:
+        is_small = shape.is_decode and shape.tokens <= _MOST_TAPED_TOKENS and not shape.scored
+        return is_small and self._device.type == "cpu" and self.model.ranks.size == 1
+
+    def _run_taped(self, shape: Shape) -> None:
+        if tape := self._tapes.get(shape):
+            with override(batch_invariant=self.model.is_batch_invariant):
+                return tape.replay()
+        with Tape() as tape:
+            self.run(shape)
+        self._tapes[shape] = tape
 
     @cached_property
     def _capture_stream(self) -> torch.cuda.Stream:

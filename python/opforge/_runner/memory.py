@@ -61,6 +61,7 @@ def workspace_bytes(model: Model, chunk_tokens: int, max_sequences: int) -> int:
     per_token = (
         max(block.scratch for block in model.blocks) + (8 if model.mtp else 5) * model.hidden_size
     )
+    per_token += model.layer_inputs.scratch if model.layer_inputs else 0
     per_token += per_token // 4  # For quantised or reordered activations.
     rows = max_sequences * (1 + (model.caching.drafts or 0) + (model.mtp is not None))
     activations = (chunk_tokens + rows) * per_token * model.dtype.itemsize

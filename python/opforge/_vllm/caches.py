@@ -144,23 +144,25 @@ def state_pools(config: VllmConfig) -> list[Pool]:
 class Caches(nn.ModuleList):
     def __init__(self, blocks: Sequence[layers.Block], config: VllmConfig, prefix: str) -> None:
         super().__init__()
-        self._blocks = blocks
-        self.of_blocks: list[Any] = []  # For each, its own or else the one before it.
+        self._owners = [block.lender or block for block in blocks]
+        self.of_blocks: list[Any] = []  # For each, its own, its lender's, or the one before it.
         for block in blocks:
             name = f"{prefix}.layers.{len(self)}.cache".lstrip(".")
             if isinstance(block, layers.Attention | layers.LatentAttention):
                 self.append(PagedCache(block, config, name))
             elif block.pools:
                 self.append(StateCache(block, config, name))
-            self.of_blocks.append(self[-1])
+            self.of_blocks.append(
+                self.of_blocks[blocks.index(block.lender)] if block.lender else self[-1]
+            )
 
     def pools(self) -> list[Sequence[Tensor]]:
-        pairs = zip(self._blocks, self.of_blocks, strict=True)
+        pairs = zip(self._owners, self.of_blocks, strict=True)
         return [cache.pools() if block.pools else () for block, cache in pairs]
 
     def stand_ins(self, device: torch.device) -> list[Sequence[Tensor]]:
         """For `idle_step`."""
         return [
             [torch.empty((1, *pool.shape), dtype=pool.dtype, device=device) for pool in block.pools]
-            for block in self._blocks
+            for block in self._owners
         ]

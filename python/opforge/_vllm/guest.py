@@ -17,10 +17,10 @@ from opforge._models.source import Source
 from opforge._models.updates import Updater
 from opforge._models.weights import RandomWeights
 from opforge._runner.loading import load
-from opforge._runtime import override
+from opforge._runtime import is_batch_invariant, override
 from opforge._vllm.caches import Caches, PagedCache
 from opforge._vllm.releases import skip_warm_up_of_other_models
-from opforge._vllm.steps import Steps, idle_step
+from opforge._vllm.steps import Steps, idle_step, prompts_of
 from opforge._vllm.support import caching_of, open_checkpoint
 
 
@@ -51,6 +51,9 @@ class Guest:
         self._awaits_checkpoint = files is not None
         self._batch_invariant = bool(envs.VLLM_BATCH_INVARIANT) or None
         self._cache_config = config.cache_config
+        is_invariant = self._batch_invariant or is_batch_invariant()
+        self._expands_prompts = self.model.expands_prompts and not is_invariant
+        self._most_tokens = config.scheduler_config.max_num_batched_tokens
 
         # As in vLLM's own models, LongRoPE's factors follow from the longest sequence allowed.
         length = config.model_config.max_model_len
@@ -70,8 +73,8 @@ class Guest:
             "rotary_table": self._rotary_table,
         }
         if not (groups := get_forward_context().attn_metadata):
-            steps = [idle_step(positions.shape[-1], angles)] * len(caches.of_blocks)
-            yield steps, caches.stand_ins(positions.device)
+            step = idle_step(positions.shape[-1], angles, self._expands_prompts)
+            yield [step] * len(caches.of_blocks), caches.stand_ins(positions.device)
             return
         limits = (self._cache_config.mamba_block_size, self.model.caching.drafts or 0)
         all_steps = Steps(groups[caches[0].layer_name], angles, *limits)
@@ -79,8 +82,13 @@ class Guest:
             all_steps.of(groups[cache.layer_name], isinstance(cache, PagedCache))
             for cache in caches.of_blocks
         ]
+        pools = caches.pools()
+        if self._expands_prompts:  # All its layers are alike, and so in one group.
+            block_size = pools[0][0].shape[1]
+            prompts = prompts_of(groups[caches[0].layer_name], block_size, self._most_tokens)
+            steps = [step._replace(prompts=prompts) for step in steps] if prompts else steps
         with override(constant_weights=True, batch_invariant=self._batch_invariant):
-            yield steps, caches.pools()
+            yield steps, pools
 
     def logits(self, hidden: Tensor, is_draft: bool = False) -> Tensor:
         # No graph holds this, so changing the settings would cost the host on every step.

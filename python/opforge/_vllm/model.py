@@ -24,10 +24,11 @@ class _Inner:
     def __call__(
         self, input_ids: Tensor, positions: Tensor, inputs_embeds: Tensor | None = None, **_: object
     ) -> Tensor:
-        guest = self._guest
-        x = guest.model.embed(input_ids) if inputs_embeds is None else inputs_embeds
-        with guest.forward_pass(self._caches, positions) as (steps, pools):
-            return guest.model.decoder(x, steps, pools)
+        model = self._guest.model
+        with self._guest.forward_pass(self._caches, positions) as (steps, pools):
+            if inputs_embeds is None:
+                return model.decode(input_ids, steps, pools)
+            return model.decoder(inputs_embeds, steps, pools)
 
 
 class OpforgeForCausalLM(nn.Module):

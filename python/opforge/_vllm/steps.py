@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
-from opforge._models.layers import Step
+from opforge._models.layers import BLOCK_SIZE, Step
+from opforge._models.layers.prompts import LEAST_QUERIES, Prompts, plan_prompts
 
 
 class Steps:
@@ -53,12 +54,26 @@ class Steps:
         return (last_tokens // self._state_block_size)[:, None]
 
 
-def idle_step(count: int, angles: dict[str, Any]) -> Step:
+def prompts_of(group: CommonAttentionMetadata, block_size: int, most_keys: int) -> Prompts | None:
+    """The host's lengths are exact for sequences that are not decoding."""
+    if group.max_query_len < LEAST_QUERIES or group.seq_lens_cpu_upper_bound is None:
+        return None
+    counts = group.query_start_loc_cpu.diff().tolist()
+    lengths = group.seq_lens_cpu_upper_bound[: len(counts)].tolist()
+    return plan_prompts(counts, lengths, group.block_table_tensor, block_size, most_keys)
+
+
+def idle_step(count: int, angles: dict[str, Any], expands_prompts: bool) -> Step:
     """For vLLM's memory profile, before there are caches: a prompt that needs all the workspace of
-    a real one, and touches none."""
+    a real one, and writes to none."""
     device = angles["positions"].device
     nowhere, zero = (torch.full((count,), value, device=device) for value in (-1, 0))
+    prompts = None
+    if expands_prompts:  # After as many earlier tokens, all in the one block.
+        table = zero.new_zeros((1, 2 * count))
+        prompts = plan_prompts([count], [2 * count], table, BLOCK_SIZE, count)
     return Step(
+        prompts=prompts,
         slot_mapping=nowhere,
         block_table=zero[None],
         seq_lens=zero[:1],

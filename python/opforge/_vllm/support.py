@@ -129,6 +129,8 @@ def open_checkpoint(config: VllmConfig) -> Checkpoint:
     sizes = [getattr(arch.config, f"linear_{x}_head_dim", 4) for x in ("key", "value")]
     if any(size % 4 or size > 256 for size in sizes):
         raise Unsupported(f"it does not serve Gated DeltaNet heads of {sizes}")
+    if model.enable_prompt_embeds and getattr(arch.config, "hidden_size_per_layer_input", 0):
+        raise Unsupported("it does not serve enable_prompt_embeds with per-layer embeddings")
     if model.quantization and not scheme:
         if model.quantization != "fp8":
             raise Unsupported(f"it does not serve quantization={model.quantization!r}")

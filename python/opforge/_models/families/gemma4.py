@@ -1,13 +1,25 @@
 """Gemma 4: Gemma 3's sandwich norms with plain weights, normed values and unscaled scores. Full
 layers have wider heads of their own, whose keys may serve as values. Experts may run beside each
-MLP, and a scalar multiplies the stream after each layer."""
+MLP, and a scalar multiplies the stream after each layer. The small models add per-layer embeddings,
+and their last layers read the cache of an earlier one."""
 
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from opforge._fields import FLAG, POSITIVE, SIZE, Fields, Kind, one_of, whole
 from opforge._models.architecture import HEAD_DIM, NUM_EXPERTS, SLIDING_LAYERS, Architecture
-from opforge._models.layers import Block, Heads, Layer, Mlp, MoeBesideMlp, NormedValueAttention
+from opforge._models.layers import (
+    Attention,
+    Block,
+    BorrowingAttention,
+    Heads,
+    Layer,
+    LayerInputMlp,
+    LayerInputs,
+    Mlp,
+    MoeBesideMlp,
+)
+from opforge._models.loader import Loader
 from opforge._models.rope import SLIDING, Rope
 
 _BY_LAYER = {"head_dim": HEAD_DIM, "num_key_value_heads": SIZE}
@@ -34,7 +46,9 @@ class Gemma4(Architecture):
         "final_logit_softcapping": POSITIVE,
         "use_bidirectional_attention": one_of("vision"),
         "hidden_size_per_layer_input": whole(0),
-        "num_kv_shared_layers": one_of(0),
+        "vocab_size_per_layer_input": whole(0),
+        "num_kv_shared_layers": whole(0),
+        "use_double_wide_mlp": FLAG,
         "enable_moe_block": FLAG,
         "rope_theta": Kind("inside rope_parameters", lambda _: False),
         **_EXPERTS,
@@ -56,20 +70,25 @@ class Gemma4(Architecture):
         super().__init__(layers[-1], assumed)  # That layer is a full one.
         self.rope = Rope(layers[-1], self.heads.dim, False, sliding_dim=self._dims.get(SLIDING))
         self.config, self.logit_softcap = config, config.final_logit_softcapping
+        self._with_caches = max(config.num_hidden_layers - config.num_kv_shared_layers, 0)
 
     @classmethod
     def text_config(cls, stored: Fields) -> Fields:
         if not cls.config_type(stored).endswith("_text"):
             stored.ignore("*_token_id", "*_token_index", "audio_config")
             stored = stored.inner("text_config")
-        stored.ignore("vocab_size_per_layer_input", "use_double_wide_mlp")  # For refused layers.
         return stored
 
     def check(self, text: Fields) -> None:
         config = self.config
-        if size := config.hidden_size_per_layer_input:
-            wanted = "be 0, since per-layer embeddings are not run"
-            raise text.refusal("hidden_size_per_layer_input", wanted, size)
+        rows = config.vocab_size_per_layer_input
+        if config.hidden_size_per_layer_input and rows != config.vocab_size:
+            raise text.refusal("vocab_size_per_layer_input", "equal vocab_size", rows)
+        layers, first = list(zip(config.layer_types, self._heads, strict=True)), self._with_caches
+        for kind, heads in layers[first:]:
+            if dict(layers[:first]).get(kind) != heads:
+                wanted = "leave each kind of layer an earlier one with the same heads"
+                raise text.refusal("num_kv_shared_layers", wanted, config.num_kv_shared_layers)
         for kind, (queries, keys, dim) in zip(config.layer_types, self._heads, strict=True):
             if queries % keys:
                 raise text.refusal("num_key_value_heads", f"divide the {queries} heads", keys)
@@ -81,27 +100,42 @@ class Gemma4(Architecture):
             if config.top_k_experts > config.num_experts:
                 raise text.refusal("top_k_experts", f"be at most the {config.num_experts} experts")
 
-    def blocks(self, layer: Layer) -> Iterator[Block]:
-        config = self.config
-        has_values = not config.attention_k_eq_v or config.layer_types[layer.index] == SLIDING
-        attention = NormedValueAttention(
-            layer,
-            "input_layernorm",
-            "self_attn",
-            self._heads[layer.index],
+    def layer_inputs(self, loader: Loader) -> LayerInputs | None:
+        config, width = self.config, self.config.hidden_size_per_layer_input
+        sizes = ((config.vocab_size, config.hidden_size), config.num_hidden_layers, width)
+        return LayerInputs(loader, *sizes, config.rms_norm_eps) if width else None
+
+    def attention(self, layer: Layer) -> Block:
+        config, kind = self.config, self.config.layer_types[layer.index]
+        place = (layer, "input_layernorm", "self_attn", self._heads[layer.index])
+        if layer.index >= self._with_caches:
+            return BorrowingAttention(*place, layer.lenders[kind], config.attention_bias)
+        has_values = not config.attention_k_eq_v or kind == SLIDING
+        layer.lenders[kind] = attention = Attention(
+            *place,
             qkv=("q_proj", "k_proj", "v_proj")[: 2 + has_values],
             qkv_bias=config.attention_bias,
             o_bias=config.attention_bias,
             qk_norm=True,
+            v_norm=True,
             window=self.window(layer),
             scale=1.0,
         )
-        yield layer.then_norm(attention, "post_attention_layernorm")
-        block: Block = Mlp(
-            layer, "pre_feedforward_layernorm", "mlp", config.intermediate_size, self.activation
-        )
+        return attention
+
+    def blocks(self, layer: Layer) -> Iterator[Block]:
+        config = self.config
+        yield layer.then_norm(self.attention(layer), "post_attention_layernorm")
+        is_wide = config.use_double_wide_mlp and layer.index >= self._with_caches
+        width = config.intermediate_size * (1 + is_wide)
+        block: Block = Mlp(layer, "pre_feedforward_layernorm", "mlp", width, self.activation)
         if config.enable_moe_block:
             sizes = (config.moe_intermediate_size, config.num_experts, config.top_k_experts)
             block = MoeBesideMlp(layer, block, self.activation, *sizes)
+        layer.then_norm(block, "post_feedforward_layernorm")
+        if width := config.hidden_size_per_layer_input:
+            yield block
+            block = LayerInputMlp(layer, width, self.activation)
+            layer.then_norm(block, "post_per_layer_input_norm")
         block.stream_factor = layer.loader.take(layer.path("layer_scalar"), (1,))
-        yield layer.then_norm(block, "post_feedforward_layernorm")
+        yield block

@@ -2,12 +2,13 @@
 
 from opforge._models.layers.attention import (
     Attention,
+    BorrowingAttention,
     Heads,
-    NormedValueAttention,
     WholeNormAttention,
 )
 from opforge._models.layers.block import BLOCK_SIZE, MOST_DRAFTS, Block, Caching, Layer, Pool, Step
 from opforge._models.layers.gdn import GatedDeltaNet
+from opforge._models.layers.layer_inputs import LayerInputMlp, LayerInputs
 from opforge._models.layers.mla import LatentAttention, LatentHeads
 from opforge._models.layers.mlp import Mlp
 from opforge._models.layers.moe import BiasedMoe, DeepSeekMoe, Moe, MoeBesideMlp
@@ -18,6 +19,7 @@ __all__ = [
     "Attention",
     "BiasedMoe",
     "Block",
+    "BorrowingAttention",
     "Caching",
     "DeepSeekMoe",
     "GatedDeltaNet",
@@ -25,10 +27,11 @@ __all__ = [
     "LatentAttention",
     "LatentHeads",
     "Layer",
+    "LayerInputMlp",
+    "LayerInputs",
     "Mlp",
     "Moe",
     "MoeBesideMlp",
-    "NormedValueAttention",
     "Pool",
     "Step",
     "WholeNormAttention",

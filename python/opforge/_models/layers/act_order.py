@@ -41,26 +41,17 @@ def routed_moe(
     logits: Tensor,
     top_k: int,
     *,
-    renormalize: bool,
-    upcoming: Weight | None,
-    **options: Any,
-) -> Tensor:
-    return fused_moe(x, w13, w2, *moe_topk(logits, top_k, renormalize=renormalize), **options)
-
-
-def fused_moe(
-    x: Tensor,
-    w13: Weight,
-    w2: Weight,
-    weights: Tensor,
-    ids: Tensor,
-    *,
     activation: Activation,
     local_ids: Tensor,
     shared: SharedExpert | None,
     out: Tensor,
+    expert_scales: Tensor | None = None,
+    **routing: Any,
 ) -> Tensor:
-    """The shared expert's `token_weights` are logits, as in `routed_moe`."""
+    weights, ids = moe_topk(logits, top_k, **routing)
+    if expert_scales is not None:
+        factors = gather_rows(expert_scales[:, None], ids.flatten())
+        weights = moe_combine(weights.view(-1, 1), factors).view_as(weights)
     ids = gather_rows(local_ids, ids)[..., 0]
     _, dst_to_src, counts = moe_compute_index(ids, w13.shape[0])
     experts = gather_rows(ids.view(-1, 1), dst_to_src)[:, 0]

@@ -11,8 +11,8 @@ from opforge._models.layers.block import BLOCK_SIZE, Block, Layer, Pool, Step
 from opforge._models.layers.linear import ColumnParallelLinear, RowParallelLinear, sections
 from opforge._models.ranks import scaled
 from opforge._models.weights import Stored
-from opforge._ops.attention import qk_norm_rope_attention
-from opforge._ops.cache import qk_norm_rope_cache
+from opforge._ops.attention import paged_attention, qk_norm_rope_attention
+from opforge._ops.cache import qk_norm_rope_cache, rotary_embedding
 from opforge._ops.elementwise import copy
 from opforge._ops.norm import rms_norm
 
@@ -40,7 +40,8 @@ def _cache_scales(layer: Layer, name: str, count: int, own: range) -> dict[str, 
 
 
 class Attention(Block):
-    """With `output_gate`, each query head is followed by the gate of its output."""
+    """With `output_gate`, each query head is followed by the gate of its output. `v_norm` has no
+    weights. Where `qkv` names two projections, values are made of the keys before their norm."""
 
     def __init__(
         self,
@@ -53,6 +54,7 @@ class Attention(Block):
         qkv_bias: bool = False,
         o_bias: bool = False,
         qk_norm: bool = False,
+        v_norm: bool = False,
         output_gate: bool = False,
         window: int | None = None,
         scale: float | None = None,
@@ -73,7 +75,11 @@ class Attention(Block):
             for x in "qk"
             if qk_norm
         }
-        scales = _cache_scales(layer, name, heads.keys, kv_heads)
+        if v_norm:
+            norms["v_weight"] = layer.loader.empty(dim).fill_(
+                1 - layer.norm_options["weight_offset"]
+            )
+        self.cache_scales = scales = _cache_scales(layer, name, heads.keys, kv_heads)
         self.options: dict[str, Any] = {"window": window, "scale": scale, "softcap": softcap}
         if sinks:
             self.options["sinks"] = layer.loader.take(
@@ -101,7 +107,7 @@ class Attention(Block):
         arguments = {
             "query": q,
             "key": parts[1].unflatten(1, (-1, self.dim)),
-            "value": parts[2].unflatten(1, (-1, self.dim)),
+            "value": parts[-1].unflatten(1, (-1, self.dim)),
             "positions": step.positions,
             "position_axes": step.position_axes,
             "cos_sin_cache": step.rotary_table[:, self.rope_columns],
@@ -131,21 +137,35 @@ class Attention(Block):
         return self.out_proj(out.flatten(1)), residual
 
 
-class NormedValueAttention(Attention):
-    """Each head of values gets a norm without weights. Where `qkv` names no third projection, the
-    values are made of the keys as they are before their own norm."""
+class BorrowingAttention(Block):
+    """It projects only queries, which it norms. Its keys and values are those of `lender`."""
 
     def __init__(
-        self, layer: Layer, norm: str | None, module: str, heads: Heads, **options: Any
+        self, layer: Layer, norm: str, module: str, heads: Heads, lender: Attention, bias: bool
     ) -> None:
-        super().__init__(layer, norm, module, heads, **options)
-        self.ones, self.eps = layer.loader.empty(heads.dim).fill_(1), layer.norm_options["eps"]
-        self.scratch += self.widths[-1]
+        name, dim, loader = layer.path(module), heads.dim, layer.loader
+        _, own = layer.ranks.share_heads(heads.keys, heads.queries)
+        share = (heads.queries * dim, scaled(own, dim))
+        self.in_proj = ColumnParallelLinear(layer, norm, [(f"{name}.q_proj", *share)], bias)
+        self.q_weight = loader.take(f"{name}.q_norm.weight", (dim,))
+        self.out_proj = RowParallelLinear(layer, f"{name}.o_proj", *share, bias)
+        self.lender, self.window, self.first_weight = lender, lender.window, self.in_proj.widest
+        self.options = lender.options | lender.cache_scales
+        self.norm_options, self.rope_columns = layer.norm_options, layer.rope_columns
+        self.width, self.scratch = len(share[1]), 3 * len(share[1])
+        loader.source.tensors.unread |= {f"{name}.{x}_" for x in "kv"}
 
-    def project(self, x: Tensor, residual: Tensor | None) -> tuple[Sequence[Tensor], Tensor]:
-        parts, residual = super().project(x, residual)
-        values = rms_norm(parts[-1].unflatten(1, (-1, self.dim)), self.ones, self.eps)
-        return (*parts[:2], values.flatten(1)), residual
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, step: Step, pools: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        projected, _, residual = self.in_proj(x, residual)
+        dim = len(self.q_weight)
+        q = projected[:, : self.width].unflatten(1, (-1, dim))
+        rms_norm(q, self.q_weight, **self.norm_options, out=q)
+        rotary_embedding(step.positions, q, None, dim, step.rotary_table[:, self.rope_columns])
+        batch = (step.block_table, step.seq_lens, step.cu_seqlens)
+        out = paged_attention(q, pools[0], pools[1], *batch, **self.options)
+        return self.out_proj(out.flatten(1)), residual
 
 
 class WholeNormAttention(Attention):

@@ -3,15 +3,15 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from opforge._models.layers.prompts import Prompts
 from opforge._models.loader import Loader
 from opforge._models.ranks import Ranks
-from opforge._ops.moe import moe_combine
 from opforge._ops.weights import Weight
 
 BLOCK_SIZE = 64
@@ -32,6 +32,8 @@ class Step(NamedTuple):
     has_state: Tensor | None = None  # For states without a replay buffer.
     is_even: bool = False  # Whether all sequences, padding too, have as many tokens.
     position_axes: Tensor | None = None  # Of each frequency, where `positions` has several rows.
+    prompts: Prompts | None = None  # For blocks that expand them, unless under batch invariance.
+    layer_inputs: Tensor | None = None  # [tokens, all layers' channels]: per-layer embeddings.
 
 
 class Pool(NamedTuple):
@@ -52,21 +54,18 @@ class Caching(NamedTuple):
     drafter: str | None = None  # "mtp" needs caches of its own.
 
 
-def scale_rows(x: Tensor, factors: Tensor) -> Tensor:
-    """By a column of factors, or one for all, that stay on the device."""
-    return moe_combine(x, factors.expand(len(x), 1))
-
-
 class Block(ABC):
     """A norm, and the attention, recurrence or feed-forward network that follows it."""
 
     pools: Sequence[Pool] = ()
     faster_pools: Sequence[Pool] = ()  # Larger ones that it can take instead.
+    lender: "Block | None" = None  # An earlier block, whose pools it reads in place of its own.
     window: int | None = None  # The tokens that it sees of its paged pools.
+    expands_prompts = False
     first_weight: Weight  # The largest of those that it reads first.
     upcoming: Weight | None = None  # The next block's, which this one may prefetch.
     post_norm: Tensor | None = None  # The weight of a norm of its output.
-    stream_factor: Tensor | None = None  # [1]. It multiplies the residual stream after the block.
+    stream_factor: Tensor | None = None  # [1]. It multiplies the residual stream after that.
     is_reduced = False  # Whether it all-reduces its output itself.
     scratch: int  # An upper bound on the values per token that it holds at once.
     routed_bytes, routed_share = 0, 0.0  # Of experts' weights, and what one token reads of them.
@@ -91,6 +90,8 @@ class Layer:
     caching: Caching
     rope_columns: slice  # Of the rotary table.
     prefix: str = ""
+    # Shared by a model's layers: the latest block of each kind whose cache a later one may read.
+    lenders: dict[str, Any] = field(default_factory=dict)
 
     def path(self, module: str) -> str:
         return f"{self.prefix}layers.{self.index}.{module}"
