@@ -12,7 +12,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from opforge._bench.plot import draw
-from opforge._bench.report import cells, figure, vllm_lines
+from opforge._bench.report import cells, figure, step_lines, vllm_lines
 from opforge._bench.results import Results
 from opforge._bench.sweep import by_series, cliffs
 
@@ -98,16 +98,8 @@ def cycles(*names: str) -> str:
 
 
 def step(name: str) -> str:
-    run = _load(name)
-    lines = [
-        (s.name, s.calls, s.kernels, s.time_us, run.best_rates.floor_us(s.bytes, 0))
-        for s in run.step
-    ]
-    whole = ("All", *(sum(column) for column in list(zip(*lines, strict=True))[1:]))
-    return _table(
-        ("Operator", "Calls", "Kernels", "µs", "Floor, µs"),
-        ((*line[:3], *(figure(float(us)) for us in line[3:])) for line in (*lines, whole)),
-    )
+    lines = (line[:5] for line in step_lines(_load(name)))
+    return _table(("Operator", "Calls", "Kernels", "µs", "Floor, µs"), lines)
 
 
 def plot(name: str, file: str, description: str, *patterns: str) -> str:

@@ -1,6 +1,8 @@
-"""Where the time of one step of decode goes on a GPU."""
+"""Where the time of one step goes on a GPU."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -11,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from opforge._checks.spec import tensors_in
 from opforge._runner.llm import LLM
+from opforge._runtime import last_kernels
 
 _REPLAYS = 9
 
@@ -23,18 +26,33 @@ class Share(NamedTuple):
     kernels: int
     time_us: float
     bytes: float
+    operations: float = 0  # Of matrix products. Those in e4m3 count half.
+
+
+def total_of(name: str, shares: Sequence[Share]) -> Share:
+    return Share._make((name, *map(sum, list(zip(*shares, strict=True))[1:])))
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self) -> None:
+    """Notes each operator's work, and launches a kernel of PyTorch's after its own."""
+
+    def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self.calls: list[tuple[Any, dict[str, Any]]] = []
+        self.calls: list[Share] = []
+        self._marker = torch.empty(1, device=device)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.namespace == "opforge":
+        result = func(*args, **(kwargs or {}))
+        if func.namespace == "opforge" and (kernels := last_kernels()):
+            self._marker.fill_(1)
             names = (argument.name for argument in func._schema.arguments)
-            self.calls.append((func, dict(zip(names, args, strict=False))))
-        return func(*args, **(kwargs or {}))
+            op = name = func._opname
+            a = dict(zip(names, args, strict=False))
+            if "weight" in a and op.endswith("linear"):
+                name += " {}x{}".format(*a["weight"].shape)
+            operations = _operations(op, a) / (1 + ("gemm_fp8_sm90" in kernels))
+            self.calls.append(Share(name, 1, 0, 0, _bytes_moved(op, a), operations))
+        return result
 
 
 def _kernel_ends(work: Callable[[], object]) -> list[tuple[float, str]]:
@@ -53,55 +71,63 @@ def _bytes_moved(op: str, a: dict[str, Any]) -> float:
     elif op == "routed_moe":
         share = len(a["logits"].topk(a["top_k"]).indices.unique()) / len(a["w13"])
         used = dict.fromkeys(("w13", "w2", "w13_scale", "w2_scale"), share) | {"upcoming": 0}
+    elif op == "mla_attention":
+        used = {"cache": int(a["seq_lens"].sum()) / a["cache"].shape[:2].numel()}
+    elif op == "qk_norm_rope_cache":
+        used = dict.fromkeys(("key_cache", "value_cache", "cos_sin_cache"), 0)
     elif op == "qk_norm_rope_attention":
         share = int(a["seq_lens"].sum()) / a["key_cache"].shape[:2].numel()
         used = {"key_cache": share, "value_cache": share, "cos_sin_cache": 0}
     elif op == "gated_deltanet":
-        share, writes = len(a["out"]) / len(a["state"]), a.get("replay_buffer") is None
+        share, writes = len(a["slots"]) / len(a["state"]), a.get("replay_buffer") is None
         used = dict.fromkeys(("state", "conv_state"), share * (1 + writes))
         used["replay_buffer"] = share
     return sum(t.nbytes * used.get(name, 1) for name in a for t in tensors_in(a[name]))
 
 
-def step_breakdown(llm: LLM, prompts: Tensor, options: dict[str, Any]) -> list[Share]:
-    """Kernels overlap, so each is charged the time from its predecessor's end to its own."""
-    for result in llm.stream(prompts, max_new_tokens=32, stop_tokens=(), **options):
+def _operations(op: str, a: dict[str, Any]) -> float:
+    if op.endswith("linear"):
+        return float(2 * a["x"].numel() * len(a["weight"]))
+    if op == "routed_moe":
+        shared = 0 if a["shared_w13"] is None else len(a["shared_w13"])
+        return float(3 * a["x"].numel() * (a["top_k"] * a["w13"].shape[1] + shared))
+    if op == "qk_norm_rope_attention" and a["cu_seqlens_q"] is not None and not a["window"]:
+        queries = a["cu_seqlens_q"].diff()
+        return 4 * a["query"][0].numel() * float((queries * (a["seq_lens"] - queries / 2)).sum())
+    return 0
+
+
+def step_breakdown(
+    llm: LLM, prompts: Tensor, options: dict[str, Any], is_decode: bool
+) -> list[Share]:
+    """Of a step of decode, or else of the prompts' last step. Kernels overlap, so each is charged
+    the time from its predecessor's end to its own."""
+    count = 32 if is_decode else 1
+    for result in llm.stream(prompts, max_new_tokens=count, stop_tokens=(), **options):
         if result.prompt_index == len(prompts) - 1 and len(result.token_ids) == 4:
             break
-    executor = llm._parts[0].executor
+    executor, recorder = llm._parts[0].executor, _Recorder(llm.device)
     assert executor is not None
+    step = partial(executor.run, executor.shape)
+
+    def recorded() -> None:
+        with recorder:
+            step()
+
     with torch.inference_mode():
-        with _Recorder() as recorder:
-            executor.run(executor.shape)
-        marker = torch.empty(1, device=llm.device)
+        kinds = "".join("k" if "opforge" in name else " " for _, name in _kernel_ends(recorded))
+        counts = [len(run) for run in kinds.split()]
+        replay = executor.graph(executor.shape).replay if is_decode else step
+        launches = _kernel_ends(lambda: [replay() for _ in range(_REPLAYS + 1)])
+        ends = [end for end, name in launches if "opforge" in name]
 
-        def call_by_call() -> None:
-            for func, arguments in recorder.calls:
-                func(*arguments.values())
-                marker.fill_(1)
-
-        kinds = "".join("k" if "opforge" in name else " " for _, name in _kernel_ends(call_by_call))
-        counts = [len(run) for run in kinds.split(" ")[:-1]]
-        graph = executor.graph(executor.shape)
-
-        def replays() -> None:
-            for _ in range(_REPLAYS + 1):
-                graph.replay()
-
-        ends = [end for end, name in _kernel_ends(replays) if "opforge" in name]
-
-    shares: dict[str, Share] = {}
+    by_name: dict[str, list[Share]] = defaultdict(list)
     total = done = sum(counts)
-    for (func, arguments), count in zip(recorder.calls, counts, strict=True):
-        op = name = func._opname
-        if "weight" in arguments and op.endswith("linear"):
-            name += " {}x{}".format(*arguments["weight"].shape)
+    for call, count in zip(recorder.calls, counts, strict=True):
         time_us = median(
             ends[last + count] - ends[last]
             for last in range(done - 1, done - 1 + _REPLAYS * total, total)
         )
         done += count
-        parts = (1, count, time_us, _bytes_moved(op, arguments))
-        so_far = shares[name][1:] if name in shares else (0, 0, 0, 0)
-        shares[name] = Share._make((name, *(a + b for a, b in zip(so_far, parts, strict=True))))
-    return sorted(shares.values(), key=lambda share: -share.time_us)
+        by_name[call.name].append(call._replace(kernels=count, time_us=time_us))
+    return sorted((total_of(*named) for named in by_name.items()), key=lambda s: -s.time_us)

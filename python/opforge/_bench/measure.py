@@ -8,16 +8,18 @@ from statistics import mean
 import torch
 
 import opforge
+from opforge._bench.peers import ALL, installed_peers
 from opforge._bench.timing import time_calls
 from opforge._checks.compare import Mismatch
 from opforge._checks.run import run, verify
 from opforge._checks.samples import Arguments, Samples
-from opforge._checks.spec import Row
+from opforge._checks.spec import Call, Row, tensors_in
 from opforge._specs import SPECS
 
 # Input sets together exceed this, and so the last cache, unless that takes too many of them.
 _ROTATED_BYTES = 128 << 20
 _MOST_SETS = 128
+_MOST_PEER_ERROR = 0.1
 
 
 @dataclass
@@ -42,7 +44,9 @@ class Measurement:
     @property
     def rivals_us(self) -> dict[str, float]:
         """The peers in the same format. A saved run may also have others, of 16-bit values."""
-        return {} if self.is_quantised else self.peers_us
+        if not self.is_quantised:
+            return self.peers_us
+        return {peer.name: self.peers_us[peer.name] for peer in ALL if peer.name in self.peers_us}
 
     @property
     def cost(self) -> tuple[float, float]:
@@ -69,6 +73,15 @@ def input_sets(row: Row, first: Arguments, samples: Samples, bytes_per_set: int)
     ]
 
 
+def _require_same_work(op: str, arguments: Arguments, call: Call) -> None:
+    """Loosely, since a peer may round differently: this is to notice a changed interface."""
+    copies = {name: arguments[name].clone() for name in SPECS[op].changes}
+    ours = run(op, arguments | copies)[0].float()
+    theirs = next(tensors_in(call())).float().reshape(ours.shape)
+    if not (error := float((theirs - ours).norm() / ours.norm())) <= _MOST_PEER_ERROR:
+        raise RuntimeError(f"its result differs by {error:.0%}")
+
+
 def _check_and_time(result: Measurement, row: Row, samples: Samples, with_compile: bool) -> None:
     first = SPECS[row.op].arguments(row.case, samples)
     verify(row.op, first)
@@ -80,10 +93,11 @@ def _check_and_time(result: Measurement, row: Row, samples: Samples, with_compil
 
     peers = {}
     offered = {} if result.is_quantised else SPECS[row.op].peers(samples.device, with_compile)
-    for name, peer in offered.items():
+    installed = installed_peers(row.op, first) if samples.device.type == "cuda" else {}
+    for name, peer in (offered | installed).items():
         try:
             calls = [peer(**arguments) for arguments in sets]
-            calls[0]()
+            _require_same_work(row.op, sets[0], calls[0]) if name in installed else calls[0]()
             peers[name] = calls
         except Exception as error:  # Not every release of a peer takes every row.
             result.peers_failed[name] = str(error).partition("\n")[0]

@@ -193,11 +193,15 @@ def _time_ours(llm: LLM, prompts: torch.Tensor, work: Work) -> float:
         return _median_time(lambda: llm.generate(prompts, **options))
     # From a little after the last sequence has started, for as long as all are running.
     last, marks = WARM + (TIMED_ON_GPU if llm.device.type == "cuda" else _TIMED_ON_CPU), []
+    is_queued = False
     for result in llm.stream(prompts, max_new_tokens=last + SPARE, stop_tokens=(), **SAMPLING):
+        is_queued |= result.finish_reason is not None and len(marks) < 2
         if result.prompt_index == len(prompts) - 1 and len(result.token_ids) in (WARM, last):
             marks.append((time.perf_counter(), len(result.token_ids) - result.accepted_tokens))
     if len(marks) < 2:
         raise ValueError(f"--row must leave {last} tokens of the model's context to decode")
+    if is_queued:
+        raise ValueError(f"--row must have sequences that fit in memory together, got {work.name}")
     (start, first_step), (end, last_step) = marks
     return (end - start) / (last_step - first_step)
 
@@ -245,12 +249,18 @@ def measure_model(
     with_peer: bool,
     quantize: str | None,
 ) -> tuple[list[Rate], list[Share]]:
-    """With a GPU's breakdown of one step of the first work, if that is decode."""
+    """With a GPU's breakdown of one step of the first work, if that is decode or prefill."""
     import transformers
 
     config = checkpoint.arch.config
     load = partial(
-        LLM, checkpoint, device=device, dtype=dtype, quantize=quantize, distributed=False
+        LLM,
+        checkpoint,
+        device=device,
+        dtype=dtype,
+        quantize=quantize,
+        max_sequences=max(64, *(work.sequences for work in works)),
+        distributed=False,
     )
     cycles, ours = [work for work in works if work.phase == "cycle"], {}
     plain = [work for work in works if work not in cycles]
@@ -261,8 +271,9 @@ def measure_model(
     with load() as llm:
         for work in progress(plain, lambda w: w.name):
             ours[work] = _time_ours(llm, _prompts(config, work), work)
-        is_profiled = device.type == "cuda" and plain[0].phase == "decode"
-        shares = step_breakdown(llm, _prompts(config, plain[0]), SAMPLING) if is_profiled else []
+        first, shares = plain[0], []
+        if device.type == "cuda" and first.phase != "shared":
+            shares = step_breakdown(llm, _prompts(config, first), SAMPLING, first.is_stepped)
 
     theirs: dict[Work, float] = {}
     if with_peer and not checkpoint.quantization:

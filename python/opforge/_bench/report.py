@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.table import Table
 from rich.text import Text
 
-from opforge._bench.breakdown import Share
+from opforge._bench.breakdown import total_of
 from opforge._bench.measure import Measurement
 from opforge._bench.results import Results
 from opforge._bench.sweep import cliffs
@@ -78,20 +78,21 @@ def _vllm_table(results: Results) -> Table:
     return table
 
 
+def step_lines(results: Results) -> Iterator[list[str]]:
+    """Each share and then their sum: calls, kernels, time, floor, and the one over the other."""
+    floors = [results.best_rates.floor_us(s.bytes, s.operations) for s in results.step]
+    shares = (*results.step, total_of("all", results.step))
+    for share, floor in zip(shares, (*floors, sum(floors)), strict=True):
+        counts = (str(share.calls), str(share.kernels))
+        ceiling = f"{floor / share.time_us:.0%}" if share.time_us else ""
+        yield [harmless(share.name), *counts, figure(share.time_us), figure(floor), ceiling]
+
+
 def _step_table(results: Results) -> Table:
     title = f"One step of {results.rates[0].name}"
     table = _table(title, "operator", "calls", "kernels", "µs", "floor, µs", "ceiling")
-    sums = (sum(column) for column in list(zip(*results.step, strict=True))[1:])
-    for share in (*results.step, Share._make(("all", *sums))):
-        floor = results.best_rates.floor_us(share.bytes, 0)
-        table.add_row(
-            harmless(share.name),
-            str(share.calls),
-            str(share.kernels),
-            figure(share.time_us),
-            figure(floor),
-            f"{floor / share.time_us:.0%}" if share.time_us else "",
-        )
+    for line in step_lines(results):
+        table.add_row(*line)
     return table
 
 
