@@ -96,6 +96,14 @@ def test_an_interrupted_call_leaves_the_engine_usable(steps, best, tmp_path):
     assert_matches(llm, model, prompts, max_new_tokens=3)
 
 
+def test_the_cpu_replays_a_small_decode_without_the_models_code(tmp_path):
+    model, llm = saved(tmp_path, HYBRID), load(tmp_path)
+    with counting(Executor, "run") as run:
+        for prompts in (prompts_of(70), prompts_of(9)):
+            assert_matches(llm, model, prompts, max_new_tokens=12)
+    assert [call.args[1].is_decode for call in run.call_args_list] == [False, True, False]
+
+
 def test_closing_gives_the_memory_back(best, tmp_path):
     saved(tmp_path, HYBRID)
     before = torch.cuda.memory_allocated() if best.type == "cuda" else 0

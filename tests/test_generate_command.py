@@ -6,7 +6,7 @@ import pytest
 
 import opforge
 from helpers import torchrun
-from opforge import _cli
+from opforge import LLM, _cli
 from opforge._bench import model as model_bench
 from opforge._bench.timing import Ceilings
 from opforge._runner import command
@@ -218,9 +218,19 @@ def test_bench_of_a_checkpoint(is_quantised, best, tmp_path, capsys, monkeypatch
         saved = json.loads(path.read_text())
         [rate] = saved["rates"]
         assert (rate["name"], rate["transformers"] is None) == (name, is_quantised)
-        assert bool(saved["step"]) == (best.type == "cuda" and name.startswith("decode"))
+        assert bool(saved["step"]) == (best.type == "cuda")
     assert _cli.main([*bench, "decode/1/295"]) == 2
     assert "context" in capsys.readouterr().err
+
+
+def test_bench_times_only_sequences_that_run_together(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("opforge._bench.command.measure_ceilings", lambda *_: Ceilings(50, 1))
+    tiny("llama").config.save_pretrained(tmp_path)
+    bench = ["bench", "--model", str(tmp_path), "--device", "cpu", "--no-transformers"]
+    assert _cli.main([*bench, "--row", "decode/70/4"]) == 0
+    monkeypatch.setattr(model_bench, "LLM", lambda *a, **o: LLM(*a, **o | {"max_sequences": 2}))
+    assert _cli.main([*bench, "--row", "decode/3/4"]) == 2
+    assert "fit in memory together" in capsys.readouterr().err
 
 
 def test_bench_of_a_model(best, tmp_path, capsys, monkeypatch):

@@ -179,6 +179,12 @@ def test_a_bad_file_leaves_the_plot_alone(text, message, tmp_path, capsys):
     assert (tmp_path / "run.svg").read_text() == "earlier"
 
 
+QUANTISED_PEERS = {
+    "-fp8": ("CUTLASS", "DeepGEMM", "Triton MoE", "FlashAttention-3"),
+    "-int4|fp4/": ("Marlin",),
+}
+
+
 @pytest.mark.parametrize("path", sorted(ROOT.glob("docs/results/*.json")), ids=lambda p: p.stem)
 def test_no_row_beats_its_ceiling_or_meets_a_peer_of_another_format(path):
     run = Results.load(path)
@@ -186,7 +192,8 @@ def test_no_row_beats_its_ceiling_or_meets_a_peer_of_another_format(path):
     for row in run.rows:
         _, _, _, share, *peer = cells(row, ceilings)
         assert int(share.removesuffix("%")) <= 100
-        assert not (peer and re.search("-fp8|-int4|fp4/", row.name))
+        for pattern, rivals in QUANTISED_PEERS.items():
+            assert not (peer and re.search(pattern, row.name)) or peer[0].endswith(rivals)
 
 
 def test_a_steps_floors_follow_from_the_memorys_ceiling(tmp_path):

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from opforge._fields import Fields
 from opforge._models.formats.fp8 import E4M3
-from opforge._models.formats.matrix import Format, Matrix
+from opforge._models.formats.matrix import RUN, Format, Matrix, require_whole_runs
 from opforge._models.weights import Stored, Tensors
 from opforge._native import ops
 from opforge._ops.tensors import rows as with_unit_stride
@@ -13,7 +13,6 @@ from opforge._ops.weights import Fp4Weight, Weight
 from opforge._ops.weights.fp4 import require_global_scales
 
 BYTES = ("U8",)
-RUN = 32  # The fewest columns that a kernel takes.
 
 _RANDOM_SCALE = 120  # It makes random codes about as large as other random weights.
 
@@ -61,18 +60,12 @@ class Fp4Matrix(Matrix):
         ops.pack_fp4(out._data, out._scale, codes, scales, by_row)
 
 
-def _require_whole_runs(tensors: Tensors, name: str, depth: int) -> None:
-    if depth % RUN:
-        stored = tensors.full_name(name)
-        raise ValueError(f"{stored} must have a number of inputs that {RUN} divides, got {depth}")
-
-
 def nvfp4_matrix(
     tensors: Tensors, names: tuple[str, str, str], shape: tuple[int, int], divides: bool
 ) -> Matrix:
     """`names` are those of the codes, the scales and the global scale."""
     (n, k), (codes, scales, overall) = shape, names
-    _require_whole_runs(tensors, overall, k)
+    require_whole_runs(tensors, overall, k)
     return Fp4Matrix(
         tensors.claim(codes, (n, k // 2), dtypes=BYTES),
         tensors.claim(scales, (n, k // 16), dtypes=E4M3),
@@ -92,7 +85,7 @@ class Mxfp4:
         if name.endswith(".weight") or not tensors.has(f"{name}_blocks"):
             return None
         n, k = shape
-        _require_whole_runs(tensors, f"{name}_blocks", k)
+        require_whole_runs(tensors, f"{name}_blocks", k)
         return Fp4Matrix(
             tensors.claim(f"{name}_blocks", (n, k // 32, 16), dtypes=BYTES),
             tensors.claim(f"{name}_scales", (n, k // 32), dtypes=BYTES),

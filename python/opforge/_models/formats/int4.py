@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opforge._fields import Kind
-from opforge._models.formats.matrix import Format, Matrix
+from opforge._models.formats.matrix import Format, Matrix, require_whole_runs
 from opforge._models.weights import Stored, Tensors, covering
 from opforge._native import ops
 from opforge._ops.weights import Int4Weight, Weight
@@ -152,9 +152,7 @@ def groups_in(depth: int, group_size: int) -> tuple[int, int]:
 def packed_matrix(packed: Packed, tensors: Tensors, g_idx_name: str | None = None) -> Matrix:
     """A stored `g_idx` decides the columns' groups, whatever the config says of act-order."""
     depth = packed.shape[1]
-    if depth % 32:
-        name = tensors.full_name(packed.codes.name)
-        raise ValueError(f"{name} must have a number of inputs that 32 divides, got {depth}")
+    require_whole_runs(tensors, packed.codes.name, depth)
     if g_idx_name is None or not tensors.has(g_idx_name):
         if packed.bits == 4:
             return Int4Matrix(packed)

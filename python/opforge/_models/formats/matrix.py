@@ -9,6 +9,14 @@ from torch import Tensor
 from opforge._models.weights import Stored, Tensors
 from opforge._ops.weights import Weight
 
+RUN = 32  # The fewest columns of packed weights that a kernel takes.
+
+
+def require_whole_runs(tensors: Tensors, name: str, depth: int) -> None:
+    if depth % RUN:
+        stored = tensors.full_name(name)
+        raise ValueError(f"{stored} must have a number of inputs that {RUN} divides, got {depth}")
+
 
 class Format(NamedTuple):
     """How the operators hold a matrix."""
