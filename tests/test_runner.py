@@ -25,6 +25,7 @@ from tiny_models import (
     generate_with_logits,
     load,
     logits_of,
+    model_type,
     prompts_of,
     saved,
     saved_with_mtp,
@@ -51,7 +52,7 @@ def test_as_close_as_transformers_in_16_bits(family, half, best, tmp_path):
     """With heads that the fused kernels take. Every expert is chosen, so that none can flip."""
     sizes = {"num_experts_per_tok": 8, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
     sizes |= {"topk_group": 4, "top_k_experts": 8}
-    known = transformers.AutoConfig.for_model(family)
+    known = transformers.AutoConfig.for_model(model_type(family))
     model = tiny(family, **{key: size for key, size in sizes.items() if hasattr(known, key)})
     for parameter in model.parameters():
         parameter.data = parameter.data.to(half).float()

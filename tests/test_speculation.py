@@ -147,8 +147,9 @@ def test_without_batch_invariance_the_distribution_is_the_models(kind, best, tmp
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", HYBRID, "qwen3_next"])
-def test_the_heads_logits_are_those_of_transformers_layer(family, tmp_path):
+def test_the_heads_logits_are_those_of_transformers_layer(family, tmp_path, monkeypatch):
     """After a chunked prompt whose beginning another has shared, accepted drafts, and rests."""
+    monkeypatch.setattr("opforge._runner.executor._MOST_TAPED_TOKENS", 0)  # It would skip the spy.
     model, head = saved_with_mtp(tmp_path, family)
     llm = load(tmp_path, speculate="mtp", chunk_tokens=50, prefix_cache=True)
     (prompt,), guess, guesses = prompts_of(140), Sampler.guess, []

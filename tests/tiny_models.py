@@ -137,10 +137,14 @@ FAMILIES = {
 }
 
 
+def model_type(family):
+    return family.partition("-")[0]
+
+
 @torch.no_grad()
 def tiny(family, **changes):
     torch.manual_seed(0)
-    values, family = {**SIZES, **FAMILIES[family], **changes}, family.partition("-")[0]
+    values, family = {**SIZES, **FAMILIES[family], **changes}, model_type(family)
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(values))
     # Only that one caps scores.
     attention = {"attn_implementation": "eager"} if family == "gemma2" else {}
