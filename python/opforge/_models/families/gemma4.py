@@ -83,11 +83,12 @@ class Gemma4(Architecture):
         config = self.config
         rows = config.vocab_size_per_layer_input
         if config.hidden_size_per_layer_input and rows != config.vocab_size:
-            raise text.refusal("vocab_size_per_layer_input", "equal vocab_size", rows)
+            wanted = "equal vocab_size unless hidden_size_per_layer_input is 0"
+            raise text.refusal("vocab_size_per_layer_input", wanted, rows)
         layers, first = list(zip(config.layer_types, self._heads, strict=True)), self._with_caches
         for kind, heads in layers[first:]:
             if dict(layers[:first]).get(kind) != heads:
-                wanted = "leave each kind of layer an earlier one with the same heads"
+                wanted = "leave each of layer_types an earlier layer with the same heads"
                 raise text.refusal("num_kv_shared_layers", wanted, config.num_kv_shared_layers)
         for kind, (queries, keys, dim) in zip(config.layer_types, self._heads, strict=True):
             if queries % keys:
