@@ -93,7 +93,7 @@ def _operations(op: str, a: dict[str, Any]) -> float:
         return float(3 * a["x"].numel() * (a["top_k"] * a["w13"].shape[1] + shared))
     if op == "qk_norm_rope_attention" and a["cu_seqlens_q"] is not None and not a["window"]:
         queries = a["cu_seqlens_q"].diff()
-        return 4 * a["query"][0].numel() * float((queries * (a["seq_lens"] - queries / 2)).sum())
+        return float(4 * a["query"][0].numel() * (queries * (a["seq_lens"] - queries / 2)).sum())
     return 0
 
 

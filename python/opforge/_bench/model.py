@@ -192,7 +192,8 @@ def _time_ours(llm: LLM, prompts: torch.Tensor, work: Work) -> float:
         options = {"max_new_tokens": work.new_tokens, "stop_tokens": (), **SAMPLING}
         return _median_time(lambda: llm.generate(prompts, **options))
     # From a little after the last sequence has started, for as long as all are running.
-    last, marks = WARM + (TIMED_ON_GPU if llm.device.type == "cuda" else _TIMED_ON_CPU), []
+    last = WARM + (TIMED_ON_GPU if llm.device.type == "cuda" else _TIMED_ON_CPU)
+    marks: list[tuple[float, int]] = []
     is_queued = False
     for result in llm.stream(prompts, max_new_tokens=last + SPARE, stop_tokens=(), **SAMPLING):
         is_queued |= result.finish_reason is not None and len(marks) < 2

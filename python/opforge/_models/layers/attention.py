@@ -150,7 +150,7 @@ class BorrowingAttention(Block):
         self.q_weight = loader.take(f"{name}.q_norm.weight", (dim,))
         self.out_proj = RowParallelLinear(layer, f"{name}.o_proj", *share, bias)
         self.lender, self.window, self.first_weight = lender, lender.window, self.in_proj.widest
-        self.options = lender.options | lender.cache_scales
+        self.options: dict[str, Any] = lender.options | lender.cache_scales
         self.norm_options, self.rope_columns = layer.norm_options, layer.rope_columns
         self.width, self.scratch = len(share[1]), 3 * len(share[1])
         loader.source.tensors.unread |= {f"{name}.{x}_" for x in "kv"}

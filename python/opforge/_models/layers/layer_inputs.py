@@ -38,7 +38,7 @@ class LayerInputs:
         rows = gather_rows(self.table, tokens).unflatten(1, self.shape)
         scale(rows, self.table_scale, out=rows)
         projected = linear(embeddings, self.projection).unflatten(1, self.shape)
-        both = rows.new_empty((len(rows), layers, 2 * width))
+        both: Tensor = rows.new_empty((len(rows), layers, 2 * width))
         rms_norm_add(
             projected, rows, self.norm_weight, self.eps, factor=self.factor, out=both[..., width:]
         )

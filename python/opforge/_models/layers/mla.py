@@ -115,11 +115,13 @@ class LatentAttention(Block):
     def _with_prompts(
         self, q: Tensor, prompts: Prompts, cache: Tensor, table: Tensor, seq_lens: Tensor
     ) -> Tensor:
-        def attend(keys: Round, causal: bool) -> Any:
+        def attend(keys: Round, causal: bool) -> tuple[Tensor, Tensor]:
             k, v = self._expand(gather_rows(cache.flatten(1), keys.blocks).to(q.dtype))
             offsets = (prompts.cu_seqlens_q, keys.cu_seqlens_k)
-            options = {"scale": self.scale, "causal": causal, "return_lse": True}
-            return varlen_attention(q, k, v, *offsets, **options)
+            out, lse = varlen_attention(
+                q, k, v, *offsets, scale=self.scale, causal=causal, return_lse=True
+            )
+            return out, lse
 
         out, lse = attend(prompts.rounds[0], causal=True)
         for earlier in prompts.rounds[1:]:

@@ -45,7 +45,7 @@ class _Experts(Block):
         self.scratch = 2 * count + shared_width + (top_k + 1) * (width + layer.hidden_size)
         weights = (self.w13, self.w2, *(shared or ()))
         self.is_in_act_order = any(map(act_order.is_in_act_order, weights))
-        self.options = options | {"expert_offset": self.own.start}
+        self.options: dict[str, Any] = options | {"expert_offset": self.own.start}
         if self.is_in_act_order:
             self.options = options | {
                 "local_ids": act_order.local_ids(layer.loader, self.own, count)
@@ -195,7 +195,7 @@ class MoeBesideMlp(_Experts):
     ) -> None:
         name, loader, size = layer.path("router"), layer.loader, layer.hidden_size
         factors = loader.take(f"{name}.per_expert_scale", (count,), dtype=torch.float32)
-        options = {"activation": activation, "expert_scales": factors}
+        options: dict[str, Any] = {"activation": activation, "expert_scales": factors}
         super().__init__(layer, layer.path("experts"), width, count, top_k, **options)
         self.mlp, self.first_weight = mlp, mlp.first_weight
         self.ranks, self.eps = layer.ranks, layer.norm_options["eps"]
