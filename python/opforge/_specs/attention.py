@@ -186,12 +186,12 @@ def paged_attention_inputs(
     longest: int = 0,
     **options: Any,
 ) -> Arguments:
-    """Blocks are shuffled, and unused entries are -1. `longest` sets the first length."""
+    """Blocks are shuffled, and unused entries are -1. `longest` replaces the greatest length."""
     arguments, seq_lens = _attention_inputs(s, num_seqs, num_heads, head_dim, kv_len, **options)
     if options.get("q_len", 1) == 1:
         arguments["cu_seqlens_q"] = None
     if longest:
-        seq_lens[0] = longest
+        seq_lens[seq_lens.argmax()] = longest
     counts = (seq_lens + block_size - 1) // block_size
     used = torch.arange(max(counts.tolist(), default=0), device=s.device) < counts[:, None]
     shape = (int(counts.sum()) + 1, block_size, num_kv_heads, head_dim)

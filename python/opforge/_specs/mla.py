@@ -62,6 +62,7 @@ SPECS = [
             Case(1, 2, 150, 328, value_dim=200, q_len=150),
             Case(2, 3, 70, 21, value_dim=13, q_len=9),
             Case(2, 4, 300, 64, value_dim=64),
+            Case(1, 4, 300, 128, value_dim=128, q_len=150),
         ],
         peers=lambda *_: {"eager": _matmuls},
         cpu_rows=[_row(16, 1, 1024)],

@@ -36,7 +36,7 @@ inline CacheMaps describe_cache(const AttentionParams& p, int keys_per_step) {
                                     {p.num_kv_heads, c.head_bytes / 2, 1},
                                     {p.num_blocks, c.block_bytes / 2, 1}});
   };
-  return {map(p.keys, p.head_dim), p.is_latent ? CUtensorMap{} : map(p.values, p.value_dim), rows};
+  return {map(p.keys, p.head_dim), map(p.values, p.value_dim), rows};
 }
 
 /// One step's kKeys, of which this thread looks up one.
