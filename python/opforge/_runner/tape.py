@@ -32,12 +32,16 @@ class Tape(TorchDispatchMode):
         super().__init__()
         self._calls: list[Callable[[], object]] = []
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Or PyTorch would import its compiler, which takes 150 MB.
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = partial(func, *args, **(kwargs or {}))
         result = call()
         if func._schema.is_mutable:
             self._calls.append(call)
-        elif func._opname not in _ALLOCATIONS and not _is_view(result, args):
+        elif func.overloadpacket.__name__ not in _ALLOCATIONS and not _is_view(result, args):
             self._calls.append(partial(_write_again, result, call))
         return result
 
