@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten
 
 _ALLOCATIONS = {"empty", "new_empty", "empty_like"}
 
@@ -17,9 +17,8 @@ def _write_again(result: Tensor, call: Callable[[], Tensor]) -> None:
 
 def _is_view(result: Any, args: Any) -> bool:
     def storages(values: Any) -> set[int]:
-        return {
-            t.untyped_storage().data_ptr() for t in tree_leaves(values) if isinstance(t, Tensor)
-        }
+        leaves, _ = tree_flatten(values)
+        return {t.untyped_storage().data_ptr() for t in leaves if isinstance(t, Tensor)}
 
     return storages(result) <= storages(args)
 
