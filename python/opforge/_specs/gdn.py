@@ -58,7 +58,7 @@ def _batches(
         yield begins[:, None] + torch.arange(length, device=state.device), places, old
 
 
-def _batched(cu_seqlens: Tensor | None, *packed: Tensor) -> list[Tensor]:
+def batched(cu_seqlens: Tensor | None, *packed: Tensor) -> list[Tensor]:
     if cu_seqlens is not None and len(cu_seqlens.diff().unique()) > 1:
         raise RuntimeError("it takes no ragged batch")
     num_seqs = len(packed[0]) if cu_seqlens is None else len(cu_seqlens) - 1
@@ -108,7 +108,7 @@ def causal_conv1d(
 
 
 def _convolution_peer(x: Tensor, weight: Tensor, state: Tensor, cu_seqlens: Tensor | None) -> Call:
-    [batch] = _batched(cu_seqlens, x)
+    [batch] = batched(cu_seqlens, x)
 
     def call() -> list[Tensor]:
         inputs = torch.cat((state, batch), dim=1)
@@ -298,7 +298,7 @@ def _eager_rule(
 
 def _rule_peer(state: Tensor, cu_seqlens: Tensor | None, **inputs: Tensor) -> Call:
     names = ("q", "k", "v", "g", "beta")
-    return partial(_eager_rule, state, *_batched(cu_seqlens, *(inputs[name] for name in names)))
+    return partial(_eager_rule, state, *batched(cu_seqlens, *(inputs[name] for name in names)))
 
 
 def gdn_row(num_seqs: int, length: int, head_dim: int = 128) -> Row:
@@ -361,7 +361,7 @@ def gated_deltanet(
 
 def _layer_peer(state: Tensor, cu_seqlens: Tensor | None, **t: Tensor) -> Call:
     convolve = _convolution_peer(t["qkv"], t["conv_weight"], t["conv_state"], cu_seqlens)
-    z, a, b = _batched(cu_seqlens, t["z"].unflatten(1, (state.shape[1], -1)), t["a"], t["b"])
+    z, a, b = batched(cu_seqlens, t["z"].unflatten(1, (state.shape[1], -1)), t["a"], t["b"])
     key_width = (t["qkv"].shape[1] - t["z"].shape[1]) // 2
 
     def call() -> list[Tensor]:

@@ -10,14 +10,13 @@ from torch import Tensor
 from opforge._bench.peers.installed import Installed
 from opforge._checks.samples import Arguments
 from opforge._checks.spec import Call
+from opforge._specs.gdn import batched
 
 _INPUTS = ("q", "k", "v", "g", "beta")
 
 
 def _as_batch(a: Arguments) -> list[Tensor]:
-    if _is_prefill(a) and len(a["cu_seqlens"].diff().unique()) > 1:
-        raise RuntimeError("it takes no ragged batch")
-    return [a[name].unflatten(0, (len(a["state"]), -1)).contiguous() for name in _INPUTS]
+    return [x.contiguous() for x in batched(a["cu_seqlens"], *(a[name] for name in _INPUTS))]
 
 
 def _is_prefill(a: Arguments) -> bool:
