@@ -3,8 +3,8 @@
 // in a fixed order. The shares are scheduled as Stream-K; see split_kv_scheduler.cuh.
 //
 //   Tile      Per warp, 8 GQA-packed rows by 32 keys, or 16 keys for 16-bit heads over 128;
-//   mma.sync,
-//             with swap-AB for P V. A CTA has six warps and up to 16 rows, and an SM two CTAs
+//             mma.sync, with swap-AB for P V. A CTA has six warps and up to 16 rows, and an SM
+//             two CTAs
 //   Pipeline  cp.async, one K and one V buffer per warp: each loads while the other is in use
 #include "ops/attention/partial.cuh"
 #include "ops/attention/softmax.cuh"

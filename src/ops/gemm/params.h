@@ -31,8 +31,8 @@ struct GemmParams : Tiles {
   Coefficients bias;  ///< For each weight row, and with groups, a row of them for each.
   /// The weights are [k, n], where takes_transposed_weights() allows it.
   bool transposed = false;
-  bool has_weights =
-      true;  ///< Or else an operand in their place, which is never promised constant.
+  /// Or else an operand in their place, which is never promised constant.
+  bool has_weights = true;
 
   /// The weights have 2n rows, and out is act_and_mul of their results.
   bool gated = false;

@@ -86,8 +86,9 @@ class Gemma4(Architecture):
             wanted = "equal vocab_size unless hidden_size_per_layer_input is 0"
             raise text.refusal("vocab_size_per_layer_input", wanted, rows)
         layers, first = list(zip(config.layer_types, self._heads, strict=True)), self._with_caches
+        lent = dict(layers[:first])
         for kind, heads in layers[first:]:
-            if dict(layers[:first]).get(kind) != heads:
+            if lent.get(kind) != heads:
                 wanted = "leave each of layer_types an earlier layer with the same heads"
                 raise text.refusal("num_kv_shared_layers", wanted, config.num_kv_shared_layers)
         for kind, (queries, keys, dim) in zip(config.layer_types, self._heads, strict=True):
