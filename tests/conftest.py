@@ -54,6 +54,11 @@ def gpu(request):
     yield from on_variant(request.param)
 
 
+@pytest.fixture(params=[pytest.param("sm90", marks=pytest.mark.gpu)])
+def hopper(request):
+    yield from on_variant(request.param)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def best(request):
     """Each device, with its best kernels."""

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import opforge
-from helpers import assert_right, sample
+from helpers import assert_right, assert_same_bits, sample
 from opforge._checks.compare import Expected, compare, rounding_error
 from opforge._checks.run import expect
 from opforge._checks.spec import Case
@@ -127,3 +127,14 @@ def test_counts_around_every_tile_size(counts, device):
     assert_right(
         "group_gemm", {**arguments, "tokens_per_expert": torch.tensor(counts, device=device)}
     )
+
+
+@pytest.mark.parametrize("kind", [None, "fp8a", "int4"])
+@pytest.mark.parametrize("hidden_size", [128, 1280])
+def test_tiles_that_are_drawn_by_ticket(hopper, hidden_size, kind):
+    """Some CTAs take more tiles than their queue has entries, and some tiles have one stage."""
+    case = Case(9000, 700, 6, hidden_size, 256, kind=kind, skewed=True)
+    arguments = sample("fused_moe", hopper, case)
+    first = opforge.fused_moe(**arguments)
+    assert_same_bits([opforge.fused_moe(**arguments) for _ in range(3)], 3 * [first])
+    compare(first, expect("fused_moe", arguments)[0])

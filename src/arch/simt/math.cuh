@@ -7,7 +7,8 @@ namespace opforge::simt {
 /// The functions that formulas shared with the CPU are written in.
 struct Math {
   static OPFORGE_DEVICE float exp(float x) { return fast_exp2(x * kLog2E); }
-  static OPFORGE_DEVICE float divide(float a, float b) { return __fdividef(a, b); }
+  /// For a `b` that is not subnormal.
+  static OPFORGE_DEVICE float divide(float a, float b) { return a * fast_reciprocal(b); }
   static OPFORGE_DEVICE float abs(float x) { return fabsf(x); }
 };
 

@@ -138,6 +138,24 @@ OPFORGE_DEVICE void copy_async_if(bool wanted, uint32_t to, const uint4* from, u
       : "memory");
 }
 
+/// If `wanted`, stores a chunk `row` rows down. It takes no branch, which a warp would wait for.
+OPFORGE_DEVICE void store_if(bool wanted, void* top, uint32_t row, uint32_t row_bytes,
+                             uint4 chunk) {
+  asm volatile(
+      "{.reg .pred p; .reg .u64 a; setp.ne.u32 p, %0, 0; mad.wide.u32 a, %2, %3, %1;"
+      "@p st.global.v4.u32 [a], {%4, %5, %6, %7};}" ::"r"(int{wanted}),
+      "l"(top), "r"(row), "r"(row_bytes), "r"(chunk.x), "r"(chunk.y), "r"(chunk.z), "r"(chunk.w)
+      : "memory");
+}
+
+OPFORGE_DEVICE void store_if(bool wanted, void* top, uint32_t row, uint32_t row_bytes, uint2 half) {
+  asm volatile(
+      "{.reg .pred p; .reg .u64 a; setp.ne.u32 p, %0, 0; mad.wide.u32 a, %2, %3, %1;"
+      "@p st.global.v2.u32 [a], {%4, %5};}" ::"r"(int{wanted}),
+      "l"(top), "r"(row), "r"(row_bytes), "r"(half.x), "r"(half.y)
+      : "memory");
+}
+
 /// The two e4m3 values in the low half of `bytes`, as two T. That is exact.
 template <class T>
 OPFORGE_DEVICE uint32_t dequantize_fp8_pair(uint32_t bytes) {

@@ -20,7 +20,10 @@ OPFORGE_DEVICE void send(Floats* to, int owner, Floats value, uint64_t* barrier)
   const uint32_t address = cute::set_block_rank(sm80::shared_address(to), owner),
                  counter = cute::set_block_rank(sm80::shared_address(barrier), owner);
 #define OPFORGE_SEND "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
-  if constexpr (std::is_same_v<Floats, float2>) {
+  if constexpr (std::is_same_v<Floats, float>) {
+    asm volatile(OPFORGE_SEND ".f32 [%0], %2, [%1];" ::"r"(address), "r"(counter), "f"(value)
+                 : "memory");
+  } else if constexpr (std::is_same_v<Floats, float2>) {
     asm volatile(OPFORGE_SEND ".v2.f32 [%0], {%2, %3}, [%1];" ::"r"(address), "r"(counter),
                  "f"(value.x), "f"(value.y)
                  : "memory");

@@ -48,12 +48,19 @@ class Pipeline {
     Barrier::wait(&empty_[at.stage], at.phase ^ 1);
   }
   OPFORGE_DEVICE void await_full(Cursor<kStages> at) { Barrier::wait(&full_[at.stage], at.phase); }
+  /// By a whole warp, without waiting. The vote tells the compiler that all lanes agree.
+  OPFORGE_DEVICE bool is_full(Cursor<kStages> at) {
+    return __all_sync(simt::kAllLanes, Barrier::test_wait(&full_[at.stage], at.phase, true));
+  }
 
   /// Arrives, and returns the barrier for TMA loads of `bytes` in all to complete on.
   OPFORGE_DEVICE uint64_t* expect(Cursor<kStages> at, uint32_t bytes) {
     Barrier::arrive_and_expect_tx(&full_[at.stage], bytes);
     return &full_[at.stage];
   }
+
+  /// One arrival, for a thread that has filled its part of the stage with ordinary stores.
+  OPFORGE_DEVICE void arrive(Cursor<kStages> at) { Barrier::arrive(&full_[at.stage]); }
 
   /// Arrives once this thread's cp.async copies have landed.
   OPFORGE_DEVICE void arrive_after_copies(Cursor<kStages> at) {

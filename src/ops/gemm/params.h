@@ -48,6 +48,7 @@ struct GemmParams : Tiles {
 
   // GemmPlan fills in the rest, and the tiles.
   HopperTile hopper;
+  int32_t* tickets = nullptr;  ///< With counts: this GEMM's counter among the totals.
   /// The preceding kernel makes x, and all else was complete before it began.
   bool awaits_only_x = false;
   float* packed = nullptr;  ///< The CPU's copy of some rows of x.

@@ -206,6 +206,7 @@ GemmPlan::GemmPlan(const GemmParams& params, const DeviceInfo& device, Arena& ar
                    earlier->params_.tile_step != p.tile_step;
     p.tiles = lists_tiles_ ? arena.take<RowTile>(p.max_tiles) : earlier->params_.tiles;
     p.totals = lists_tiles_ ? arena.take<TileTotals>(1) : earlier->params_.totals;
+    if (p.totals) p.tickets = &p.totals->tickets[!lists_tiles_];
   } else {
     p.max_tiles = p.num_groups * ceil_div(p.num_rows, p.tile_rows);
   }
@@ -226,6 +227,10 @@ GemmPlan::GemmPlan(const GemmParams& params, const DeviceInfo& device, Arena& ar
 
 Tiles GemmPlan::hand_over_listing() {
   return std::exchange(lists_tiles_, false) ? Tiles(params_) : Tiles();
+}
+
+std::optional<QuantizeParams> GemmPlan::hand_over_quantising() {
+  return std::exchange(quantize_, std::nullopt);
 }
 
 void GemmPlan::quantize_for(GemmPlan& next) {

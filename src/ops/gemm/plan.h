@@ -35,6 +35,9 @@ class GemmPlan {
   /// The tiles that are still to be listed, which the caller then does before run().
   Tiles hand_over_listing();
 
+  /// Likewise the rounding of x to e4m3, if there is any.
+  std::optional<QuantizeParams> hand_over_quantising();
+
   /// If `next` reads this GEMM's output and would first round it to e4m3, does that here instead
   /// where the kernel can. The output itself is then never written.
   void quantize_for(GemmPlan& next);

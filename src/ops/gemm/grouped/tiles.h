@@ -12,6 +12,7 @@ struct alignas(16) RowTile {
 
 struct TileTotals {
   int32_t tiles, rows;
+  int32_t tickets[2] = {};  ///< Drawn so far by each GEMM that uses the list.
 };
 
 /// How the rows of all groups are cut into tiles.

@@ -8,6 +8,7 @@
 
 namespace opforge::sm90 {
 
+using sm80::store_if;
 using TransposingStore = cute::SM90_U16x4_STSM_T;
 
 /// GemmParams::destination() in two steps, since checking an index would wait for its load. It is
@@ -42,16 +43,6 @@ OPFORGE_DEVICE void store_chunk(T* to, uint4 chunk, bool whole, int remaining) {
     const uint32_t pair = i < 4 ? (i < 2 ? chunk.x : chunk.y) : (i < 6 ? chunk.z : chunk.w);
     to[i].bits = static_cast<uint16_t>(pair >> i % 2 * 16);
   }
-}
-
-/// If `wanted`, stores a chunk `row` rows down. It takes no branch, which a warp would wait for.
-OPFORGE_DEVICE void store_if(bool wanted, void* top, uint32_t row, uint32_t row_bytes,
-                             uint4 chunk) {
-  asm volatile(
-      "{.reg .pred p; .reg .u64 a; setp.ne.u32 p, %0, 0; mad.wide.u32 a, %2, %3, %1;"
-      "@p st.global.v4.u32 [a], {%4, %5, %6, %7};}" ::"r"(int{wanted}),
-      "l"(top), "r"(row), "r"(row_bytes), "r"(chunk.x), "r"(chunk.y), "r"(chunk.z), "r"(chunk.w)
-      : "memory");
 }
 
 /// Writes one consumer's share of one tile.

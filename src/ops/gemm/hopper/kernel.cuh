@@ -12,7 +12,7 @@
 #include "ops/gemm/hopper/epilogue.cuh"
 #include "ops/gemm/hopper/mainloop.cuh"
 #include "ops/gemm/hopper/mainloop_fp8.cuh"
-#include "ops/gemm/hopper/producer.cuh"
+#include "ops/gemm/hopper/producer_fp8.cuh"
 
 namespace opforge::sm90 {
 
@@ -29,7 +29,7 @@ OPFORGE_DEVICE void consume(const HopperParams& p, typename Tile::Shared& shared
   for (; scheduler.has_work(); scheduler.advance()) {
     const RowTile tile = scheduler.work().tile;
     Epilogue<T, Tile> epilogue(p, shared, index, tile);
-    mainloop.multiply(acc, simt::shuffle(tile.rows, 0));
+    mainloop.multiply(acc, tile.rows);
     const Work own{tile, scheduler.work().column + offset};
     if (Tile::kSplitsK && p.split_k > 1) return epilogue.add_up_and_write(acc[0], own);
     prepare(scheduler.ahead());
@@ -47,20 +47,24 @@ __global__ __launch_bounds__(Tile::kThreads,
   if (threadIdx.x == 0) {
     cute::prefetch_tma_descriptor(&p.weight_map);
     if (!p.gathers) cute::prefetch_tma_descriptor(&p.x_map);
-    shared.pipeline.init(1 + all_produce * kWarpgroup,
+    if (p.tickets) shared.queue.init();
+    shared.pipeline.init(1 + Tile::kFp8 + all_produce * kWarpgroup,
                          Tile::kConsumers * (Tile::kDequantizes ? kWarpgroup : 4 * p.cluster));
   }
   guess_weights<T, Tile>(p);
   // Only a grouped GEMM needs the preceding kernel's results to find its operands.
   if (p.grouped()) simt::pdl_wait_and_launch();
-  TileScheduler scheduler(p);
+  TileScheduler scheduler(p, shared.queue);
   p.cluster > 1 ? cute::cluster_sync() : __syncthreads();
   if (!p.grouped()) simt::pdl_wait_and_launch();
 
-  constexpr int kProducerRegisters = Tile::kFp8 ? 40 : 56;
+  constexpr int kProducerRegisters = Tile::kFormat == Format::plain ? 56 : 72;
   if (warpgroup == 0) {
     if constexpr (Tile::kConsumers > 1) shrink_registers<kProducerRegisters>();
-    if (all_produce) {
+    if constexpr (Tile::kFp8) {
+      p.gathers ? produce_fp8<Tile, true>(p, shared, scheduler)
+                : produce_fp8<Tile, false>(p, shared, scheduler);
+    } else if (p.gathers) {
       produce_gathering<Tile>(p, shared, scheduler);
     } else if (warp_index() < Tile::kLoaders) {
       produce<Tile>(p, shared, scheduler);
@@ -89,6 +93,8 @@ HopperParams describe_to_tma(const GemmParams& p, const DeviceInfo& device) {
   params.split_k = ceil_div(params.length, params.part_length);
   params.split_share = ceil_div(tile.rows, 8 * params.split_k);
   params.cluster = tile.cluster;
+  if (!draws_tickets(p, tile, device)) params.tickets = nullptr;
+  params.ticket_k = std::max(ceil_div(params.length, Tile::kTileK) - kTicketLead, 0) * Tile::kTileK;
   params.lone_rows = lone_tile_rows(p, tile);
   params.guessed_bytes = guessed_row_bytes(p, tile, device);
   params.stage_stride = sizeof(typename Tile::Stage);
@@ -97,6 +103,8 @@ HopperParams describe_to_tma(const GemmParams& p, const DeviceInfo& device) {
   params.share = tile.rows / tile.cluster;
   params.stage_bytes = sizeof(Tile::Stage::weights) / Tile::kWeightRows * tile.width;
   params.columns = columns_of(p, tile.width);
+  const bool shifts = Tile::kFormat == Format::plain && p.n % 8 == 0 && p.n >= params.columns;
+  params.last_column = shifts ? p.n - params.columns : INT32_MAX;
   params.across = ceil_div(p.n, params.columns * tile.cluster);
   params.raster_group = raster_group_of(p, tile, device);
   params.raster_tiles = Divisor(params.raster_group * params.across);

@@ -12,31 +12,37 @@ namespace opforge::sm90 {
 template <class T, class Tile>
 class Fp8Consumer {
   static constexpr int kHalves = Tile::kWeightRows / 128, kTileK = Tile::kTileK;
-  /// The stages whose weights' scales a warp holds: four for each, one to a lane.
-  static constexpr int kBatch = 8;
+  static constexpr int kStageBytes = sizeof(typename Tile::Stage);
+  using Part = float[64];
 
  public:
   OPFORGE_DEVICE Fp8Consumer(const HopperParams& p, typename Tile::Shared& shared, int index)
-      : p_(p), shared_(shared), index_(index), release_(shared.pipeline, 1) {}
+      : p_(p),
+        shared_(shared),
+        index_(index),
+        release_(shared.pipeline, 1),
+        stage_(descriptor(shared.stage(p, 0).weights[0])) {}
 
   OPFORGE_DEVICE void run(TileScheduler& scheduler) {
-    load_weight_scales(scheduler.work(), 0);
     for (; scheduler.has_work(); scheduler.advance()) {
-      const Work& work = scheduler.work();
-      if (64 * index_ >= simt::shuffle(work.tile.rows, 0)) {
-        load_weight_scales(scheduler.ahead(), 0);
+      const RowTile tile = scheduler.work().tile;
+      if (64 * index_ >= tile.rows) {
         sit_out();
         continue;
       }
-      const Destination destination(p_, work.tile, warp_row() + lane() % 16);
-      multiply(work);
-      load_weight_scales(scheduler.ahead(), 0);
+      const Destination destination(p_, tile, warp_row() + lane() % 16);
+      multiply();
+      const Work work = scheduler.work();
       if (p_.bias.data) add_bias(work);
       if (p_.gated) apply_gates();
       if (kHalves == 2 && p_.out_scales) {
         store_quantised(work, destination.row(p_));
-      } else {
+      } else if (p_.out_row_bytes > 0) {
         store(work, destination.row(p_));
+      } else if (p_.has_float_out) {
+        store_singly<float>(work, destination.row(p_));
+      } else {
+        store_singly<T>(work, destination.row(p_));
       }
     }
   }
@@ -45,67 +51,78 @@ class Fp8Consumer {
   static OPFORGE_DEVICE int lane() { return threadIdx.x % 32; }
   OPFORGE_DEVICE int warp_row() const { return 64 * index_ + thread() / 32 * 16; }
 
-  /// Starts loading a batch from `k`. Each half of the tile has one scale for its even runs of
-  /// eight rows and one for its odd runs, which are the up rows of a gated GEMM.
-  OPFORGE_DEVICE void load_weight_scales(const Work& work, int k) {
-    const WeightRow row = p_.weight_row<Fp8, Format::fp8>(
-        work.tile.group, work.column + columns_of(p_, lane() / 16 * 128),
-        p_.gated && lane() / kBatch % 2);
-    __builtin_assume(__isGlobal(row.scales));
-    next_scale_ = p_.weight.load_scale<Format::fp8>(
-        row, 2 * least(k + lane() % kBatch * kTileK, p_.length - 1));
-  }
-
   /// The tensor cores' accumulators are too coarse to run on, so each stage's are scaled and added
-  /// in float32, while the other consumer multiplies.
-  OPFORGE_DEVICE void multiply(const Work& work) {
+  /// in float32 while the other consumer multiplies. That leaves no time for anything else, which
+  /// is therefore done behind this consumer's own MMAs.
+  OPFORGE_DEVICE void multiply() {
+    const float* token_scales = shared_.token_scales[warp_row() + lane() / 4];
+    Part part;
+    shared_.pipeline.await_full(at_);
+    start(part, 0);
 #pragma unroll
     for (float& sum : acc_) sum = 0;
-    float weight_scale = 0;
+    pin(acc_);
 #pragma unroll 1
-    for (int step = 0; step * kTileK < p_.length; ++step, at_.advance()) {
-      if (step % kBatch == 0) {
-        weight_scale = p_.weight.decode_scale<Format::fp8>(next_scale_).factor;
-        if ((step + kBatch) * kTileK < p_.length)
-          load_weight_scales(work, (step + kBatch) * kTileK);
-      }
-      if (step % 4 == 0) scales_at_.advance();
-      const auto& stage = shared_.stage(p_, at_.stage);
-      shared_.pipeline.await_full(at_);
-      const auto* scales = &shared_.token_scales[scales_at_.stage][warp_row() + lane() / 4];
-      const float by_token[2] = {scales[0][step % 4], scales[8][step % 4]};
-#pragma unroll
-      for (int half = 0; half < kHalves; ++half) {
-        float part[64];
-        cute::warpgroup_arrive();
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          wgmma_fp8<128>(part, descriptor(stage.tokens[0], 64 * index_) + i * kNext16Columns,
-                         descriptor(stage.weights[0], 128 * half) + i * kNext16Columns, i > 0);
-        }
-        cute::warpgroup_commit_batch();
-
-        const auto of_runs = [&](int odd) {
-          return simt::shuffle(weight_scale, (2 * half + odd) * kBatch + step % kBatch);
-        };
-        const float by_run[2] = {of_runs(0), of_runs(1)};
-        cute::warpgroup_wait<0>();
+    for (int k = kTileK;; k += kTileK) {
+      const float by_token[2] = {token_scales[place_],
+                                 token_scales[place_ + 8 * (Tile::kScaleRing + 4)]};
+      const simt::Vector<float, 4> by_run = simt::load<4>(&shared_.weight_scales[at_.stage][0]);
+      const auto promote = [&](int half) {
         pin(part);
-        if (half == kHalves - 1) release_(at_.stage);
 #pragma unroll
         for (int i = 0; i < 64; ++i)
-          acc_[64 * half + i] += part[i] * (by_token[i / 2 % 2] * by_run[i / 4 % 2]);
+          acc_[64 * half + i] += part[i] * (by_token[i / 2 % 2] * by_run[2 * half + i / 4 % 2]);
+      };
+      const int stage = at_.stage;
+      if constexpr (kHalves == 2) {
+        cute::warpgroup_wait<0>();
+        promote(0);
+        start(part, 1);
       }
+      advance();
+      const bool is_ready = shared_.pipeline.is_full(at_) && k < p_.length;
+      cute::warpgroup_wait<0>();
+      promote(kHalves - 1);
+      if (!is_ready) {
+        release_(stage);
+        if (k >= p_.length) break;
+        shared_.pipeline.await_full(at_);
+      }
+      start(part, 0);
+      release_(stage, is_ready);
     }
+    end_tile();
   }
+
+  /// Starts this stage's MMAs for one half of the weights.
+  OPFORGE_DEVICE void start(Part& part, int half) const {
+    constexpr uint32_t kNext64Rows = 4 * kNext16Rows;
+    const uint32_t tokens = (Tile::kWeightRows / 64 + index_) * kNext64Rows;
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      wgmma_fp8<128>(part, moved(stage_, tokens + i * kNext16Columns),
+                     moved(stage_, 2 * half * kNext64Rows + i * kNext16Columns), i > 0);
+    }
+    cute::warpgroup_commit_batch();
+  }
+
+  OPFORGE_DEVICE void advance() {
+    at_.advance();
+    stage_ = moved(stage_, (at_.stage ? 1 : 1 - Tile::kStages) * (kStageBytes / 16));
+    place_ = (place_ + 1) % Tile::kScaleRing;
+  }
+
+  OPFORGE_DEVICE void end_tile() { place_ = round_up(place_, 4u) % Tile::kScaleRing; }
 
   /// For a tile that has no rows for this consumer.
   OPFORGE_DEVICE void sit_out() {
-    for (int step = 0; step * kTileK < p_.length; ++step, at_.advance()) {
-      if (step % 4 == 0) scales_at_.advance();
+#pragma unroll 1
+    for (int k = 0; k < p_.length; k += kTileK, advance()) {
       shared_.pipeline.await_full(at_);
       release_(at_.stage);
     }
+    end_tile();
   }
 
   /// Leaves the results in the first half of the accumulators.
@@ -150,41 +167,46 @@ class Fp8Consumer {
     for (int i = 0; i < 4; ++i) use(i, chunks[i]);
   }
 
-  /// Lane r has the `destination` of the warp's row r.
-  OPFORGE_DEVICE void store(const Work& work, int destination) {
-    if (p_.has_float_out) return store_floats(work, destination);
-    T* rows[4];
+  /// Lane r has the `destination` of the warp's row r. Returns those that regroup() gives a lane.
+  static OPFORGE_DEVICE simt::Vector<int, 4> regrouped_rows(int destination) {
+    simt::Vector<int, 4> rows;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int row = simt::shuffle(destination, 4 * i + lane() / 8);
-      rows[i] = row < 0 ? nullptr : p_.out.row<T>(work.tile.group, row);
-    }
+    for (int i = 0; i < 4; ++i) rows[i] = simt::shuffle(destination, 4 * i + lane() / 8);
+    return rows;
+  }
+
+  OPFORGE_DEVICE void store(const Work& work, int destination) {
+    const simt::Vector<int, 4> rows = regrouped_rows(destination);
+    const int column = work.column + lane() % 8 * 8;
+    T* top = p_.out.row<T>(work.tile.group, 0) + column;
 #pragma unroll
     for (int first = 0; first < Tile::kWeightRows; first += 64) {
-      if (first >= p_.columns) break;
-      const int column = work.column + first + lane() % 8 * 8;
-      const bool whole = p_.out.vector >= 8 && column + 8 <= p_.n;
+      if (first == Tile::kWeightRows / 2 && p_.gated) break;
       regroup(
           [&](int chunk, int h) {
             const float* s = &acc_[first / 2 + 4 * chunk + 2 * h];
             return simt::convert_pair<T>(s[0], s[1]);
           },
           [&](int i, uint4 chunk) {
-            if (rows[i]) store_chunk(rows[i] + column, chunk, whole, p_.n - column);
+            store_if(rows[i] >= 0 && column + first < p_.n, top + first, rows[i], p_.out_row_bytes,
+                     chunk);
           });
     }
   }
 
-  OPFORGE_DEVICE void store_floats(const Work& work, int destination) {
+  /// Straight from the accumulators.
+  template <class Out>
+  OPFORGE_DEVICE void store_singly(const Work& work, int destination) {
     const int first = lane() % 4 * 2, columns = least(p_.columns, p_.n - work.column) - first;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const int row = simt::shuffle(destination, 8 * h + lane() / 4);
-      float* to = reinterpret_cast<float*>(p_.out.row<T>(0, row)) + work.column + first;
+      Out* to = reinterpret_cast<Out*>(p_.out.row<T>(work.tile.group, row)) + work.column + first;
+      const int end = row < 0 ? 0 : columns;
 #pragma unroll
       for (int i = 0; i < 32 * kHalves; ++i) {
         const int column = i / 2 * 8 + i % 2;
-        if (row >= 0 && column < columns) to[column] = acc_[i / 2 * 4 + 2 * h + i % 2];
+        if (column < end) to[column] = simt::round_to<Out>(acc_[i / 2 * 4 + 2 * h + i % 2]);
       }
     }
   }
@@ -204,6 +226,7 @@ class Fp8Consumer {
       if (row >= 0 && lane() % 4 == 0)
         p_.out_scales[row * scales_per_row(p_.n) + work.column / kFp8Block] = scale;
     }
+    const simt::Vector<int, 4> rows = regrouped_rows(destination);
     const int column = work.column + lane() % 8 * 16;
     regroup(
         [&](int chunk, int h) {
@@ -213,12 +236,10 @@ class Fp8Consumer {
           return pair(&acc_[8 * chunk + 2 * h]) | pair(&acc_[8 * chunk + 2 * h + 4]) << 16;
         },
         [&](int i, uint4 c) {
-          const int row = simt::shuffle(destination, 4 * i + lane() / 8);
-          if (row < 0 || column >= p_.n) return;
           // The words' low halves are the first eight results.
-          *reinterpret_cast<uint4*>(p_.out.row<Fp8>(0, row) + column) = {
-              __byte_perm(c.x, c.y, 0x5410), __byte_perm(c.z, c.w, 0x5410),
-              __byte_perm(c.x, c.y, 0x7632), __byte_perm(c.z, c.w, 0x7632)};
+          store_if(rows[i] >= 0 && column < p_.n, p_.out.row<Fp8>(0, 0) + column, rows[i], p_.n,
+                   {__byte_perm(c.x, c.y, 0x5410), __byte_perm(c.z, c.w, 0x5410),
+                    __byte_perm(c.x, c.y, 0x7632), __byte_perm(c.z, c.w, 0x7632)});
         });
   }
 
@@ -226,8 +247,9 @@ class Fp8Consumer {
   typename Tile::Shared& shared_;
   int index_;
   typename Pipeline<Tile::kStages>::Releaser release_;
-  Cursor<Tile::kStages> at_, scales_at_;
-  ScaleBits next_scale_ = {};  ///< Not yet decoded.
+  Cursor<Tile::kStages> at_;
+  uint64_t stage_;      ///< The descriptor of its weights, which its tokens follow.
+  unsigned place_ = 0;  ///< In the rows of token_scales.
   float acc_[64 * kHalves];
 };
 

@@ -13,10 +13,10 @@ class TileLoader {
  public:
   OPFORGE_DEVICE TileLoader(const HopperParams& p, const Work& work)
       : p_(p),
-        column_(simt::shuffle(work.column, 0)),
-        row_(simt::shuffle(work.tile.begin, 0)),
-        group_(simt::shuffle(work.tile.group, 0)),
-        hint_(simt::shuffle(work.tile.rows, 0) <= p.lone_rows ? kReadOnce : kNoCacheHint) {}
+        column_(work.column),
+        row_(work.tile.begin),
+        group_(work.tile.group),
+        hint_(work.tile.rows <= p.lone_rows ? kReadOnce : kNoCacheHint) {}
 
   OPFORGE_DEVICE void load_weights(typename Tile::Stage& stage, uint64_t* barrier, int k) const {
     const int group = p_.weight.group_stride ? group_ : 0;
@@ -85,10 +85,11 @@ OPFORGE_DEVICE void produce(const HopperParams& p, typename Tile::Shared& shared
                             TileScheduler& scheduler) {
   const KRange range(p);
   Cursor<Tile::kStages> at;
-  for (unsigned count = warp_index(); scheduler.has_work(); scheduler.advance()) {
+  for (unsigned count = warp_index(); scheduler.has_work(); scheduler.deal_and_advance()) {
     const TileLoader<Tile> loader(p, scheduler.work());
 #pragma unroll 1
     for (int k = range.begin; k < range.end; k += Tile::kTileK, at.advance(p.stages)) {
+      scheduler.draw_ticket(k);
       if (count++ % Tile::kLoaders != 0) continue;
       shared.pipeline.await_empty(at);
       if (cute::elect_one_sync()) {
@@ -100,67 +101,67 @@ OPFORGE_DEVICE void produce(const HopperParams& p, typename Tile::Shared& shared
   }
 }
 
-/// The thread that gathers each (row, chunk of 16 bytes).
-using GatherThreads =
-    cute::Layout<cute::Shape<cute::_16, cute::_8>, cute::Stride<cute::_8, cute::_1>>;
+/// A tile's tokens, row by row, by a whole warpgroup. Rows past the tile's end keep what they held,
+/// which only reaches accumulators that are never stored. One warp per scheduler issues slowly, so
+/// each copy has its address ready but for one addition.
+template <class Tile>
+class TokenGatherer {
+  static constexpr int kChunks = 8, kRowsAtOnce = kWarpgroup / kChunks;
+  static constexpr int kCopies = Tile::kTokens / kRowsAtOnce;
 
-/// The whole warpgroup gathers tokens, or their scales, or both. Rows past the tile's end keep what
-/// they held, which only reaches accumulators that are never stored. One warp per scheduler issues
-/// slowly, so each copy has its address ready but for one addition.
+ public:
+  OPFORGE_DEVICE TokenGatherer(const HopperParams& p, RowTile tile)
+      : p_(p), copies_(ceil_div(tile.rows - first_row(), kRowsAtOnce)) {
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      const int row = tile.begin + least(first_row() + i * kRowsAtOnce, tile.rows - 1);
+      rows_[i] = p.gather ? p.gather[row] : row;
+    }
+#pragma unroll
+    for (uint32_t& row : rows_) row = p.slots_per_row.divide(row) * p.row_chunks + chunk();
+  }
+
+  OPFORGE_DEVICE void load(typename Tile::Stage& stage, int k) const {
+#pragma unroll
+    for (int atom = 0; atom < Tile::kAtoms; ++atom) {
+      const uint4* x = static_cast<const uint4*>(p_.x.data) + k / 8 + atom * 8;
+      const uint32_t to = sm80::shared_address(stage.tokens[atom].at(first_row(), chunk()));
+      const bool inside = k + atom * kAtomK + chunk() * 8 < p_.length;
+#pragma unroll
+      for (int i = 0; i < kCopies; ++i)
+        sm80::copy_async_if(i < copies_, to + i * kRowsAtOnce * 128, x, rows_[i], inside);
+    }
+  }
+
+ private:
+  static OPFORGE_DEVICE int first_row() { return threadIdx.x / kChunks; }
+  static OPFORGE_DEVICE int chunk() { return threadIdx.x % kChunks; }
+
+  const HopperParams& p_;
+  int copies_;
+  uint32_t rows_[kCopies];  ///< In units of 16 bytes.
+};
+
+/// By the whole warpgroup.
 template <class Tile>
 OPFORGE_DEVICE void produce_gathering(const HopperParams& p, typename Tile::Shared& shared,
                                       TileScheduler& scheduler) {
-  constexpr int kRowsAtOnce = cute::size<0>(GatherThreads{}),
-                kChunks = cute::size<1>(GatherThreads{});
-  constexpr int kCopies = Tile::kTokens / kRowsAtOnce;
-  const bool gathers = !Tile::kFp8 || p.gathers;
   const KRange range(p);
   const bool is_first_warp = warp_index() == 0;
-  const int chunk = threadIdx.x % kChunks;
-  const int first_row = threadIdx.x / kChunks;
-  Cursor<Tile::kStages> at, scales_at;
-  for (; scheduler.has_work(); scheduler.advance()) {
-    const Work& work = scheduler.work();
+  Cursor<Tile::kStages> at;
+  for (; scheduler.has_work(); scheduler.deal_and_advance()) {
+    const Work work = scheduler.work();
     const TileLoader<Tile> loader(p, work);
-    const auto slot_of = [&](int r) -> uint32_t {
-      const int row = work.tile.begin + least(r, work.tile.rows - 1);
-      return p.gather ? p.gather[row] : row;
-    };
-    uint32_t rows[kCopies];  // In units of 16 bytes.
-#pragma unroll
-    for (int i = 0; i < kCopies; ++i) rows[i] = slot_of(first_row + i * kRowsAtOnce);
-    const float* scales = nullptr;  // Of the token with this thread's number.
-    if (Tile::kFp8)
-      scales =
-          p.x_scales + int64_t{p.slots_per_row.divide(slot_of(threadIdx.x))} * scales_per_row(p.k);
-#pragma unroll
-    for (uint32_t& row : rows) row = p.slots_per_row.divide(row) * p.row_chunks + chunk;
-    const int copies = ceil_div(work.tile.rows - first_row, kRowsAtOnce);
-
+    const TokenGatherer<Tile> gatherer(p, work.tile);
 #pragma unroll 1
     for (int k = range.begin; k < range.end; k += Tile::kTileK, at.advance(p.stages)) {
       auto& stage = shared.stage(p, at.stage);
       shared.pipeline.await_empty(at);
-      if (is_first_warp && cute::elect_one_sync()) {
-        uint64_t* barrier = shared.pipeline.expect(at, p.stage_bytes);
-        loader.load_weights(stage, barrier, k);
-        if (!gathers) loader.load_tokens(stage, barrier, k);
-      }
-#pragma unroll
-      for (int atom = 0; atom < Tile::kAtoms && gathers; ++atom) {
-        const uint4* x = static_cast<const uint4*>(p.x.data) + k / 8 + atom * 8;
-        const uint32_t to = sm80::shared_address(stage.tokens[atom].at(first_row, chunk));
-        const bool inside = k + atom * kAtomK + chunk * 8 < p.length;
-#pragma unroll
-        for (int i = 0; i < kCopies; ++i) {
-          sm80::copy_async_if(i < copies, to + i * kRowsAtOnce * 128, x, rows[i], inside);
-        }
-      }
-      if (const int step = k / Tile::kTileK; Tile::kFp8 && step % 4 == 0) {
-        scales_at.advance();
-        sm80::copy_async(&shared.token_scales[scales_at.stage][threadIdx.x], scales + step, true);
-      }
+      if (is_first_warp && cute::elect_one_sync())
+        loader.load_weights(stage, shared.pipeline.expect(at, p.stage_bytes), k);
+      gatherer.load(stage, k);
       shared.pipeline.arrive_after_copies(at);
+      scheduler.draw_ticket(k);
     }
   }
   sm80::await_all_copies();

@@ -9,6 +9,7 @@
 #include "arch/sm90/wgmma.cuh"
 #include "ops/gemm/epilogue.cuh"
 #include "ops/gemm/hopper/tuning.h"
+#include "ops/gemm/hopper/work_queue.cuh"
 #include "ops/gemm/quantize/quantize.h"
 
 namespace opforge::sm90 {
@@ -32,6 +33,7 @@ struct HopperParams : GemmParams {
   int cluster, split_k;
   int share;             ///< The tokens that each CTA of a cluster loads.
   int columns;           ///< Of the output, in one tile.
+  int last_column;       ///< No tile begins later, so the last may repeat some of its neighbour's.
   int across;            ///< The runs of columns, one to a cluster.
   int raster_group;      ///< The row tiles that pass over them together.
   Divisor raster_tiles;  ///< The product of the two.
@@ -40,6 +42,7 @@ struct HopperParams : GemmParams {
   int split_share;       ///< The runs of eight tokens that it adds up.
   int lone_rows;         ///< A tile with no more rows is taken to be its group's only one.
   int guessed_bytes;     ///< See guessed_row_bytes().
+  int ticket_k;          ///< Where in a tile the next one's ticket is drawn.
   int stages;
   int stage_stride;     ///< In bytes.
   int stage_bytes;      ///< That come by TMA.
@@ -87,6 +90,8 @@ struct Tiling {
   static constexpr bool kTrims = kAtoms == 1 && kFormat == Format::plain;
   static constexpr int kStages = kTrims ? 12 : kPipelineBytes / sizeof(Stage);  ///< At the most.
 
+  static constexpr unsigned kScaleRing = 4 * kStages;
+
   struct Shared {
     OPFORGE_DEVICE Stage& stage(const HopperParams& p, int index) {
       return *reinterpret_cast<Stage*>(stage_memory +
@@ -100,10 +105,16 @@ struct Tiling {
     };
     alignas(1024) uint4 transposed[kConsumers][2][kRound * kMmas * 8];
     int32_t destinations[kConsumers][round_up(kTokens, kRound)];
-    /// Stages of their own, which move on at a tile's first stage and at every fourth after it.
-    simt::Vector<float, 4> token_scales[kStages][kFp8 ? kTokens : 1];
+    /// A ring for each token, filled four stages at a time, and padded so that eight rows differ in
+    /// their banks.
+    alignas(16) float token_scales[kFp8 ? kTokens : 1][kScaleRing + 4];
+    /// Each half of the tile has one for its even runs of eight rows and one for its odd runs,
+    /// which are the up rows of a gated GEMM.
+    simt::Vector<float, 4> weight_scales[kStages];
     Pipeline<kStages> pipeline;
+    WorkQueue queue;
   };
+  static_assert(kStages + 2 <= WorkQueue::kLength);
   static_assert(kPipelineBytes >= 4 * sizeof(Stage) && sizeof(Shared) <= 227 * 1024);
 };
 

@@ -54,6 +54,7 @@ constexpr struct {
   int lone_eighths = 7;    ///< A tile that is no fuller is taken to be its group's only one.
   int l2_per_prefetch = 6;
   int raster_group = 8, small_raster_group = 2;
+  int most_dealt_waves = 2;       ///< Of groups. More are worth their tickets.
   int token_sharing_across = 16;  ///< The most tiles across for neighbours to share tokens.
 } kTiles;
 
@@ -182,6 +183,12 @@ int widest_split_k(const GemmParams& p, HopperTile tile, const DeviceInfo& devic
   return split_k;
 }
 
+/// The fewest weight rows that need no more tiles.
+int even_width(const GemmParams& p, HopperTile tile) {
+  const int rows = std::max(p.weight_rows(), 1);
+  return round_up(ceil_div(rows, ceil_div(rows, tile.weight_rows)), p.gated ? 16 : 8);
+}
+
 /// The fewest weight rows that need no more waves. Where the weights are read only once or twice,
 /// that spreads their loads over all SMs.
 int narrowest_width(const GemmParams& p, HopperTile tile, const DeviceInfo& device) {
@@ -238,6 +245,7 @@ void for_each_height(const GemmParams& p, HopperTile tile, const DeviceInfo& dev
 template <class F>
 void for_each_tile(const GemmParams& p, const DeviceInfo& device, F f) {
   for_each_shape(p, [&](HopperTile shape) {
+    if (is_dense(p) && !p.transposed && shape.cluster == 1) shape.width = even_width(p, shape);
     for_each_height(p, shape, device, [&](HopperTile tile) {
       f(tile);
       HopperTile narrow = tile;
@@ -287,6 +295,10 @@ bool has_even_rows(const GemmParams& p) {
 bool gathers_tokens(const GemmParams& p, HopperTile tile) {
   return p.gather || (p.grouped() && tile.cluster == 1 && typical_rows(p) <= kTiles.gathered_rows &&
                       can_gather(p));
+}
+
+bool draws_tickets(const GemmParams& p, HopperTile tile, const DeviceInfo& device) {
+  return p.grouped() && tile.split_k == 1 && waves_of(p, tile, device) > kTiles.most_dealt_waves;
 }
 
 int lone_tile_rows(const GemmParams& p, HopperTile tile) {

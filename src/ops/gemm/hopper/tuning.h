@@ -9,6 +9,7 @@ namespace opforge {
 
 inline constexpr int kFp8TileRows = 128;
 inline constexpr int kMostSplitK = 8;
+inline constexpr int kTicketLead = 4;  ///< The stages that hide the drawing of a ticket.
 
 /// The values of k in one stage, for 16-bit tokens. Every stage costs time, so they are as deep as
 /// leaves room for four.
@@ -40,6 +41,9 @@ bool has_even_rows(const GemmParams& p);
 
 /// Whether tokens come row by row. TMA would load a whole tile for a group's few rows.
 bool gathers_tokens(const GemmParams& p, HopperTile tile);
+
+/// Whether clusters draw their tiles by ticket, and are not dealt them in turn.
+bool draws_tickets(const GemmParams& p, HopperTile tile, const DeviceInfo& device);
 
 /// The most rows of a tile whose weights no other tile is likely to read. They then need not push
 /// the results out of the L2.
