@@ -132,6 +132,18 @@ def test_fused_moe_with_quantised_activations_equals_its_steps(
     assert (opforge.fused_moe(**a) - steps).norm() < 0.02 * steps.norm()
 
 
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("tokens", "k"), [(300, 512), (2500, 768), (2500, 2048), (130, 16640)])
+def test_the_norm_quantises_as_the_gemm_would(hopper, tokens, k, half):
+    a = sample("norm_linear", hopper, Case(tokens, 9000, k, kind="fp8a"), half)
+    opforge.norm_linear(**a)
+    plans = [*opforge.last_plan().split(), *opforge.other_plans()]
+    with opforge.override(plan=next(plan for plan in plans if "gemm_fp8" in plan)):
+        out, normed, _ = opforge.norm_linear(**a)
+        assert opforge.last_kernels() == ["norm_simt", "gemm_fp8_sm90"]
+        assert_same_bits(out, opforge.linear(normed, a["weight"]))
+
+
 def test_quantize_fp8_at_the_extremes(device):
     x = torch.zeros((4, 130), device=device)
     x[1], x[2, 5], x[3] = 3e38, torch.nan, 1e-37

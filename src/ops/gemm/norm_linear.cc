@@ -7,6 +7,7 @@
 #include "ops/gemm/pad/pad.h"
 #include "ops/gemm/plan.h"
 #include "ops/gemm/problem.h"
+#include "ops/norm/params.h"
 
 namespace opforge {
 namespace {
@@ -32,6 +33,20 @@ void multiply(const Context& ctx, const Tensor& out, const GemmParams& whole, co
     const PaddedOperands padded(p, call, arena);
     return [padded, plan = GemmPlan(p, call.device(), arena)](const Launch& launch) {
       plan.run(padded.copy(launch));
+    };
+  });
+}
+
+/// Where the GEMM wants its tokens in e4m3, the norm writes those too.
+void norm_and_multiply(const Call& call, NormParams norm, GemmParams p, const Tensor& normed) {
+  p.x = Matrices(normed);
+  call.run([&](Arena& arena) {
+    GemmPlan plan(p, call.device(), arena);
+    if (const auto quantize = plan.hand_over_quantising())
+      norm.quantized = quantize->out, norm.scales = quantize->scale;
+    return [norm, plan](const Launch& launch) {
+      launch_best(kNormKernels, norm, launch);
+      plan.run(launch);
     };
   });
 }
@@ -75,6 +90,12 @@ void run(const char* op, const Context& ctx, const Tensor& out, const Tensor& no
     return call.launch([&](const Launch& launch) {
       launch_kernel(keeps_order ? kOrderedKernel : kKernel, p, launch);
     });
+  const NormParams norm{NormKind::residual, x.dtype,   x.size(0),     x.size(1),
+                        Rows(normed),       Rows(x),   p.norm_weight, eps,
+                        weight_offset,      Rows(sum), Rows(residual)};
+  if (device.tier == Tier::sm90 && p.weight.quantizes_activations && suits_tensor_cores(p) &&
+      p.n > 0 && can_quantize(norm))
+    return norm_and_multiply(call, norm, p, normed);
   call.compose([&](const Context& inner, Arena&) {
     residual_rms_norm(inner, normed, sum, x, residual, norm_weight, eps, {}, weight_offset);
     multiply(inner, out, p, normed);

@@ -6,8 +6,6 @@
 namespace opforge {
 namespace {
 
-constexpr Kernel<NormParams> kKernels[] = {OPFORGE_PORTABLE(norm)};
-
 /// Checks what all norms have beside `out` and `x`.
 NormParams norm_params(Call& call, NormKind kind, const Tensor& out, const Tensor& x,
                        const Tensor& weight, float eps, float weight_offset) {
@@ -24,7 +22,7 @@ void rms_norm(const Context& ctx, const Tensor& out, const Tensor& x, const Tens
   Call call(ctx, "rms_norm");
   call.input("x", x).floating().rows();
   call.output("out", out).like(x).rows().may_alias(x);
-  call.launch(kKernels, norm_params(call, NormKind::plain, out, x, weight, eps, weight_offset));
+  call.launch(kNormKernels, norm_params(call, NormKind::plain, out, x, weight, eps, weight_offset));
 }
 
 void fused_add_rms_norm(const Context& ctx, const Tensor& x, const Tensor& residual,
@@ -34,7 +32,7 @@ void fused_add_rms_norm(const Context& ctx, const Tensor& x, const Tensor& resid
   call.output("residual", residual).like(x).rows();
   NormParams p = norm_params(call, NormKind::residual, x, x, weight, eps, weight_offset);
   p.residual_out = p.other = Rows(residual);
-  call.launch(kKernels, p);
+  call.launch(kNormKernels, p);
 }
 
 void residual_rms_norm(const Context& ctx, const Tensor& out, const Tensor& residual_out,
@@ -50,7 +48,7 @@ void residual_rms_norm(const Context& ctx, const Tensor& out, const Tensor& resi
   p.residual_out = Rows(residual_out);
   p.other = Rows(residual);
   p.bias = Coefficients(bias);
-  call.launch(kKernels, p);
+  call.launch(kNormKernels, p);
 }
 
 void rms_norm_add(const Context& ctx, const Tensor& out, const Tensor& x, const Tensor& residual,
@@ -64,7 +62,7 @@ void rms_norm_add(const Context& ctx, const Tensor& out, const Tensor& x, const 
   NormParams p = norm_params(call, NormKind::adding, out, x, weight, eps, weight_offset);
   p.other = Rows(residual);
   p.factor = Coefficients(factor);
-  call.launch(kKernels, p);
+  call.launch(kNormKernels, p);
 }
 
 void gated_rms_norm(const Context& ctx, const Tensor& out, const Tensor& x, const Tensor& gate,
@@ -75,7 +73,7 @@ void gated_rms_norm(const Context& ctx, const Tensor& out, const Tensor& x, cons
   call.output("out", out).like(x).rows().may_alias(x).may_alias(gate);
   NormParams p = norm_params(call, NormKind::gated, out, x, weight, eps, 0);
   p.other = Rows(gate);
-  call.launch(kKernels, p);
+  call.launch(kNormKernels, p);
 }
 
 }  // namespace opforge

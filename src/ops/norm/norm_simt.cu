@@ -2,6 +2,7 @@
 // group takes a row, and holds up to four vectors per thread of it in registers.
 #include "arch/simt/thread_group.cuh"
 #include "ops/elementwise/activation.h"
+#include "ops/gemm/quantize/quantize.h"
 #include "ops/norm/params.h"
 
 namespace opforge {
@@ -9,9 +10,24 @@ namespace {
 
 using namespace simt;
 
+/// By the lanes that share a block of channels.
+template <int N>
+OPFORGE_DEVICE void write_quantized(const NormParams& p, int64_t row, int64_t column,
+                                    Vector<float, N> values) {
+  float largest = 0;
+#pragma unroll
+  for (int j = 0; j < N; ++j) largest = fmaxf(largest, fabsf(values[j]));
+  const float scale = QuantizeParams::scale_for(warp_reduce(largest, Larger{}, kFp8Block / N));
+  if (column % kFp8Block == 0) p.scales.row<float>(row)[column / kFp8Block] = scale;
+  const float inverse = 1 / scale;
+#pragma unroll
+  for (int j = 0; j < N; ++j) values[j] *= inverse;
+  store_floats(p.quantized.row<Fp8>(row) + column, values);
+}
+
 /// The first span stays in registers; a longer row is read twice. Nothing is written before the
 /// second pass, and only by the thread that read it, so outputs may be the inputs.
-template <class T, int N, int kVectors, NormKind kKind>
+template <class T, int N, int kVectors, NormKind kKind, bool kQuantizes = false>
 __global__ __launch_bounds__(kMaxThreadGroup) void norm_kernel(
     const OPFORGE_GRID_CONSTANT WithTrigger<NormParams> p) {
   using RowSpan = Span<N, kVectors>;
@@ -79,6 +95,7 @@ __global__ __launch_bounds__(kMaxThreadGroup) void norm_kernel(
       }
       if (kKind == NormKind::residual) store(residual_out + column, vectors[i]);
       store_floats(out + column, values);
+      if constexpr (kQuantizes) write_quantized(p, row, column, as_float(round_to<T>(values)));
     });
     span = span.next();
     if (!RowSpan::kRepeats || span.empty()) break;
@@ -96,12 +113,16 @@ void norm_simt(const NormParams& p, const Launch& launch) {
   const bool gains = p.num_rows > 1 || p.kind == NormKind::plain || p.kind == NormKind::adding;
   const WithTrigger<NormParams> params{p, launch.constant_weights && gains};
   dispatch_norm(p.kind, [&](auto kind) {
-    dispatch_thread_groups(p.dtype, p.num_rows, p.width, vector, launch.device,
-                           [&](auto type, auto n, auto vectors, const Grid& grid) {
-                             using T = type_of<decltype(type)>;
-                             launch_grid(norm_kernel<T, n, vectors, decltype(kind)::value>, grid,
-                                         launch, params);
-                           });
+    dispatch_thread_groups(
+        p.dtype, p.num_rows, p.width, vector, launch.device,
+        [&](auto type, auto n, auto vectors, const Grid& grid) {
+          using T = type_of<decltype(type)>;
+          auto kernel = norm_kernel<T, n, vectors, decltype(kind)::value>;
+          if constexpr (kIsNvidia && n == 8 && decltype(kind)::value == NormKind::residual) {
+            if (p.quantized.data) kernel = norm_kernel<T, n, vectors, NormKind::residual, true>;
+          }
+          launch_grid(kernel, grid, launch, params);
+        });
   });
 }
 

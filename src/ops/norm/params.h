@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "core/dispatch.h"
 #include "core/kernel.h"
 #include "core/views.h"
@@ -22,6 +24,8 @@ struct NormParams {
   float eps, weight_offset;
   Rows residual_out{}, other{};
   Coefficients bias{}, factor{};
+  /// On Hopper, of a residual norm that can_quantize(): `out` once more, as quantize_fp8 gives it.
+  Rows quantized{}, scales{};
 
   template <class T>
   OPFORGE_INLINE float last_factor() const {
@@ -35,5 +39,13 @@ void dispatch_norm(NormKind kind, F&& f) {
 }
 
 OPFORGE_DECLARE_PORTABLE(norm, NormParams);
+inline constexpr Kernel<NormParams> kNormKernels[] = {OPFORGE_PORTABLE(norm)};
+
+/// Whether whole warps take whole blocks of channels.
+inline bool can_quantize(const NormParams& p) {
+  return p.width >= 512 && p.width % 256 == 0 &&
+         std::min({p.out.vector, p.x.vector, p.weight.vector, p.residual_out.vector,
+                   p.other.vector}) >= 8;
+}
 
 }  // namespace opforge
