@@ -7,6 +7,7 @@
 #pragma once
 
 #include "ops/gemm/gemv/row_sums.cuh"
+#include "ops/moe/direct.h"
 #include "ops/moe/router.cuh"
 #include "ops/moe/topk.cuh"
 #include "ops/moe/upcoming.cuh"

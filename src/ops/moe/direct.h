@@ -26,7 +26,7 @@ struct DirectParams {
   /// With its logits given, the first kernel makes the choices, and writes the ids and weights.
   /// They are float32, or else for a plain softmax.
   TopkParams topk{};
-  static constexpr int kMostLogits = 512;
+  static constexpr int kMostLogits = TopkParams::kMostInRegisters;
 
   /// Of the shared expert: into the L2, while the preceding kernels leave the memory idle.
   int prefetched_w13_rows = 0, prefetched_w2_rows = 0;

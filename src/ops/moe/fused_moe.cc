@@ -20,7 +20,7 @@ constexpr struct {
   int direct_experts_per_slot = 4, most_direct_tokens = 64;
   int64_t most_direct_4bit_bytes = 128 << 20;  ///< With more, the 4-bit GEMV pays for the sort.
   int widest_ordered = 2048;                   ///< Of the experts whose rows one warp reads alone.
-  int l2_per_shared_expert = 6;                ///< So much of a shared expert is prefetched.
+  int l2_per_shared_expert = 4;                ///< So much of a shared expert is prefetched.
   /// Of the upcoming weights. More would hold the routing up, which takes longer with a sort.
   int l2_per_direct_prefetch = 8, l2_per_sorted_prefetch = 5, most_prefetching_tokens = 32;
   /// From these on, tokens are laid out in order first, for TMA to load.
@@ -355,18 +355,16 @@ void routed_moe_ex(const Context& ctx, const Tensor& out, const Tensor& x, const
                "expert_map must have an entry for each of the ", logits.size(1), " logits, got ",
                extras.expert_map ? extras.expert_map->size(0) : 0);
 
-  const bool is_plain_softmax = routing.scoring == Scoring::softmax && !routing.bias &&
-                                routing.num_groups == 1 && routing.scale == 1 && !expert_scales;
   call.run([&](Arena& arena) -> Work {
     const std::vector<int64_t> shape{x.size(0), top_k};
     const Tensor weights = arena.take_tensor(DType::float32, shape),
                  ids = arena.take_tensor(DType::int32, shape);
     const Layer layer{out, x, w13, w2, weights, ids, options, extras};
     std::optional<DirectParams> direct = plan_direct(layer, logits.size(1), call.device());
-    const bool routes_itself = direct && logits.size(1) <= DirectParams::kMostLogits &&
-                               (logits.dtype == DType::float32 || is_plain_softmax);
     TopkParams topk = topk_params(weights, ids, logits, routing);
     topk.expert_scales = Coefficients(expert_scales);
+    const bool routes_itself = direct && logits.size(1) <= DirectParams::kMostLogits &&
+                               (logits.dtype == DType::float32 || topk.is_plain_softmax());
     // A large shared expert keeps the memory busy during the routing by itself.
     if (!routes_itself || !options.shared || direct->prefetched_w2_rows > 0) {
       const int l2_per_prefetch =

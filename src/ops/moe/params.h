@@ -27,6 +27,12 @@ struct TopkParams {
   Coefficients bias, expert_scales;
   Upcoming upcoming = {};
 
+  static constexpr int kMostInRegisters = 512;
+
+  bool is_plain_softmax() const {
+    return !is_sigmoid && !bias.data && num_groups == 1 && scale == 1 && !expert_scales.data;
+  }
+
   /// What multiplies the weight of a choice last.
   template <class T>
   OPFORGE_INLINE float scale_of(int expert) const {

@@ -1,11 +1,11 @@
-// moe_topk with softmax scoring for one token, by one warp inside another kernel, with the same
-// bits.
+// moe_topk with softmax scoring for one token, by one warp of 32 lanes in its registers, with
+// the bits of topk.cuh.
 #pragma once
 
 #include "arch/simt/math.cuh"
 #include "core/online_softmax.h"
 #include "core/order.h"
-#include "ops/moe/direct.h"
+#include "ops/moe/params.h"
 
 namespace opforge::simt {
 
@@ -54,7 +54,7 @@ class Router {
   }
 
  private:
-  static constexpr uint32_t kIdBits = DirectParams::kMostLogits - 1;
+  static constexpr uint32_t kIdBits = TopkParams::kMostInRegisters - 1;
 
   static OPFORGE_DEVICE int expert(int i) { return 32 * i + threadIdx.x % 32; }
   static OPFORGE_DEVICE float logit_in(uint32_t key) {
