@@ -127,6 +127,15 @@ def test_any_schedule(best, seed, revocable, spare_rows, head_dim, ratio):
     compare(sequences.play(seed, revocable), expect(OP, sequences.whole)[0])
 
 
+def test_prompts_through_the_fused_chunk_kernels(hopper):
+    sequences = Sequences(hopper, 3, 200, (1, 2, 128, 128), 2, 5, torch.bfloat16)
+    for counts in ([70, 9, 2], [2, 1, 100], [1, 130, 2], [127, 60, 96]):
+        with opforge.override(plan="deltanet=fused"):
+            sequences.call(counts, counts)
+    sequences.bands.assert_intact()
+    compare(sequences.out, expect(OP, sequences.whole)[0])
+
+
 def test_decode_writes_the_state_at_every_fourth_step(device):
     sequences = Sequences(device, 1, 10, (1, 2, 128, 128), 1, 5, torch.bfloat16)
     state, writes = sequences.pools["state"][sequences.slots[0]], []

@@ -433,7 +433,7 @@ SPECS = [
         ],
         peers=lambda *_: {"eager": _layer_peer},
         cpu_rows=[Case(1, 1, 16, 32, 128, 128)],
-        gpu_rows=[Case(1, 1, 16, 32, 128, 128)],
+        gpu_rows=[Case(1, 1, 16, 32, 128, 128), Case(1, 8192, 16, 32, 128, 128)],
         changes=("conv_state", "state"),
     ),
 ]

@@ -17,7 +17,7 @@ using SquareTile = HeadTile<kChunk, kChunk>;
 OPFORGE_DEVICE int chunk_warp() { return threadIdx.x / 32 % kChunkWarps; }
 
 OPFORGE_DEVICE Chunk chunk_of(const Run& run, int index) {
-  return {run.begin + index * kChunk, least(run.length - index * kChunk, kChunk)};
+  return {run.begin + index * kChunk, least(run.length - index * kChunk, kChunk), index == 0};
 }
 
 /// Adds 1. Whoever sees that through acquired_count() sees all that this thread saw before.

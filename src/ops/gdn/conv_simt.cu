@@ -12,7 +12,8 @@ namespace {
 
 using namespace simt;
 
-constexpr int kTile = 8;
+constexpr int kTile = 8, kFewStarts = 16;
+static_assert(kHistory + kTile >= kLongestRecurrent, "a start and a tile cover a short run");
 
 /// The filter of N channels.
 template <class T, int N>
@@ -69,7 +70,14 @@ struct Convolve {
   OPFORGE_DEVICE void operator()(int64_t row, int64_t channel) const {
     const Filter<T, N> filter(p, channel);
     if (row < p.batch.num_runs()) return start(filter, p.batch.run(row), channel);
-    tile(filter, static_cast<int>(row - p.batch.num_runs()) * kTile, channel);
+    const auto index = static_cast<int>(row - p.batch.num_runs());
+    int first = index * kTile;
+    if (p.only_starts) {
+      const Run run = p.batch.run(index);
+      if (run.length <= kHistory || run.length > kLongestRecurrent) return;
+      first = run.begin + kHistory;
+    }
+    tile(filter, first, channel);
   }
 
   OPFORGE_DEVICE void start(const Filter<T, N>& filter, const Run& run, int64_t channel) const {
@@ -136,9 +144,13 @@ struct Convolve {
 
 void conv_simt(const ConvParams& p, const Launch& launch) {
   const bool has_tiles = p.batch.cu_seqlens.present || p.batch.run_length > kHistory;
-  const int tiles = has_tiles ? ceil_div(p.batch.num_tokens, kTile) : 0;
+  const int tiles = p.only_starts ? p.batch.num_runs()
+                    : has_tiles   ? ceil_div(p.batch.num_tokens, kTile)
+                                  : 0;
+  // A few starts take as long as fetching their code, and the narrowest variant has the least.
+  const bool are_few = p.only_starts && p.batch.num_runs() <= kFewStarts;
   map_float_vectors<Convolve>(launch, p.batch.num_runs() + tiles, p.channels,
-                              common_vector(p.channels, p.out, p.x, p.bias), p);
+                              are_few ? 1 : common_vector(p.channels, p.out, p.x, p.bias), p);
 }
 
 }  // namespace opforge

@@ -8,8 +8,6 @@ namespace {
 
 constexpr int64_t kAny = Argument::kAny;
 
-/// Up to here a sequence costs little more token by token than moving its state does.
-constexpr int kLongestRecurrent = 8;
 static_assert(kLongestRecurrent >= kMostRevocable, "the chunk kernels record nothing");
 constexpr int kLongAmongShort = 512;
 
@@ -29,6 +27,11 @@ constexpr Kernel<DeltaParams> kRecurrentKernels[] = {
 constexpr Kernel<ChunkParams> kPrepareKernel{"delta_prepare_sm80",
                                              OPFORGE_SM80(delta_prepare_sm80)};
 
+constexpr Kernel<ChunkParams> kLayerKernel{"deltanet_chunks_sm90",
+                                           OPFORGE_SM90(deltanet_chunks_sm90)};
+constexpr Kernel<ChunkParams> kShortNormKernel{"deltanet_short_norm_sm90",
+                                               OPFORGE_SM90(deltanet_short_norm_sm90)};
+
 /// A wider state leaves no registers for asynchronous MMAs.
 bool suits_wgmma(const ChunkParams& p, const DeviceInfo& /*device*/) {
   return p.key_dim <= kNarrowKeyDim;
@@ -37,12 +40,6 @@ bool suits_wgmma(const ChunkParams& p, const DeviceInfo& /*device*/) {
 constexpr Kernel<ChunkParams> kChunkKernels[] = {
     {"delta_chunks_sm90", OPFORGE_SM90(delta_chunks_sm90), suits_wgmma},
     {"delta_chunks_sm80", OPFORGE_SM80(delta_chunks_sm80)}};
-
-bool suits_chunks(const DeltaParams& p, const DeviceInfo& device) {
-  return device.tier >= Tier::sm80 && p.dtype != DType::float32 && p.vector >= 8 &&
-         p.batch.cu_seqlens.present && p.batch.num_seqs > 0 &&
-         p.batch.num_tokens > kLongestRecurrent;
-}
 
 /// One sequence's inter-chunk recurrence has little to do in parallel, and is the slower kernel
 /// even if its WY representations are made on half of the card. So they leave it room, and it
@@ -68,7 +65,8 @@ ChunkParams plan_chunks(const DeltaParams& p, const DeviceInfo& device, Arena& a
       arena.take<ChunkWy>(int64_t{max_chunks} * p.num_v_heads),
       arena.take<int>(int64_t{max_chunks} * p.num_k_heads),
       scales_keys ? Heads(arena.take_tensor(p.dtype, {num_tokens, p.num_k_heads, p.key_dim})) : p.k,
-      preparing_sms(p, max_runs, device)};
+      preparing_sms(p, max_runs, device),
+      {}};
 }
 
 bool is_unit(const Tensor& t, int dim) { return t.stride(dim) == 1 || t.size(dim) == 1; }
@@ -116,6 +114,12 @@ DeltaParams with_tokens(DeltaParams p, const Tensor& q, const Tensor& k, const T
   return p;
 }
 
+bool suits_chunks(const DeltaParams& p, const DeviceInfo& device) {
+  return device.tier >= Tier::sm80 && p.dtype != DType::float32 && p.vector >= 8 &&
+         p.batch.cu_seqlens.present && p.batch.num_seqs > 0 &&
+         p.batch.num_tokens > kLongestRecurrent;
+}
+
 void run_delta_rule(const Call& call, DeltaParams p) {
   const Shortcut chunked{"chunked", suits_chunks(p, call.device()),
                          p.key_dim <= kNarrowKeyDim || call.has_workspace()};
@@ -127,6 +131,21 @@ void run_delta_rule(const Call& call, DeltaParams p) {
       launch_best(kRecurrentKernels, p, launch);
       launch_kernel(kPrepareKernel, chunks, launch);
       launch_best(kChunkKernels, chunks, launch);
+    };
+  });
+}
+
+void run_chunked_layer(const Call& call, DeltaParams p, LayerEnds ends) {
+  p.longest_recurrent = kLongestRecurrent;
+  ends.conv.only_starts = true;
+  call.run([&](Arena& arena) {
+    ChunkParams chunks = plan_chunks(p, call.device(), arena);
+    chunks.ends = ends;
+    return [&p, chunks](const Launch& launch) {
+      launch_best(kConvKernels, chunks.ends.conv, launch);
+      launch_best(kRecurrentKernels, p, launch);
+      for (const auto& kernel : {kShortNormKernel, kPrepareKernel, kLayerKernel})
+        launch_kernel(kernel, chunks, launch);
     };
   });
 }

@@ -16,15 +16,30 @@ constexpr Kernel<StepParams> kReplayKernel{"deltanet_replay_sm80",
 /// faster.
 constexpr int kFusedHeadsPerSm = 4;
 
-/// What both kernels ask.
-bool suits_one_launch(const StepParams& p) {
+/// With fewer, the chunk kernels' longer start costs more than the passes that they save.
+constexpr int kLeastFusedTokens = 1024;
+
+/// What all fused kernels ask.
+bool suits_fusion(const StepParams& p) {
   const DeltaParams& rule = p.rule;
   const Coefficients& taps = p.conv.weight;
-  return rule.dtype != DType::float32 && !rule.batch.cu_seqlens.present &&
-         rule.key_dim == kStepHeadDim && rule.value_dim == kStepHeadDim &&
-         p.conv.taps == kMaxTaps && !taps.is_float && taps.row_stride == kMaxTaps &&
+  return rule.dtype != DType::float32 && rule.key_dim == kStepHeadDim &&
+         rule.value_dim == kStepHeadDim && p.conv.taps == kMaxTaps && !taps.is_float &&
+         taps.row_stride == kMaxTaps &&
          std::min(
              {taps.vector, rule.vector, rule.state_vector, p.z.vector, p.norm_weight.vector}) >= 4;
+}
+
+bool has_aligned_taps(const ConvParams& p) {
+  return reinterpret_cast<uintptr_t>(p.weight.data) % 16 == 0;
+}
+
+bool suits_fused_chunks(const StepParams& p, const DeviceInfo& device) {
+  const auto strides = {p.conv.x.offsets.strides[0], p.z.offsets.strides[0], p.conv.channels,
+                        p.rule.out.token_stride};
+  return device.tier == Tier::sm90 && suits_fusion(p) && suits_chunks(p.rule, device) &&
+         has_aligned_taps(p.conv) && p.conv.x.vector >= 4 && std::min(strides) >= 0 &&
+         std::max(strides) < kMaxLength;
 }
 
 bool holds_step([[maybe_unused]] const StepParams& p, [[maybe_unused]] Device device) {
@@ -35,18 +50,19 @@ bool holds_step([[maybe_unused]] const StepParams& p, [[maybe_unused]] Device de
 #endif
 }
 
-Shortcut fused_step(const StepParams& p, const Context& ctx, const DeviceInfo& device) {
+Shortcut fusion(const StepParams& p, const Context& ctx, const DeviceInfo& device) {
   const DeltaParams& rule = p.rule;
+  if (rule.batch.cu_seqlens.present)
+    return {"fused", suits_fused_chunks(p, device), rule.batch.num_tokens >= kLeastFusedTokens};
   if (rule.batch.seq_lens.present) {
     return {"fused",
-            can_run(kReplayKernel, p, device) && suits_one_launch(p) &&
+            can_run(kReplayKernel, p, device) && suits_fusion(p) &&
                 rule.key_stride == kStepHeadDim && rule.batch.run_length <= rule.replay.revocable &&
-                least(p.conv.x.vector, p.conv.state_vector) >= 8 &&
-                reinterpret_cast<uintptr_t>(p.conv.weight.data) % 16 == 0,
+                least(p.conv.x.vector, p.conv.state_vector) >= 8 && has_aligned_taps(p.conv),
             true};
   }
   return {"fused",
-          device.tier >= kStepKernel.tier && suits_one_launch(p) &&
+          device.tier >= kStepKernel.tier && suits_fusion(p) &&
               rule.gva_ratio <= kMostStepGvaRatio && holds_step(p, ctx.device),
           rule.batch.num_seqs * rule.num_v_heads <= kFusedHeadsPerSm * device.num_units,
           std::min({rule.vector, p.z.vector, p.norm_weight.vector}) >= 8};
@@ -142,7 +158,8 @@ void gated_deltanet_ex(const Context& ctx, const Tensor& out, const Tensor& qkv,
                   weights.eps};
   if (replay)
     step.rule.replay = check_replay(call, replay->buffer, state, conv_state.size(1) - (taps - 1));
-  if (takes_shortcut(Choice::deltanet, fused_step(step, ctx, call.device()), "unfused")) {
+  const bool fuses = takes_shortcut(Choice::deltanet, fusion(step, ctx, call.device()), "unfused");
+  if (fuses && !batch.cu_seqlens.present) {
     return call.launch([&](const Launch& launch) {
       launch_kernel(replay ? kReplayKernel : kStepKernel, step, launch);
     });
@@ -154,16 +171,20 @@ void gated_deltanet_ex(const Context& ctx, const Tensor& out, const Tensor& qkv,
     const auto part = [&](int index, int64_t width, int64_t head_dim) {
       return split_last(slice(mixed, 1, index * key_width, width), head_dim);
     };
-    Call convolution(inner, "causal_conv1d");
-    convolution.output("out", mixed);
-    convolution.launch(kConvKernels,
-                       conv_params(mixed, qkv, weights.conv, conv_state, batch, {}, true));
+    const ConvParams conv = conv_params(mixed, qkv, weights.conv, conv_state, batch, {}, true);
+    const DeltaParams params =
+        with_tokens(step.rule, part(0, key_width, key_dim), part(1, key_width, key_dim),
+                    part(2, z.size(1), value_dim), g, beta);
+    if (!fuses) {
+      Call convolution(inner, "causal_conv1d");
+      convolution.output("out", mixed);
+      convolution.launch(kConvKernels, conv);
+    }
     gdn_gating(inner, g, beta, a, b, weights.a_log, weights.dt_bias);
     Call rule(inner, "gated_delta_rule");
     rule.output("out", heads);
-    run_delta_rule(rule,
-                   with_tokens(step.rule, part(0, key_width, key_dim), part(1, key_width, key_dim),
-                               part(2, z.size(1), value_dim), g, beta));
+    if (fuses) return run_chunked_layer(rule, params, {conv, step.z, step.norm_weight, step.eps});
+    run_delta_rule(rule, params);
     gated_rms_norm(inner, heads, heads, split_last(z, value_dim), weights.norm, weights.eps);
   });
 }

@@ -8,6 +8,9 @@ namespace opforge {
 inline constexpr int kMaxTaps = 4;
 inline constexpr int kHistory = kMaxTaps - 1;
 
+/// Up to here a sequence costs little more token by token than moving its state does.
+inline constexpr int kLongestRecurrent = 8;
+
 struct ConvParams {
   DType dtype;
   Batch batch;
@@ -22,6 +25,8 @@ struct ConvParams {
 
   /// With the sequences' lengths the state is a ring by position. Without, every run is at 0.
   Divisor state_rows;
+  /// Only what the chunk kernels leave: each run's first kHistory tokens, and the short runs.
+  bool only_starts = false;
 
   /// Whether there is an input `age` tokens before the run's first.
   OPFORGE_INLINE bool remembers(const Run& run, int age) const {
@@ -110,6 +115,15 @@ struct ChunkedRun {
 
 struct Chunk {
   int begin, length;
+  bool is_first;  ///< Of its run.
+};
+
+/// What gated_deltanet has before and after its delta rule, for chunk kernels that take it in.
+struct LayerEnds {
+  ConvParams conv;
+  Rows z;
+  Coefficients norm_weight;
+  float eps;
 };
 
 struct ChunkParams : DeltaParams {
@@ -122,7 +136,9 @@ struct ChunkParams : DeltaParams {
   /// keeps what is divided by the length inside the range of float16.
   Heads keys;
   int preparing_sms;  ///< The SMs that make the WY representations.
+  LayerEnds ends;
 
+  OPFORGE_INLINE bool has_ends() const { return ends.conv.only_starts; }
   OPFORGE_INLINE int pairs_per_key() const { return ceil_div(int{gva_ratio}, 2); }
 };
 
@@ -146,6 +162,8 @@ void delta_scan_simt(const DeltaParams&, const Launch&);
 void delta_prepare_sm80(const ChunkParams&, const Launch&);
 void delta_chunks_sm80(const ChunkParams&, const Launch&);
 void delta_chunks_sm90(const ChunkParams&, const Launch&);
+void deltanet_chunks_sm90(const ChunkParams&, const Launch&);
+void deltanet_short_norm_sm90(const ChunkParams&, const Launch&);
 void deltanet_replay_sm80(const StepParams&, const Launch&);
 void deltanet_step_sm90(const StepParams&, const Launch&);
 /// Whether GPU `index` has room for one of that kernel's clusters. A slice of a card may not.

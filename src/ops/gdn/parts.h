@@ -21,7 +21,13 @@ DeltaParams delta_params(const Tensor& out, int64_t num_k_heads, const Tensor& s
 DeltaParams with_tokens(DeltaParams p, const Tensor& q, const Tensor& k, const Tensor& v,
                         const Tensor& g, const Tensor& beta);
 
+bool suits_chunks(const DeltaParams& p, const DeviceInfo& device);
+
 void run_delta_rule(const Call& call, DeltaParams p);
+
+/// As run_delta_rule(), on Hopper, with the convolution and the gated norm inside the chunk
+/// kernels.
+void run_chunked_layer(const Call& call, DeltaParams p, LayerEnds ends);
 
 void require_orientation(const Call& call, const Tensor& state);
 

@@ -1,10 +1,12 @@
 // Chunked Gated DeltaNet (Yang, Kautz and Hatamizadeh, 2024), first step: lists the chunks, and
-// makes the WY representation of each (Yang et al., 2024), all in parallel.
+// makes the WY representation of each (Yang et al., 2024), all in parallel. With the layer's ends,
+// it first makes a chunk's queries, keys and values by their convolution.
 //
 //   Tile      Per warpgroup, a chunk of 64 tokens of two value heads, with a warp for each
 //             triangular matrix; mma.sync
 //   Pipeline  Persistent, with up to four warpgroups out of step in a CTA. That fills an SM, so a
 //             smaller grid leaves whole ones to the recurrence
+#include "ops/gdn/chunk_conv.cuh"
 #include "ops/gdn/chunk_wy.cuh"
 
 namespace opforge {
@@ -76,7 +78,7 @@ __device__ __noinline__ void write_wy(ChunkWy* wy, LaneGates gates, bool keys_ar
   WyWriter<T, kKeyDim>(own_inputs<kKeyDim>(), gates).write(*wy, solves, keys_are_scaled);
 }
 
-template <class T, int kKeyDim>
+template <class T, int kKeyDim, bool kConvolves>
 class Task {
  public:
   OPFORGE_DEVICE Task(const ChunkParams& p, unsigned number) : p_(p) {
@@ -93,6 +95,13 @@ class Task {
   }
 
   OPFORGE_DEVICE void prefetch() const {
+    if (kConvolves) {
+      const PatchRows<T> x(p_.ends.conv.x, chunk_,
+                           convolved_head() * kKeyDim + threadIdx.x % 2 * 64);
+#pragma unroll
+      for (int row = 0; row < kChunk; row += 16) x.prefetch(row + threadIdx.x % 32 / 2);
+      return;
+    }
     const int row = threadIdx.x % kWarpgroupThreads / 2, channel = threadIdx.x % 2 * 64;
     if (row >= chunk_.length || channel >= p_.key_dim) return;
     prefetch_line(p_.k.at<T>(chunk_.begin + row, k_head_) + channel);
@@ -100,8 +109,10 @@ class Task {
   }
 
   OPFORGE_DEVICE void start_loads() {
-    load_chunk<T>(inputs().rows[0], p_.k, chunk_, k_head_, 0, p_.key_dim);
-    load_chunk<T>(inputs().rows[1], p_.q, chunk_, k_head_, 0, p_.key_dim);
+    if (!kConvolves) {
+      load_chunk<T>(inputs().rows[0], p_.k, chunk_, k_head_, 0, p_.key_dim);
+      load_chunk<T>(inputs().rows[1], p_.q, chunk_, k_head_, 0, p_.key_dim);
+    }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int row = threadIdx.x % 32 * 2 + i, token = chunk_.begin + row;
@@ -111,7 +122,8 @@ class Task {
     }
   }
 
-  /// Once the loads have landed.
+  OPFORGE_DEVICE void finish_loads() { kConvolves ? convolve() : await_all_copies(); }
+
   OPFORGE_DEVICE void finish() {
     sync_warpgroup();
     measure(0, 1);
@@ -128,6 +140,34 @@ class Task {
  private:
   static OPFORGE_DEVICE WyInputs<kKeyDim>& inputs() { return own_inputs<kKeyDim>(); }
   OPFORGE_DEVICE int head() const { return k_head_ * p_.gva_ratio + member_; }
+
+  /// Among those of q, k and v. The warps take the keys, the first values, the queries and the
+  /// second values.
+  OPFORGE_DEVICE int convolved_head() const {
+    if (chunk_warp() % 2 == 1) return 2 * p_.num_k_heads + least(head(), p_.num_v_heads - 1);
+    return k_head_ + (chunk_warp() == 0 ? p_.num_k_heads : 0);
+  }
+
+  /// Of the tasks that share a key head, only the first writes out its queries and keys.
+  OPFORGE_DEVICE void convolve() {
+    const bool has_values = shuffle(chunk_warp() % 2, 0);
+    if (shuffle(has_values && member_ >= p_.gva_ratio, 0)) return;
+    const int column = threadIdx.x % 32 * kPatchChannels,
+              channel = convolved_head() * kKeyDim + column;
+    const PatchRows<T> out(p_.ends.conv.out, chunk_, channel);
+    PatchFilter<T> filter(p_.ends.conv, chunk_, channel);
+#pragma unroll 1
+    for (int first = 0; first < kChunk; first += kPatchTokens) {
+      const Patch results = filter.next(first);
+#pragma unroll
+      for (int i = 0; i < kPatchTokens; ++i)
+        out.store(first + i, results[i], has_values || member_ < 2);
+      if (has_values) continue;
+#pragma unroll
+      for (int i = 0; i < kPatchTokens; ++i)
+        in_patch(inputs().rows[chunk_warp() / 2], first, column, i) = results[i];
+    }
+  }
 
   /// The factors that normalise this warp's 16 rows, from the diagonal of their Gram matrix.
   OPFORGE_DEVICE void measure(int which, float scale) {
@@ -163,10 +203,12 @@ class Task {
   LaneGates gates_;
 };
 
-template <class T, int kKeyDim>
+template <class T, int kKeyDim, bool kConvolves>
 __global__ __launch_bounds__(kMostWarpgroups* kWarpgroupThreads,
                              1) void prepare_kernel(const __grid_constant__ ChunkParams p) {
   pdl_wait_and_launch();
+  const unsigned first = shuffle(warpgroup(), 0) * gridDim.x + blockIdx.x;
+  if (kConvolves) Task<T, kKeyDim, kConvolves>(p, first).prefetch();
   // Warpgroups that kept in step would all load at once, and then all multiply.
   if (warpgroup() > 0) __nanosleep(warpgroup() * kStaggerNanoseconds);
   const unsigned all_warpgroups = blockDim.x / kWarpgroupThreads * gridDim.x;
@@ -175,15 +217,14 @@ __global__ __launch_bounds__(kMostWarpgroups* kWarpgroupThreads,
     if (unannounced && threadIdx.x % kWarpgroupThreads == 0) count_released(unannounced);
   };
 #pragma unroll 1
-  for (unsigned number = warpgroup() * gridDim.x + blockIdx.x; number < count_tasks(p);
-       number += all_warpgroups) {
-    Task<T, kKeyDim> task(p, number);
-    if (!task.exists()) continue;
-    const Task<T, kKeyDim> next(p, number + all_warpgroups);
+  for (unsigned number = first; number < count_tasks(p); number += all_warpgroups) {
+    Task<T, kKeyDim, kConvolves> task(p, number);
+    if (!shuffle(task.exists(), 0)) continue;
+    const Task<T, kKeyDim, kConvolves> next(p, number + all_warpgroups);
     task.start_loads();
     announce();  // Its fence now waits along with the loads.
     unannounced = task.count();
-    await_all_copies();
+    task.finish_loads();
     next.prefetch();
     task.finish();
   }
@@ -194,13 +235,17 @@ __global__ __launch_bounds__(kMostWarpgroups* kWarpgroupThreads,
 
 void delta_prepare_sm80(const ChunkParams& p, const Launch& launch) {
   launch_grid(list_kernel, {1, kListThreads}, launch, p);
-  const int64_t ctas = least<int64_t>(count_tasks(p), p.preparing_sms);
+  // In pairs, so that the SMs that they leave can take the recurrence's clusters.
+  const int cluster = p.has_ends() ? 2 : 1;
+  const int64_t ctas = round_up(least<int64_t>(count_tasks(p), p.preparing_sms), cluster);
   dispatch_keys(p, [&](auto type, auto dim) {
     constexpr size_t kBytes = sizeof(WyInputs<dim>);
     const int room = least<int>(kMostWarpgroups, launch.device.shared_bytes / kBytes);
     const auto warpgroups = static_cast<int>(least<int64_t>(ceil_div(count_tasks(p), ctas), room));
-    launch_grid(prepare_kernel<type_of<decltype(type)>, dim>,
-                {ctas, warpgroups * kWarpgroupThreads, room * kBytes}, launch, p);
+    using T = type_of<decltype(type)>;
+    launch_grid(
+        p.has_ends() ? prepare_kernel<T, kNarrowKeyDim, true> : prepare_kernel<T, dim, false>,
+        {ctas, warpgroups * kWarpgroupThreads, room * kBytes, cluster}, launch, p);
   });
 }
 
