@@ -233,11 +233,11 @@ def test_look_up_never_drafts_before_a_hit():
     assert choices_of("qwen3-0.6b", "ngram", 1, 0)[0].keys() == {0}
 
 
-def test_plain_decode_has_a_replay_buffer_while_that_is_under_1_percent():
+def test_plain_decode_of_several_sequences_has_a_replay_buffer():
     loader = Loader(Source(RandomWeights(), None), torch.bfloat16, torch.device("meta"))
     arch, ranks = checkpoint_of("qwen3.5-35b-a3b").arch, Ranks(torch.device("cuda"))
     model = Model(arch, loader, ranks, Caching(torch.bfloat16))
-    assert [len(pools_of(model, slots)[0]) for slots in (16, 64, 256)] == [3, 3, 2]
+    assert [len(pools_of(model, slots)[0]) for slots in (1, 2, 256)] == [2, 3, 3]
 
 
 def test_the_benchmark_times_a_cycle_beside_a_step(best, tmp_path):

@@ -35,17 +35,10 @@ def least_capacity(model: Model, longest: int) -> Capacity:
 
 
 def pools_of(model: Model, slots: int) -> list[abc.Sequence[Pool]]:
-    """For each block. They are its faster ones if those add under 1% to weights and states. Their
-    kernel is not batch-invariant."""
-    needed = [block.pools for block in model.blocks]
-    if slots < _LEAST_FASTER_SLOTS or model.is_batch_invariant:
-        return needed
-    faster = [block.faster_pools or block.pools for block in model.blocks]
-    small, large = (
-        slots * sum(pool.bytes for own in pools for pool in own if not pool.is_paged)
-        for pools in (needed, faster)
-    )
-    return faster if 100 * (large - small) <= model.bytes + small else needed
+    """For each block: its faster ones for several sequences, but their kernel is not
+    batch-invariant."""
+    is_faster = slots >= _LEAST_FASTER_SLOTS and not model.is_batch_invariant
+    return [(is_faster and block.faster_pools) or block.pools for block in model.blocks]
 
 
 def cache_bytes(model: Model, capacity: Capacity) -> int:
@@ -68,7 +61,7 @@ def cache_bytes(model: Model, capacity: Capacity) -> int:
 def _branches(sequences: list[Sequence]) -> int:
     """About the number of prefixes after which prompts part."""
     followers: dict[object, set[object]] = {}
-    for s in (s for s in sequences if s.sample_index == 0):
+    for s in (s for s in sequences if s.sample_index == 0 and len(sequences) > 1):
         for prefix in s.prefixes[1:]:
             followers.setdefault(prefix.parent, set()).add(prefix)
     return sum(len(others) > 1 for others in followers.values())
