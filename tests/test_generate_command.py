@@ -228,6 +228,7 @@ def test_bench_times_only_sequences_that_run_together(tmp_path, capsys, monkeypa
     tiny("llama").config.save_pretrained(tmp_path)
     bench = ["bench", "--model", str(tmp_path), "--device", "cpu", "--no-transformers"]
     assert _cli.main([*bench, "--row", "decode/70/4"]) == 0
+    assert [model_bench.Work("decode", count, 1024).spare_steps for count in (64, 256)] == [16, 63]
     monkeypatch.setattr(model_bench, "LLM", lambda *a, **o: LLM(*a, **o | {"max_sequences": 2}))
     assert _cli.main([*bench, "--row", "decode/3/4"]) == 2
     assert "fit in memory together" in capsys.readouterr().err

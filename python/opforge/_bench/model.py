@@ -78,6 +78,7 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
 SAMPLING: dict[str, Any] = {"temperature": 1.0, "top_k": 20, "top_p": 0.95}
 # Steps of decode: before the clock starts, while it runs on a GPU or a CPU, and after it stops.
 WARM, TIMED_ON_GPU, _TIMED_ON_CPU, SPARE = 4, 100, 20, 16
+_PROMPT_TOKENS_PER_SPARE = 4096
 _OWN_TOKENS, _ANSWER_TOKENS = 64, 16  # After a shared prefix.
 
 
@@ -117,6 +118,11 @@ class Work(NamedTuple):
     def new_tokens(self) -> int:
         """Of a whole call."""
         return _ANSWER_TOKENS if self.phase == "shared" else 1
+
+    @property
+    def spare_steps(self) -> int:
+        """The first sequences decode while the others' prompts are read, and must outlast them."""
+        return max(SPARE, (self.sequences - 1) * self.length // _PROMPT_TOKENS_PER_SPARE)
 
     @property
     def tokens(self) -> int:
@@ -188,6 +194,7 @@ def _median_time(call: Callable[[], object]) -> float:
 
 
 def _time_ours(llm: LLM, prompts: torch.Tensor, work: Work) -> float:
+    gc.collect()  # What loading and earlier rows have left, or it would fall due in this one.
     if not work.is_stepped:
         options = {"max_new_tokens": work.new_tokens, "stop_tokens": (), **SAMPLING}
         return _median_time(lambda: llm.generate(prompts, **options))
@@ -195,7 +202,8 @@ def _time_ours(llm: LLM, prompts: torch.Tensor, work: Work) -> float:
     last = WARM + (TIMED_ON_GPU if llm.device.type == "cuda" else _TIMED_ON_CPU)
     marks: list[tuple[float, int]] = []
     is_queued = False
-    for result in llm.stream(prompts, max_new_tokens=last + SPARE, stop_tokens=(), **SAMPLING):
+    options = {"max_new_tokens": last + work.spare_steps, "stop_tokens": (), **SAMPLING}
+    for result in llm.stream(prompts, **options):
         is_queued |= result.finish_reason is not None and len(marks) < 2
         if result.prompt_index == len(prompts) - 1 and len(result.token_ids) in (WARM, last):
             marks.append((time.perf_counter(), len(result.token_ids) - result.accepted_tokens))

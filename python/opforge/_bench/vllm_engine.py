@@ -10,14 +10,17 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from opforge._bench.model import SAMPLING, SPARE, TIMED_ON_GPU, WARM, Work
+from opforge._bench.model import SAMPLING, TIMED_ON_GPU, WARM, Work
 
 MIXED, START = "mixed", "start"
 _MIXED_REQUESTS, _MIXED_PROMPTS, _MIXED_ANSWERS = 256, (32, 2048), (16, 256)
-_NEW_TOKENS = WARM + TIMED_ON_GPU + SPARE
 
 Lengths = list[tuple[int, int]]
 """Of each request's prompt and answer."""
+
+
+def _decoded_tokens(work: Work) -> int:
+    return WARM + TIMED_ON_GPU + work.spare_steps
 
 
 class _Engine:
@@ -31,7 +34,7 @@ class _Engine:
             "language_model_only": True,
             "enable_prefix_caching": any(work.shared_tokens for work in works),
             "gpu_memory_utilization": 0.96,
-            "max_model_len": max([mixed] + [work.length + _NEW_TOKENS for work in works]),
+            "max_model_len": max([mixed] + [work.length + _decoded_tokens(work) for work in works]),
             "max_num_seqs": max([64] + [work.sequences for work in works]),
             "worker_extension_cls": "opforge._bench.vllm_worker.Extension",
         }
@@ -56,17 +59,16 @@ class _Engine:
         self.llm.generate(*requests, use_tqdm=False)
         return time.perf_counter() - start
 
-    def decode_rate(self, count: int, length: int) -> float:
+    def decode_rate(self, work: Work) -> float:
         """From a little after the last sequence has started, as for opforge's own engine."""
         engine, made, marks = self.llm.llm_engine, Counter[str](), []
-        for i, request in enumerate(
-            zip(*self._requests([(length, _NEW_TOKENS)] * count), strict=True)
-        ):
+        requests = self._requests([(work.length, _decoded_tokens(work))] * work.sequences)
+        for i, request in enumerate(zip(*requests, strict=True)):
             engine.add_request(str(i), *request)
         while engine.has_unfinished_requests():
             for result in engine.step():
                 made[result.request_id] += len(result.outputs[0].token_ids)
-            if WARM <= made[str(count - 1)] <= WARM + TIMED_ON_GPU:
+            if WARM <= made[str(work.sequences - 1)] <= WARM + TIMED_ON_GPU:
                 marks.append((made.total(), time.perf_counter()))
         (before, start), (after, end) = marks[0], marks[-1]
         return (after - before) / (end - start)
@@ -82,7 +84,7 @@ def _figures(options: dict[str, Any], names: list[str]) -> Iterator[tuple[str, f
         count, length, shared = work.sequences, work.length, work.shared_tokens
         engine.seconds([(length, 3)] * count, shared)
         if work.is_stepped:
-            yield work.name, engine.decode_rate(count, length)
+            yield work.name, engine.decode_rate(work)
         else:
             lengths = [(length, work.new_tokens)] * count
             yield work.name, work.tokens / median(engine.seconds(lengths, shared) for _ in range(5))
