@@ -94,7 +94,7 @@ def encode(
     items: list[Any] = list(prompt) if isinstance(prompt, list | tuple) else [None]
     kinds = set(map(type, items))
     if bool not in kinds and all(issubclass(kind, Integral) for kind in kinds):
-        tokens, is_chat = list(map(int, items)), False
+        tokens, is_chat = items if kinds == {int} else list(map(int, items)), False
     elif isinstance(prompt, str) or all(isinstance(m, Mapping) and "role" in m for m in items):
         tokens, is_chat = _tokenize(tokenizer, prompt, chat, template_options, name)
     else:
