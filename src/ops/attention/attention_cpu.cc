@@ -23,6 +23,13 @@ constexpr int kBands = 4;  ///< That share each staging.
 OPFORGE_INLINE Vec larger(Vec a, Vec b) { return a < b ? b : a; }
 OPFORGE_INLINE Vec origin_of(Vec max) { return max == -kInfinity ? Vec{} : max; }
 
+template <class Stored>
+OPFORGE_INLINE void prefetch_row(const Cache& cache, int head, int head_dim, KeyPlace place) {
+  const auto* row = static_cast<const char*>(cache.at(place, head));
+  for (size_t byte = 0; row && byte < head_dim * sizeof(Stored); byte += kLineBytes)
+    __builtin_prefetch(row + byte, 0, 2);
+}
+
 /// kKeys rows of keys or values as words, zero where there is nothing to see.
 template <class W>
 struct Staged {
@@ -33,15 +40,12 @@ struct Staged {
   Vec* row(int key) { return words + key * vectors; }
 
   /// `places` goes on into the next step, whose rows are prefetched.
-  void read(const Cache& cache, int head, int head_dim, const KeyPlace* places) {
+  void read(const Cache& cache, int head, int head_dim, const KeyPlace* places, int keys = kKeys) {
     using Stored = typename W::Element;
     vectors = vectors_of(head_dim);
-    for (int key = 0; key < kKeys; ++key) {
+    for (int key = 0; key < keys; ++key) {
       const auto* from = static_cast<const Stored*>(cache.at(places[key], head));
-      const auto* ahead = static_cast<const char*>(cache.at(places[key + kKeys], head));
-      for (size_t byte = 0; ahead && byte < head_dim * sizeof(Stored); byte += kLineBytes) {
-        __builtin_prefetch(ahead + byte, 0, 2);
-      }
+      prefetch_row<Stored>(cache, head, head_dim, places[key + kKeys]);
       Vec* to = row(key);
       for (int v = 0, count = vectors; v < count; ++v) {
         to[v] = from && v * W::kValues < head_dim ? W::read(from, v, head_dim) : Vec{};
@@ -51,7 +55,7 @@ struct Staged {
 };
 
 /// Calls step(first_key, places) along the keys that any row of `block` sees.
-template <class F>
+template <class Stored, class F>
 void for_each_step(const AttentionParams& p, const RowBlock& block, F step) {
   const KeyRange seen = p.seen_by_any(block);
   KeyPlace places[2 * kKeys];
@@ -59,7 +63,14 @@ void for_each_step(const AttentionParams& p, const RowBlock& block, F step) {
   for (int first = begin - kKeys; first < seen.end; first += kKeys) {
     for (int key = 0; key < kKeys; ++key)
       places[kKeys + key] = p.place(block.seq, seen, first + kKeys + key);
-    if (first >= begin) step(first, places);
+    if (first >= begin) {
+      step(first, places);
+    } else {
+      for (int key = kKeys; key < 2 * kKeys; ++key) {
+        prefetch_row<Stored>(p.keys, block.kv_head, p.head_dim, places[key]);
+        if (!p.is_latent) prefetch_row<Stored>(p.values, block.kv_head, p.value_dim, places[key]);
+      }
+    }
     memcpy(places, places + kKeys, sizeof(places) / 2);
   }
 }
@@ -71,6 +82,7 @@ void attend_few(const AttentionParams& p, const RowBlock& block) {
   const float scale = p.scale * p.keys.scales(block.kv_head);
   Vec q[kFewRows][kVectors], acc[kFewRows][kVectors];
   OnlineSoftmax states[kFewRows];
+  const int end = p.seen_by_any(block).end;
   const Vec lanes = __builtin_convertvector(bit_cast<Ints>(lane_numbers()), Vec);
   for (int r = 0; r < block.rows; ++r) {
     memset(q[r], 0, sizeof(Vec) * vectors), memset(acc[r], 0, sizeof(Vec) * value_vectors);
@@ -78,14 +90,15 @@ void attend_few(const AttentionParams& p, const RowBlock& block) {
     sweep(0, p.head_dim, [&](int64_t d, auto n) { q[r][d / kLanes] = load(row + d, n); });
   }
 
-  for_each_step(p, block, [&](int first_key, const KeyPlace* places) {
+  for_each_step<Stored>(p, block, [&](int first_key, const KeyPlace* places) {
     alignas(Vec) float weights[kFewRows][kKeys];
     float corrections[kFewRows];
-    staged.read(p.keys, block.kv_head, p.head_dim, places);
+    const int keys = round_up(least(end - first_key, kKeys), kLanes);
+    staged.read(p.keys, block.kv_head, p.head_dim, places, keys);
     for (int r = 0; r < block.rows; ++r) {
       const int position = p.position_of(block, r);
       const KeyRange seen = p.keys_between(block.seq, position, position);
-      for (int key = 0; key < kKeys; key += kLanes) {
+      for (int key = 0; key < keys; key += kLanes) {
         Vec dots[kLanes] = {};
         for (int v = 0; v < vectors; ++v) {
 #pragma GCC unroll 16
@@ -100,20 +113,20 @@ void attend_few(const AttentionParams& p, const RowBlock& block) {
       }
       OnlineSoftmax& state = states[r];
       const float before = state.max;
-      state.max = greatest(before, reduce_row(weights[r], kKeys, -kInfinity,
+      state.max = greatest(before, reduce_row(weights[r], keys, -kInfinity,
                                               [](Vec a, Vec b) { return larger(a, b); }));
       corrections[r] = Math::exp(before - state.origin());
-      transform(weights[r], 0, kKeys, [&](int64_t i, auto n) {
+      transform(weights[r], 0, keys, [&](int64_t i, auto n) {
         return Math::exp(load(weights[r] + i, n) - state.origin());
       });
       state.sum = state.sum * corrections[r] +
-                  reduce_row(weights[r], kKeys, 0, [](Vec a, Vec b) { return a + b; });
+                  reduce_row(weights[r], keys, 0, [](Vec a, Vec b) { return a + b; });
     }
-    if (!p.is_latent) staged.read(p.values, block.kv_head, p.value_dim, places);
+    if (!p.is_latent) staged.read(p.values, block.kv_head, p.value_dim, places, keys);
     for (int r = 0; r < block.rows; ++r) {
       for (int v = 0; v < value_vectors; v += 4) {
         Vec step[2][4] = {};
-        for (int key = 0; key < kKeys; key += 2) {
+        for (int key = 0; key < keys; key += 2) {
 #pragma GCC unroll 8
           for (int i = 0; i < 8; ++i)
             step[i / 4][i % 4] += staged.row(key + i / 4)[v + i % 4] * weights[r][key + i / 4];
@@ -285,7 +298,7 @@ void attend_many(const AttentionParams& p, const RowBlock& block) {
   }
   Staged<Words<Stored, kPairs>> keys;
   Staged<Words<Stored, false>> values;
-  for_each_step(p, block, [&](int first_key, const KeyPlace* places) {
+  for_each_step<Stored>(p, block, [&](int first_key, const KeyPlace* places) {
     keys.read(p.keys, block.kv_head, p.head_dim, places);
     values.read(p.values, block.kv_head, p.value_dim, places);
     for (int pair = 0; kPairs && pair < kKeys / 2; ++pair) {
