@@ -67,15 +67,15 @@ def side_by_side(*names: str) -> str:
 
 def rates(name: str, quantised: str = "") -> str:
     run = _load(name)
-    others = {rate[0]: figure(rate[1]) for rate in _load(quantised).rates} if quantised else {}
-    if not quantised and not any(theirs for _, _, theirs in run.rates):
+    if quantised:
+        plain = {row: figure(ours) for row, ours, _ in run.rates}
+        lines = ((row, plain.get(row, ""), figure(ours)) for row, ours, _ in _load(quantised).rates)
+        return _table(("Row", "opforge", "opforge in FP8"), lines)
+    if not any(theirs for _, _, theirs in run.rates):
         return _table(("Row", "opforge"), ((row, figure(ours)) for row, ours, _ in run.rates))
     return _table(
-        ("Row", "opforge", "opforge in FP8" if quantised else "transformers"),
-        (
-            [row, figure(ours), figure(theirs) if theirs else others.get(row, "")]
-            for row, ours, theirs in run.rates
-        ),
+        ("Row", "opforge", "transformers"),
+        ([row, figure(ours), figure(theirs) if theirs else ""] for row, ours, theirs in run.rates),
     )
 
 
