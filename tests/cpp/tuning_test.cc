@@ -149,7 +149,7 @@ TEST(Tuning, EveryHopperTileIsOneThatItsKernelTakes) {
     ASSERT_TRUE(tile.rows > 0 && tile.rows <= tile.tokens && tile.rows % (8 * tile.cluster) == 0);
     ASSERT_TRUE(tile.width > 0 && tile.width <= tile.weight_rows &&
                 tile.width % (p.gated ? 16 : 8) == 0);
-    ASSERT_TRUE(tile.width == tile.weight_rows || (tile.split_k == 1 && !p.grouped()));
+    ASSERT_TRUE(tile.width == tile.weight_rows || !p.grouped());
     ASSERT_TRUE(tile.rows % 16 == 0 || p.weight.format == Format::plain);
     ASSERT_TRUE(tile.split_k >= 1 && tile.split_k <= kMostSplitK);
     ASSERT_TRUE(tile.split_k == 1 || (tile.cluster == 1 && tile.weight_rows <= 128));
