@@ -101,12 +101,17 @@ OPFORGE_DEVICE void produce(const HopperParams& p, typename Tile::Shared& shared
   }
 }
 
+/// The thread that gathers each (row, chunk of 16 bytes).
+using GatherThreads =
+    cute::Layout<cute::Shape<cute::_16, cute::_8>, cute::Stride<cute::_8, cute::_1>>;
+
 /// A tile's tokens, row by row, by a whole warpgroup. Rows past the tile's end keep what they held,
 /// which only reaches accumulators that are never stored. One warp per scheduler issues slowly, so
 /// each copy has its address ready but for one addition.
 template <class Tile>
 class TokenGatherer {
-  static constexpr int kChunks = 8, kRowsAtOnce = kWarpgroup / kChunks;
+  static constexpr int kRowsAtOnce = cute::size<0>(GatherThreads{}),
+                       kChunks = cute::size<1>(GatherThreads{});
   static constexpr int kCopies = Tile::kTokens / kRowsAtOnce;
 
  public:
