@@ -86,7 +86,8 @@ class Gemm {
   /// Each stream starts cold, so they are as long as gives all threads as many tasks.
   int gemv_columns(int tiles, const DeviceInfo& device) const {
     const int64_t needed = int64_t{tiles} * ceil_div(p_.n, kMostGemvColumns);
-    const int64_t blocks = ceil_div(round_up(needed, int64_t{device.num_units}), tiles);
+    const int64_t blocks =
+        ceil_div(round_up(needed, int64_t{device.num_units}), greatest(tiles, 1));
     return static_cast<int>(round_up(ceil_div(p_.n, blocks), kLanes));
   }
 
