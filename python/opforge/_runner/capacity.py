@@ -60,8 +60,10 @@ def cache_bytes(model: Model, capacity: Capacity) -> int:
 
 def _branches(sequences: list[Sequence]) -> int:
     """About the number of prefixes after which prompts part."""
+    if len(sequences) < 2:
+        return 0
     followers: dict[object, set[object]] = {}
-    for s in (s for s in sequences if s.sample_index == 0 and len(sequences) > 1):
+    for s in (s for s in sequences if s.sample_index == 0):
         for prefix in s.prefixes[1:]:
             followers.setdefault(prefix.parent, set()).add(prefix)
     return sum(len(others) > 1 for others in followers.values())
