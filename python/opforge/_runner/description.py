@@ -4,8 +4,9 @@ A *source* is a place in the executor's buffer. A plan takes it that the step be
 draft. Where it may, the device adds the number accepted to the columns that depend on it.
 """
 
-from collections.abc import Iterator
-from itertools import accumulate, chain
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from torch import Tensor
@@ -13,6 +14,7 @@ from torch import Tensor
 from opforge._models.layers import BLOCK_SIZE, MOST_DRAFTS
 from opforge._models.model import Model
 from opforge._runner.plan import Chunk, Plan
+from opforge._runner.staging import joined
 
 _ZERO = -1
 """A source."""
@@ -146,11 +148,15 @@ class Columns(NamedTuple):
 
 
 def _cache_slots(chunk: Chunk, place: int) -> Iterator[range]:
+    """A range for each run of consecutive blocks."""
     begin, end = chunk.positions.start, chunk.positions.stop + chunk.lag
-    firsts = range(begin - begin % BLOCK_SIZE, end, BLOCK_SIZE)
-    for first, block in zip(firsts, chunk.blocks[place], strict=True):
-        shift = block * BLOCK_SIZE - first
-        yield range(shift + max(first, begin), shift + min(first + BLOCK_SIZE, end))
+    blocks = chunk.blocks[place]
+    start = blocks[0] * BLOCK_SIZE + begin % BLOCK_SIZE
+    for block, following in pairwise(blocks):
+        if following != block + 1:
+            yield range(start, (block + 1) * BLOCK_SIZE)
+            start = following * BLOCK_SIZE
+    yield range(start, blocks[-1] * BLOCK_SIZE + (end - 1) % BLOCK_SIZE + 1)
 
 
 def _padded(numbers: list[int], length: int, padding: int) -> list[int]:
@@ -160,36 +166,35 @@ def _padded(numbers: list[int], length: int, padding: int) -> list[int]:
 class _Describer:
     def __init__(self, plan: Plan, shape: Shape, layout: Layout) -> None:
         self.plan, self.shape, self.layout = plan, shape, layout
-        self.given: list[int] = []
+        self.given = array("q")
         self._first_given = layout.description + sum(shape.lagging_lengths()) * (1 + shape.lags)
 
-    def give(self, numbers: list[int]) -> range:
+    def give(self, numbers: Sequence[int]) -> range:
         """Returns their sources."""
         first = self._first_given + len(self.given)
-        self.given += numbers
+        self.given += array("q", numbers)
         return range(first, first + len(numbers))
 
-    def sources(self) -> list[int]:
-        sources: list[int] = []
-        for chunk in self.plan.chunks:
-            first_draft = self.layout.drafts + len(sources)
-            sources += self.give(chunk.tokens) or [chunk.row]
-            sources += range(first_draft, first_draft + self.plan.drafts)
-        return sources
+    def sources(self) -> Iterator[range]:
+        for index, chunk in enumerate(self.plan.chunks):
+            yield self.give(chunk.tokens) or range(chunk.row, chunk.row + 1)
+            if drafts := self.plan.drafts:
+                first = self.layout.drafts + index * (1 + drafts)
+                yield range(first, first + drafts)
 
-    def slot_mappings(self) -> list[int]:
-        mappings: list[int] = []
+    def slot_mappings(self) -> Iterator[range | list[int]]:
+        padding = self.layout.no_token if self.shape.lags else -1
         for place in range(self.shape.windows):
             for chunk in self.plan.chunks:
-                slots = list(chain.from_iterable(_cache_slots(chunk, place)))
-                mappings += self.give(slots)[: len(chunk.positions)] if self.shape.lags else slots
-            padding = self.layout.no_token if self.shape.lags else -1
-            mappings += [padding] * (self.shape.tokens - self.plan.tokens)
-        return mappings
+                if self.shape.lags:
+                    yield self.give(joined(_cache_slots(chunk, place)))[: len(chunk.positions)]
+                else:
+                    yield from _cache_slots(chunk, place)
+            yield [padding] * (self.shape.tokens - self.plan.tokens)
 
-    def next_sources(self, sources: list[int], ends: list[int]) -> list[int]:
+    def next_sources(self, sources: "array[int]", ends: list[int]) -> "array[int]":
         """Of a prompt's samples, which share its cache, the first one's token stands for all."""
-        following = [*sources[1:], _ZERO]
+        following = sources[1:] + array("q", [_ZERO])
         rows = {draw.token: row for row, draw in reversed(list(enumerate(self.plan.draws)))}
         for (sequence, _, positions, *_), end in zip(self.plan.chunks, ends, strict=True):
             token = sequence.known_tokens(positions.stop, positions.stop + 1) or [-1]
@@ -217,24 +222,24 @@ class _Describer:
         return [lag for column, length in pairs for lag in _padded(column[:length], length, _ZERO)]
 
 
-def describe(plan: Plan, shape: Shape, layout: Layout) -> list[int]:
+def describe(plan: Plan, shape: Shape, layout: Layout) -> "array[int]":
     """The `Columns` end to end, each padded with what the operators ignore."""
     chunks, draws, after = plan.chunks, plan.draws, range(shape.width)
     describer, ends = (
         _Describer(plan, shape, layout),
         [*accumulate(len(c.positions) for c in chunks)],
     )
-    sources, picks, targets = describer.sources(), [draw.token for draw in draws], list[int]()
+    sources, picks, targets = joined(describer.sources()), [d.token for d in draws], list[int]()
     for chunk, end in zip(chunks, ends, strict=True):
         if scored := chunk.scored:
             picks += range(end - len(chunk.positions), end)[: len(scored)]
             targets += chunk.sequence.prompt[scored.start + 1 : scored.stop + 1]
     nothing = layout.no_token
     # Most steps need few of these.
-    columns = [
+    columns: list[tuple[Callable[[], Sequence[int]], int]] = [
         (lambda: sources, _ZERO),
-        (lambda: [*chain.from_iterable(c.rotary_rows for c in chunks)], 0),
-        (describer.slot_mappings, 0),
+        (lambda: joined(c.rotary_rows for c in chunks), 0),
+        (lambda: joined(describer.slot_mappings()), 0),
         (lambda: [c.positions.stop - plan.drafts + i for c in chunks for i in after], 0),
         (lambda: [d.number + i for d in draws for i in after], 0),
         (lambda: [len(d.sequence.prompt) + d.number + i for d in draws for i in after], 0),
@@ -254,7 +259,8 @@ def describe(plan: Plan, shape: Shape, layout: Layout) -> list[int]:
     ]
     lengths = shape.lengths()
     made = [make() if length else [] for (make, _), length in zip(columns, lengths, strict=True)]
-    numbers: list[int] = []
+    numbers = array("q")
     for column, (_, padding), length in zip(made, columns, lengths, strict=True):
-        numbers += _padded(column, length, padding)
+        numbers += array("q", column)
+        numbers.fromlist([padding] * (length - len(column)))
     return numbers

@@ -1,6 +1,6 @@
 """Which blocks of the KV cache and slots of states are in use, and which still hold a prefix."""
 
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Iterable
 
 from opforge._models.layers import BLOCK_SIZE
@@ -12,7 +12,7 @@ class Pool:
     """Of numbered units. One that holds a prefix stays as it is until no other is free."""
 
     def __init__(self, size: int) -> None:
-        self._free, self._users = list(range(size)), Counter[int]()
+        self._free, self._users = list(reversed(range(size))), [0] * size
         self._idle = OrderedDict[int, None]()  # The one to go first, first.
         self._prefixes: dict[int, Prefix] = {}
         self.units: dict[Prefix, int] = {}

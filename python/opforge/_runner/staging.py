@@ -10,6 +10,20 @@ from torch import Tensor
 from opforge._ops.tensors import contiguous
 
 _TYPECODES = {torch.int32: "i", torch.int64: "q", torch.float32: "f"}
+_LEAST_LONG_RANGE = 32
+
+
+def joined(runs: Iterable[list[int] | range]) -> "array[int]":
+    """End to end, in int64. A long range costs no Python object for each of its numbers."""
+    numbers = array("q")
+    for run in runs:
+        if isinstance(run, list):
+            numbers.fromlist(run)
+        elif len(run) < _LEAST_LONG_RANGE:
+            numbers.extend(run)
+        else:
+            numbers.frombytes(np.arange(run.start, run.stop, run.step, np.int64).tobytes())
+    return numbers
 
 
 def _staged(values: Iterable[float], device: torch.device, dtype: torch.dtype) -> Tensor:
