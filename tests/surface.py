@@ -69,7 +69,9 @@ def operators():
 def symbols():
     listing = subprocess.check_output(["nm", "-D", "--defined-only", PACKAGE / "lib/libopforge.so"])
     return sorted(
-        re.findall(r" (opforge_\w+|_Z(?:NK?|T[ISV]N)7opforge\w+)$", listing.decode(), re.M)
+        re.findall(
+            r" (opforge_(?!private_)\w+|_Z(?:NK?|T[ISV]N)7opforge\w+)$", listing.decode(), re.M
+        )
     )
 
 

@@ -5,9 +5,14 @@ from unittest import mock
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
+import opforge
 from opforge._runner.executor import Executor
 from opforge._runner.scheduler import Scheduler
+from opforge._runner.staging import joined
+from opforge._runner.tape import Tape
 from tiny_models import assert_matches, load, prompts_of, saved
 
 HYBRID = "qwen3_5_moe_text"
@@ -102,6 +107,38 @@ def test_the_cpu_replays_a_small_decode_without_the_models_code(tmp_path):
         for prompts in (prompts_of(70), prompts_of(9)):
             assert_matches(llm, model, prompts, max_new_tokens=12)
     assert [call.args[1].is_decode for call in run.call_args_list] == [False, True, False]
+
+
+def test_a_later_call_on_the_cpu_follows_new_settings(tmp_path):
+    saved(tmp_path, HYBRID)
+    options = {"max_new_tokens": 6, "logprobs": 0, "temperature": 0}
+    used, fresh = load(tmp_path), load(tmp_path)
+    used.generate(prompts_of(9), **options)
+    with opforge.override(isa="baseline"), counting(Executor, "run") as run:
+        assert used.generate(prompts_of(9), **options) == fresh.generate(prompts_of(9), **options)
+    assert [call.args[1].is_decode for call in run.call_args_list] == [False, True] * 2
+
+
+def test_a_tape_keeps_its_memory_and_its_order():
+    """Its operators need workspaces of several sizes, and PyTorch's come between them."""
+    x, weights = torch.randn(3, 40), [torch.randn(n, k) for n, k in ((900, 40), (40, 900))]
+
+    def work():
+        hidden = opforge.linear(x, weights[0]).mul_(2)
+        return opforge.rms_norm(opforge.linear(hidden + 1, weights[1]), weights[0][0], 1e-6)
+
+    with Tape() as tape:
+        result = work()
+    for _ in range(3):
+        x.normal_()
+        wanted = work()
+        tape.replay()
+        assert torch.equal(result, wanted)
+
+
+@given(st.lists(st.builds(range, st.integers(-99, 99), st.integers(-99, 99)) | st.just([7, -1])))
+def test_runs_of_numbers_are_joined(runs):
+    assert joined(runs).tolist() == [number for run in runs for number in run]
 
 
 def test_closing_gives_the_memory_back(best, tmp_path):

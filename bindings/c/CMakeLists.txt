@@ -28,7 +28,7 @@ foreach(declaration IN LISTS declarations)
 endforeach()
 file(CONFIGURE OUTPUT operators.cc CONTENT "${definitions}")
 
-add_library(opforge_c OBJECT adapter.cc runtime.cc "${CMAKE_CURRENT_BINARY_DIR}/operators.cc")
+add_library(opforge_c OBJECT adapter.cc runtime.cc tape.cc "${CMAKE_CURRENT_BINARY_DIR}/operators.cc")
 target_include_directories(opforge_c PRIVATE ..)
 target_link_libraries(opforge_c PRIVATE opforge_flags)
 target_sources(opforge PRIVATE $<TARGET_OBJECTS:opforge_c>)

@@ -4,6 +4,7 @@
 
 #include "core/choice.h"
 #include "core/overlap.h"
+#include "core/tape.h"
 
 namespace opforge {
 namespace {
@@ -137,6 +138,9 @@ bool Call::check_outputs() const {
 
 void* Call::take_workspace(size_t bytes) const {
   bytes += Arena::kAlignment;
+  Tape* tape = Tape::recording();
+  if (tape && ctx_.device.type == DeviceType::cpu && !ctx_.dry_run && !is_composing)
+    return tape->workspace(bytes);
   void* workspace = nullptr;
   try {
     if (ctx_.workspace) workspace = ctx_.workspace(bytes);

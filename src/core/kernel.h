@@ -1,6 +1,8 @@
 // Kernel selection: an operator lists its kernels best first, and the first that applies runs.
 #pragma once
 
+#include <type_traits>
+
 #include "opforge/runtime.h"
 
 namespace opforge {
@@ -59,11 +61,20 @@ void launch_best(const Kernel<Params> (&kernels)[kCount], const Params& params,
   launch_kernel(select_kernel(kernels, params, launch.device), params, launch);
 }
 
+using ErasedKernel = void (*)(const void* params, const Launch&);
+
+/// It also goes on the thread's Tape, if one is recording.
+void run_cpu_kernel(ErasedKernel kernel, const void* params, size_t size, const Launch& launch);
+
 template <auto kBaseline, auto kAvx2, auto kAvx512, class Params>
 void launch_for_isa(const Params& params, const Launch& launch) {
-  if (launch.device.isa >= Isa::avx512) return kAvx512(params, launch);
-  if (launch.device.isa == Isa::avx2) return kAvx2(params, launch);
-  kBaseline(params, launch);
+  static_assert(std::is_trivially_copyable_v<Params>);
+  const ErasedKernel kernel = [](const void* erased, const Launch& own) {
+    const Isa isa = own.device.isa;
+    const auto for_isa = isa >= Isa::avx512 ? kAvx512 : isa == Isa::avx2 ? kAvx2 : kBaseline;
+    for_isa(*static_cast<const Params*>(erased), own);
+  };
+  run_cpu_kernel(kernel, &params, sizeof(params), launch);
 }
 
 }  // namespace opforge
@@ -81,7 +92,7 @@ void launch_for_isa(const Params& params, const Launch& launch) {
 #if OPFORGE_HAS_X86
 #define OPFORGE_CPU(f) Tier::cpu, launch_for_isa<baseline::f, avx2::f, avx512::f>
 #else
-#define OPFORGE_CPU(f) Tier::cpu, baseline::f
+#define OPFORGE_CPU(f) Tier::cpu, launch_for_isa<baseline::f, baseline::f, baseline::f>
 #endif
 
 #if OPFORGE_HAS_SIMT

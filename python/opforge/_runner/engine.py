@@ -62,6 +62,7 @@ class Engine:
         executor, capacity = self._reserve(
             self._agreed(plan_capacity(self.model, sequences, *limits))
         )
+        executor.follow_settings()
         blocks = dict(zip(self.model.windows, capacity.blocks, strict=True))
         pools = self._kept or Pools(capacity.slots, blocks, self.model.has_states)
         pace = self.make_pace(self._costs) if self._costs else None

@@ -23,7 +23,7 @@ from opforge._runner.plan import Outcome, Plan
 from opforge._runner.sampler import Sampler, Scores, as_list, score_prompts
 from opforge._runner.staging import download, upload
 from opforge._runner.tape import Tape
-from opforge._runtime import override
+from opforge._runtime import current_settings, override
 
 NOT_FINITE = -1
 """In place of a token that was drawn from logits with a NaN or an infinity."""
@@ -72,6 +72,12 @@ class Executor:
         self.logits = empty(largest.rows, model.vocab_size, dtype=torch.float32)
         self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
         self._tapes: dict[Shape, Tape] = {}
+        self._taped_settings: object = None
+
+    def follow_settings(self) -> None:
+        """Before a call. A tape has those under which it was recorded."""
+        if (settings := (current_settings(), torch.get_num_threads())) != self._taped_settings:
+            self._tapes, self._taped_settings = {}, settings
 
     def launch(self, plan: Plan) -> Callable[[], Outcome]:
         """Start a step, and return what waits for it."""
@@ -199,8 +205,7 @@ class Executor:
 
     def _run_taped(self, shape: Shape) -> None:
         if tape := self._tapes.get(shape):
-            with override(batch_invariant=self.model.is_batch_invariant):
-                return tape.replay()
+            return tape.replay()
         with Tape() as tape:
             self.run(shape)
         self._tapes[shape] = tape

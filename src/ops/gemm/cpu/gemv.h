@@ -21,7 +21,7 @@ template <class W, Format kFormat>
 class Gemv {
   using T = typename W::Element;
   static constexpr int kStreams = 4, kRowsAtOnce = kRegisters == 32 ? 4 : 2;
-  static constexpr int kPrefetchBytes = 2048, kPrefetchedScaleBytes = 128;
+  static constexpr int kPrefetchBytes = 1024, kPrefetchedScaleBytes = 128;
   using Stripe = std::array<WeightRow, kStreams>;
   /// For each token, the products with the first weights and, when gated, with the second.
   using Sums = float[kMostGemvRows][2][kMostGemvColumns];
