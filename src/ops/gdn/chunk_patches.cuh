@@ -35,10 +35,6 @@ class PatchRows {
     return values;
   }
 
-  OPFORGE_DEVICE void prefetch(int row) const {
-    if (row < length_) simt::prefetch_line(top_ + int64_t{row} * row_bytes_);
-  }
-
   OPFORGE_DEVICE void store(int row, uint2 values, bool wanted = true) const {
     store_if(wanted && row < length_, top_, row, row_bytes_, values);
   }

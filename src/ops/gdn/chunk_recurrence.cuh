@@ -140,13 +140,14 @@ class ChunkState {
     uint4 rounded_state[kKeyDim / 16], rounded[kChunk / 16], written[kChunk / 16];
 
     round(rounded_state, state_);
+    // Written after the first MMA, this would have ptxas await that. It overlaps them all the same.
+    const float decay = factors.decay;
+#pragma unroll
+    for (float& value : state_) value *= decay;
     Mma::template start<Operand::rows>(u, rounded_state, stage.keys, false);
     // A wide state and its rounded copy fill the registers, so that copy is used up at once.
     constexpr bool kIsWide = kKeyDim > kNarrowKeyDim;
     if (kIsWide) Mma::template start<Operand::rows>(out, rounded_state, stage.queries, false);
-    const float decay = factors.decay;
-#pragma unroll
-    for (float& value : state_) value *= decay;
     simt::Vector<uint4, kChunk / 16> v;
 #pragma unroll
     for (int n = 0; n < kChunk / 16; ++n)

@@ -66,6 +66,7 @@ ChunkParams plan_chunks(const DeltaParams& p, const DeviceInfo& device, Arena& a
       arena.take<int>(int64_t{max_chunks} * p.num_k_heads),
       scales_keys ? Heads(arena.take_tensor(p.dtype, {num_tokens, p.num_k_heads, p.key_dim})) : p.k,
       preparing_sms(p, max_runs, device),
+      false,
       {}};
 }
 
@@ -140,7 +141,7 @@ void run_chunked_layer(const Call& call, DeltaParams p, LayerEnds ends) {
   ends.conv.only_starts = true;
   call.run([&](Arena& arena) {
     ChunkParams chunks = plan_chunks(p, call.device(), arena);
-    chunks.ends = ends;
+    chunks.has_ends = true, chunks.ends = ends;
     return [&p, chunks](const Launch& launch) {
       launch_best(kConvKernels, chunks.ends.conv, launch);
       launch_best(kRecurrentKernels, p, launch);

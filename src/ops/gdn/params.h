@@ -136,9 +136,9 @@ struct ChunkParams : DeltaParams {
   /// keeps what is divided by the length inside the range of float16.
   Heads keys;
   int preparing_sms;  ///< The SMs that make the WY representations.
+  bool has_ends;
   LayerEnds ends;
 
-  OPFORGE_INLINE bool has_ends() const { return ends.conv.only_starts; }
   OPFORGE_INLINE int pairs_per_key() const { return ceil_div(int{gva_ratio}, 2); }
 };
 

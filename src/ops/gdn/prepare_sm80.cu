@@ -94,20 +94,6 @@ class Task {
     return p_.pairs_done + int64_t{index_} * p_.num_k_heads + k_head_;
   }
 
-  OPFORGE_DEVICE void prefetch() const {
-    if (kConvolves) {
-      const PatchRows<T> x(p_.ends.conv.x, chunk_,
-                           convolved_head() * kKeyDim + threadIdx.x % 2 * 64);
-#pragma unroll
-      for (int row = 0; row < kChunk; row += 16) x.prefetch(row + threadIdx.x % 32 / 2);
-      return;
-    }
-    const int row = threadIdx.x % kWarpgroupThreads / 2, channel = threadIdx.x % 2 * 64;
-    if (row >= chunk_.length || channel >= p_.key_dim) return;
-    prefetch_line(p_.k.at<T>(chunk_.begin + row, k_head_) + channel);
-    prefetch_line(p_.q.at<T>(chunk_.begin + row, k_head_) + channel);
-  }
-
   OPFORGE_DEVICE void start_loads() {
     if (!kConvolves) {
       load_chunk<T>(inputs().rows[0], p_.k, chunk_, k_head_, 0, p_.key_dim);
@@ -208,9 +194,8 @@ __global__ __launch_bounds__(kMostWarpgroups* kWarpgroupThreads,
                              1) void prepare_kernel(const __grid_constant__ ChunkParams p) {
   pdl_wait_and_launch();
   const unsigned first = shuffle(warpgroup(), 0) * gridDim.x + blockIdx.x;
-  if (kConvolves) Task<T, kKeyDim, kConvolves>(p, first).prefetch();
   // Warpgroups that kept in step would all load at once, and then all multiply.
-  if (warpgroup() > 0) __nanosleep(warpgroup() * kStaggerNanoseconds);
+  if (warpgroup() > 0) __nanosleep(warpgroup() * kStaggerNanoseconds * (kConvolves ? 2 : 1));
   const unsigned all_warpgroups = blockDim.x / kWarpgroupThreads * gridDim.x;
   int* unannounced = nullptr;
   const auto announce = [&] {
@@ -220,12 +205,10 @@ __global__ __launch_bounds__(kMostWarpgroups* kWarpgroupThreads,
   for (unsigned number = first; number < count_tasks(p); number += all_warpgroups) {
     Task<T, kKeyDim, kConvolves> task(p, number);
     if (!shuffle(task.exists(), 0)) continue;
-    const Task<T, kKeyDim, kConvolves> next(p, number + all_warpgroups);
     task.start_loads();
     announce();  // Its fence now waits along with the loads.
     unannounced = task.count();
     task.finish_loads();
-    next.prefetch();
     task.finish();
   }
   announce();
@@ -236,16 +219,15 @@ __global__ __launch_bounds__(kMostWarpgroups* kWarpgroupThreads,
 void delta_prepare_sm80(const ChunkParams& p, const Launch& launch) {
   launch_grid(list_kernel, {1, kListThreads}, launch, p);
   // In pairs, so that the SMs that they leave can take the recurrence's clusters.
-  const int cluster = p.has_ends() ? 2 : 1;
+  const int cluster = p.has_ends ? 2 : 1;
   const int64_t ctas = round_up(least<int64_t>(count_tasks(p), p.preparing_sms), cluster);
   dispatch_keys(p, [&](auto type, auto dim) {
     constexpr size_t kBytes = sizeof(WyInputs<dim>);
     const int room = least<int>(kMostWarpgroups, launch.device.shared_bytes / kBytes);
     const auto warpgroups = static_cast<int>(least<int64_t>(ceil_div(count_tasks(p), ctas), room));
     using T = type_of<decltype(type)>;
-    launch_grid(
-        p.has_ends() ? prepare_kernel<T, kNarrowKeyDim, true> : prepare_kernel<T, dim, false>,
-        {ctas, warpgroups * kWarpgroupThreads, room * kBytes, cluster}, launch, p);
+    launch_grid(p.has_ends ? prepare_kernel<T, kNarrowKeyDim, true> : prepare_kernel<T, dim, false>,
+                {ctas, warpgroups * kWarpgroupThreads, room * kBytes, cluster}, launch, p);
   });
 }
 
