@@ -70,6 +70,26 @@ def poison_what_no_query_sees(a):
         raw[~live] = poisoned(raw[~live])
 
 
+@pytest.mark.parametrize("head_dim", [128, 256])
+@pytest.mark.parametrize("size", [1e-25, 1, 1e25])
+def test_a_long_fp8_decode_keeps_the_range_of_bfloat16(size, head_dim, gpu):
+    """Its MMAs are in float16. One key, whose value is zero, outweighs each other by about e^17."""
+    arguments = batch(gpu, [1] * 16, [4096] * 16, head_dim=head_dim, e4m3=True)
+    q, first = arguments["q"], arguments["block_table"][:, 0].long()
+    q[..., 0] = 17 * head_dim**0.5 / 448
+    keys, values = (arguments[name].float() for name in ("key_cache", "value_cache"))
+    keys /= 64
+    keys[..., 0], keys[first, 0, :, 0], values[first, 0] = 0, 448, 0
+    changes = {
+        "q": q * size,
+        "scale": head_dim**-0.5 / size,
+        "key_cache": keys.to(torch.float8_e4m3fn),
+        "value_cache": values.to(torch.float8_e4m3fn),
+        "k_scale": None,
+    }
+    assert_right(OP, arguments | changes)
+
+
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 @pytest.mark.parametrize("options", [{}, {"window": 290}, {"extras": True, "e4m3": True}], ids=str)
 @pytest.mark.parametrize(

@@ -36,6 +36,30 @@ OPFORGE_DEVICE uint4 as_operand(const float (&acc)[N], int n = 0) {
   return {pair(0), pair(2), pair(4), pair(6)};
 }
 
+/// Of this lane's row h of some accumulators, times `factor`: the eight results from column
+/// 8 * (j + lane % 4). The four lanes of a row trade them by a transposition.
+template <class T, int N>
+OPFORGE_DEVICE uint4 chunk_of_row(const float (&acc)[N], int j, int h, float factor = 1) {
+  uint32_t pairs[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float* s = &acc[4 * (j + i) + 2 * h];
+    pairs[i] = simt::convert_pair<T>(s[0] * factor, s[1] * factor);
+  }
+#pragma unroll
+  for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool upper = threadIdx.x & bit;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i & bit) continue;
+      const uint32_t got = simt::shuffle_xor(upper ? pairs[i] : pairs[i + bit], bit);
+      pairs[i] = upper ? got : pairs[i];
+      pairs[i + bit] = upper ? pairs[i + bit] : got;
+    }
+  }
+  return {pairs[0], pairs[1], pairs[2], pairs[3]};
+}
+
 /// Rows of 64 16-bit values, permuted as TMA's 128-byte swizzle does, so that the same chunk of
 /// eight rows spans all banks. Rows of 2 or 4 chunks have the swizzles of 32 and 64 bytes.
 template <int kRows, int kChunks = 8>

@@ -13,6 +13,7 @@ namespace opforge::sm90 {
 struct CacheMaps {
   CUtensorMap keys, values;
   int box_rows = 0;  ///< The keys in one TMA load, or 0 where TMA cannot address the cache.
+  uint64_t hint = kNoCacheHint;
 };
 
 inline CacheMaps describe_cache(const AttentionParams& p, int keys_per_step) {
@@ -83,7 +84,7 @@ class KeyLoader {
       if (row_ < kKeys) {
 #pragma unroll
         for (int atom = 0; atom < kDim / 64; ++atom) {
-          cute::SM90_TMA_LOAD_4D::copy(&map, barrier, kNoCacheHint, tile.atoms[atom].chunks[row_],
+          cute::SM90_TMA_LOAD_4D::copy(&map, barrier, maps_.hint, tile.atoms[atom].chunks[row_],
                                        atom * 64, place_.row, head_, place_.block);
         }
       }

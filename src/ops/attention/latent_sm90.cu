@@ -19,8 +19,13 @@ using namespace sm90;
 constexpr int kRows = kSm90LatentRows, kKeys = kSm90LatentKeys, kStages = 2,
               kChannels = kMaxHeadDim / 2;
 
+/// From so many steps for each SM, the memory sets the pace. The first latents are then prefetched,
+/// and those that only one row block reads leave the L2 first.
+constexpr int kLongSteps = 4;
+
 struct LatentParams : PrefillParams {
   CacheMaps maps;
+  int early_keys;  ///< That each CTA prefetches before the PDL wait.
 };
 
 struct Shared {
@@ -37,6 +42,16 @@ struct Shared {
   PrefillTile block;
 };
 static_assert(sizeof(Shared) <= 227 * 1024);
+
+/// One to a thread, by the lengths and the table as they are.
+OPFORGE_DEVICE void prefetch_first_latents(const LatentParams& p) {
+  const PrefillTile tile = split_keys(p, /*guesses=*/true);
+  if (tile.rows == 0) return;
+  const int key = steps_of<kKeys>(p, tile).first * kKeys + threadIdx.x;
+  const auto* row =
+      static_cast<const char*>(p.keys.at(p.place(tile.seq, p.live_keys(tile.seq), key), 0));
+  for (int at = 0; row && at < p.head_dim * (p.is_fp8 ? 1 : 2); at += 128) prefetch_line(row + at);
+}
 
 template <class T>
 OPFORGE_DEVICE void produce(const LatentParams& p, Shared& shared, KeySteps steps) {
@@ -169,6 +184,7 @@ __global__ __launch_bounds__(3 * kWarpgroup,
     shared.handover.init(kWarpgroup, kWarpgroup);
     shared.pipeline.init(kWarpgroup, 2 * 4);
   }
+  if (threadIdx.x < p.early_keys) prefetch_first_latents(p);
   await_work(p, shared.block);
   launch_merge();
   clear_padding<T, 3 * 4>(p);
@@ -189,10 +205,13 @@ __global__ __launch_bounds__(3 * kWarpgroup,
 }  // namespace
 
 void attention_latent_sm90(const PrefillParams& p, const Launch& launch) {
+  const bool is_long =
+      int64_t{p.num_seqs} * p.max_kv_len >= int64_t{kLongSteps} * kKeys * launch.device.num_units;
+  LatentParams params{p, describe_cache(p, kKeys), is_long && splits_keys(p) ? kStages * kKeys : 0};
+  if (is_long && p.num_tokens * p.gqa_ratio <= kRows * p.num_seqs) params.maps.hint = kReadOnce;
   dispatch_16_bit(p.dtype, [&](auto type) {
     launch_grid(latent_kernel<type_of<decltype(type)>>,
-                {p.max_tiles, 3 * kWarpgroup, sizeof(Shared)}, launch,
-                LatentParams{p, describe_cache(p, kKeys)});
+                {p.max_tiles, 3 * kWarpgroup, sizeof(Shared)}, launch, params);
   });
 }
 

@@ -173,7 +173,7 @@ class Consumer {
       weigh(step);
       finish_values(Constant<0>{});
       round_weights();
-      softmax.rescale(acc);
+      Tile::kValueDim > 128 ? softmax.rescale_if_needed(acc) : softmax.rescale(acc);
     }
     start_values(acc, weights);
     q_at_.advance();

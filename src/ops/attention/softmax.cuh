@@ -5,6 +5,7 @@
 
 #include "arch/simt/math.cuh"
 #include "arch/simt/vector.cuh"
+#include "arch/sm80/mma.cuh"
 #include "ops/attention/params.h"
 
 namespace opforge::sm80 {
@@ -75,6 +76,12 @@ class WarpSoftmax {
     for (int i = 0; i < N; ++i) acc[i] *= corrections_[i / 2 % 2];
   }
 
+  /// The same, unless no row of the warp has a new largest logit, as is usual in later steps.
+  template <int N>
+  OPFORGE_DEVICE void rescale_if_needed(float (&acc)[N]) const {
+    if (__any_sync(simt::kAllLanes, corrections_[0] != 1 || corrections_[1] != 1)) rescale(acc);
+  }
+
   /// What rescale() multiplies the thread's row h by.
   OPFORGE_DEVICE float correction(int h) const { return corrections_[h]; }
 
@@ -115,21 +122,12 @@ class WarpSoftmax {
     const int t = threadIdx.x % 4;
 #pragma unroll
     for (int h = 0; h < kHalves; ++h) {
-      const float factor = ends.factors[h];
-      T* out = ends.rows[h];
 #pragma unroll
       for (int j = 0; j < N / 4; j += 4) {
-        simt::Vector<uint32_t, 4> pairs;
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const float* s = &acc[4 * (j + i) + 2 * h];
-          pairs[i] = simt::convert_pair<T>(s[0] * factor, s[1] * factor);
-        }
-        transpose_in_quad(pairs);
+        const uint4 chunk = chunk_of_row<T>(acc, j, h, ends.factors[h]);
         const int column = first_channel + 8 * (j + t);
-        if (row_ + 8 * h < block_.rows && column < p_.value_dim) {
-          __stwb(reinterpret_cast<uint4*>(out + column), {pairs[0], pairs[1], pairs[2], pairs[3]});
-        }
+        if (row_ + 8 * h < block_.rows && column < p_.value_dim)
+          __stwb(reinterpret_cast<uint4*>(ends.rows[h] + column), chunk);
       }
     }
   }
@@ -215,21 +213,6 @@ class WarpSoftmax {
 #pragma unroll
       for (int c = 0; c < N / 2; ++c) {
         if (!columns.has(c / 2 * 8 + c % 2)) s[c / 2 * 4 + 2 * h + c % 2] = -kInfinity;
-      }
-    }
-  }
-
-  /// Afterwards, word i of a quad's lane t is what was word t of its lane i.
-  static OPFORGE_DEVICE void transpose_in_quad(simt::Vector<uint32_t, 4>& words) {
-#pragma unroll
-    for (int bit = 1; bit <= 2; bit *= 2) {
-      const bool upper = threadIdx.x & bit;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (i & bit) continue;
-        const uint32_t got = simt::shuffle_xor(upper ? words[i] : words[i + bit], bit);
-        words[i] = upper ? got : words[i];
-        words[i + bit] = upper ? words[i + bit] : got;
       }
     }
   }

@@ -21,7 +21,7 @@ using namespace sm80;
 constexpr int kWarps = 6, kThreads = 32 * kWarps;
 constexpr int kWarpRows = 8;  ///< Beyond this, pairs of warps share their keys.
 
-/// *Packed* rows are e4m3 in shared memory too, and are dequantised in registers.
+/// *Packed* rows are e4m3 in shared memory too, and become float16 in registers.
 template <int kDim, bool kPacked = false>
 constexpr int kKeysPerStep = kDim > 128 && !kPacked ? 16 : 32;
 
@@ -53,10 +53,31 @@ static_assert(sizeof(Shared<kMaxNarrowHeadDim>) == kSplitKvSharedBytes);
 
 /// ldmatrix transposes packed values in pairs of channels. As an operand, the even ones become its
 /// upper rows, and the odd ones its lower rows.
-template <class T>
 OPFORGE_DEVICE uint4 unpack_values(uint32_t first_keys, uint32_t later_keys) {
-  return dequantize_fp8_eight<T>(
+  return dequantize_fp8_eight<Half>(
       {__byte_perm(first_keys, 0, 0x3120), __byte_perm(later_keys, 0, 0x3120)});
+}
+
+/// e4m3 becomes float16 in a quarter of the instructions that bfloat16 takes. So this turns a
+/// query, of which four lanes each have a part, into float16 with its largest value near 2^14, and
+/// returns the power of two that undoes that. Only values 2^31 times smaller than that one lose
+/// bits.
+template <int kChunks>
+OPFORGE_DEVICE float convert_to_halves(uint4 (&q)[kChunks]) {
+  const auto floats = [](uint4 chunk) { return as_float(bit_cast<Vector<BFloat16, 8>>(chunk)); };
+  float largest = 0x1p-100f;
+#pragma unroll
+  for (int i = 0; i < 8 * kChunks; ++i) largest = fmaxf(largest, fabsf(floats(q[i / 8])[i % 8]));
+  const uint32_t exponent = __float_as_uint(warp_reduce(largest, Larger{}, 4)) >> 23;
+  const float scale = __uint_as_float((2 * 127 + 14 - exponent) << 23);
+#pragma unroll
+  for (uint4& chunk : q) {
+    Vector<float, 8> values = floats(chunk);
+#pragma unroll
+    for (float& value : values.values) value *= scale;
+    chunk = bit_cast<uint4>(round_to<Half>(values));
+  }
+  return __uint_as_float((exponent - 14) << 23);
 }
 
 /// Takes `block` through steps [begin, end), the warps in turn, and leaves each warp's results.
@@ -104,6 +125,9 @@ OPFORGE_DEVICE void attend(const SplitKvParams& p, const RowBlock& block, const 
     const int eight = chunk_of(i / kPacking) * kPacking + i % kPacking;
     q[i] = eight * 8 < p.head_dim ? query[eight] : uint4{};
   }
+  using Operand = std::conditional_t<kPacked, Half, T>;
+  constexpr float kWeightScale = kPacked ? 0x1p15f : 1;  // Keeps small ones normal in float16.
+  const float q_scale = std::is_same_v<Operand, T> ? 1 : convert_to_halves(q);
   WarpSoftmax<T> softmax(p, block, first_row);
   // Transposed, since the MMA's narrow side fits the rows: [channel][row].
   float4 acc[kDim / 16] = {};
@@ -122,20 +146,22 @@ OPFORGE_DEVICE void attend(const SplitKvParams& p, const RowBlock& block, const 
 #pragma unroll
         for (int j = 0; j < kPacking; ++j) {
           const uint2 half = j ? uint2{stored.z, stored.w} : uint2{stored.x, stored.y};
-          const uint4 k = kPacked ? dequantize_fp8_eight<T>(half) : stored;
-          mma<T>(upper[n], q[kPacking * i + j], k.x, k.z);
-          mma<T>(lower[n], q[kPacking * i + j], k.y, k.w);
+          const uint4 k = kPacked ? dequantize_fp8_eight<Half>(half) : stored;
+          mma<Operand>(upper[n], q[kPacking * i + j], k.x, k.z);
+          mma<Operand>(lower[n], q[kPacking * i + j], k.y, k.w);
         }
       }
     }
     float s[kKeys / 2] = {};
 #pragma unroll
     for (int n = 0; n < kKeys / 8; ++n) {
-      s[4 * n] = upper[n].x + lower[n].z;
-      s[4 * n + 1] = upper[n].y + lower[n].w;
+      s[4 * n] = (upper[n].x + lower[n].z) * q_scale;
+      s[4 * n + 1] = (upper[n].y + lower[n].w) * q_scale;
     }
     fetch(keys, p.keys, place, step + stride);
     softmax.weigh(s, step * kKeys);
+#pragma unroll
+    for (float& weight : s) weight *= kWeightScale;
     const float even = shuffle(softmax.correction(0), lane % 4 * 8);
     const float odd = shuffle(softmax.correction(0), lane % 4 * 8 + 4);
 
@@ -147,11 +173,11 @@ OPFORGE_DEVICE void attend(const SplitKvParams& p, const RowBlock& block, const 
         acc[j] = {acc[j].x * even, acc[j].y * odd, acc[j].z * even, acc[j].w * odd};
 #pragma unroll
       for (int n = 0; n < kKeys / 16; ++n) {
-        const uint4 weights = as_operand<T>(s, n);
+        const uint4 weights = as_operand<Operand>(s, n);
         const uint4 v = load_transposed(values.at(16 * n + row, 2 * d / kPacking + chunk));
         if constexpr (kPacked) {
-          mma<T>(acc[d], unpack_values<T>(v.x, v.y), weights.x, weights.z);
-          mma<T>(acc[d + 1], unpack_values<T>(v.z, v.w), weights.x, weights.z);
+          mma<Half>(acc[d], unpack_values(v.x, v.y), weights.x, weights.z);
+          mma<Half>(acc[d + 1], unpack_values(v.z, v.w), weights.x, weights.z);
         } else {
           mma<T>(acc[d], {v.x, v.z, v.y, v.w}, weights.x, weights.z);
         }
@@ -168,8 +194,8 @@ OPFORGE_DEVICE void attend(const SplitKvParams& p, const RowBlock& block, const 
 #pragma unroll
   for (int d = 0; d < kDim; d += 16) {
     const float4 sum = acc[d / 16];
-    to[d] = sum.x, to[d + kLower] = sum.z;
-    to[kDim + 4 + d] = sum.y, to[kDim + 4 + d + kLower] = sum.w;
+    to[d] = sum.x / kWeightScale, to[d + kLower] = sum.z / kWeightScale;
+    to[kDim + 4 + d] = sum.y / kWeightScale, to[kDim + 4 + d + kLower] = sum.w / kWeightScale;
   }
 }
 

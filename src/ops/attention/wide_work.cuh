@@ -7,8 +7,10 @@
 
 namespace opforge::simt {
 
-/// By a whole warp. It also writes this CTA's entry of the list that the merge reads.
-OPFORGE_DEVICE PrefillTile split_keys(const PrefillParams& p) {
+OPFORGE_INLINE bool splits_keys(const PrefillParams& p) { return p.ctas_per_head > 0 && !p.tiles; }
+
+/// By a whole warp. Unless it `guesses`, it also writes this CTA's entry of the merge's list.
+OPFORGE_DEVICE PrefillTile split_keys(const PrefillParams& p, bool guesses = false) {
   constexpr int kEach = kMostUnlistedBlocks / 32;
   const int lane = threadIdx.x % 32, index = blockIdx.x / p.num_kv_heads,
             head = blockIdx.x % p.num_kv_heads;
@@ -42,7 +44,7 @@ OPFORGE_DEVICE PrefillTile split_keys(const PrefillParams& p) {
     }
     tiles = shuffle(first + parts, 31), partials = shuffle(first_partial + cut, 31);
   }
-  if (lane == 0) {
+  if (lane == 0 && !guesses) {
     const int first_cta = head * p.ctas_per_head + tile.first_cta;
     if (tile.parts > 1)
       p.partials.mergings[first_cta + tile.part] = {tile, first_cta, tile.parts, tile.part,
@@ -59,8 +61,7 @@ OPFORGE_DEVICE bool is_planner() { return threadIdx.x / 32 == blockDim.x / 32 - 
 OPFORGE_DEVICE void await_work(const PrefillParams& p, PrefillTile& shared) {
   pdl_wait();
   if (is_planner()) {
-    const PrefillTile tile =
-        p.ctas_per_head > 0 && !p.tiles ? split_keys(p) : p.work(p.num_tiles(), blockIdx.x);
+    const PrefillTile tile = splits_keys(p) ? split_keys(p) : p.work(p.num_tiles(), blockIdx.x);
     if (threadIdx.x % 32 == 0) shared = tile;
   }
   __syncthreads();
