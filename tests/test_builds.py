@@ -51,7 +51,9 @@ def test_an_outside_project_finds_the_package(tmp_path):
     assert not list(prefix.rglob("*torch*"))
 
 
-@pytest.mark.parametrize("source", ["gemm_sm90", "prefill_sm90", "latent_sm90"])
+@pytest.mark.parametrize(
+    "source", ["gemm_sm90", "combine_gemm_sm90", "prefill_sm90", "latent_sm90"]
+)
 def test_hoppers_mmas_are_not_serialised(source):
     """ptxas only mentions that it waits for each one, as it does where accumulators are written."""
     tools = Path(pytest.importorskip("triton").__file__).parent / "backends/nvidia/bin"

@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import opforge
-from helpers import assert_right, assert_same_bits, sample
+from helpers import assert_right, assert_same_bits, sample, stale_memory
 from opforge._checks.compare import Expected, compare, rounding_error
 from opforge._checks.run import expect
 from opforge._checks.spec import Case
@@ -138,3 +140,35 @@ def test_tiles_that_are_drawn_by_ticket(hopper, hidden_size, kind):
     first = opforge.fused_moe(**arguments)
     assert_same_bits([opforge.fused_moe(**arguments) for _ in range(3)], 3 * [first])
     compare(first, expect("fused_moe", arguments)[0])
+
+
+@given(
+    tokens=st.sampled_from([129, 256, 700, 2900]),
+    top_k=st.sampled_from([1, 3, 10]),
+    hidden_size=st.sampled_from([16, 128, 208, 1040]),
+    shared_width=st.sampled_from([16, 128, 1168]),
+    shared_kind=st.sampled_from([None, "fp8a"]),
+    elsewhere=st.sampled_from([{}, {"expert_offset": 5}, {"mapped": 19}]),
+    dtype=st.sampled_from([torch.bfloat16, torch.float16]),
+)
+def test_the_combine_keeps_its_bits_with_the_shared_expert_inside(
+    hopper, tokens, top_k, hidden_size, shared_width, shared_kind, elsewhere, dtype
+):
+    """The rows of dropped slots hold NaN, and the result takes the place of the input."""
+    case = Case(tokens, 12, top_k, hidden_size, 32, shared_width, None, shared_kind, **elsewhere)
+    arguments, results = sample("fused_moe", hopper, case, dtype), []
+    for plan in ("combine=unfused", "combine=fused"):
+        x = arguments["x"].clone()
+        with opforge.override(plan=plan, batch_invariant=True), stale_memory():
+            results.append(opforge.fused_moe(**arguments | {"x": x}, out=x))
+    assert "combine_gemm_sm90" in opforge.last_kernels()
+    assert results[0].isfinite().all()
+    assert_same_bits(*results)
+
+
+def test_a_forced_tile_of_the_shared_expert_runs(hopper):
+    arguments = sample("fused_moe", hopper, Case(2000, 8, 2, 1024, 64, shared_width=64))
+    for plan, fuses in (("", True), ("shared_w2=gemm_sm90/tile128x128", False)):
+        with opforge.override(plan=plan):
+            assert_right("fused_moe", arguments)
+        assert ("combine_gemm_sm90" in opforge.last_kernels()) == fuses

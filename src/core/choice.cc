@@ -10,9 +10,9 @@
 namespace opforge {
 namespace {
 
-constexpr std::array kChoiceNames{
-    "gemm",      "norm_linear",    "moe",        "w13",     "w2", "shared_w13", "shared_w2",
-    "attention", "rope_attention", "delta_rule", "deltanet"};
+constexpr std::array kChoiceNames{"gemm",      "norm_linear",    "moe",        "w13",
+                                  "w2",        "shared_w13",     "shared_w2",  "combine",
+                                  "attention", "rope_attention", "delta_rule", "deltanet"};
 
 template <class T>
 using PerChoice = std::array<T, kChoiceNames.size()>;

@@ -15,6 +15,7 @@ enum class Choice : uint8_t {
   w2,
   shared_w13,
   shared_w2,
+  combine,
   attention,
   rope_attention,
   delta_rule,
@@ -32,6 +33,8 @@ void record_choice(Choice choice, OptionNames names);
 [[noreturn]] void refuse_forced_option(Choice choice, const std::vector<std::string>& names);
 
 }  // namespace detail
+
+inline bool is_forced(Choice choice) { return !detail::forced_option(choice).empty(); }
 
 /// Starts the record of a call of `op`. An operator that is a part of another adds to that one's.
 void begin_plan(const char* op, bool is_part);

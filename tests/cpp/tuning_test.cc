@@ -51,15 +51,20 @@ TEST(Tuning, OnlyAFewMegabytesOfTheFirstWaveArePrefetched) {
   }
 }
 
-TEST(Tuning, WeightsAreGuessedOnlyWhereEachGroupHasOneTile) {
-  const auto guessed = [](const GemmParams& p) {
-    return guessed_row_bytes(p, choose_hopper_tile(p, kH100), kH100);
+TEST(Tuning, TilesPrefetchOnlyWeightsThatTheyAreSureToWaitFor) {
+  const auto early_bytes = [](const GemmParams& p) {
+    const HopperTile tile = choose_hopper_tile(p, kH100);
+    const EarlyWeights early = early_weights(p, tile, kH100);
+    EXPECT_LE(early.rows, p.num_groups * p.n);
+    EXPECT_LE(int64_t{early.rows} * early.bytes * tile.split_k, kH100.l2_bytes / 6);
+    return early.bytes;
   };
-  EXPECT_GT(guessed(gemm(1024, 1024, 2048, 256)), 0);
-  EXPECT_LE(guessed(gemm(1024, 1024, 64, 256)), 128);  // Never past a row's end.
-  EXPECT_EQ(guessed(gemm(256, 1024, 2048, 256)), 0);
-  EXPECT_EQ(guessed(gemm(1 << 18, 1024, 2048, 256)), 0);
-  EXPECT_EQ(guessed(gemm(16, 1024, 2048)), 0);
+  EXPECT_GT(early_bytes(gemm(1024, 1024, 2048, 256)), 0);
+  EXPECT_LE(early_bytes(gemm(1024, 1024, 64, 256)), 128);  // Never past a row's end.
+  EXPECT_EQ(early_bytes(gemm(256, 1024, 2048, 256)), 0);
+  EXPECT_EQ(early_bytes(gemm(1 << 18, 1024, 2048, 256)), 0);
+  EXPECT_GT(early_bytes(gemm(64, 1024, 2048)), 0);
+  EXPECT_EQ(early_bytes(gemm(512, 1024, 2048)), 0);
 }
 
 TEST(Tuning, TheInt4GemvTakesWholeTilesOfLongScaleGroups) {

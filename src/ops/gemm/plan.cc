@@ -248,9 +248,17 @@ void GemmPlan::share_tokens_of(const GemmPlan& earlier) {
   quantize_.reset();
 }
 
-void GemmPlan::run(const Launch& launch) const {
+bool GemmPlan::is_plain_wgmma() const {
+  return kernel_->accepts == accepts_sm90 || kernel_->accepts == accepts_fp8_sm90;
+}
+
+void GemmPlan::prepare(const Launch& launch) const {
   if (lists_tiles_) launch_best(kListKernels, params_, launch);
   if (quantize_) launch_best(kQuantizeKernels, *quantize_, launch);
+}
+
+void GemmPlan::run(const Launch& launch) const {
+  prepare(launch);
   launch_kernel(*kernel_, params_, launch);
 }
 

@@ -45,6 +45,11 @@ class GemmPlan {
   /// `earlier` has the same x. If both would round it to e4m3, this GEMM reads the other's copy.
   void share_tokens_of(const GemmPlan& earlier);
 
+  /// Whether it runs on Hopper's tiles with both operands straight from shared memory.
+  bool is_plain_wgmma() const;
+
+  /// The launches before the GEMM's own, for a caller that has a kernel in place of that.
+  void prepare(const Launch& launch) const;
   void run(const Launch& launch) const;
   const GemmParams& params() const { return params_; }
 

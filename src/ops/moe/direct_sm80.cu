@@ -82,6 +82,14 @@ int repeats_for(const DirectParams& p, const DeviceInfo& device) {
              : 1;
 }
 
+Grid down_grid(const DirectParams& p, Format format, const DeviceInfo& device) {
+  constexpr int kMostInt4Warps = 8;  // Measured on an H100.
+  const int64_t ctas = count_down_ctas(p), k = p.activations_per_token();
+  const int warps = gemv_warps(device, format, ctas, k, 1);
+  const bool are_too_many = format == Format::int4 && p.num_tokens == 1 && warps > kMostInt4Warps;
+  return gemv_grid(ctas, are_too_many ? ceil_div(warps, 2) : warps);
+}
+
 }  // namespace
 
 void moe_direct_sm80(const DirectParams& given, const Launch& launch) {
@@ -106,9 +114,8 @@ void moe_direct_sm80(const DirectParams& given, const Launch& launch) {
       launch_grid(up, up_grid<SplitSums<>>(p, is_mixed ? Format::plain : format, launch.device),
                   launch, p);
       launch_grid(whole ? down_kernel<T, Kinds, true> : down_kernel<T, Kinds, false>,
-                  gemv_grid(launch.device, is_mixed ? Format::plain : format, count_down_ctas(p),
-                            p.activations_per_token()),
-                  launch, with_trigger(p, launch));
+                  down_grid(p, is_mixed ? Format::plain : format, launch.device), launch,
+                  with_trigger(p, launch));
     };
     if (is_mixed) return start(LayerFormats<Format::plain, true>{});
     Formats::dispatch(format, [&](auto only) { start(LayerFormats<decltype(only)::value>{}); });

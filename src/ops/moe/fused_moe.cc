@@ -5,6 +5,7 @@
 #include "ops/gemm/gemv/tuning.h"
 #include "ops/gemm/plan.h"
 #include "ops/gemm/problem.h"
+#include "ops/moe/combine_gemm.h"
 #include "ops/moe/direct.h"
 #include "ops/moe/steps.h"
 
@@ -23,6 +24,9 @@ constexpr struct {
   int l2_per_shared_expert = 4;                ///< So much of a shared expert is prefetched.
   /// Of the upcoming weights. More would hold the routing up, which takes longer with a sort.
   int l2_per_direct_prefetch = 8, l2_per_sorted_prefetch = 5, most_prefetching_tokens = 32;
+  int l2_per_first_experts = 6;  ///< What the memory can deliver during a short sort.
+  /// The combine takes in the shared expert's second GEMM if it has tiles enough and is short.
+  int sms_per_combining_tile = 5, widest_combining = 4096;
   /// From these on, tokens are laid out in order first, for TMA to load.
   int expanding_width = 2048, expanding_rows = 64;
   int64_t gpu_piece_bytes = int64_t{1} << 30, cpu_piece_bytes = int64_t{1} << 28;
@@ -67,6 +71,23 @@ struct Layer {
     return piece;
   }
 };
+
+/// For a GEMV. Hopper's tiles prefetch for themselves, and the 4-bit GEMV starts on all experts at
+/// once.
+FirstExperts plan_first_experts(const GemmParams& up, const DeviceInfo& device) {
+  const Weights& w = up.weight;
+  const int64_t unit = w.format == Format::plain ? 2 : 1, row_bytes = w.bytes_of(up.k);
+  if (!device.dependent_launch || up.hopper.weight_rows > 0 || !suits_tensor_cores(up) ||
+      packing_of(w.format) == 4 || w.row_stride * unit != row_bytes)
+    return {};
+  const int64_t budget = device.l2_bytes / kTuning.l2_per_first_experts;
+  return {static_cast<const char*>(w.data), w.group_stride * unit,
+          static_cast<int>(least(row_bytes * up.weight_rows(), budget)),
+          static_cast<int>(budget / FirstExperts::kShare)};
+}
+
+constexpr Kernel<CombineGemmParams> kCombineGemmKernel{"combine_gemm_sm90",
+                                                       OPFORGE_SM90(combine_gemm_sm90)};
 
 /// Sort the slots; multiply by w13, gathering rows and applying the activation; multiply by w2,
 /// scattering rows back to slot order; add up each token's rows.
@@ -116,20 +137,35 @@ class SortedPipeline {
       add_gemms(Choice::shared_w13, gated_gemm(inner, layer.x, shared->w13), Choice::shared_w2,
                 gemm_params(*shared_y_, inner, shared->w2));
       gemms_[2].share_tokens_of(gemms_[0]);
+      fuses_combine_ = device.tier == Tier::sm90 && fuses_combine(device);
     }
+    if (!sort_.histograms) sort_.first_experts = plan_first_experts(gemms_[0].params(), device);
   }
 
   void run(const Launch& launch) const {
     launch_best(kSortKernels, sort_, launch);
     if (expands_) launch_gather(launch, y_, layer_.x, order_, layer_.top_k());
-    for (const GemmPlan& gemm : gemms_) gemm.run(launch);
-    launch_best(kCombineKernels,
-                CombineParams{y_.dtype, layer_.num_tokens(), layer_.hidden_size(), Rows(layer_.out),
-                              Rows(y_), layer_.routing(), layer_.weights(), Rows(shared_y_)},
-                launch);
+    for (const GemmPlan& gemm : gemms_)
+      fuses_combine_ && &gemm == &gemms_.back() ? gemm.prepare(launch) : gemm.run(launch);
+    const CombineParams combine{
+        y_.dtype, layer_.num_tokens(), layer_.hidden_size(), Rows(layer_.out),
+        Rows(y_), layer_.routing(),    layer_.weights(),     Rows(shared_y_)};
+    fuses_combine_ ? launch_kernel(kCombineGemmKernel, {gemms_.back().params(), combine}, launch)
+                   : launch_best(kCombineKernels, combine, launch);
   }
 
  private:
+  bool fuses_combine(const DeviceInfo& device) const {
+    const GemmParams& p = gemms_.back().params();
+    const bool can_run =
+        gemms_.back().is_plain_wgmma() && p.n % 8 == 0 && vector_of(layer_.out) >= 8;
+    const int64_t tiles =
+        int64_t{ceil_div(p.num_rows, kCombineGemmTile)} * ceil_div(p.n, kCombineGemmTile);
+    const bool pays = tiles * kTuning.sms_per_combining_tile >= device.num_units &&
+                      p.k <= kTuning.widest_combining && !is_forced(Choice::shared_w2);
+    return takes_shortcut(Choice::combine, {"fused", can_run, pays, true}, "unfused");
+  }
+
   GemmParams gated_gemm(const Tensor& out, const Tensor& x, const Weight& w13) const {
     GemmParams p = gemm_params(out, x, w13);
     p.gated = true;
@@ -141,7 +177,7 @@ class SortedPipeline {
   Tensor order_, y_;
   OptionalTensor shared_y_;
   SortParams sort_{};
-  bool expands_ = false;
+  bool expands_ = false, fuses_combine_ = false;
   std::vector<GemmPlan> gemms_;
 };
 

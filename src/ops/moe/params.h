@@ -70,6 +70,16 @@ struct Routing {
   }
 };
 
+/// The weights of the first experts that have slots, for the L2 to take in during the sort.
+struct FirstExperts {
+  static constexpr int kShare = 64 << 10;  ///< The bytes of one CTA.
+
+  const char* data = nullptr;
+  int64_t stride = 0;
+  int bytes = 0;  ///< From the beginning of each expert.
+  int ctas = 0;
+};
+
 struct SortParams {
   Routing routing;
   int32_t num_slots;
@@ -81,8 +91,11 @@ struct SortParams {
   static constexpr int kChunkStep = 1024, kShortChunk = 256;
   int32_t num_chunks, chunk_slots;
   int32_t* histograms;  ///< [num_chunks, num_experts + 1], or null for few slots.
-  /// For up to two GEMMs by expert, one more CTA lists the tiles.
+  /// For up to two GEMMs by expert, a further CTA each lists the tiles.
   Tiles lists[2] = {};
+  FirstExperts first_experts = {};  ///< By the CTAs after those.
+
+  OPFORGE_INLINE int num_lists() const { return lists[1].tiles ? 2 : lists[0].tiles ? 1 : 0; }
 };
 
 /// The weight of each slot, and that of each token's shared expert.

@@ -55,6 +55,30 @@ __global__ __launch_bounds__(kMostThreads) void count_kernel(
   }
 }
 
+/// The `rank`-th expert that has slots, or -1. By a whole warp.
+OPFORGE_DEVICE int find_busy_expert(const SortParams& p, const int* totals, int rank) {
+  const int lane = threadIdx.x;
+  for (int first = 0; first < p.routing.num_experts; first += kWarpSize) {
+    const bool is_busy = first + lane < p.routing.num_experts && totals[first + lane] > 0;
+    const LaneMask busy = ballot(is_busy), earlier = busy & ((LaneMask{1} << lane) - 1);
+    if (const LaneMask found = ballot(is_busy && count_lanes(earlier) == rank))
+      return first + first_lane(found);
+    rank -= count_lanes(busy);
+  }
+  return -1;
+}
+
+/// By a whole warp of the `index`-th CTA that does so.
+OPFORGE_DEVICE void prefetch_first_experts(const SortParams& p, int index, const int* totals) {
+  constexpr int kPiece = FirstExperts::kShare / kWarpSize;
+  const FirstExperts& first = p.first_experts;
+  const int shares = ceil_div(first.bytes, FirstExperts::kShare);
+  const int expert = find_busy_expert(p, totals, index / shares);
+  const int begin = index % shares * FirstExperts::kShare + threadIdx.x * kPiece;
+  if (expert >= 0 && begin < first.bytes)
+    prefetch_early(first.data + expert * first.stride + begin, least(kPiece, first.bytes - begin));
+}
+
 /// Two counters per bucket, and a byte for each warp.
 OPFORGE_INLINE constexpr size_t place_bytes(int buckets, int threads) {
   return sizeof(int) * 2 * buckets + round_up(buckets * (threads / kWarpSize), 4);
@@ -94,13 +118,12 @@ __global__ __launch_bounds__(kThreads) void place_kernel(const OPFORGE_GRID_CONS
   }
   __syncthreads();
 
-  if (blockIdx.x == p.num_chunks) {
-#pragma unroll 1
-    for (const Tiles& list : p.lists) {
-      if (list.tiles)
-        list_tiles<kThreads>(list, dropped, p.num_slots, [&](int group) { return totals[group]; });
-    }
+  if (const int further = blockIdx.x - p.num_chunks; further >= p.num_lists()) {
+    if (threadIdx.x < kWarpSize) prefetch_first_experts(p, further - p.num_lists(), totals);
     return;
+  } else if (further >= 0) {
+    return list_tiles<kThreads>(p.lists[further], dropped, p.num_slots,
+                                [&](int group) { return totals[group]; });
   }
 
   for (int first = 0, carried = 0; first < buckets; first += kThreads) {
@@ -153,7 +176,7 @@ void sort_slots_simt(const SortParams& p, const Launch& launch) {
   if (place_bytes(buckets, wanted) > kSharedBytes) wanted = 64;
   dispatch_value<kMostThreads, SortParams::kShortChunk, 64>(wanted, [&](auto threads) {
     launch_grid(place_kernel<threads>,
-                {p.num_chunks + (p.lists[0].tiles != nullptr), dim3(threads),
+                {p.num_chunks + p.num_lists() + p.first_experts.ctas, dim3(threads),
                  place_bytes(buckets, threads)},
                 launch, p);
   });

@@ -29,6 +29,7 @@ constexpr struct {
   /// Longer CTAs make for a longer tail, so an SM must have so many, with at most such a K.
   int ctas_for_2_repeats = 40, quantised_ctas_for_2_repeats = 100, k_for_2_repeats = 2048;
   int ctas_for_4_repeats = 200, k_for_4_repeats = 1024;
+  int fp8_k_for_2_repeats = 1024;  ///< FP8 never gains by more.
 
   /// A few megabytes of the first waves hide the first latency; more hold the preceding kernel up.
   int prefetching_waves = 2, l2_per_prefetch = 12;
@@ -123,6 +124,8 @@ int gemv_warps(const DeviceInfo& device, Format format, int64_t ctas, int64_t k,
 int gemv_repeats(const GemmParams& p, const DeviceInfo& device) {
   if (!p.grouped() || p.tile_rows > 8 || p.k % kWarpTileK != 0) return 1;
   const int64_t per_sm = gemv_ctas(p) / device.num_units;
+  if (p.weight.format == Format::fp8)
+    return per_sm >= kGemv.quantised_ctas_for_2_repeats && p.k <= kGemv.fp8_k_for_2_repeats ? 2 : 1;
   if (per_sm >= kGemv.ctas_for_4_repeats && p.k <= kGemv.k_for_4_repeats) return 4;
   const int plenty = p.weight.format == Format::plain ? kGemv.ctas_for_2_repeats
                                                       : kGemv.quantised_ctas_for_2_repeats;

@@ -51,7 +51,7 @@ __global__ __launch_bounds__(Tile::kThreads,
     shared.pipeline.init(1 + Tile::kFp8 + all_produce * kWarpgroup,
                          Tile::kConsumers * (Tile::kDequantizes ? kWarpgroup : 4 * p.cluster));
   }
-  guess_weights<T, Tile>(p);
+  prefetch_early_weights<T, Tile>(p);
   // Only a grouped GEMM needs the preceding kernel's results to find its operands.
   if (p.grouped()) simt::pdl_wait_and_launch();
   TileScheduler scheduler(p, shared.queue);
@@ -96,7 +96,7 @@ HopperParams describe_to_tma(const GemmParams& p, const DeviceInfo& device) {
   if (!draws_tickets(p, tile, device)) params.tickets = nullptr;
   params.ticket_k = std::max(ceil_div(params.length, Tile::kTileK) - kTicketLead, 0) * Tile::kTileK;
   params.lone_rows = lone_tile_rows(p, tile);
-  params.guessed_bytes = guessed_row_bytes(p, tile, device);
+  params.early = early_weights(p, tile, device);
   params.stage_stride = sizeof(typename Tile::Stage);
   if (Tile::kTrims) params.stage_stride -= (Tile::kTokens - std::max(tile.rows, 16)) * kAtomK * 2;
   params.stages = std::min(Tile::kPipelineBytes / params.stage_stride, Tile::kStages);

@@ -70,13 +70,17 @@ class TileLoader {
   uint64_t hint_;
 };
 
-/// Prefetches this CTA's share of the first groups' weights.
+/// Clusters take the rows in turn.
 template <class T, class Tile>
-OPFORGE_DEVICE void guess_weights(const HopperParams& p) {
-  if (p.guessed_bytes == 0 || threadIdx.x >= Tile::kWeightRows) return;
-  const int row = blockIdx.x * Tile::kWeightRows + threadIdx.x, rows = p.weight_rows();
-  if (row / rows >= p.num_groups) return;
-  simt::prefetch_early(p.weight.at<T, Tile::kFormat>(row / rows, row % rows).data, p.guessed_bytes);
+OPFORGE_DEVICE void prefetch_early_weights(const HopperParams& p) {
+  const unsigned index = (threadIdx.x * gridDim.x + blockIdx.x) / p.split_k;
+  if (p.early.bytes == 0 || index >= p.early.rows) return;
+  const unsigned group = index / p.weight_rows(), row = index % p.weight_rows();
+  const WeightRow weights = p.weight_row<T, Tile::kFormat>(group, row >> p.gated, row & p.gated);
+  const KRange range(p);
+  const auto bytes = [](int k) { return 2 * k / Tile::kPacking; };
+  simt::prefetch_early(weights.data + bytes(range.begin),
+                       least(p.early.bytes, bytes(range.end - range.begin)));
 }
 
 /// By the first kLoaders warps, which take the stages in turn.

@@ -41,8 +41,8 @@ struct HopperParams : GemmParams {
   int part_length;       ///< What one CTA of a split-K takes of it.
   int split_share;       ///< The runs of eight tokens that it adds up.
   int lone_rows;         ///< A tile with no more rows is taken to be its group's only one.
-  int guessed_bytes;     ///< See guessed_row_bytes().
-  int ticket_k;          ///< Where in a tile the next one's ticket is drawn.
+  EarlyWeights early;
+  int ticket_k;  ///< Where in a tile the next one's ticket is drawn.
   int stages;
   int stage_stride;     ///< In bytes.
   int stage_bytes;      ///< That come by TMA.

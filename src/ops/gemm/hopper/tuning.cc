@@ -53,6 +53,7 @@ constexpr struct {
   int gathered_rows = 16;  ///< Up to which TMA's whole tiles of tokens cost more than a gather.
   int lone_eighths = 7;    ///< A tile that is no fuller is taken to be its group's only one.
   int l2_per_prefetch = 6;
+  int most_prefetching_rows = 128;  ///< Without groups. With more, the L2 sets the pace.
   int raster_group = 8, small_raster_group = 2;
   int most_dealt_waves = 2;       ///< Of groups. More are worth their tickets.
   int token_sharing_across = 16;  ///< The most tiles across for neighbours to share tokens.
@@ -309,13 +310,19 @@ int lone_tile_rows(const GemmParams& p, HopperTile tile) {
                                                              : 0;
 }
 
-int guessed_row_bytes(const GemmParams& p, HopperTile tile, const DeviceInfo& device) {
+EarlyWeights early_weights(const GemmParams& p, HopperTile tile, const DeviceInfo& device) {
   const bool has_one_tile_each =
-      p.grouped() && p.num_rows >= int64_t{2} * p.num_groups && busy_rows(p) <= tile.rows;
+      p.num_rows >= int64_t{2} * p.num_groups && busy_rows(p) <= tile.rows;
+  const bool pays = p.grouped() ? has_one_tile_each : p.num_rows <= kTiles.most_prefetching_rows;
   // A GEMM that scatters follows another, which keeps memory busy to its end.
-  if (!device.dependent_launch || !has_one_tile_each || p.scatter.present) return 0;
-  const int64_t share = device.l2_bytes / kTiles.l2_per_prefetch / device.num_units / tile.width;
-  return static_cast<int>(std::min<int64_t>(share, p.weight.bytes_of(p.k)) / 256 * 256);
+  if (!device.dependent_launch || !pays || p.scatter.present || p.transposed) return {};
+  const int sharers = tile.split_k * std::max(raster_group_of(p, tile, device), 1);
+  const int64_t rows = std::min(int64_t{p.num_groups} * p.weight_rows(),
+                                int64_t{ceil_div(device.num_units, sharers)} * tile.width);
+  const int64_t budget = device.l2_bytes / kTiles.l2_per_prefetch;
+  const int64_t share = budget / std::max<int64_t>(rows * tile.split_k, 1) / 256 * 256;
+  return {static_cast<int>(rows),
+          static_cast<int>(std::min<int64_t>(share, p.weight.bytes_of(p.k)))};
 }
 
 int raster_group_of(const GemmParams& p, HopperTile tile, const DeviceInfo& device) {

@@ -52,8 +52,13 @@ int lone_tile_rows(const GemmParams& p, HopperTile tile);
 /// The row tiles that pass over all weights together, which keeps both in the L2.
 int raster_group_of(const GemmParams& p, HopperTile tile, const DeviceInfo& device);
 
-/// Where nearly every group has one tile, the first wave's weights are known before the list of
-/// tiles is. This much of each of their rows is fetched while the preceding kernel finishes.
-int guessed_row_bytes(const GemmParams& p, HopperTile tile, const DeviceInfo& device);
+/// The beginnings of the first wave's weights, which are prefetched while the preceding kernel
+/// finishes. With groups they are known only where nearly every group has one tile.
+struct EarlyWeights {
+  int rows;   ///< Counted through all groups.
+  int bytes;  ///< Of each, and of each part of a split-K.
+};
+
+EarlyWeights early_weights(const GemmParams& p, HopperTile tile, const DeviceInfo& device);
 
 }  // namespace opforge
