@@ -10,11 +10,12 @@ import torch
 
 import opforge
 from conftest import CPU
-from helpers import CASES, GuardBands, assert_same_bits, cloned, sample
+from helpers import CASES, GuardBands, assert_same_bits, cloned, sample, stale_memory
 from opforge import _cli
 from opforge._bench import plans
 from opforge._checks.compare import compare
 from opforge._checks.run import expect, run
+from opforge._checks.spec import Case
 
 CHOOSING = [
     *(
@@ -53,6 +54,27 @@ def test_every_plan_is_right(op, case):
         assert plan in opforge.last_plan().split()
         for pair in zip(results, expected, strict=True):
             compare(*pair)
+
+
+@pytest.mark.parametrize(
+    ("op", "case"),
+    [
+        ("linear", Case(250, 48, 136)),
+        ("linear", Case(700, 2000, 1032)),
+        ("linear", Case(5000, 1800, 72)),
+        ("batched_gemm", Case(3, 380, 400, 200, transposed=True)),
+    ],
+    ids=str,
+)
+def test_multicasting_weights_changes_no_bit(op, case, hopper):
+    arguments = sample(op, hopper, case)
+    with opforge.override(batch_invariant=True):
+        wanted = run(op, arguments)
+    paired = [plan for plan in opforge.other_plans() if plan.endswith("/multicast2w")]
+    assert paired
+    for plan in paired:
+        with opforge.override(plan=plan), stale_memory():
+            assert_same_bits(run(op, arguments), wanted)
 
 
 @pytest.mark.parametrize("case", CASES["linear"], ids=str)

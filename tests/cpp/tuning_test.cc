@@ -113,6 +113,15 @@ TEST(Tuning, FewHopperTilesAreNarrowOrSplit) {
   EXPECT_GT(choose_hopper_tile(gemm(128, 512, 32768), kH100).split_k, 1);
 }
 
+TEST(Tuning, AFewRowTilesShareLargeWeights) {
+  EXPECT_TRUE(choose_hopper_tile(gemm(384, 4096, 4096), kH100).shares_weights);
+  EXPECT_FALSE(choose_hopper_tile(gemm(384, 1024, 2048), kH100).shares_weights);
+  for (int rows = 17; rows < 1100; rows += 7) {
+    for (const HopperTile tile : hopper_tiles(gemm(rows, 1000, 4096), kH100))
+      EXPECT_FALSE(tile.shares_weights && (ceil_div(rows, tile.rows) % 2 || tile.width % 16));
+  }
+}
+
 TEST(Tuning, OneWaveOfDenseTilesFillsTheCard) {
   for (const int rows : {64, 128, 256, 257, 384}) {
     const HopperTile tile = choose_hopper_tile(gemm(rows, 12288, 2048), kH100);

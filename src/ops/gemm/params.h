@@ -15,6 +15,7 @@ struct HopperTile {
   int rows = tokens;                ///< The tokens of a whole tile.
   int split_k = 1;                  ///< CTAs that share one tile, each with a part of K.
   int width = weight_rows;          ///< The weight rows of a whole tile.
+  bool shares_weights = false;      ///< The cluster has two token tiles, and multicasts weights.
 };
 
 /// out[row] = x[row] * weight[group of row]^T.

@@ -102,7 +102,8 @@ struct GemmOption {
       text << "/tile" << hopper.weight_rows << 'x' << hopper.tokens;
       if (hopper.width < hopper.weight_rows || rows < hopper.tokens)
         text << "/used" << hopper.width << 'x' << rows;
-      if (hopper.cluster > 1) text << "/multicast" << hopper.cluster;
+      if (hopper.cluster > 1)
+        text << "/multicast" << hopper.cluster << (hopper.shares_weights ? "w" : "");
       if (hopper.split_k > 1) text << "/splitk" << hopper.split_k;
     }
     return text.str();

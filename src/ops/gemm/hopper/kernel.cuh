@@ -6,7 +6,8 @@
 //
 //   Tile      64 to 256 weight rows by 16 to 256 tokens by 64 to 256 of K, as tuning.cc chooses
 //   Pipeline  One producer warpgroup and up to three consumers, with 4 to 12 stages. Weights come
-//             by TMA; tokens by TMA, multicast across a cluster of two, or gathered by cp.async
+//             by TMA, and tokens too unless cp.async gathers them. A cluster of two multicasts
+//             either
 #pragma once
 
 #include "ops/gemm/hopper/epilogue.cuh"
@@ -15,6 +16,12 @@
 #include "ops/gemm/hopper/producer_fp8.cuh"
 
 namespace opforge::sm90 {
+
+/// cluster_sync() without its fence, which would wait for all global stores.
+OPFORGE_DEVICE void meet_cluster() {
+  cute::cluster_arrive_relaxed();
+  cute::cluster_wait();
+}
 
 template <class T, class Tile>
 OPFORGE_DEVICE void consume(const HopperParams& p, typename Tile::Shared& shared, int index,
@@ -55,7 +62,7 @@ __global__ __launch_bounds__(Tile::kThreads,
   // Only a grouped GEMM needs the preceding kernel's results to find its operands.
   if (p.grouped()) simt::pdl_wait_and_launch();
   TileScheduler scheduler(p, shared.queue);
-  p.cluster > 1 ? cute::cluster_sync() : __syncthreads();
+  p.cluster > 1 ? meet_cluster() : __syncthreads();
   if (!p.grouped()) simt::pdl_wait_and_launch();
 
   constexpr int kProducerRegisters = Tile::kFormat == Format::plain ? 56 : 72;
@@ -79,7 +86,7 @@ __global__ __launch_bounds__(Tile::kThreads,
     }
   }
   // The other CTA may still be arriving on this one's barriers.
-  if (p.cluster > 1) cute::cluster_sync();
+  if (p.cluster > 1) meet_cluster();
 }
 
 template <class Tile>
@@ -100,13 +107,14 @@ HopperParams describe_to_tma(const GemmParams& p, const DeviceInfo& device) {
   params.stage_stride = sizeof(typename Tile::Stage);
   if (Tile::kTrims) params.stage_stride -= (Tile::kTokens - std::max(tile.rows, 16)) * kAtomK * 2;
   params.stages = std::min(Tile::kPipelineBytes / params.stage_stride, Tile::kStages);
-  params.share = tile.rows / tile.cluster;
+  const int tall = tile.shares_weights ? tile.cluster : 1, wide = tile.cluster / tall;
+  params.share = tile.shares_weights ? tile.width / tall : tile.rows / wide;
   params.stage_bytes = sizeof(Tile::Stage::weights) / Tile::kWeightRows * tile.width;
   params.columns = columns_of(p, tile.width);
   const bool shifts = Tile::kFormat == Format::plain && p.n % 8 == 0 && p.n >= params.columns;
   params.last_column = shifts ? p.n - params.columns : INT32_MAX;
-  params.across = ceil_div(p.n, params.columns * tile.cluster);
-  params.raster_group = raster_group_of(p, tile, device);
+  params.across = ceil_div(p.n, params.columns * wide);
+  params.raster_group = ceil_div(raster_group_of(p, tile, device), tall);
   params.raster_tiles = Divisor(params.raster_group * params.across);
   params.gathers = gathers_tokens(p, tile);
   params.row_chunks = static_cast<uint32_t>(p.x.row_stride / x_unit / 8);
@@ -128,11 +136,12 @@ HopperParams describe_to_tma(const GemmParams& p, const DeviceInfo& device) {
     params.weight_map = make_tensor_map(
         p.weight.data, {along_k, {kGateRun, row, kGateRun}, {2, p.n * row, 2}, runs, experts});
   } else {
-    params.weight_map = make_tensor_map(p.weight.data, {along_k, {p.n, row, tile.width}, experts});
+    params.weight_map =
+        make_tensor_map(p.weight.data, {along_k, {p.n, row, tile.width / tall}, experts});
   }
   if (!params.gathers) {
     params.stage_bytes += tile.rows * Tile::kTileK * 2;
-    const TensorMapDim rows{p.num_rows, p.x.row_stride / x_unit, params.share};
+    const TensorMapDim rows{p.num_rows, p.x.row_stride / x_unit, tile.rows / wide};
     params.x_map =
         make_tensor_map(p.x.data, {{params.length, 1, kAtomK}, rows, groups(p.x, x_unit)});
   }
@@ -143,7 +152,7 @@ template <class Tile>
 void launch_gemm(const GemmParams& p, const Launch& launch) {
   const HopperParams params = describe_to_tma<Tile>(p, launch.device);
   const int cluster = params.cluster * params.split_k;
-  int64_t clusters = int64_t{p.max_tiles} * params.across;
+  int64_t clusters = int64_t{p.max_tiles >> p.hopper.shares_weights} * params.across;
   if (params.split_k == 1) clusters = least<int64_t>(clusters, launch.device.num_units / cluster);
   dispatch_16_bit(p.dtype, [&](auto type) {
     simt::launch_grid(gemm_kernel<type_of<decltype(type)>, Tile>,

@@ -37,6 +37,12 @@ class TileLoader {
         cute::SM90_TMA_LOAD_5D::copy(&p_.weight_map, barrier, hint_, &to, from, 0, 0,
                                      static_cast<unsigned>(column_) / kGateRun, group);
       });
+    } else if (Tile::kMayShareWeights && p_.hopper.shares_weights) {
+      for_each_atom([&](auto& to, int from) {
+        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&p_.weight_map, barrier, 0b11, hint_,
+                                               to.chunks[own_share()], from, column_ + own_share(),
+                                               group);
+      });
     } else {
       for_each_atom([&](auto& to, int from) {
         cute::SM90_TMA_LOAD_3D::copy(&p_.weight_map, barrier, hint_, &to, from, column_, group);
@@ -47,7 +53,7 @@ class TileLoader {
   /// Each CTA of a cluster loads its share for all.
   OPFORGE_DEVICE void load_tokens(typename Tile::Stage& stage, uint64_t* barrier, int k) const {
     const int group = p_.x.group_stride ? group_ : 0;
-    if (p_.cluster == 1) {
+    if (p_.cluster == 1 || (Tile::kMayShareWeights && p_.hopper.shares_weights)) {
 #pragma unroll
       for (int atom = 0; atom < Tile::kAtoms; ++atom) {
         cute::SM90_TMA_LOAD_3D::copy(&p_.x_map, barrier, kNoCacheHint, &stage.tokens[atom],
@@ -55,7 +61,7 @@ class TileLoader {
       }
       return;
     }
-    const int share = (blockIdx.x & (p_.cluster - 1)) * p_.share;
+    const int share = own_share();
 #pragma unroll
     for (int atom = 0; atom < Tile::kAtoms; ++atom) {
       cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&p_.x_map, barrier, (1 << p_.cluster) - 1,
@@ -65,6 +71,8 @@ class TileLoader {
   }
 
  private:
+  OPFORGE_DEVICE int own_share() const { return (blockIdx.x & (p_.cluster - 1)) * p_.share; }
+
   const HopperParams& p_;
   int column_, row_, group_;
   uint64_t hint_;

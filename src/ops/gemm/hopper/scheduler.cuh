@@ -25,7 +25,10 @@ class TileScheduler {
   /// The lanes each find one of the coming tiles, so that divisions and loads seldom stand between
   /// two mainloops.
   OPFORGE_DEVICE TileScheduler(const HopperParams& p, WorkQueue& queue)
-      : p_(p), queue_(queue), row_tiles_(simt::shuffle(p.num_tiles(), 0)), found_(find_in_turn()) {}
+      : p_(p),
+        queue_(queue),
+        row_tiles_(simt::shuffle(p.num_tiles(), 0) >> p.hopper.shares_weights),
+        found_(find_in_turn()) {}
 
   OPFORGE_DEVICE bool has_work() const { return work().tile.rows > 0; }
   OPFORGE_DEVICE Work work() const { return of_lane(0); }
@@ -84,13 +87,15 @@ class TileScheduler {
     const int first = p_.raster_tiles.divide(index) * p_.raster_group;
     const unsigned height = least(p_.raster_group, row_tiles_ - first),
                    within = index - first * p_.across;
-    const int down = first + within % height;
+    const bool is_tall = p_.hopper.shares_weights;
+    const int down = ((first + within % height) << is_tall) + (is_tall ? rank : 0);
     RowTile tile = p_.tile(down);
     // TMA is slow on rows that do not exist, so the last tile repeats some of its neighbour's.
     if (!p_.tiles && p_.num_rows > p_.tile_rows)
       tile = {tile.group, least(tile.begin, p_.num_rows - p_.tile_rows), p_.tile_rows};
     tile.rows *= wanted < count;
-    const int column = (within / height * p_.cluster + rank) * p_.columns;
+    const int column =
+        (is_tall ? within / height : within / height * p_.cluster + rank) * p_.columns;
     return {tile, least(column, p_.last_column)};
   }
 

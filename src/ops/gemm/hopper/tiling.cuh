@@ -31,7 +31,7 @@ OPFORGE_DEVICE int warp_index() { return simt::shuffle(threadIdx.x / 32, 0); }
 struct HopperParams : GemmParams {
   CUtensorMap weight_map, x_map;
   int cluster, split_k;
-  int share;             ///< The tokens that each CTA of a cluster loads.
+  int share;             ///< The tokens, or the weight rows, that each CTA of a cluster loads.
   int columns;           ///< Of the output, in one tile.
   int last_column;       ///< No tile begins later, so the last may repeat some of its neighbour's.
   int across;            ///< The runs of columns, one to a cluster.
@@ -78,6 +78,8 @@ struct Tiling {
   static constexpr int kMmas = kWeightRows / kConsumers / 64;
   static constexpr int kRound = 32 / kMmas;  ///< Tokens that the epilogue transposes at once.
   static constexpr bool kSplitsK = kWeightRows <= 128 && !kTransposed && !kFp8;
+
+  static constexpr bool kMayShareWeights = kFormat == Format::plain && !kTransposed;
 
   using Accumulators = float[kMmas][kTokens / 2];
 

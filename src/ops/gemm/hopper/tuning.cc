@@ -40,6 +40,9 @@ constexpr struct {
   double least_atom = 168;
   double epilogue_per_mma = 5.2;
   double split_k = 2300, split_k_per_mma = 15;
+  /// Multicasting weights, which pays where few tiles wait for the same ones to come from memory.
+  double paired_load = 0.78, pairing = 2300;
+  int most_paired_rows = 1024, least_paired_k = 2048, least_paired_weights = 6 << 20;
 } kDense;
 
 /// Which tiles compete, and how the winner runs.
@@ -151,14 +154,19 @@ double dense_cost(const GemmParams& p, HopperTile tile, const DeviceInfo& device
                       : p.num_rows > tile.rows         ? tile.width
                                                        : 0;
   const bool is_coarse = tile_k > 64 && tile.weight_rows + tile.tokens > 128;
+  const bool gains_by_pairs = tile.shares_weights && p.num_rows <= kDense.most_paired_rows &&
+                              p.k >= kDense.least_paired_k &&
+                              int64_t{p.n} * p.k >= kDense.least_paired_weights;
   const double load =
       (kDense.row * loaded + (kDense.busy_row * loaded + kDense.awaited_row * awaited) * use) *
-      (is_coarse ? kDense.coarse_stages : 1);
+      (is_coarse ? kDense.coarse_stages : 1) * (gains_by_pairs ? kDense.paired_load : 1);
   const double multiply = multiply_cycles(tile, std::max(tile.rows, 16));
   const double atom = std::sqrt(
       std::sqrt(fourth_power(multiply) + fourth_power(load) + fourth_power(kDense.least_atom)));
   const double atoms = ceil_div(p.k, tile_k * tile.split_k) * (tile_k / 64.0);
-  const double exchange = tile.split_k > 1 ? kDense.split_k + kDense.split_k_per_mma * multiply : 0;
+  const double exchange = tile.split_k > 1      ? kDense.split_k + kDense.split_k_per_mma * multiply
+                          : tile.shares_weights ? kDense.pairing
+                                                : 0;
 
   const double rows = p.num_rows, weight_rows = p.weight_rows();
   const double bytes = 2.0 * p.num_groups * ((rows + weight_rows) * p.k + rows * p.n);
@@ -243,12 +251,23 @@ void for_each_height(const GemmParams& p, HopperTile tile, const DeviceInfo& dev
            waves_of(p, tile, device) <= most_waves);
 }
 
+/// A cluster takes two whole row tiles, and each CTA loads whole swizzles of their weights.
+bool can_share_weights(const GemmParams& p, HopperTile tile) {
+  return is_dense(p) && !p.gated && !p.transposed && tile.cluster == 1 && tile.width % 16 == 0 &&
+         tile.tokens >= 64 && ceil_div(p.num_rows, tile.rows) % 2 == 0;
+}
+
 template <class F>
 void for_each_tile(const GemmParams& p, const DeviceInfo& device, F f) {
   for_each_shape(p, [&](HopperTile shape) {
     if (is_dense(p) && !p.transposed && shape.cluster == 1) shape.width = even_width(p, shape);
     for_each_height(p, shape, device, [&](HopperTile tile) {
       f(tile);
+      if (can_share_weights(p, tile)) {
+        HopperTile pair = tile;
+        pair.cluster = 2, pair.shares_weights = true;
+        f(pair);
+      }
       HopperTile narrow = tile;
       if (is_dense(p) && (narrow.width = narrowest_width(p, tile, device)) < tile.width) f(narrow);
       // The widest, and the powers of two below it, which divide most K.
