@@ -350,3 +350,25 @@ def test_any_batch(every_kernel, lengths, group, head_dim, dtype, options):
     assert_right(
         OP, batch(every_kernel, q_lens, kv_lens, (2 * group, 2), head_dim, dtype=dtype, **options)
     )
+
+
+@pytest.mark.parametrize("head_dim", [136, 256])
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [
+        ((1, 8, 2, 700), {"q_len": 700}),
+        ((5, 6, 1, 300), {"q_len": 200, "ragged": True}),
+        ((1, 8, 2, 5000), {"q_len": 30}),
+        ((40, 8, 2, 3000), {"ragged": True}),
+    ],
+    ids=["prompt", "mixed", "split", "decode"],
+)
+def test_the_output_gate_has_the_same_bits_inside_attention(sizes, options, head_dim, hopper):
+    case = Case(*sizes[:3], head_dim, sizes[3], gate=True, **options)
+    arguments = sample("qk_norm_rope_attention", hopper, case)
+    with opforge.override(plan="rope_attention=unfused"):
+        plain = opforge.qk_norm_rope_attention(**arguments | {"gate": None})
+        kernels = opforge.last_kernels()
+        gated = opforge.qk_norm_rope_attention(**arguments)
+    assert opforge.last_kernels() == kernels
+    assert_same_bits(gated, opforge.sigmoid_gate(plain, arguments["gate"]))

@@ -82,7 +82,8 @@ struct AttentionParams {
   /// Then every query goes through all its keys in one order, in steps from key 0.
   bool batch_invariant;
   int value_dim;
-  bool is_latent;  ///< A value is the beginning of its key.
+  bool is_latent;   ///< A value is the beginning of its key.
+  Heads gate = {};  ///< For sigmoid_gate() of the rounded results. Only some kernels take it.
 
   /// No decode kernel takes such heads.
   OPFORGE_INLINE bool is_wide() const {

@@ -1,10 +1,20 @@
 // Attention over a part of the keys, and how such parts add up.
 #pragma once
 
+#include "arch/simt/math.cuh"
 #include "arch/simt/vector.cuh"
 #include "ops/attention/params.h"
 
 namespace opforge::simt {
+
+/// With the bits of sigmoid_gate().
+template <class T, int N>
+OPFORGE_DEVICE Vector<T, N> gated(const Vector<T, N>& results, const Vector<T, N>& gates) {
+  Vector<float, N> values = as_float(results);
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] = sigmoid<Math>(as_float(gates)[i], values[i]);
+  return round_to<T>(values);
+}
 
 /// A weighted sum of four channels, that other such sums can be added to.
 struct Partial {
@@ -38,21 +48,21 @@ struct Partial {
 /// Where four channels of a row go.
 template <class T>
 struct Target {
-  int token, head;
+  int token, head, column;
   T* out;
-  bool has_lse;
 
   OPFORGE_DEVICE Target(const AttentionParams& p, const RowBlock& block, int row, int column)
       : token(p.token_of(block, row)),
         head(p.head_of(block, row)),
-        out(p.out.at<T>(token, head) + column),
-        has_lse(column == 0) {}
+        column(column),
+        out(p.out.at<T>(token, head) + column) {}
 
   OPFORGE_DEVICE void write(const AttentionParams& p, Partial total) const {
-    const float factor = p.finish<T>(token, head, total.state, has_lse);
+    const float factor = p.finish<T>(token, head, total.state, column == 0);
 #pragma unroll
     for (int i = 0; i < 4; ++i) total.acc[i] *= factor;
-    store_floats(out, total.acc);
+    const Vector<T, 4> results = round_to<T>(total.acc);
+    store(out, p.gate.data ? gated(results, load<4>(p.gate.at<T>(token, head) + column)) : results);
   }
 };
 

@@ -308,18 +308,25 @@ std::vector<Option> all_wide_options(const AttentionParams& p, const DeviceInfo&
   return options;
 }
 
+/// The models with an output gate have such heads.
+bool can_gate(const AttentionParams& p, const DeviceInfo& device) {
+  return device.tier == Tier::sm90 && !p.is_wide() && padded_head_dim(p) == kMaxNarrowHeadDim &&
+         !p.bends_logits();
+}
+
 }  // namespace
 
-void run_attention(const Call& call, AttentionParams p) {
+bool run_attention(const Call& call, AttentionParams p) {
   const DeviceInfo& device = call.device();
   p.batch_invariant = device.batch_invariant;
   if (!suits_tensor_cores(p, device)) {
     takes_shortcut(Choice::attention, {"tensor_cores", false, false}, "portable");
-    return call.run([&](Arena& arena) {
+    call.run([&](Arena& arena) {
       return [params = plan_portable(p, call, arena)](const Launch& launch) {
         launch_best(kPortableKernels, params, launch);
       };
     });
+    return false;
   }
   const PrefillKernel& narrow = select_kernel(kPrefillKernels, PrefillParams{}, device);
   const int rows = narrow.tile_rows;
@@ -328,11 +335,13 @@ void run_attention(const Call& call, AttentionParams p) {
       Choice::attention,
       p.is_wide() ? preferred_wide_option(p, call) : preferred_option(p, rows, call),
       [=] { return p.is_wide() ? all_wide_options(p, device) : all_options(p, rows, device); });
+  if (option.is_short_kv || !can_gate(p, device)) p.gate = {};
   if (option.is_short_kv) {
-    return call.launch([&](const Launch& launch) {
+    call.launch([&](const Launch& launch) {
       launch_kernel(option.parts_shift > 0 ? kClusterKernel : kShortKvKernel,
                     plan_short_kv(p, option.parts_shift), launch);
     });
+    return false;
   }
 
   const Kernel<PrefillParams>* kernel = &narrow;
@@ -352,6 +361,7 @@ void run_attention(const Call& call, AttentionParams p) {
       if (splits) launch_kernel(kSplitKvKernel, split_kv, launch);
     };
   });
+  return p.gate.data != nullptr;
 }
 
 }  // namespace opforge

@@ -23,8 +23,9 @@ struct HopperParams : PrefillParams {
   CacheMaps maps;
 };
 
-template <int kDim_, int kValueDim_ = kDim_>
+template <int kDim_, int kValueDim_ = kDim_, bool kGates_ = false>
 struct Tiling {
+  static constexpr bool kGates = kGates_;
   static constexpr int kDim = kDim_, kValueDim = kValueDim_;
   static constexpr int kKeys = kValueDim > 128 ? 80 : 128;
   static constexpr int kQueryStages = kDim > 128 ? 1 : 2;
@@ -74,6 +75,7 @@ class Producer {
         if (!kQueriesLead && step == 0) load_queries(block);
         loader.load_values(shared_.value_pipeline, shared_.values, value_at_);
       }
+      if (Tile::kGates) prefetch_gates(block);
       if (threadIdx.x == 0) shared_.tickets[parity] = gridDim.x + ticket;
       sync_warpgroup(0);
       index = shared_.tickets[parity];
@@ -83,6 +85,11 @@ class Producer {
   }
 
  private:
+  OPFORGE_DEVICE void prefetch_gates(const PrefillTile& block) const {
+    const T* row = p_.template row_of<T>(p_.gate, block, threadIdx.x);
+    for (int channel = 0; channel < p_.value_dim; channel += 64) prefetch_line(row + channel);
+  }
+
   OPFORGE_DEVICE void load_queries(const PrefillTile& block) {
     const int row = threadIdx.x;
     const T* source = row < block.rows ? p_.template row_of<T>(p_.q, block, row) : nullptr;
@@ -187,7 +194,7 @@ class Consumer {
     const bool has_more = kEarly && start_block(s);
     const auto ends = softmax.finish();
     finish_values(Constant<int{kEarly}>{});
-    softmax.write(acc, ends);
+    softmax.template write<Tile::kGates>(acc, ends);
     return kEarly ? has_more : start_block(s);
   }
 
@@ -266,9 +273,10 @@ void launch_prefill(const PrefillParams& p, const Launch& launch) {
   const int64_t ctas =
       least<int64_t>(int64_t{p.max_tiles} * p.num_kv_heads, launch.device.num_units);
   const AttentionParams staged = on_staged_keys(p);
-  launch_grid(p.bends_logits() ? prefill_kernel<T, Tile, true> : prefill_kernel<T, Tile, false>,
-              {ctas, kThreads, sizeof(typename Tile::Shared)}, launch,
-              HopperParams{p, staged, describe_cache(staged, Tile::kKeys)});
+  launch_grid(
+      p.bends_logits() ? prefill_kernel<T, Tile, !Tile::kGates> : prefill_kernel<T, Tile, false>,
+      {ctas, kThreads, sizeof(typename Tile::Shared)}, launch,
+      HopperParams{p, staged, describe_cache(staged, Tile::kKeys)});
 }
 
 }  // namespace
@@ -280,7 +288,9 @@ void attention_prefill_sm90(const PrefillParams& p, const Launch& launch) {
         p.dtype, [&](auto type) { launch_prefill<type_of<decltype(type)>, Tile>(p, launch); });
   }
   dispatch_heads(p, [&](auto type, auto dim) {
-    launch_prefill<type_of<decltype(type)>, Tiling<dim>>(p, launch);
+    using T = type_of<decltype(type)>;
+    p.gate.data ? launch_prefill<T, Tiling<kMaxNarrowHeadDim, kMaxNarrowHeadDim, true>>(p, launch)
+                : launch_prefill<T, Tiling<dim>>(p, launch);
   });
 }
 

@@ -6,7 +6,7 @@
 #include "arch/simt/math.cuh"
 #include "arch/simt/vector.cuh"
 #include "arch/sm80/mma.cuh"
-#include "ops/attention/params.h"
+#include "ops/attention/partial.cuh"
 
 namespace opforge::sm80 {
 
@@ -115,16 +115,26 @@ class WarpSoftmax {
     return ends;
   }
 
-  /// Normalises the accumulators of values, and writes them.
-  template <int N, int kHalves>
+  /// Normalises the accumulators of values, and writes them, with kGates through p.gate.
+  template <bool kGates = false, int N, int kHalves>
   OPFORGE_DEVICE void write(const float (&acc)[N], const Ends<kHalves>& ends,
                             int first_channel = 0) const {
+    using Chunk = simt::Vector<T, 8>;
     const int t = threadIdx.x % 4;
+    Chunk gates[kHalves][N / 16];
+#pragma unroll
+    for (int h = 0; kGates && h < kHalves; ++h) {
+      const T* row = p_.template row_of<T>(p_.gate, block_, row_ + 8 * h);
+#pragma unroll
+      for (int j = 0; j < N / 4; j += 4)
+        gates[h][j / 4] = simt::load<8>(row + least(first_channel + 8 * (j + t), p_.value_dim - 8));
+    }
 #pragma unroll
     for (int h = 0; h < kHalves; ++h) {
 #pragma unroll
       for (int j = 0; j < N / 4; j += 4) {
-        const uint4 chunk = chunk_of_row<T>(acc, j, h, ends.factors[h]);
+        uint4 chunk = chunk_of_row<T>(acc, j, h, ends.factors[h]);
+        if (kGates) chunk = bit_cast<uint4>(simt::gated(bit_cast<Chunk>(chunk), gates[h][j / 4]));
         const int column = first_channel + 8 * (j + t);
         if (row_ + 8 * h < block_.rows && column < p_.value_dim)
           __stwb(reinterpret_cast<uint4*>(ends.rows[h] + column), chunk);

@@ -15,7 +15,6 @@ struct FusedDecodeParams : AttentionParams {
   static constexpr int kMostDealtSeqs = 32, kMostDealtClusters = 72;
 
   PrologueParams prologue;
-  Heads gate;
   Divisor groups_per_kv_head, head_groups;
 
   int cluster_shift = 0;  ///< The log of a cluster's CTAs, from 1 to 4.

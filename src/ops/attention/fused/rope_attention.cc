@@ -4,6 +4,7 @@
 #include "opforge/elementwise.h"
 #include "ops/attention/fused/params.h"
 #include "ops/attention/paged.h"
+#include "ops/attention/plan.h"
 #include "ops/rope/prologue.h"
 
 namespace opforge {
@@ -138,8 +139,9 @@ void qk_norm_rope_attention(const Context& ctx, const Tensor& out, const Tensor&
   check_slots(call, paged, slot_mapping, block_table, seq_lens, cu_seqlens_q);
 
   const int groups = ceil_div(int{paged.gqa_ratio}, FusedDecodeParams::kRows);
-  FusedDecodeParams p{paged, prologue, options.gate ? Heads(*options.gate) : Heads(),
-                      Divisor(groups), Divisor(int64_t{groups} * paged.num_kv_heads)};
+  FusedDecodeParams p{paged, prologue, Divisor(groups),
+                      Divisor(int64_t{groups} * paged.num_kv_heads)};
+  if (options.gate && vector_of(*options.gate) >= 8) p.gate = Heads(*options.gate);
   const DeviceInfo& device = call.device();
   const bool fuses = can_fuse(p, options.gate, device);
   const Option option = choose(
@@ -162,9 +164,12 @@ void qk_norm_rope_attention(const Context& ctx, const Tensor& out, const Tensor&
     const Tensor q = arena.take_tensor(query.dtype, shape_of(query));
     qk_norm_rope_cache_ex(inner, q, query, key, value, positions, cos_sin_cache, key_cache,
                           value_cache, slot_mapping, options.prologue, options.v_weight);
-    paged_attention(inner, out, {}, q, key_cache, value_cache, block_table, seq_lens, cu_seqlens_q,
-                    attention);
-    if (options.gate) sigmoid_gate(inner, out, out, *options.gate);
+    Call attending(inner, "paged_attention");
+    AttentionParams rotated = check_paged(attending, out, no_lse, "q", q, key_cache, value_cache,
+                                          block_table, seq_lens, cu_seqlens_q, attention);
+    rotated.gate = p.gate;
+    if (!run_attention(attending, rotated) && options.gate)
+      sigmoid_gate(inner, out, out, *options.gate);
   });
 }
 
