@@ -13,7 +13,7 @@ from opforge._runner.executor import Executor
 from opforge._runner.generation import Report
 from opforge._runner.pace import Costs, Pace
 from opforge._runner.pools import Pools
-from opforge._runner.prefixes import PrefixTree
+from opforge._runner.prefixes import Prefix, PrefixTree
 from opforge._runner.scheduler import Scheduler
 from opforge._runner.sequence import Sequence
 
@@ -55,7 +55,9 @@ class Engine:
     ) -> Call:
         self.make_way(not self._keeps_prefixes)
         for s in sequences:
-            if s.sample_index == 0:
+            if len(sequences) == 1 and not self._keeps_prefixes:
+                path = [Prefix(None)]  # Nothing could share it.
+            elif s.sample_index == 0:
                 path = self._tree.path(s.prompt, s.prompt_logprobs, s.is_long)
             s.prefixes = path
         limits = (self._max_sequences, self._chunk_tokens, self._budget, self._keeps_prefixes)

@@ -64,7 +64,9 @@ class Scheduler:
             s = chunk.sequence
             for position in chunk.scored:
                 score = _cut(next(scores), s.prompt_logprobs or 0)
-                s.prefixes[position // BLOCK_SIZE].scores[position] = score
+                s.prefixes[min(position // BLOCK_SIZE, len(s.prefixes) - 1)].scores[position] = (
+                    score
+                )
             if s.max_new_tokens == 0 and chunk.positions.stop == len(s.prompt):
                 s.finish_reason = "length"
                 yield s

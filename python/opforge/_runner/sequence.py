@@ -48,7 +48,8 @@ class Sequence:
     cached_tokens: int = 0  # Of its prompt, which it did not compute.
     drafted_tokens: int = 0
     accepted_tokens: int = 0
-    # One for each block of the prompt. The last has the token to draw from, so it is not shared.
+    # One for each block of the prompt that may be shared, and one for the rest, which has the token
+    # to draw from.
     prefixes: list[Prefix] = field(default_factory=list)
 
     slot: int = -1

@@ -22,7 +22,7 @@ def joined(runs: Iterable[list[int] | range]) -> "array[int]":
         elif len(run) < _LEAST_LONG_RANGE:
             numbers.extend(run)
         else:
-            numbers.frombytes(np.arange(run.start, run.stop, run.step, np.int64).tobytes())
+            numbers.frombytes(np.arange(run.start, run.stop, run.step, dtype=np.int64).tobytes())
     return numbers
 
 

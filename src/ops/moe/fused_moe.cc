@@ -80,10 +80,10 @@ FirstExperts plan_first_experts(const GemmParams& up, const DeviceInfo& device) 
   if (!device.dependent_launch || up.hopper.weight_rows > 0 || !suits_tensor_cores(up) ||
       packing_of(w.format) == 4 || w.row_stride * unit != row_bytes)
     return {};
-  const int64_t budget = device.l2_bytes / kTuning.l2_per_first_experts;
+  const int64_t ctas = device.l2_bytes / kTuning.l2_per_first_experts / FirstExperts::kShare;
   return {static_cast<const char*>(w.data), w.group_stride * unit,
-          static_cast<int>(least(row_bytes * up.weight_rows(), budget)),
-          static_cast<int>(budget / FirstExperts::kShare)};
+          static_cast<int>(least(row_bytes * up.weight_rows(), ctas * FirstExperts::kShare)),
+          static_cast<int>(ctas)};
 }
 
 constexpr Kernel<CombineGemmParams> kCombineGemmKernel{"combine_gemm_sm90",

@@ -118,11 +118,13 @@ __global__ __launch_bounds__(kThreads) void place_kernel(const OPFORGE_GRID_CONS
   }
   __syncthreads();
 
-  if (const int further = blockIdx.x - p.num_chunks; further >= p.num_lists()) {
-    if (threadIdx.x < kWarpSize) prefetch_first_experts(p, further - p.num_lists(), totals);
+  const int list = blockIdx.x - p.num_chunks, prefetcher = list - p.num_lists();
+  if (prefetcher >= 0) {
+    if (threadIdx.x < kWarpSize) prefetch_first_experts(p, prefetcher, totals);
     return;
-  } else if (further >= 0) {
-    return list_tiles<kThreads>(p.lists[further], dropped, p.num_slots,
+  }
+  if (list >= 0) {
+    return list_tiles<kThreads>(p.lists[list], dropped, p.num_slots,
                                 [&](int group) { return totals[group]; });
   }
 
