@@ -160,7 +160,9 @@ TEST(Tuning, EveryHopperTileIsOneThatItsKernelTakes) {
     p.weight.column_shift =
         std::min(storage.least_column_shift + trial % 4, storage.most_column_shift);
     const HopperTile tile = choose_hopper_tile(p, kH100);
-    ASSERT_TRUE(tile.rows > 0 && tile.rows <= tile.tokens && tile.rows % (8 * tile.cluster) == 0);
+    ASSERT_TRUE(tile.rows > 0 && tile.rows <= tile.tokens && tile.rows % 8 == 0);
+    const int multicast_rows = tile.shares_weights ? tile.width : tile.rows;
+    ASSERT_EQ(multicast_rows % (8 * tile.cluster), 0);
     ASSERT_TRUE(tile.width > 0 && tile.width <= tile.weight_rows &&
                 tile.width % (p.gated ? 16 : 8) == 0);
     ASSERT_TRUE(tile.width == tile.weight_rows || !p.grouped());
