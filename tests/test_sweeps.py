@@ -23,6 +23,7 @@ from opforge._bench.sweep import sweeps_for
 from opforge._bench.timing import Ceilings
 from opforge._checks.run import verify
 from opforge._checks.samples import Samples
+from opforge._checks.spec import Case
 from opforge._specs import SPECS
 
 # As the first release wrote it: without packages, series and tokens.
@@ -126,6 +127,17 @@ def test_tokens_that_are_alike_choose_the_same_experts():
     assert (ids.shape, len(ids.unique())) == ((48, 8), 8)
 
 
+@given(st.integers(1, 30), st.integers(0, 30), st.none() | st.integers(1, 70))
+def test_attention_costs_only_the_keys_that_its_window_shows(queries, cached, window):
+    spec, samples = SPECS["paged_attention"], Samples(torch.device("cpu"), torch.float32)
+    case = Case(1, 2, 1, 8, cached + queries, q_len=queries, window=window)
+    arguments = spec.arguments(case, samples)
+    distance = cached + torch.arange(queries)[:, None] - torch.arange(cached + queries)
+    visible, q = (distance >= 0) & (distance < (window or 100)), arguments["q"]
+    assert spec.operations(arguments, [q]) == 4 * visible.sum() * 2 * 8
+    assert spec.bytes_moved(arguments, [q]) == 2 * (visible.any(0).sum() * 8 * 4 + q.nbytes)
+
+
 def test_the_smallest_point_of_each_series_runs():
     """On the CPU, but for experts and long contexts, which take gigabytes."""
     rows = sweeps_for(torch.device("cuda"))
@@ -189,6 +201,10 @@ QUANTISED_PEERS = {
 def test_no_row_beats_its_ceiling_or_meets_a_peer_of_another_format(path):
     run = Results.load(path)
     ceilings = run.best_rates
+    if (
+        "H100" in run.title
+    ):  # A row that overstates its work would raise them past the data sheet's.
+        assert ceilings.gb_per_s < 3350 and ceilings.tflop_per_s < 990
     for row in run.rows:
         _, _, _, share, *peer = cells(row, ceilings)
         assert int(share.removesuffix("%")) <= 100

@@ -347,15 +347,28 @@ def _peers(prepare: Callable[..., Call], device: torch.device, _: bool) -> dict[
     }
 
 
+def _lengths(a: Arguments) -> tuple[Tensor, Tensor, int]:
+    """Each sequence's queries and keys, and the most keys that one query sees."""
+    kv_lens = (a["seq_lens"] if "seq_lens" in a else a["cu_seqlens_k"].diff()).long()
+    q_lens = torch.ones_like(kv_lens) if a["cu_seqlens_q"] is None else a["cu_seqlens_q"].diff()
+    return q_lens.long(), kv_lens, a.get("window") or 2**31
+
+
 def _paged_bytes(a: Arguments, outputs: list[Tensor]) -> int:
-    return 2 * int(a["seq_lens"].sum()) * size_of(a["key_cache"][0, 0]) + size_of([a["q"], outputs])
+    q_lens, kv_lens, window = _lengths(a)
+    num_keys = int(kv_lens.minimum(q_lens + window - 1).sum())
+    return 2 * num_keys * size_of(a["key_cache"][0, 0]) + size_of([a["q"], outputs])
 
 
 def count_operations(a: Arguments, outputs: list[Tensor]) -> int:
-    kv_lens = (a["seq_lens"] if "seq_lens" in a else a["cu_seqlens_k"].diff()).long()
-    q_lens = 1 if a["cu_seqlens_q"] is None else a["cu_seqlens_q"].diff()
-    causal_pairs = q_lens * kv_lens - q_lens * (q_lens - 1) // 2
-    return int(2 * causal_pairs.sum() * (a["q"][0].numel() + outputs[0][0].numel()))
+    q_lens, kv_lens, window = _lengths(a)
+
+    def causal_pairs(length: Tensor) -> Tensor:
+        band = length.clamp(max=window)
+        return band * length - band * (band - 1) // 2
+
+    pairs = causal_pairs(kv_lens) - causal_pairs(kv_lens - q_lens)
+    return int(2 * pairs.sum() * (a["q"][0].numel() + outputs[0][0].numel()))
 
 
 def attention_row(phase: str, head_dim: int, num_seqs: int, length: int) -> Row:
