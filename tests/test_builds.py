@@ -63,7 +63,7 @@ def test_hoppers_mmas_are_not_serialised(source):
     )
     assert len(kernels) > 1
     for kernel in kernels[1:]:
-        assert not all("gsb0" in mma for mma in re.findall("HGMMA.*", kernel)), kernel.split()[1]
+        assert not all("gsb0" in mma for mma in re.findall("[HQ]GMMA.*", kernel)), kernel.split()[1]
 
 
 @pytest.fixture(scope="module")
