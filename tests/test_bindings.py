@@ -43,7 +43,7 @@ def test_python_has_the_declared_names(op):
 def test_the_operator_tests_through_ctypes():
     files = [f"tests/test_{name}.py" for name in ("reference", "contracts", "layouts", "execution")]
     quick = "not (avx or more_rows or opcheck or threads or caches_by)"
-    quick += " and not (matches_float64 and baseline-float or views_inside and 16 or stale)"
+    quick += " and not (each_isa and not bfloat16 or views_inside and 16 or stale)"
     chosen = ("-m", "not gpu and not slow and not huge", "-k", quick)
     result = python("-m", "pytest", "-q", *files, *chosen, binding="ctypes")
     assert result.returncode == 0, result.stdout

@@ -1,5 +1,7 @@
 """Every operator against float64, and the comparison itself."""
 
+from copy import deepcopy
+
 import pytest
 import torch
 
@@ -11,9 +13,23 @@ from opforge._native.c_api import OPERATORS
 
 
 @every_op
-def test_matches_float64(op, every_kernel, dtype):
+def test_matches_float64(op, gpu, dtype):
     for case in CASES[op]:
-        assert verify(op, sample(op, every_kernel, case, dtype)) <= 1
+        assert verify(op, sample(op, gpu, case, dtype)) <= 1
+
+
+@every_op
+def test_each_isa_matches_float64(op, dtype):
+    """They share the inputs and the reference, which take far longer than the kernels."""
+    cpu = torch.device("cpu")
+    for case in CASES[op]:
+        arguments = sample(op, cpu, case, dtype)
+        expected = expect(op, arguments)
+        for isa in opforge._runtime.variants(cpu):
+            with opforge.override(isa=isa):
+                outputs = run(op, deepcopy(arguments))
+            for actual, wanted in zip(outputs, expected, strict=True):
+                assert compare(actual, wanted) <= 1
 
 
 def test_the_table_covers_every_operator():

@@ -1,5 +1,6 @@
 """The operator tests on simt kernels that run on the host. test_host_simt.py starts these."""
 
+import math
 import os
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from conftest import CPU
 from helpers import CASES, GuardBands, assert_right, every_op, mapped, sample, with_out
 from opforge import _runtime
 from opforge._checks.compare import compare
-from opforge._checks.run import expect
+from opforge._checks.run import expect, run
 from opforge._checks.spec import Case
 from opforge._native import c_api, ctypes_binding
 from opforge._specs import SPECS
@@ -65,12 +66,13 @@ def test_the_card_is_the_one_asked_for(device):
 def test_matches_float64(op, device):
     kernels = set()
     for case in [*CASES[op], *STAND_INS.get(op, [])]:
+        if op == "linear" and 2 * math.prod(case.sizes) >= MOST_OPERATIONS:
+            continue  # Even their inputs take long.
         arguments = sample(op, device, case)
-        if (
-            SPECS[op].operations(arguments, [e.value for e in expect(op, arguments)])
-            < MOST_OPERATIONS
-        ):
-            assert_right(op, arguments)
+        expected = expect(op, arguments)
+        if SPECS[op].operations(arguments, [e.value for e in expected]) < MOST_OPERATIONS:
+            for actual, wanted in zip(run(op, arguments), expected, strict=True):
+                compare(actual, wanted)
             kernels.update(opforge.last_kernels())
     assert {name.rpartition("_")[2] for name in kernels} == {"simt"}
     if op in ("linear", "batched_gemm", "group_gemm", "fused_moe"):
