@@ -112,9 +112,9 @@ class GuardBands:
             assert_same_bits(whole, poisoned(torch.empty_like(whole)))
 
 
-def assert_right(op, arguments):
+def assert_right(op, arguments, expected=None):
     inputs = {name: value for name, value in arguments.items() if name != "out"}
-    expected = expect(op, inputs)
+    expected = expected or expect(op, inputs)
     outputs = run(op, arguments)
     for actual, wanted in zip(outputs, expected, strict=True):
         compare(actual, wanted)

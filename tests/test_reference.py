@@ -27,7 +27,7 @@ def test_each_isa_matches_float64(op, dtype):
         expected = expect(op, arguments)
         for isa in opforge._runtime.variants(cpu):
             with opforge.override(isa=isa):
-                outputs = run(op, deepcopy(arguments))
+                outputs = run(op, deepcopy(arguments))  # A clone would lose a view's strides.
             for actual, wanted in zip(outputs, expected, strict=True):
                 assert compare(actual, wanted) <= 1
 

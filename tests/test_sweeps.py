@@ -201,9 +201,8 @@ QUANTISED_PEERS = {
 def test_no_row_beats_its_ceiling_or_meets_a_peer_of_another_format(path):
     run = Results.load(path)
     ceilings = run.best_rates
-    if (
-        "H100" in run.title
-    ):  # A row that overstates its work would raise them past the data sheet's.
+    # A row that overstates its work would raise them past the data sheet's.
+    if "H100" in run.title:
         assert ceilings.gb_per_s < 3350 and ceilings.tflop_per_s < 990
     for row in run.rows:
         _, _, _, share, *peer = cells(row, ceilings)

@@ -12,7 +12,7 @@ from conftest import CPU
 from helpers import CASES, GuardBands, assert_right, every_op, mapped, sample, with_out
 from opforge import _runtime
 from opforge._checks.compare import compare
-from opforge._checks.run import expect, run
+from opforge._checks.run import expect
 from opforge._checks.spec import Case
 from opforge._native import c_api, ctypes_binding
 from opforge._specs import SPECS
@@ -71,8 +71,7 @@ def test_matches_float64(op, device):
         arguments = sample(op, device, case)
         expected = expect(op, arguments)
         if SPECS[op].operations(arguments, [e.value for e in expected]) < MOST_OPERATIONS:
-            for actual, wanted in zip(run(op, arguments), expected, strict=True):
-                compare(actual, wanted)
+            assert_right(op, arguments, expected)
             kernels.update(opforge.last_kernels())
     assert {name.rpartition("_")[2] for name in kernels} == {"simt"}
     if op in ("linear", "batched_gemm", "group_gemm", "fused_moe"):

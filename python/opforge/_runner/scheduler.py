@@ -63,10 +63,8 @@ class Scheduler:
         for chunk in plan.chunks:
             s = chunk.sequence
             for position in chunk.scored:
-                score = _cut(next(scores), s.prompt_logprobs or 0)
-                s.prefixes[min(position // BLOCK_SIZE, len(s.prefixes) - 1)].scores[position] = (
-                    score
-                )
+                prefix = s.prefixes[min(position // BLOCK_SIZE, len(s.prefixes) - 1)]
+                prefix.scores[position] = _cut(next(scores), s.prompt_logprobs or 0)
             if s.max_new_tokens == 0 and chunk.positions.stop == len(s.prompt):
                 s.finish_reason = "length"
                 yield s
