@@ -7,13 +7,16 @@
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 
-#include "arch/simt/vendor.cuh"
+#include "arch/sm80/mma.cuh"
 
 namespace opforge::sm90 {
 
 inline constexpr auto kNoCacheHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 /// Such lines leave the L2 so soon that even a CTA running beside this one may miss them.
 inline constexpr auto kReadOnce = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST);
+
+/// Within the CTA, in a way that tells the compiler that all lanes agree.
+OPFORGE_DEVICE int warp_index() { return simt::shuffle(threadIdx.x / 32, 0); }
 
 /// A thread's place in the pipeline.
 template <int kStages>
@@ -101,6 +104,17 @@ class Pipeline {
  private:
   uint64_t full_[kStages], empty_[kStages];
 };
+
+/// Orders this thread's ordinary accesses, and those that it has seen, before its TMA copies.
+OPFORGE_DEVICE void fence_for_tma() { asm volatile("fence.proxy.async;" ::: "memory"); }
+
+/// aligned_shared(), in a register. In a tight loop the compiler would work it out again each time,
+/// from a special register that is slow to read.
+template <class T>
+OPFORGE_DEVICE T& pinned_shared() {
+  const uint32_t address = simt::shuffle(sm80::shared_address(sm80::aligned_shared<T>()), 0);
+  return *static_cast<T*>(__cvta_shared_to_generic(address & ~1023u));
+}
 
 /// A barrier among the threads of one warpgroup.
 OPFORGE_DEVICE void sync_warpgroup(int warpgroup) {

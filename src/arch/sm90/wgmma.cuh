@@ -27,12 +27,15 @@ OPFORGE_DEVICE uint64_t descriptor(const SwizzledTile<kRows>& tile, int row = 0)
          (sm80::shared_address(tile.chunks[row]) & 0x3ffff) >> 4;
 }
 
+/// For matrices of 8 x 8 that each lie in one piece, so many runs of 16 bytes apart.
+OPFORGE_DEVICE uint64_t unswizzled_descriptor(const uint4* first, uint64_t down, uint64_t across) {
+  return down << 32 | across << 16 | (sm80::shared_address(first) & 0x3ffff) >> 4;
+}
+
 /// For rows that are stored 16 bytes at a time, one below the other, from the `first` such column.
 template <int kColumns, int kRows>
 OPFORGE_DEVICE uint64_t unswizzled_descriptor(const uint4 (&columns)[kColumns][kRows], int first) {
-  constexpr uint64_t kEightRows = 8, kNextColumn = kRows;
-  return kEightRows << 32 | kNextColumn << 16 |
-         (sm80::shared_address(columns[first]) & 0x3ffff) >> 4;
+  return unswizzled_descriptor(columns[first], 8, kRows);
 }
 
 // What to add to a descriptor to move it on.

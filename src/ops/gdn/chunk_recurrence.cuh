@@ -23,10 +23,10 @@ namespace opforge::sm80 {
 
 /// A chunk in shared memory, for kTiles times 64 columns of the state.
 template <int kTiles, int kKeyDim = kNarrowKeyDim>
-struct ChunkStage {
+struct alignas(1024) ChunkStage {
   KeyTile<kKeyDim> keys, queries;
-  SquareTile solve, scores;
-  SquareTile values[kTiles];  ///< The results take their place.
+  ValueTile values[kTiles];  ///< The results take their place.
+  TriangleTile solve, scores;
   ChunkWy::Factors factors;
 };
 
@@ -46,74 +46,18 @@ struct ChunkTask {
 
   OPFORGE_DEVICE int num_chunks() const { return ceil_div(run.length, kChunk); }
 
+  OPFORGE_DEVICE const ChunkWy& wy(const ChunkParams& p, int index) const {
+    return p.wy[int64_t{first_chunk + index} * p.num_v_heads + head];
+  }
+
   static int64_t count(const ChunkParams& p, int columns) {
     return int64_t{p.max_runs} * p.num_v_heads * ceil_div(p.value_dim, columns);
   }
 };
 
-/// Moves chunks in and results out, as four warps. A thread stores the very slots that it loads.
-template <class T, int kTiles, int kKeyDim = kNarrowKeyDim>
-class ChunkMover {
-  using Stage = ChunkStage<kTiles, kKeyDim>;
-
- public:
-  OPFORGE_DEVICE ChunkMover(const ChunkParams& p, const ChunkTask& task) : p_(p), task_(task) {}
-
-  /// Starts the copies for a chunk. Only a stage's first use need write the zeros of the matrices.
-  OPFORGE_DEVICE void load(Stage& stage, int index, bool is_first_use) const {
-    const Chunk chunk = chunk_of(task_.run, index);
-    const int k_head = p_.gva_ratio.divide(task_.head);
-    load_chunk<T>(stage.keys, p_.keys, chunk, k_head, 0, p_.key_dim);
-    load_chunk<T>(stage.queries, p_.q, chunk, k_head, 0, p_.key_dim);
-#pragma unroll
-    for (int i = 0; i < kTiles; ++i) {
-      load_chunk<T>(stage.values[i], p_.v, chunk, task_.head, task_.first_column + i * kChunk,
-                    p_.value_dim);
-    }
-    const ChunkWy& wy = p_.wy[int64_t{task_.first_chunk + index} * p_.num_v_heads + task_.head];
-    load_matrix(stage.solve, wy.solve, chunk_warp(), is_first_use);
-    load_matrix(stage.scores, wy.scores, kChunkWarps - 1 - chunk_warp(), is_first_use);
-    if (const int i = threadIdx.x % (32 * kChunkWarps); i < sizeof(wy.factors) / 16) {
-      copy_async(reinterpret_cast<uint4*>(&stage.factors) + i,
-                 reinterpret_cast<const uint4*>(&wy.factors) + i, true);
-    }
-  }
-
-  OPFORGE_DEVICE void store(Stage& stage, int index) const {
-#pragma unroll
-    for (int i = 0; i < kTiles; ++i) {
-      for_each_in_chunk<T>(stage.values[i], p_.out, chunk_of(task_.run, index), task_.head,
-                           task_.first_column + i * kChunk, p_.value_dim,
-                           [](const uint4* slot, T* to, bool exists) {
-                             if (exists) *reinterpret_cast<uint4*>(to) = *slot;
-                           });
-    }
-  }
-
- private:
-  static OPFORGE_DEVICE void load_matrix(SquareTile& tile, const uint32_t (*blocks)[4][32], int row,
-                                         bool with_zeros) {
-    const uint4* from =
-        reinterpret_cast<const uint4*>(blocks + row * (row + 1) / 2) + threadIdx.x % 32;
-#pragma unroll
-    for (int column = 0; column < 4; ++column) {
-      if (column <= row || with_zeros)
-        copy_async(down_first(tile, row, column), from + 32 * column, column <= row);
-    }
-  }
-
-  const ChunkParams& p_;
-  const ChunkTask& task_;
-};
-
-enum class Operand {
-  rows,        ///< a * tile^T
-  lower_rows,  ///< The same, for a tile that is lower triangular.
-  columns,     ///< a * tile
-};
-
 /// 64 columns of a state, in the registers of four warps. `Mma` supplies
-///   start<Operand>(sums, a, tile, accumulate), which may return before the sums are there,
+///   start<kTransposed>(sums, a, tile, accumulate), for a * tile^T or if kTransposed a * tile,
+///     which may return before the sums are there,
 ///   finish<kPending>(sums), which awaits all but the latest kPending MMAs, and
 ///   store_transposed(address, matrices).
 template <class T, class Mma, int kKeyDim = kNarrowKeyDim>
@@ -132,53 +76,55 @@ class ChunkState {
     });
   }
 
+  /// Reads what advance() needs first. Shared memory is slow to answer while MMAs read it too.
   template <class Stage>
-  OPFORGE_DEVICE void advance(Stage& stage) {
-    const ChunkWy::Factors& factors = stage.factors;
-    SquareTile& values = stage.values[tile_];
+  OPFORGE_DEVICE void fetch(Stage& stage) {
+#pragma unroll
+    for (int n = 0; n < kChunk / 16; ++n)
+      values_[n] = load_transposed(across_first(stage.values[tile_], n, chunk_warp()));
+    read_ = TokenFactors(stage.factors.read);
+    decay_ = stage.factors.decay;
+  }
+
+  /// After fetch(). Calls meanwhile() once the last MMA has started, which may fetch the next
+  /// stage.
+  template <class Stage, class F>
+  OPFORGE_DEVICE void advance(Stage& stage, F meanwhile) {
     float u[kChunk / 2], out[kChunk / 2];
     uint4 rounded_state[kKeyDim / 16], rounded[kChunk / 16], written[kChunk / 16];
 
     round(rounded_state, state_);
-    // Written after the first MMA, this would have ptxas await that. It overlaps them all the same.
-    const float decay = factors.decay;
-#pragma unroll
-    for (float& value : state_) value *= decay;
-    Mma::template start<Operand::rows>(u, rounded_state, stage.keys, false);
-    // A wide state and its rounded copy fill the registers, so that copy is used up at once.
-    constexpr bool kIsWide = kKeyDim > kNarrowKeyDim;
-    if (kIsWide) Mma::template start<Operand::rows>(out, rounded_state, stage.queries, false);
-    simt::Vector<uint4, kChunk / 16> v;
-#pragma unroll
-    for (int n = 0; n < kChunk / 16; ++n)
-      v[n] = load_transposed(across_first(values, n, chunk_warp()));
-    const auto residual = simt::as_float(bit_cast<simt::Vector<T, kChunk / 2>>(v));
-    // Shared memory is busy with the next chunks, so factors are read well before their use.
-    const TokenFactors read(factors.read), lost(factors.lost);
+    Mma::start(u, rounded_state, stage.keys, false);
+    const TokenFactors lost(stage.factors.lost), query(stage.factors.query);
+    Mma::start(out, rounded_state, stage.queries, false);
+    const auto residual = simt::as_float(bit_cast<simt::Vector<T, kChunk / 2>>(values_));
 
-    Mma::template finish<0>(u);
-    if (!kIsWide) Mma::template start<Operand::rows>(out, rounded_state, stage.queries, false);
-    read.scale(u);
+    Mma::template finish<1>(u);
+    read_.scale(u);
 #pragma unroll
     for (int i = 0; i < kChunk / 2; ++i) u[i] += residual[i];
     round(rounded, u);
     lost.scale(u);
-    const TokenFactors query(factors.query), write(factors.write);
-    Mma::template start<Operand::lower_rows>(u, rounded, stage.solve, true);
+    const TokenFactors write(stage.factors.write);
+    Mma::start(u, rounded, stage.solve, true);
+#pragma unroll
+    for (float& value : state_) value *= decay_;
     Mma::template finish<1>(out);
     query.scale(out);
 
     Mma::template finish<0>(u);
     round(rounded, u);
-    Mma::template start<Operand::lower_rows>(out, rounded, stage.scores, true);
+    Mma::start(out, rounded, stage.scores, true);
     write.scale(u);
     round(written, u);
-    Mma::template start<Operand::columns>(state_, written, stage.keys, true);
+    Mma::template start<true>(state_, written, stage.keys, true);
+    meanwhile();
 
     Mma::template finish<1>(out);
 #pragma unroll
     for (int n = 0; n < kChunk / 16; ++n) {
-      Mma::store_transposed(across_first(values, n, chunk_warp()), as_operand<T>(out, n));
+      Mma::store_transposed(across_first(stage.values[tile_], n, chunk_warp()),
+                            as_operand<T>(out, n));
     }
     Mma::template finish<0>(state_);
   }
@@ -194,6 +140,7 @@ class ChunkState {
   struct TokenFactors {
     simt::Vector<float, 2> pairs[kChunk / 8];
 
+    TokenFactors() = default;
     OPFORGE_DEVICE explicit TokenFactors(const float* all) {
 #pragma unroll
       for (int j = 0; j < kChunk / 8; ++j)
@@ -225,6 +172,9 @@ class ChunkState {
   const ChunkTask& task_;
   int tile_;
   float state_[kKeyDim / 2];
+  simt::Vector<uint4, kChunk / 16> values_;
+  TokenFactors read_;
+  float decay_;
 };
 
 }  // namespace opforge::sm80

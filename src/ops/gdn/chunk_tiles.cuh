@@ -12,7 +12,13 @@ inline constexpr int kChunkWarps = 4;
 
 template <int kKeyDim>
 using KeyTile = HeadTile<kChunk, kKeyDim>;
-using SquareTile = HeadTile<kChunk, kChunk>;
+using ValueTile = HeadTile<kChunk, kChunk>;
+
+/// A ChunkWy::Triangle with room for its zeros: [column][row] of blocks.
+struct TriangleTile {
+  static constexpr int kSide = ChunkWy::Triangle::kSide;
+  uint4 blocks[kSide][kSide][32];
+};
 
 OPFORGE_DEVICE int chunk_warp() { return threadIdx.x / 32 % kChunkWarps; }
 
@@ -83,6 +89,10 @@ OPFORGE_DEVICE uint4 load_left(Tile& tile, int row, int column) {
 template <class Tile>
 OPFORGE_DEVICE uint4 load_right(Tile& tile, int row, int column) {
   return load_matrices(across_first(tile, row, column));
+}
+
+OPFORGE_DEVICE uint4 load_right(TriangleTile& tile, int row, int column) {
+  return load_matrices(&tile.blocks[column][row][threadIdx.x % 32]);
 }
 
 /// Calls f(Type<T>, Constant<padded key size>).

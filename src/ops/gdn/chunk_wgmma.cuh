@@ -1,34 +1,36 @@
-// What Hopper's two kernels for the inter-chunk recurrence share. Neither waits for the preparing
-// kernel to end, only for each chunk's WY representation. All of that kernel's CTAs have started by
-// then, and they wait for nothing.
+// Hopper's consumer for the inter-chunk recurrence.
 #pragma once
 
-#include "arch/sm90/pipeline.cuh"
 #include "arch/sm90/wgmma.cuh"
-#include "ops/gdn/chunk_recurrence.cuh"
+#include "ops/gdn/chunk_tma.cuh"
 
 namespace opforge::sm90 {
 
-using sm80::ChunkTask;
-using sm80::Operand;
-
-inline constexpr int kChunkStages = 3;
-
 template <class T>
 struct WarpgroupMma {
-  template <Operand kOperand, int kSize, int kSteps, class Tile>
+  /// Of the part of a tile that 16 columns of `a` meet.
+  template <bool kTransposed>
+  static OPFORGE_DEVICE uint64_t part(const sm80::KeyTile<kNarrowKeyDim>& tile, int step) {
+    return moved(descriptor(tile.atoms[0]),
+                 kTransposed ? step * kNext16Rows
+                             : step / 4 * (kChunk / 16) * kNext16Rows + step % 4 * kNext16Columns);
+  }
+
+  template <bool kTransposed>
+  static OPFORGE_DEVICE uint64_t part(const sm80::TriangleTile& tile, int step) {
+    return moved(unswizzled_descriptor(tile.blocks[0][0], 16, 8),
+                 step * sizeof(tile.blocks[0]) / 16);
+  }
+
+  template <bool kTransposed = false, int kSize, int kSteps, class Tile>
   static OPFORGE_DEVICE void start(float (&acc)[kSize], const uint4 (&a)[kSteps], Tile& tile,
                                    bool accumulate) {
-    constexpr bool kColumns = kOperand == Operand::columns;
-    const uint64_t first = descriptor(tile.atoms[0]);
     if (accumulate) pin(acc);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      const uint64_t b =
-          first + (kColumns ? step * kNext16Rows
-                            : step / 4 * (kChunk / 16) * kNext16Rows + step % 4 * kNext16Columns);
-      wgmma_from_registers<T, kColumns>(acc, a[step], b, accumulate || step > 0);
+      wgmma_from_registers<T, kTransposed>(acc, a[step], part<kTransposed>(tile, step),
+                                           accumulate || step > 0);
     }
     cute::warpgroup_commit_batch();
   }
@@ -47,30 +49,23 @@ struct WarpgroupMma {
   }
 };
 
-/// By a whole warp: waits for the WY representation of chunk `index`, and returns how many of the
-/// task's chunks are known to have theirs.
-OPFORGE_DEVICE int await_wy(const ChunkParams& p, const ChunkTask& task, int index) {
-  const int chunk = task.first_chunk + least<int>(index + threadIdx.x % 32, task.num_chunks() - 1);
-  const int* done = p.pairs_done + int64_t{chunk} * p.num_k_heads + p.gva_ratio.divide(task.head);
-  uint32_t missing;
-  while ((missing = __ballot_sync(~0u, sm80::acquired_count(done) < p.pairs_per_key())) & 1) {
-    __nanosleep(64);
-  }
-  __syncwarp();
-  return index + __clz(__brev(missing));
-}
-
 /// By the consumer warpgroup that has 64 columns of the state, from the task's `tile`. It calls
 /// hand_over(cursor) once a stage has its results.
 template <class T, class Stage, class F>
 OPFORGE_DEVICE void recur(const ChunkParams& p, const ChunkTask& task, int tile, int count,
                           Stage* stages, Pipeline<kChunkStages>& pipeline, F hand_over) {
   sm80::ChunkState<T, WarpgroupMma<T>> state(p, task, tile);
-  Cursor<kChunkStages> at;
+  Cursor<kChunkStages> next;
+  const auto fetch = [&] {
+    pipeline.await_full(next);
+    state.fetch(stages[next.stage]);
+  };
+  fetch();
 #pragma unroll 1
-  for (int index = 0; index < count; ++index, at.advance()) {
-    pipeline.await_full(at);
-    state.advance(stages[at.stage]);
+  for (int left = count - 1; left >= 0; --left) {
+    const Cursor<kChunkStages> at = next;
+    if (left > 0) next.advance();
+    state.advance(stages[at.stage], fetch);
     hand_over(at);
   }
   state.save();

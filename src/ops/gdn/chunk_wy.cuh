@@ -62,6 +62,8 @@ struct alignas(1024) WyInputs {
   float scales[2][kChunk];
   Gate gates[kChunkWarps][kChunk];
   float betas[kChunkWarps][kChunk];
+  unsigned ticket;         ///< Of their next task.
+  unsigned tickets_drawn;  ///< The CTA's first four warps count them for all.
 };
 
 /// Of a lane's two neighbouring tokens.
@@ -192,7 +194,7 @@ class WyWriter {
   }
 
   template <int kRow = 0>
-  OPFORGE_DEVICE void write_rows(bool solves, uint32_t (*to)[4][32], float* lost) {
+  OPFORGE_DEVICE void write_rows(bool solves, ChunkWy::Triangle& to, float* lost) {
     Block blocks[kRow + 1];
     multiply<kRow>(solves, blocks);
     if (solves) {
@@ -201,11 +203,12 @@ class WyWriter {
     }
 #pragma unroll
     for (int j = 0; j <= kRow; ++j) {
-      const auto matrices = bit_cast<simt::Vector<uint32_t, 4>>(as_operand<T>(blocks[j].acc));
+      const uint4 down = as_operand<T>(blocks[j].acc);
+      const uint32_t across[] = {down.x, down.z, down.y, down.w};
 #pragma unroll
-      for (int m = 0; m < 4; ++m) to[j][m][lane()] = matrices[m];
+      for (int m = 0; m < 4; ++m) to.blocks[to.index(kRow, j)][m][lane()] = across[m];
     }
-    if constexpr (kRow < 3) write_rows<kRow + 1>(solves, to + kRow + 1, lost);
+    if constexpr (kRow < 3) write_rows<kRow + 1>(solves, to, lost);
   }
 
   WyInputs<kKeyDim>& shared_;

@@ -12,7 +12,7 @@ using namespace sm80;
 
 template <class T>
 struct WarpMma {
-  template <Operand kOperand, int kSize, int kSteps, class Tile>
+  template <bool kTransposed = false, int kSize, int kSteps, class Tile>
   static OPFORGE_DEVICE void start(float (&acc)[kSize], const uint4 (&a)[kSteps], Tile& tile,
                                    bool accumulate) {
 #pragma unroll
@@ -20,9 +20,13 @@ struct WarpMma {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
-      for (int n = kOperand == Operand::lower_rows ? step : 0; n < kSize / 8; ++n) {
-        const uint4 b = kOperand == Operand::columns ? load_transposed(down_first(tile, step, n))
-                                                     : load_right(tile, n, step);
+      for (int n = std::is_same_v<Tile, TriangleTile> ? step : 0; n < kSize / 8; ++n) {
+        uint4 b;
+        if constexpr (kTransposed) {
+          b = load_transposed(down_first(tile, step, n));
+        } else {
+          b = load_right(tile, n, step);
+        }
         mma<T>(acc + 8 * n, a[step], b.x, b.y);
         mma<T>(acc + 8 * n + 4, a[step], b.z, b.w);
       }
@@ -43,6 +47,44 @@ struct WarpMma {
   }
 };
 
+/// By a warp.
+OPFORGE_DEVICE void load_column(TriangleTile& tile, const ChunkWy::Triangle& matrix, int column) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int row = 0; row < tile.kSide; ++row) {
+    const auto* block = reinterpret_cast<const uint4*>(matrix.blocks[matrix.index(row, column)]);
+    if (row >= column) copy_async(&tile.blocks[column][row][lane], block + lane, true);
+  }
+}
+
+/// Starts the copies for a chunk.
+template <class T, class Stage>
+OPFORGE_DEVICE void load_stage(const ChunkParams& p, const ChunkTask& task, Stage& stage,
+                               int index) {
+  const Chunk chunk = chunk_of(task.run, index);
+  const int k_head = p.gva_ratio.divide(task.head);
+  load_chunk<T>(stage.keys, p.keys, chunk, k_head, 0, p.key_dim);
+  load_chunk<T>(stage.queries, p.q, chunk, k_head, 0, p.key_dim);
+  load_chunk<T>(stage.values[0], p.v, chunk, task.head, task.first_column, p.value_dim);
+  const ChunkWy& wy = task.wy(p, index);
+  load_column(stage.solve, wy.solve, chunk_warp());
+  load_column(stage.scores, wy.scores, kChunkWarps - 1 - chunk_warp());
+  if (threadIdx.x < sizeof(wy.factors) / 16) {
+    copy_async(reinterpret_cast<uint4*>(&stage.factors) + threadIdx.x,
+               reinterpret_cast<const uint4*>(&wy.factors) + threadIdx.x, true);
+  }
+}
+
+/// A thread stores the very slots that it loads.
+template <class T>
+OPFORGE_DEVICE void store_results(const ChunkParams& p, const ChunkTask& task, ValueTile& results,
+                                  int index) {
+  for_each_in_chunk<T>(results, p.out, chunk_of(task.run, index), task.head, task.first_column,
+                       p.value_dim, [](const uint4* slot, T* to, bool exists) {
+                         if (exists) *reinterpret_cast<uint4*>(to) = *slot;
+                       });
+}
+
 template <class T, int kKeyDim, int kStages>
 __global__ __launch_bounds__(32 * kChunkWarps) void chunks_kernel(
     const __grid_constant__ ChunkParams p) {
@@ -51,9 +93,8 @@ __global__ __launch_bounds__(32 * kChunkWarps) void chunks_kernel(
   const int count = task.num_chunks();
   if (count == 0) return;
   auto* stages = aligned_shared<ChunkStage<1, kKeyDim>>();
-  const ChunkMover<T, 1, kKeyDim> mover(p, task);
   for (int index = 0; index < kStages; ++index) {
-    if (index < count) mover.load(stages[index], index, true);
+    if (index < count) load_stage<T>(p, task, stages[index], index);
     commit_copies();
   }
   ChunkState<T, WarpMma<T>, kKeyDim> state(p, task, 0);
@@ -61,10 +102,11 @@ __global__ __launch_bounds__(32 * kChunkWarps) void chunks_kernel(
     auto& stage = stages[index % kStages];
     await_copies<kStages - 1>();
     __syncthreads();
-    state.advance(stage);
+    state.fetch(stage);
+    state.advance(stage, [] {});
     __syncthreads();
-    mover.store(stage, index);
-    if (index + kStages < count) mover.load(stage, index + kStages, false);
+    store_results<T>(p, task, stage.values[0], index);
+    if (index + kStages < count) load_stage<T>(p, task, stage, index + kStages);
     commit_copies();
   }
   state.save();

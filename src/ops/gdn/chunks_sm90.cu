@@ -2,8 +2,7 @@
 // Hopper.
 //
 //   Tile      Per consumer warpgroup, 128 x 64 of the state and 64 tokens; wgmma from registers
-//   Pipeline  Three cp.async stages. One warpgroup moves chunks in and results out, for one or two
-//             consumers
+//   Pipeline  Three TMA stages. One warp moves chunks in and results out, for one or two consumers
 #include "ops/gdn/chunk_wgmma.cuh"
 
 namespace opforge {
@@ -21,10 +20,11 @@ struct Shared {
 
 template <class T, int kTiles>
 __global__ __launch_bounds__((1 + kTiles) * kWarpgroup,
-                             1) void chunks_kernel(const __grid_constant__ ChunkParams p) {
-  auto& [stages, pipeline] = *aligned_shared<Shared<kTiles>>();
+                             1) void chunks_kernel(const __grid_constant__ TmaChunkParams p) {
+  auto& [stages, pipeline] = pinned_shared<Shared<kTiles>>();
   const int warpgroup = shuffle(threadIdx.x / kWarpgroup, 0);
-  if (threadIdx.x == 0) pipeline.init(kWarpgroup, kTiles * kWarpgroup);
+  if (threadIdx.x == 0) pipeline.init(1, kTiles * kWarpgroup);
+  clear_triangles(stages);
   __syncthreads();
   forget_cached_lines();
   const ChunkTask task(p, kTiles * kChunk);
@@ -32,25 +32,23 @@ __global__ __launch_bounds__((1 + kTiles) * kWarpgroup,
   if (count == 0) return pdl_wait_and_launch();
 
   if (warpgroup == 0) {
-    if (kTiles > 1) shrink_registers<56>();
-    const ChunkMover<T, kTiles> mover(p, task);
+    if (kTiles > 1) shrink_registers<40>();
+    if (warp_index() > 0) return;
+    ChunkProducer<kTiles> producer(p, task);
     Cursor<kChunkStages> at;
-    int prepared = 0;
 #pragma unroll 1
     for (int index = 0; index < count + kChunkStages; ++index, at.advance()) {
       if (index == count) pdl_wait_and_launch();
-      if (index == prepared && index < count) prepared = await_wy(p, task, index);
+      if (index < count) producer.await_wy(index);
       if (index >= kChunkStages) {
         pipeline.await_empty(at);
-        mover.store(stages[at.stage], index - kChunkStages);
+        producer.store(stages[at.stage], index - kChunkStages);
       }
-      if (index < count) {
-        mover.load(stages[at.stage], index, index < kChunkStages);
-        pipeline.arrive_after_copies(at);
-      }
+      if (index < count) producer.load(stages[at.stage], pipeline, at, index);
     }
+    cute::tma_store_wait<0>();
   } else {
-    if (kTiles > 1) grow_registers<224>();
+    if (kTiles > 1) grow_registers<232>();
     recur<T>(p, task, warpgroup - 1, count, stages, pipeline,
              [&own = pipeline](auto at) { own.release_own(at.stage); });
   }
@@ -66,7 +64,7 @@ void delta_chunks_sm90(const ChunkParams& p, const Launch& launch) {
       launch_grid(
           chunks_kernel<type_of<decltype(type)>, tiles>,
           {ChunkTask::count(p, tiles * kChunk), (1 + tiles) * kWarpgroup, sizeof(Shared<tiles>)},
-          launch, p);
+          launch, TmaChunkParams(p));
     });
   });
 }

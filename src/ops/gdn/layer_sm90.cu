@@ -3,7 +3,7 @@
 //
 //   Tile      Per CTA, 128 x 64 of the state and 64 tokens; wgmma from registers. A cluster of two
 //             has a whole head, and adds up its squares through distributed shared memory
-//   Pipeline  Three cp.async stages. One warpgroup moves chunks in, one is the consumer, and two
+//   Pipeline  Three TMA stages. One warp moves chunks in, one warpgroup is the consumer, and two
 //             *writers* take turns to norm a stage's results and move them out
 #include "arch/simt/math.cuh"
 #include "arch/sm90/cluster.cuh"
@@ -154,16 +154,17 @@ class Writer {
 
 template <class T>
 __global__ __launch_bounds__((2 + kWriters) * kWarpgroup,
-                             1) void layer_kernel(const __grid_constant__ ChunkParams p) {
-  auto& shared = *aligned_shared<Shared>();
+                             1) void layer_kernel(const __grid_constant__ TmaChunkParams p) {
+  auto& shared = pinned_shared<Shared>();
   const int warpgroup = shuffle(threadIdx.x / kWarpgroup, 0);
   if (threadIdx.x == 0) {
     for (auto& of_warps : shared.mailboxes) {
       for (Mailbox& mailbox : of_warps) Barrier::init(&mailbox.barrier, 1);
     }
-    shared.pipeline.init(kWarpgroup, kWarpgroup);
+    shared.pipeline.init(1, kWarpgroup);
     shared.results.init(kWarpgroup, 1);
   }
+  clear_triangles(shared.stages);
   cute::cluster_sync();
   forget_cached_lines();
   const ChunkTask task(p, kChunk);
@@ -171,25 +172,24 @@ __global__ __launch_bounds__((2 + kWriters) * kWarpgroup,
   if (count == 0) return pdl_wait_and_launch();
 
   if (warpgroup == 0) {
-    shrink_registers<56>();
-    const ChunkMover<T, 1> mover(p, task);
+    shrink_registers<40>();
+    if (warp_index() > 0) return;
+    ChunkProducer<1> producer(p, task);
     Cursor<kChunkStages> at;
 #pragma unroll 1
-    for (int index = 0, prepared = 0; index < count; ++index, at.advance()) {
-      if (index == prepared) prepared = await_wy(p, task, index);
+    for (int index = 0; index < count; ++index, at.advance()) {
+      producer.await_wy(index);
       shared.pipeline.await_empty(at);
-      mover.load(shared.stages[at.stage], index, index < kChunkStages);
-      shared.pipeline.arrive_after_copies(at);
+      producer.load(shared.stages[at.stage], shared.pipeline, at, index);
     }
     pdl_wait_and_launch();
-    await_all_copies();
   } else if (warpgroup <= kWriters) {
     shrink_registers<112>();
     Writer<T> writer(p, task, shared);
 #pragma unroll 1
     for (int index = warpgroup - 1; index < count; index += kWriters) writer.write(index);
   } else {
-    grow_registers<224>();
+    grow_registers<240>();
     recur<T>(p, task, 0, count, shared.stages, shared.pipeline,
              [&](auto at) { shared.results.arrive(at); });
   }
@@ -232,7 +232,7 @@ void deltanet_chunks_sm90(const ChunkParams& p, const Launch& launch) {
     launch_grid(
         layer_kernel<type_of<decltype(type)>>,
         {ChunkTask::count(p, kChunk), (2 + kWriters) * kWarpgroup, sizeof(Shared), kCluster},
-        launch, p);
+        launch, TmaChunkParams(p));
   });
 }
 

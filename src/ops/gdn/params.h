@@ -96,15 +96,23 @@ OPFORGE_INLINE int padded_key_dim(const DeltaParams& p) {
 /// The WY representation of one chunk of one value head, which is all that it needs beside q, k, v
 /// and the state; see chunk_recurrence.cuh.
 struct alignas(128) ChunkWy {
-  /// The 16 x 16 blocks on and below the diagonal, row by row, each as ldmatrix would give it.
-  static constexpr int kBlocks = 10;
+  /// A lower triangular matrix, column by column in blocks of 16 x 16. A block is four matrices
+  /// of 8 x 8, across first, as wgmma reads them without a swizzle.
+  struct Triangle {
+    static constexpr int kSide = kChunk / 16;
+    uint32_t blocks[kSide * (kSide + 1) / 2][4][32];
+
+    static OPFORGE_INLINE int index(int row, int column) {
+      return column * (2 * kSide - 1 - column) / 2 + row;
+    }
+  };
 
   struct Factors {
     float read[kChunk], write[kChunk], query[kChunk], lost[kChunk];
     alignas(16) float decay;
   };
 
-  uint32_t solve[kBlocks][4][32], scores[kBlocks][4][32];
+  Triangle solve, scores;
   Factors factors;
 };
 

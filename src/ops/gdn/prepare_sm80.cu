@@ -68,6 +68,17 @@ OPFORGE_DEVICE void sync_warpgroup() {
   asm volatile("bar.sync %0, %1;" ::"r"(warpgroup()), "n"(kWarpgroupThreads) : "memory");
 }
 
+/// The CTA's next task, once this warpgroup has ended its last. Schedulers favour some warpgroups,
+/// so with fixed shares the others would fall behind, and hold up the recurrence.
+template <int kKeyDim>
+OPFORGE_DEVICE unsigned draw_task() {
+  unsigned& ticket = own_inputs<kKeyDim>().ticket;
+  if (threadIdx.x % kWarpgroupThreads == 0)
+    ticket = atomicAdd(&aligned_shared<WyInputs<kKeyDim>>()->tickets_drawn, 1);
+  sync_warpgroup();
+  return shuffle(ticket, 0) * gridDim.x + blockIdx.x;
+}
+
 /// Inlined, its addresses would be hoisted out of the loop over tasks, and spill.
 template <class T, int kKeyDim>
 __device__ __noinline__ void write_wy(ChunkWy* wy, LaneGates gates, bool keys_are_scaled) {
@@ -120,7 +131,6 @@ class Task {
     if (member_ < p_.gva_ratio) {
       write_wy<T, kKeyDim>(p_.wy + int64_t{index_} * p_.num_v_heads + head(), gates_, scales_keys);
     }
-    sync_warpgroup();
   }
 
  private:
@@ -192,19 +202,23 @@ class Task {
 template <class T, int kKeyDim, bool kConvolves>
 __global__ __launch_bounds__(kMostWarpgroups* kWarpgroupThreads,
                              1) void prepare_kernel(const __grid_constant__ ChunkParams p) {
+  if (threadIdx.x == 0) own_inputs<kKeyDim>().tickets_drawn = blockDim.x / kWarpgroupThreads;
+  __syncthreads();
   pdl_wait_and_launch();
   const unsigned first = shuffle(warpgroup(), 0) * gridDim.x + blockIdx.x;
   // Warpgroups that kept in step would all load at once, and then all multiply.
   if (warpgroup() > 0) __nanosleep(warpgroup() * kStaggerNanoseconds * (kConvolves ? 2 : 1));
-  const unsigned all_warpgroups = blockDim.x / kWarpgroupThreads * gridDim.x;
   int* unannounced = nullptr;
   const auto announce = [&] {
     if (unannounced && threadIdx.x % kWarpgroupThreads == 0) count_released(unannounced);
   };
 #pragma unroll 1
-  for (unsigned number = first; number < count_tasks(p); number += all_warpgroups) {
+  for (unsigned number = first; number < count_tasks(p); number = draw_task<kKeyDim>()) {
     Task<T, kKeyDim, kConvolves> task(p, number);
-    if (!shuffle(task.exists(), 0)) continue;
+    if (!shuffle(task.exists(), 0)) {
+      sync_warpgroup();  // All have read the ticket.
+      continue;
+    }
     task.start_loads();
     announce();  // Its fence now waits along with the loads.
     unannounced = task.count();

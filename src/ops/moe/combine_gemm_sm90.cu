@@ -61,7 +61,7 @@ OPFORGE_DEVICE void for_each_stage(const Params& p, Step step, Choice choice) {
 template <class T, bool kFp8>
 OPFORGE_DEVICE void produce(const Params& p, Shared& shared) {
   using Load = cute::SM90_TMA_LOAD_3D;
-  const bool starts_tma = shuffle(threadIdx.x / 32, 0) == 0;
+  const bool starts_tma = warp_index() == 0;
   Cursor<kStages> at;
   const auto fill = [&](auto load, auto factor) {
     shared.pipeline.await_empty(at);

@@ -25,9 +25,6 @@ inline constexpr int kGateRun = 8;
 /// Within its warpgroup.
 OPFORGE_DEVICE int thread() { return threadIdx.x % kWarpgroup; }
 
-/// Within the CTA, in a way that tells the compiler that all lanes agree.
-OPFORGE_DEVICE int warp_index() { return simt::shuffle(threadIdx.x / 32, 0); }
-
 struct HopperParams : GemmParams {
   CUtensorMap weight_map, x_map;
   int cluster, split_k;
