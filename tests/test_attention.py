@@ -271,7 +271,8 @@ def test_each_tier_uses_its_own_kernels(gpu):
         (Case(3, 8, 2, 128, 500), ["cluster"]),
         (Case(3, 8, 2, 128, 9000), ["split"]),
         (Case(1, 8, 2, 128, 9000, q_len=9), ["query", "prefill", "merge"]),
-        (Case(1, 8, 2, 128, 500, q_len=50), ["prefill"]),
+        (Case(1, 8, 2, 128, 1000, q_len=9), ["cluster"]),
+        (Case(1, 8, 2, 128, 1000, q_len=100), ["prefill"]),
         (Case(1, 8, 2, 128, 600, q_len=200, e4m3=True), ["query", "keys", "prefill"]),
         (Case(2, 8, 2, 128, 500, q_len=50), ["query", "prefill", "split"]),
     ],
@@ -283,7 +284,7 @@ def test_the_kernels_of_small_batches(case, wanted, gpu):
     if tier == "simt":
         wanted = ["simt"]
     elif tier == "sm80" and wanted == ["cluster"]:
-        wanted = ["split"]
+        wanted = ["prefill" if "q_len" in case.options else "split"]
     elif tier == "sm80" and "keys" in wanted:
         wanted = ["prefill"]
     assert [name.split("_")[1] for name in opforge.last_kernels()] == wanted

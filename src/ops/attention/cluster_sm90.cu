@@ -1,4 +1,4 @@
-// Split-KV in one launch, for small batches with up to a thousand keys. The CTAs of a cluster
+// Split-KV in one launch, for small batches with a few thousand keys. The CTAs of a cluster
 // take the steps of short-KV attention in turn. Each then sends every other one a share of its
 // channels through distributed shared memory, and merges the share that it gets, in a fixed order.
 //

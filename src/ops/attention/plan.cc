@@ -19,8 +19,12 @@ constexpr struct {
   /// keys before the queries. It then also takes sequences of two split-KV row blocks, which would
   /// read their keys twice, if those can be so many for all KV heads.
   int split_history = 1024, keys_for_two_blocks = 32768;
-  /// Clusters split the keys in decode while their CTAs run at once, with so many steps each.
-  int cluster_ctas_per_sm = 2, cluster_steps = 1;
+  /// Clusters split the keys while their CTAs run at once, with so many steps each. They stay ahead
+  /// of prefill, which is slower to start than split-KV, for longer.
+  struct {
+    double ctas_per_sm;
+    int steps;
+  } decode_cluster{2, 1}, prefill_cluster{0.75, 4};
   /// An e4m3 cache is staged in so much memory at most, if sequences can have so many keys.
   int staged_bytes = 64 << 20, least_staged_keys = 512;
   int portable_ctas_per_sm = 4;  ///< The portable kernel splits the keys until it has so many.
@@ -100,14 +104,16 @@ int most_parts_shift(const AttentionParams& p, const DeviceInfo& device) {
 
 /// The log of the best cluster's size, or 0 for none.
 int preferred_parts_shift(const AttentionParams& p, const DeviceInfo& device) {
-  if (p.num_seqs > 1 && most_queries(p) > 1) return 0;
+  if (p.batch_invariant || (p.num_seqs > 1 && most_queries(p) > 1)) return 0;
   const int64_t steps = most_short_kv_steps(p), row_blocks = plan_short_kv(p).num_row_blocks;
+  const auto& most = may_prefill(p) ? kTuning.prefill_cluster : kTuning.decode_cluster;
+  const auto most_ctas = static_cast<int64_t>(most.ctas_per_sm * device.num_units);
   int shift = 0;
   while (shift < most_parts_shift(p, device) && 1 << shift < steps &&
-         row_blocks << (shift + 1) <= int64_t{kTuning.cluster_ctas_per_sm} * device.num_units) {
+         row_blocks << (shift + 1) <= most_ctas) {
     ++shift;
   }
-  return !may_prefill(p) && steps <= kTuning.cluster_steps << shift ? shift : 0;
+  return steps <= most.steps << shift ? shift : 0;
 }
 
 /// For a batch whose table or window has few keys.
