@@ -103,8 +103,19 @@ void gather_cpu(const GatherParams& p, const Launch& launch) {
 
 void gather_columns_cpu(const GatherColumnsParams& p, const Launch& launch) {
   dispatch_size(p.element_bytes, [&](auto type) {
+    using T = type_of<decltype(type)>;
+    constexpr int64_t kPerLine = kLineBytes / sizeof(T);
     parallel_spans(launch, p.num_rows, p.width, [&](int64_t row, int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) p.move<type_of<decltype(type)>>(row, i);
+      const GatherColumnsParams own = p;  // Which no store can change.
+      const T* sources = p.x.row<T>(row);
+      const T* coming = p.x.row<T>(least(row + 1, p.num_rows - 1));
+      T* out = p.out.row<T>(row);
+      for (; begin < end; begin += kPerLine) {
+        // No hardware prefetcher follows the indices.
+        if (begin < own.num_sources) prefetch_ahead(coming + begin, 0);
+        for (int64_t i = begin; i < least(begin + kPerLine, end); ++i)
+          out[i] = own.pick(sources, row, i);
+      }
     });
   });
 }

@@ -73,12 +73,18 @@ struct GatherVector {
   }
 };
 
-template <class T>
-struct GatherColumn {
-  static constexpr int kVector = 1;
+template <class T, int N>
+struct GatherColumns {
+  static constexpr int kVector = N;
   GatherColumnsParams p;
 
-  OPFORGE_DEVICE void operator()(int64_t row, int64_t column) const { p.move<T>(row, column); }
+  OPFORGE_DEVICE void operator()(int64_t row, int64_t column) const {
+    const T* sources = p.x.row<T>(row);
+    Vector<T, N> vec;
+#pragma unroll
+    for (int i = 0; i < N; ++i) vec[i] = p.pick(sources, row, column + i);
+    store(p.out.row<T>(row) + column, vec);
+  }
 };
 
 }  // namespace
@@ -110,7 +116,11 @@ void gather_simt(const GatherParams& p, const Launch& launch) {
 
 void gather_columns_simt(const GatherColumnsParams& p, const Launch& launch) {
   dispatch_size(p.element_bytes, [&](auto type) {
-    map_vectors(launch, p.num_rows, p.width, GatherColumn<type_of<decltype(type)>>{p});
+    using T = type_of<decltype(type)>;
+    // Longer vectors would spread a warp's loads of the indices over more lines.
+    dispatch_vector<T>(least(common_vector(p.width, p.out), 4), [&](auto n) {
+      map_vectors(launch, p.num_rows, p.width, GatherColumns<T, decltype(n)::value>{p});
+    });
   });
 }
 

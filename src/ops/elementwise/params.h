@@ -44,9 +44,9 @@ struct GatherColumnsParams {
   Indices indices;
 
   template <class T>
-  OPFORGE_INLINE void move(int64_t row, int64_t column) const {
+  OPFORGE_INLINE T pick(const T* sources, int64_t row, int64_t column) const {
     const int64_t index = indices(row, column);
-    out.row<T>(row)[column] = in_range(index, num_sources) ? x.row<T>(row)[index] : T{};
+    return in_range(index, num_sources) ? sources[index] : T{};
   }
 };
 
