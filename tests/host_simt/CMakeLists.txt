@@ -27,7 +27,7 @@ function(add_variant name)
   target_compile_definitions(${objects} PRIVATE ${tiers} ${arg_DEFINES} OPFORGE_SIMT_ON_HOST
                              HOST_SIMT_CARD=${arg_CARD} HOST_SIMT_LANES=${arg_LANES})
   # Kernels move values as words of another type, and nvcc has none of these warnings.
-  target_compile_options(${objects} PRIVATE ${sanitizers} -O1 -g1 -fno-strict-aliasing
+  target_compile_options(${objects} PRIVATE ${sanitizers} -Og -g1 -fno-strict-aliasing
     -Wno-sign-compare -Wno-maybe-uninitialized -Wno-missing-field-initializers -Wno-class-memaccess)
 
   add_library(${name} MODULE $<TARGET_OBJECTS:${objects}>)
