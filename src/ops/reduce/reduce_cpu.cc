@@ -25,6 +25,7 @@ struct Stream {
   Vec even, odd;
 
   void step(int64_t i, Op op) {
+    if (sizeof(T) == 2) prefetch_ahead(x + i, 1024);  // It gains nothing in float32.
     even = op(even, load(x + i));
     odd = op(odd, load(x + i + kLanes));
   }
