@@ -108,7 +108,8 @@ HopperParams describe_to_tma(const GemmParams& p, const DeviceInfo& device) {
   if (Tile::kTrims) params.stage_stride -= (Tile::kTokens - std::max(tile.rows, 16)) * kAtomK * 2;
   params.stages = std::min(Tile::kPipelineBytes / params.stage_stride, Tile::kStages);
   const int tall = tile.shares_weights ? tile.cluster : 1, wide = tile.cluster / tall;
-  params.share = tile.shares_weights ? tile.width / tall : tile.rows / wide;
+  const int weight_share = tile.width / tall, token_share = tile.rows / wide;
+  params.share = tile.shares_weights ? weight_share : token_share;
   params.stage_bytes = sizeof(Tile::Stage::weights) / Tile::kWeightRows * tile.width;
   params.columns = columns_of(p, tile.width);
   const bool shifts = Tile::kFormat == Format::plain && p.n % 8 == 0 && p.n >= params.columns;
@@ -137,11 +138,11 @@ HopperParams describe_to_tma(const GemmParams& p, const DeviceInfo& device) {
         p.weight.data, {along_k, {kGateRun, row, kGateRun}, {2, p.n * row, 2}, runs, experts});
   } else {
     params.weight_map =
-        make_tensor_map(p.weight.data, {along_k, {p.n, row, tile.width / tall}, experts});
+        make_tensor_map(p.weight.data, {along_k, {p.n, row, weight_share}, experts});
   }
   if (!params.gathers) {
     params.stage_bytes += tile.rows * Tile::kTileK * 2;
-    const TensorMapDim rows{p.num_rows, p.x.row_stride / x_unit, tile.rows / wide};
+    const TensorMapDim rows{p.num_rows, p.x.row_stride / x_unit, token_share};
     params.x_map =
         make_tensor_map(p.x.data, {{params.length, 1, kAtomK}, rows, groups(p.x, x_unit)});
   }
