@@ -10,6 +10,8 @@ constexpr int64_t kAny = Argument::kAny;
 
 static_assert(kLongestRecurrent >= kMostRevocable, "the chunk kernels record nothing");
 constexpr int kLongAmongShort = 512;
+/// The SMs for each pair of value heads that prepare chunks just as fast as the recurrence goes.
+constexpr double kPacingSms = 2.875;
 
 /// Where no chunk kernel takes the long sequences. One may hide among many that decode.
 bool suits_scan(const DeltaParams& p, const DeviceInfo& /*device*/) {
@@ -44,19 +46,25 @@ constexpr Kernel<ChunkParams> kChunkKernels[] = {
 /// One sequence's inter-chunk recurrence has little to do in parallel, and is the slower kernel
 /// even if its WY representations are made on half of the card. So they leave it room, and it
 /// follows them chunk by chunk.
-int preparing_sms(const DeltaParams& p, int max_runs, const DeviceInfo& device) {
+int preparing_sms(const ChunkParams& p, const DeviceInfo& device) {
   const int recurrence_ctas = p.num_v_heads * ceil_div(p.value_dim, kChunk);
-  const bool follows = device.tier == Tier::sm90 && device.dependent_launch && max_runs == 1 &&
+  const bool follows = device.tier == Tier::sm90 && device.dependent_launch && p.max_runs == 1 &&
                        p.key_dim <= kNarrowKeyDim && 2 * recurrence_ctas <= device.num_units;
-  return device.num_units - (follows ? recurrence_ctas : 0);
+  if (!follows) return device.num_units;
+  const int room = device.num_units - recurrence_ctas;
+  // Made far ahead, many of them would have left the L2 by their turn. A convolution slows them.
+  const size_t bytes = sizeof(ChunkWy) * p.max_chunks * p.num_v_heads;
+  if (p.has_ends || 2 * bytes < static_cast<size_t>(device.l2_bytes)) return room;
+  return least(room, static_cast<int>(kPacingSms * p.num_k_heads * p.pairs_per_key()));
 }
 
-ChunkParams plan_chunks(const DeltaParams& p, const DeviceInfo& device, Arena& arena) {
+ChunkParams plan_chunks(const DeltaParams& p, const LayerEnds* ends, const DeviceInfo& device,
+                        Arena& arena) {
   const int num_tokens = p.batch.num_tokens;
   const int max_runs = least(p.batch.num_seqs, num_tokens / (kLongestRecurrent + 1));
   const int max_chunks = num_tokens / kChunk + max_runs;
   const bool scales_keys = p.dtype == DType::float16 && p.normalizes;
-  return {
+  ChunkParams chunks{
       p,
       max_runs,
       max_chunks,
@@ -65,9 +73,11 @@ ChunkParams plan_chunks(const DeltaParams& p, const DeviceInfo& device, Arena& a
       arena.take<ChunkWy>(int64_t{max_chunks} * p.num_v_heads),
       arena.take<int>(int64_t{max_chunks} * p.num_k_heads),
       scales_keys ? Heads(arena.take_tensor(p.dtype, {num_tokens, p.num_k_heads, p.key_dim})) : p.k,
-      preparing_sms(p, max_runs, device),
-      false,
-      {}};
+      0,
+      ends != nullptr,
+      ends ? *ends : LayerEnds{}};
+  chunks.preparing_sms = preparing_sms(chunks, device);
+  return chunks;
 }
 
 bool is_unit(const Tensor& t, int dim) { return t.stride(dim) == 1 || t.size(dim) == 1; }
@@ -128,7 +138,7 @@ void run_delta_rule(const Call& call, DeltaParams p) {
     return call.launch(kRecurrentKernels, p);
   p.longest_recurrent = kLongestRecurrent;
   call.run([&](Arena& arena) {
-    return [&p, chunks = plan_chunks(p, call.device(), arena)](const Launch& launch) {
+    return [&p, chunks = plan_chunks(p, nullptr, call.device(), arena)](const Launch& launch) {
       launch_best(kRecurrentKernels, p, launch);
       launch_kernel(kPrepareKernel, chunks, launch);
       launch_best(kChunkKernels, chunks, launch);
@@ -140,9 +150,7 @@ void run_chunked_layer(const Call& call, DeltaParams p, LayerEnds ends) {
   p.longest_recurrent = kLongestRecurrent;
   ends.conv.only_starts = true;
   call.run([&](Arena& arena) {
-    ChunkParams chunks = plan_chunks(p, call.device(), arena);
-    chunks.has_ends = true, chunks.ends = ends;
-    return [&p, chunks](const Launch& launch) {
+    return [&p, chunks = plan_chunks(p, &ends, call.device(), arena)](const Launch& launch) {
       launch_best(kConvKernels, chunks.ends.conv, launch);
       launch_best(kRecurrentKernels, p, launch);
       for (const auto& kernel : {kShortNormKernel, kPrepareKernel, kLayerKernel})
