@@ -14,7 +14,8 @@ struct TensorMapDim {
 };
 
 /// Describes 16-bit elements to TMA, innermost dimension first. Boxes are 16, 32 or 64 wide, and
-/// land as a SwizzledTile, with zeros for what lies outside the tensor.
+/// land as a SwizzledTile, with zeros for what lies outside the tensor. `data` must be mapped
+/// memory even if no box holds it.
 CUtensorMap make_tensor_map(const void* data, std::initializer_list<TensorMapDim> dims);
 
 }  // namespace opforge::sm90

@@ -13,16 +13,19 @@ using sm80::ChunkTask;
 
 inline constexpr int kChunkStages = 3;
 
-/// A tensor as [head][end][row][channel], where `row` counts from kChunk tokens before `end`. Rows
-/// past a chunk's end then lie outside it, so that TMA reads zeros for them and writes nothing.
+inline constexpr int kRaggedRows = 1 << 30;
+
+/// A tensor as [lap][head][end][row][channel], where `row` counts from kRaggedRows tokens before
+/// `end`. Rows past a chunk's end then lie outside it, so that TMA reads zeros for them and writes
+/// nothing. As in Triton's ragged descriptors, kRaggedRows laps take those tokens off again, by
+/// wrapping round 2^64 bytes. An earlier origin would not do: it must be memory that exists.
 inline CUtensorMap describe_chunks(const ChunkParams& p, const Heads& heads, int count, int dim) {
-  const uintptr_t origin =
-      reinterpret_cast<uintptr_t>(heads.data) - 2 * kChunk * heads.token_stride;
-  return make_tensor_map(reinterpret_cast<void*>(origin),
+  return make_tensor_map(heads.data,
                          {{dim, 1, 64},
-                          {kChunk, heads.token_stride, kChunk},
+                          {kRaggedRows, heads.token_stride, kChunk},
                           {p.batch.num_tokens + int64_t{1}, heads.token_stride, 1},
-                          {count, heads.head_stride, 1}});
+                          {count, heads.head_stride, 1},
+                          {kRaggedRows + 1, (int64_t{1} << 33) - heads.token_stride, 1}});
 }
 
 struct TmaChunkParams : ChunkParams {
@@ -81,9 +84,9 @@ class ChunkProducer {
       const Chunk chunk = sm80::chunk_of(task_.run, index);
 #pragma unroll
       for (int atom = 0; atom < tile.kAtoms; ++atom) {
-        cute::SM90_TMA_LOAD_4D::copy(&map, barrier, kNoCacheHint, &tile.atoms[atom],
-                                     first + 64 * atom, kChunk - chunk.length,
-                                     chunk.begin + chunk.length, head);
+        cute::SM90_TMA_LOAD_5D::copy(&map, barrier, kNoCacheHint, &tile.atoms[atom],
+                                     first + 64 * atom, kRaggedRows - chunk.length,
+                                     chunk.begin + chunk.length, head, int{kRaggedRows});
       }
     };
     const auto load_triangle = [&](sm80::TriangleTile& tile, const ChunkWy::Triangle& matrix) {
@@ -111,8 +114,9 @@ class ChunkProducer {
     cute::tma_store_fence();  // For the consumers' stores, where it holds up nothing.
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) {
-      cute::SM90_TMA_STORE_4D::copy(&p_.out_map, &stage.values[i], task_.first_column + i * kChunk,
-                                    kChunk - chunk.length, chunk.begin + chunk.length, task_.head);
+      cute::SM90_TMA_STORE_5D::copy(&p_.out_map, &stage.values[i], task_.first_column + i * kChunk,
+                                    kRaggedRows - chunk.length, chunk.begin + chunk.length,
+                                    task_.head, int{kRaggedRows});
     }
     cute::tma_store_arrive();
   }
