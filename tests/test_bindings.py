@@ -62,7 +62,7 @@ def test_an_unknown_binding_is_refused():
         ("linear", Case(70, 130, 516), torch.bfloat16),
         ("norm_linear", Case(9, 40, 100), torch.bfloat16),
         ("paged_attention", Case(1, 8, 2, 128, 700), torch.float32),
-        ("paged_attention", Case(1, 8, 2, 128, 2000, q_len=9), torch.bfloat16),
+        ("paged_attention", Case(1, 8, 2, 128, 5000, q_len=9), torch.bfloat16),
         ("paged_attention", Case(1, 8, 2, 128, 600, q_len=200, e4m3=True), torch.bfloat16),
         ("gated_delta_rule", Case(1, 70, 1, 1, 256, 64), torch.bfloat16),
     ],
