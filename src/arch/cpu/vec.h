@@ -233,12 +233,15 @@ OPFORGE_INLINE void transform(T* out, int64_t begin, int64_t end, F f,
   sweep(begin, end, [&](int64_t i, auto n) { store(out + i, f(i, n), n); });
 }
 
-/// The larger in each lane, or NaN if either is.
-OPFORGE_INLINE Vec larger(Vec a, Vec b) {
+/// The larger in each lane. Ignores NaN in `b`.
+OPFORGE_INLINE Vec larger(Vec a, Vec b) { return b > a ? b : a; }
+
+/// The same, but NaN if either is.
+OPFORGE_INLINE Vec larger_or_nan(Vec a, Vec b) {
 #if defined(__AVX512F__)
   return _mm512_mask_max_ps(b, _mm512_cmp_ps_mask(b, b, _CMP_ORD_Q), b, a);
 #else
-  return b != b ? b : (b > a ? b : a);  // NOLINT(misc-redundant-expression): the test for NaN.
+  return b != b ? b : larger(a, b);  // NOLINT(misc-redundant-expression): the test for NaN.
 #endif
 }
 

@@ -20,7 +20,6 @@ constexpr int kPanels = 3;               ///< Vectors of rows of the micro-kerne
 constexpr int kBandRows = kPanels * kLanes;
 constexpr int kBands = 4;  ///< That share each staging.
 
-OPFORGE_INLINE Vec larger(Vec a, Vec b) { return a < b ? b : a; }
 OPFORGE_INLINE Vec origin_of(Vec max) { return max == -kInfinity ? Vec{} : max; }
 
 template <class Stored>

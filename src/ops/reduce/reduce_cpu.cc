@@ -9,7 +9,7 @@ namespace opforge::OPFORGE_ISA {
 namespace {
 
 constexpr auto kAdd = [](Vec a, Vec b) { return a + b; };
-constexpr auto kLarger = [](Vec a, Vec b) { return larger(a, b); };
+constexpr auto kLarger = [](Vec a, Vec b) { return larger_or_nan(a, b); };
 
 /// A thread reads this many segments by turns, far apart. The hardware prefetches each, which keeps
 /// more lines in flight than one stream has with any help from software.

@@ -11,9 +11,6 @@
 namespace opforge::OPFORGE_ISA {
 namespace {
 
-/// Ignores NaN in `b`.
-OPFORGE_INLINE Vec larger(Vec a, Vec b) { return b > a ? b : a; }
-
 /// What Rule::choose() asks of a row. A segment's summary is its largest logit.
 template <class T>
 class Row {

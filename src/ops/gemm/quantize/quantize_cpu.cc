@@ -8,7 +8,6 @@ namespace opforge::OPFORGE_ISA {
 void quantize_cpu(const QuantizeParams& p, const Launch& launch) {
   dispatch_float(p.dtype, [&](auto type) {
     using T = type_of<decltype(type)>;
-    const auto larger = [](Vec a, Vec b) { return b > a ? b : a; };
     parallel_for(launch, p.num_rows, p.width, [&](int64_t row) {
       const T* x = p.x.row<T>(row);
       for (int64_t first = 0; first < p.width; first += kFp8Block) {
