@@ -28,6 +28,14 @@ inline CUtensorMap describe_chunks(const ChunkParams& p, const Heads& heads, int
                           {kRaggedRows + 1, (int64_t{1} << 33) - heads.token_stride, 1}});
 }
 
+/// The coordinates of a chunk in such a tensor.
+struct ChunkOrigin {
+  int row, end, lap = kRaggedRows;
+
+  OPFORGE_DEVICE explicit ChunkOrigin(Chunk chunk)
+      : row(kRaggedRows - chunk.length), end(chunk.begin + chunk.length) {}
+};
+
 struct TmaChunkParams : ChunkParams {
   CUtensorMap key_map, query_map, value_map, out_map;
 
@@ -81,12 +89,11 @@ class ChunkProducer {
     const ChunkWy& wy = task_.wy(p_, index);
     uint64_t* barrier = pipeline.expect(at, kStageBytes);
     const auto load_rows = [&](auto& tile, const CUtensorMap& map, int head, int first) {
-      const Chunk chunk = sm80::chunk_of(task_.run, index);
+      const auto [row, end, lap] = ChunkOrigin(sm80::chunk_of(task_.run, index));
 #pragma unroll
       for (int atom = 0; atom < tile.kAtoms; ++atom) {
         cute::SM90_TMA_LOAD_5D::copy(&map, barrier, kNoCacheHint, &tile.atoms[atom],
-                                     first + 64 * atom, kRaggedRows - chunk.length,
-                                     chunk.begin + chunk.length, head, int{kRaggedRows});
+                                     first + 64 * atom, row, end, head, lap);
       }
     };
     const auto load_triangle = [&](sm80::TriangleTile& tile, const ChunkWy::Triangle& matrix) {
@@ -110,13 +117,12 @@ class ChunkProducer {
 
   OPFORGE_DEVICE void store(Stage& stage, int index) const {
     if (!cute::elect_one_sync()) return;
-    const Chunk chunk = sm80::chunk_of(task_.run, index);
+    const auto [row, end, lap] = ChunkOrigin(sm80::chunk_of(task_.run, index));
     cute::tma_store_fence();  // For the consumers' stores, where it holds up nothing.
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) {
       cute::SM90_TMA_STORE_5D::copy(&p_.out_map, &stage.values[i], task_.first_column + i * kChunk,
-                                    kRaggedRows - chunk.length, chunk.begin + chunk.length,
-                                    task_.head, int{kRaggedRows});
+                                    row, end, task_.head, lap);
     }
     cute::tma_store_arrive();
   }
