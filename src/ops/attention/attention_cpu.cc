@@ -1,6 +1,7 @@
-// Attention on the CPU: the online softmax of FlashAttention (Dao et al., 2022), in steps of 64
-// keys that are staged side by side, wherever they lie. With many rows a vector spans rows, so the
-// softmax never crosses lanes. With few, it spans keys.
+// Attention on the CPU: the online softmax of FlashAttention (Dao et al., 2022), in steps of keys
+// that are staged side by side, wherever they lie. With many rows a vector spans rows, so the
+// softmax never crosses lanes. With few, it spans keys, and a task takes several KV heads, so that
+// it reads longer runs of memory.
 #include <vector>
 
 #include "arch/cpu/math.h"
@@ -12,138 +13,206 @@
 namespace opforge::OPFORGE_ISA {
 namespace {
 
-constexpr int kKeys = 64;
+constexpr int kKeys = 64, kFewKeys = 32;          ///< In a step, for many rows and for few.
 constexpr int kVectors = kMaxLatentDim / kLanes;  ///< In the longest head.
 constexpr int kFewRows = kLanes / 2;
 constexpr int kStripe = kRegisters / 4;  ///< Keys, or channels, of the micro-kernel.
 constexpr int kPanels = 3;               ///< Vectors of rows of the micro-kernel.
 constexpr int kBandRows = kPanels * kLanes;
-constexpr int kBands = 4;  ///< That share each staging.
+constexpr int kMostHeads = 8;  ///< Of a task with few rows.
+constexpr int kBands = 4;      ///< That share each staging.
 
 OPFORGE_INLINE Vec origin_of(Vec max) { return max == -kInfinity ? Vec{} : max; }
 
-template <class Stored>
-OPFORGE_INLINE void prefetch_row(const Cache& cache, int head, int head_dim, KeyPlace place) {
-  const auto* row = static_cast<const char*>(cache.at(place, head));
-  for (size_t byte = 0; row && byte < head_dim * sizeof(Stored); byte += kLineBytes)
-    __builtin_prefetch(row + byte, 0, 2);
-}
+/// The same rows of neighbouring KV heads, whose keys lie side by side in memory.
+struct Task : RowBlock {
+  int heads;
 
-/// kKeys rows of keys or values as words, zero where there is nothing to see.
+  RowBlock of_head(int i) const { return {seq, kv_head + i, first_row, rows}; }
+};
+
+/// Prefetches a step's rows of one cache in the order of their addresses, a row at each call.
+template <class Stored>
+class Prefetcher {
+ public:
+  Prefetcher(const Cache& cache, int head_dim, const Task& task, const KeyPlace* places)
+      : cache_(cache), task_(task), place_(places), bytes_(head_dim * sizeof(Stored)) {}
+
+  OPFORGE_INLINE void operator()() {
+    const auto* row = static_cast<const char*>(cache_.at(*place_, task_.kv_head + head_));
+    for (size_t byte = 0; row && byte < bytes_; byte += kLineBytes)
+      __builtin_prefetch(row + byte, 0, 2);
+    if (++head_ == task_.heads) head_ = 0, ++place_;
+  }
+
+ private:
+  const Cache& cache_;
+  const Task& task_;
+  const KeyPlace* place_;
+  size_t bytes_;
+  int head_ = 0;
+};
+
+/// Where its keys lie, with the prefetchers of the next step.
+template <class Stored>
+struct Step {
+  int first_key;
+  const KeyPlace* places;
+  Prefetcher<Stored> next_keys, next_values;
+};
+
+/// A step's keys or values as words, zero where there is nothing to see.
 template <class W>
 struct Staged {
+  using Stored = typename W::Element;
   int vectors = 0;  ///< Per row, rounded up so that loops over channels have no tail.
   Vec words[kKeys * kVectors];
 
   static int vectors_of(int size) { return round_up(ceil_div(size, W::kValues), 4); }
   Vec* row(int key) { return words + key * vectors; }
 
-  /// `places` goes on into the next step, whose rows are prefetched.
-  void read(const Cache& cache, int head, int head_dim, const KeyPlace* places, int keys = kKeys) {
-    using Stored = typename W::Element;
-    vectors = vectors_of(head_dim);
+  void read(const Cache& cache, int head, int head_dim, const KeyPlace* places,
+            Prefetcher<Stored>& prefetch, int keys = kKeys) {
+    const int count = vectors_of(head_dim);
+    vectors = count;
     for (int key = 0; key < keys; ++key) {
       const auto* from = static_cast<const Stored*>(cache.at(places[key], head));
-      prefetch_row<Stored>(cache, head, head_dim, places[key + kKeys]);
-      Vec* to = row(key);
-      for (int v = 0, count = vectors; v < count; ++v) {
-        to[v] = from && v * W::kValues < head_dim ? W::read(from, v, head_dim) : Vec{};
+      prefetch();
+      Vec* to = words + int64_t{key} * count;
+      int v = 0;
+      for (; from && (v + 4) * W::kValues <= head_dim; v += 4) {
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; ++i) to[v + i] = W::whole(from + int64_t{v + i} * W::kValues);
       }
+      for (; v < count; ++v)
+        to[v] = from && v * W::kValues < head_dim ? W::read(from, v, head_dim) : Vec{};
     }
   }
 };
 
-/// Calls step(first_key, places) along the keys that any row of `block` sees.
-template <class Stored, class F>
-void for_each_step(const AttentionParams& p, const RowBlock& block, F step) {
-  const KeyRange seen = p.seen_by_any(block);
-  KeyPlace places[2 * kKeys];
-  const int begin = seen.begin / kKeys * kKeys;
-  for (int first = begin - kKeys; first < seen.end; first += kKeys) {
-    for (int key = 0; key < kKeys; ++key)
-      places[kKeys + key] = p.place(block.seq, seen, first + kKeys + key);
+/// Calls f(Step&) along the keys that any row of `task` sees, kCount at a time.
+template <class Stored, int kCount, class F>
+void for_each_step(const AttentionParams& p, const Task& task, F f) {
+  const KeyRange seen = p.seen_by_any(task);
+  KeyPlace places[2 * kCount], *next = places + kCount;
+  const int begin = seen.begin / kCount * kCount;
+  for (int first = begin - kCount; first < seen.end; first += kCount) {
+    for (int key = 0; key < kCount; ++key)
+      next[key] = p.place(task.seq, seen, first + kCount + key);
+    Step<Stored> step{
+        first, places, {p.keys, p.head_dim, task, next}, {p.values, p.value_dim, task, next}};
     if (first >= begin) {
-      step(first, places);
+      f(step);
     } else {
-      for (int key = kKeys; key < 2 * kKeys; ++key) {
-        prefetch_row<Stored>(p.keys, block.kv_head, p.head_dim, places[key]);
-        if (!p.is_latent) prefetch_row<Stored>(p.values, block.kv_head, p.value_dim, places[key]);
+      for (int row = 0; row < kCount * task.heads; ++row) {
+        step.next_keys();
+        if (!p.is_latent) step.next_values();
       }
     }
-    memcpy(places, places + kKeys, sizeof(places) / 2);
+    memcpy(places, next, sizeof(places) / 2);
   }
 }
 
+/// Up to kFewRows rows, with a key in each lane.
 template <class T, class Stored>
-void attend_few(const AttentionParams& p, const RowBlock& block) {
-  Staged<Words<Stored, false>> staged;
-  const int vectors = staged.vectors_of(p.head_dim), value_vectors = staged.vectors_of(p.value_dim);
-  const float scale = p.scale * p.keys.scales(block.kv_head);
-  Vec q[kFewRows][kVectors], acc[kFewRows][kVectors];
-  OnlineSoftmax states[kFewRows];
-  const int end = p.seen_by_any(block).end;
-  const Vec lanes = __builtin_convertvector(bit_cast<Ints>(lane_numbers()), Vec);
-  for (int r = 0; r < block.rows; ++r) {
-    memset(q[r], 0, sizeof(Vec) * vectors), memset(acc[r], 0, sizeof(Vec) * value_vectors);
-    const T* row = p.row_of<T>(p.q, block, r);
-    sweep(0, p.head_dim, [&](int64_t d, auto n) { q[r][d / kLanes] = load(row + d, n); });
+class FewRows {
+ public:
+  using Stage = Staged<Words<Stored, false>>;
+
+  void start(const AttentionParams& p, const RowBlock& block) {
+    block_ = block;
+    for (int r = 0; r < block.rows; ++r) {
+      memset(q_[r], 0, sizeof(Vec) * Stage::vectors_of(p.head_dim));
+      memset(acc_[r], 0, sizeof(Vec) * Stage::vectors_of(p.value_dim));
+      const T* row = p.row_of<T>(p.q, block, r);
+      sweep(0, p.head_dim, [&](int64_t d, auto n) { q_[r][d / kLanes] = load(row + d, n); });
+    }
   }
 
-  for_each_step<Stored>(p, block, [&](int first_key, const KeyPlace* places) {
-    alignas(Vec) float weights[kFewRows][kKeys];
+  void attend(const AttentionParams& p, Step<Stored>& step, Stage& staged) {
+    alignas(Vec) float weights[kFewRows][kFewKeys];
     float corrections[kFewRows];
-    const int keys = round_up(least(end - first_key, kKeys), kLanes);
-    staged.read(p.keys, block.kv_head, p.head_dim, places, keys);
-    for (int r = 0; r < block.rows; ++r) {
-      const int position = p.position_of(block, r);
-      const KeyRange seen = p.keys_between(block.seq, position, position);
-      for (int key = 0; key < keys; key += kLanes) {
-        Vec dots[kLanes] = {};
-        for (int v = 0; v < vectors; ++v) {
-#pragma GCC unroll 16
-          for (int i = 0; i < kLanes; ++i) dots[i] += staged.row(key + i)[v] * q[r][v];
-        }
-        const auto offset = [&](int from) { return static_cast<float>(from - first_key - key); };
-        const Vec logits =
-            p.bend<Math>(sum_each(dots) * scale, broadcast(p.slope<T>(p.head_of(block, r))),
-                         offset(position) - lanes);
-        const auto visible = (lanes >= offset(seen.begin)) & (lanes < offset(seen.end));
-        store(weights[r] + key, visible ? logits : broadcast(-kInfinity));
-      }
-      OnlineSoftmax& state = states[r];
-      const float before = state.max;
-      state.max = greatest(before, reduce_row(weights[r], keys, -kInfinity,
-                                              [](Vec a, Vec b) { return larger(a, b); }));
-      corrections[r] = Math::exp(before - state.origin());
-      transform(weights[r], 0, keys, [&](int64_t i, auto n) {
-        return Math::exp(load(weights[r] + i, n) - state.origin());
-      });
-      state.sum = state.sum * corrections[r] +
-                  reduce_row(weights[r], keys, 0, [](Vec a, Vec b) { return a + b; });
+    const int keys = round_up(least(p.seen_by_any(block_).end - step.first_key, kFewKeys), kLanes);
+    staged.read(p.keys, block_.kv_head, p.head_dim, step.places, step.next_keys, keys);
+    for (int r = 0; r < block_.rows; ++r) {
+      score(p, r, staged, step.first_key, keys, weights[r]);
+      corrections[r] = weigh(states_[r], weights[r], keys);
     }
-    if (!p.is_latent) staged.read(p.values, block.kv_head, p.value_dim, places, keys);
-    for (int r = 0; r < block.rows; ++r) {
-      for (int v = 0; v < value_vectors; v += 4) {
-        Vec step[2][4] = {};
+    if (!p.is_latent)
+      staged.read(p.values, block_.kv_head, p.value_dim, step.places, step.next_values, keys);
+    for (int r = 0; r < block_.rows; ++r) {
+      for (int v = 0, vectors = Stage::vectors_of(p.value_dim); v < vectors; v += 4) {
+        Vec sums[2][4] = {};
         for (int key = 0; key < keys; key += 2) {
 #pragma GCC unroll 8
           for (int i = 0; i < 8; ++i)
-            step[i / 4][i % 4] += staged.row(key + i / 4)[v + i % 4] * weights[r][key + i / 4];
+            sums[i / 4][i % 4] += staged.row(key + i / 4)[v + i % 4] * weights[r][key + i / 4];
         }
 #pragma GCC unroll 4
         for (int i = 0; i < 4; ++i)
-          acc[r][v + i] = acc[r][v + i] * corrections[r] + (step[0][i] + step[1][i]);
+          acc_[r][v + i] = acc_[r][v + i] * corrections[r] + (sums[0][i] + sums[1][i]);
       }
     }
-  });
-
-  for (int r = 0; r < block.rows; ++r) {
-    const float factor = p.finish<T>(p.token_of(block, r), p.head_of(block, r),
-                                     {states[r].max * kLog2E, states[r].sum}, true);
-    T* out = p.row_of<T>(p.out, block, r);
-    sweep(0, p.value_dim,
-          [&](int64_t d, auto n) { store(out + d, acc[r][d / kLanes] * factor, n); });
   }
+
+  void write(const AttentionParams& p) const {
+    for (int r = 0; r < block_.rows; ++r) {
+      const float factor = p.finish<T>(p.token_of(block_, r), p.head_of(block_, r),
+                                       {states_[r].max * kLog2E, states_[r].sum}, true);
+      T* out = p.row_of<T>(p.out, block_, r);
+      sweep(0, p.value_dim,
+            [&](int64_t d, auto n) { store(out + d, acc_[r][d / kLanes] * factor, n); });
+    }
+  }
+
+ private:
+  void score(const AttentionParams& p, int r, Stage& staged, int first_key, int keys,
+             float* scores) const {
+    const float scale = p.scale * p.keys.scales(block_.kv_head);
+    const Vec lanes = __builtin_convertvector(bit_cast<Ints>(lane_numbers()), Vec);
+    const int position = p.position_of(block_, r);
+    const KeyRange seen = p.keys_between(block_.seq, position, position);
+    for (int key = 0; key < keys; key += kLanes) {
+      Vec dots[kLanes] = {};
+      for (int v = 0; v < staged.vectors; ++v) {
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i) dots[i] += staged.row(key + i)[v] * q_[r][v];
+      }
+      const auto offset = [&](int from) { return static_cast<float>(from - first_key - key); };
+      const Vec logits =
+          p.bend<Math>(sum_each(dots) * scale, broadcast(p.slope<T>(p.head_of(block_, r))),
+                       offset(position) - lanes);
+      const auto visible = (lanes >= offset(seen.begin)) & (lanes < offset(seen.end));
+      store(scores + key, visible ? logits : broadcast(-kInfinity));
+    }
+  }
+
+  /// Turns scores into weights, and returns the correction of the earlier accumulators.
+  static float weigh(OnlineSoftmax& state, float* s, int keys) {
+    const float before = state.max;
+    state.max = greatest(
+        before, reduce_row(s, keys, -kInfinity, [](Vec a, Vec b) { return larger(a, b); }));
+    const float correction = Math::exp(before - state.origin());
+    transform(s, 0, keys,
+              [&](int64_t i, auto n) { return Math::exp(load(s + i, n) - state.origin()); });
+    state.sum = state.sum * correction + reduce_row(s, keys, 0, [](Vec a, Vec b) { return a + b; });
+    return correction;
+  }
+
+  RowBlock block_;
+  OnlineSoftmax states_[kFewRows];
+  Vec q_[kFewRows][kVectors], acc_[kFewRows][kVectors];
+};
+
+template <class T, class Stored>
+void attend_few(const AttentionParams& p, const Task& task) {
+  FewRows<T, Stored> heads[kMostHeads];
+  typename FewRows<T, Stored>::Stage staged;
+  for (int i = 0; i < task.heads; ++i) heads[i].start(p, task.of_head(i));
+  for_each_step<Stored, kFewKeys>(p, task, [&](Step<Stored>& step) {
+    for (int i = 0; i < task.heads; ++i) heads[i].attend(p, step, staged);
+  });
+  for (int i = 0; i < task.heads; ++i) heads[i].write(p);
 }
 
 /// kBandRows rows, each in one lane.
@@ -288,25 +357,25 @@ class Band {
 };
 
 template <class T, class Stored, bool kPairs>
-void attend_many(const AttentionParams& p, const RowBlock& block) {
+void attend_many(const AttentionParams& p, const Task& task) {
   Band<T, kPairs> bands[kBands];
-  const int count = ceil_div(block.rows, kBandRows);
+  const int count = ceil_div(task.rows, kBandRows);
   for (int b = 0; b < count; ++b) {
-    bands[b].start(p, {block.seq, block.kv_head, block.first_row + b * kBandRows,
-                       least(kBandRows, block.rows - b * kBandRows)});
+    bands[b].start(p, {task.seq, task.kv_head, task.first_row + b * kBandRows,
+                       least(kBandRows, task.rows - b * kBandRows)});
   }
   Staged<Words<Stored, kPairs>> keys;
   Staged<Words<Stored, false>> values;
-  for_each_step<Stored>(p, block, [&](int first_key, const KeyPlace* places) {
-    keys.read(p.keys, block.kv_head, p.head_dim, places);
-    values.read(p.values, block.kv_head, p.value_dim, places);
+  for_each_step<Stored, kKeys>(p, task, [&](Step<Stored>& step) {
+    keys.read(p.keys, task.kv_head, p.head_dim, step.places, step.next_keys);
+    values.read(p.values, task.kv_head, p.value_dim, step.places, step.next_values);
     for (int pair = 0; kPairs && pair < kKeys / 2; ++pair) {
       for (int v = 0; v < values.vectors; ++v) {
         values.row(pair)[v] = round_to_pairs(values.row(2 * pair)[v], values.row(2 * pair + 1)[v]);
       }
     }
     for (int b = 0; b < count; ++b) {
-      bands[b].attend(p, first_key, reinterpret_cast<const float*>(keys.words),
+      bands[b].attend(p, step.first_key, reinterpret_cast<const float*>(keys.words),
                       keys.vectors * kLanes, reinterpret_cast<const float*>(values.words),
                       values.vectors * kLanes);
     }
@@ -314,34 +383,39 @@ void attend_many(const AttentionParams& p, const RowBlock& block) {
   for (int b = 0; b < count; ++b) bands[b].write(p);
 }
 
-template <class T, class Stored>
-void attend(const AttentionParams& p, const RowBlock& block, Isa isa) {
-  // The sequence decides, not the block, so that no bit depends on how its rows were divided.
-  if (block.seq.q_len * p.gqa_ratio <= kFewRows && !p.batch_invariant)
-    return attend_few<T, Stored>(p, block);
-  if constexpr (kMayHavePairDot && std::is_same_v<Stored, BFloat16>) {
-    if (isa == Isa::avx512_bf16) return attend_many<T, Stored, true>(p, block);
-  }
-  attend_many<T, Stored, false>(p, block);
+/// The sequence decides, not the task, so that no bit depends on how its rows were divided.
+bool has_few_rows(const AttentionParams& p, const Sequence& seq) {
+  return seq.q_len * p.gqa_ratio <= kFewRows && !p.batch_invariant;
 }
 
-std::vector<RowBlock> list_blocks(const AttentionParams& p, int threads) {
+template <class T, class Stored>
+void attend(const AttentionParams& p, const Task& task, Isa isa) {
+  if (has_few_rows(p, task.seq)) return attend_few<T, Stored>(p, task);
+  if constexpr (kMayHavePairDot && std::is_same_v<Stored, BFloat16>) {
+    if (isa == Isa::avx512_bf16) return attend_many<T, Stored, true>(p, task);
+  }
+  attend_many<T, Stored, false>(p, task);
+}
+
+std::vector<Task> list_tasks(const AttentionParams& p, int threads) {
   const int parts = ceil_div(threads, greatest(p.num_seqs, 1) * p.num_kv_heads);
-  std::vector<RowBlock> blocks;
+  std::vector<Task> tasks;
   for (int index = 0; index < p.num_seqs; ++index) {
     const Sequence seq = p.sequence(index);
+    const bool few = has_few_rows(p, seq);
     const int rows = seq.q_len * p.gqa_ratio;
-    const int size = least(
-        round_up(ceil_div(rows, parts), rows <= kFewRows && !p.batch_invariant ? 1 : kBandRows),
-        kBands * kBandRows);
-    for (int head = 0; head < p.num_kv_heads && rows > 0; ++head) {
+    const int size =
+        least(round_up(ceil_div(rows, parts), few ? 1 : kBandRows), kBands * kBandRows);
+    const int heads = few ? least(greatest(p.num_kv_heads / threads, 1), kMostHeads) : 1;
+    for (int head = 0; head < p.num_kv_heads && rows > 0; head += heads) {
       // Later rows see more keys, so they start first.
       for (int row = (rows - 1) / size * size; row >= 0; row -= size) {
-        blocks.push_back({seq, head, row, least(size, rows - row)});
+        tasks.push_back(
+            {{seq, head, row, least(size, rows - row)}, least(heads, p.num_kv_heads - head)});
       }
     }
   }
-  return blocks;
+  return tasks;
 }
 
 /// Tokens before the first sequence and after the last are padding.
@@ -359,13 +433,13 @@ void clear_padding(const AttentionParams& p) {
 }  // namespace
 
 void attention_cpu(const PortableParams& p, const Launch& launch) {
-  const std::vector<RowBlock> blocks = list_blocks(p, launch.device.num_units);
+  const std::vector<Task> tasks = list_tasks(p, launch.device.num_units);
   dispatch_float(p.dtype, [&](auto type) {
     using T = type_of<decltype(type)>;
     using Narrower = std::conditional_t<sizeof(T) == 2, Fp8, T>;
     if (p.cu_seqlens_q.present) clear_padding<T>(p);
-    parallel_tasks(launch, static_cast<int64_t>(blocks.size()), kGrain, [&](int64_t i) {
-      (p.is_fp8 ? attend<T, Narrower> : attend<T, T>)(p, blocks[i], launch.device.isa);
+    parallel_tasks(launch, static_cast<int64_t>(tasks.size()), kGrain, [&](int64_t i) {
+      (p.is_fp8 ? attend<T, Narrower> : attend<T, T>)(p, tasks[i], launch.device.isa);
     });
   });
 }
