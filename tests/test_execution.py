@@ -1,6 +1,7 @@
 """Every operator in CUDA graphs, on streams, behind dependent launches and under torch.compile."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing import get_context
 
 import pytest
 import torch
@@ -151,6 +152,18 @@ def test_two_threads_give_one_kernel_different_shared_memory():
 
     with ThreadPoolExecutor(2) as pool:
         assert_same_bits(list(pool.map(repeated, calls)), serial)
+
+
+def run_nvfp4_experts():
+    run("fused_moe", sample("fused_moe", CUDA, Case(90, 40, 3, 1056, 416, kind="nvfp4")))
+    return opforge.last_kernels()
+
+
+@pytest.mark.gpu
+def test_a_first_launch_whose_static_shared_memory_takes_it_past_48_kib():
+    """In a new process, since any larger launch of the kernel would have raised its limit."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        assert "gemm_fp4_sm80" in pool.submit(run_nvfp4_experts).result()
 
 
 @pytest.mark.gpu

@@ -29,8 +29,7 @@ void launch_grid(void (*kernel)(Params), const Grid& grid, const Launch& launch,
   if (grid.ctas > std::numeric_limits<int32_t>::max()) {
     throw DeviceError("the problem needs more than 2^31 thread blocks");
   }
-  check(start_kernel(kernel, grid, static_cast<cudaStream_t>(launch.stream),
-                     launch.device.dependent_launch, params),
+  check(start_kernel(kernel, grid, static_cast<cudaStream_t>(launch.stream), launch.device, params),
         "launching a kernel");
 }
 

@@ -5,6 +5,7 @@
 #include <cuda_runtime.h>
 
 #include "core/number.h"
+#include "opforge/runtime.h"
 
 // A vendor's compiler may define its macro for device code alone, so the build names the vendor
 // too.
@@ -241,27 +242,37 @@ struct Grid {
   dim3 threads;
   size_t shared_bytes = 0;
   int cluster = 1;
-  /// For a kernel whose need varies between launches: all host threads share its one limit.
-  size_t most_shared_bytes = shared_bytes;
 };
+
+#if OPFORGE_NVIDIA
+/// A kernel's dynamic shared memory is limited at first to 48 KiB less its static memory. All host
+/// threads share the limit, so it is raised once, to all that the device has.
+template <class Params>
+cudaError_t opt_in(void (*kernel)(Params), const Grid& grid, int64_t device_shared_bytes) {
+  cudaError_t status = cudaSuccess;
+  if (grid.shared_bytes > 0) {
+    cudaFuncAttributes code;
+    status = cudaFuncGetAttributes(&code, kernel);
+    if (status == cudaSuccess &&
+        static_cast<int>(grid.shared_bytes) > code.maxDynamicSharedSizeBytes) {
+      status = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                    static_cast<int>(device_shared_bytes - code.sharedSizeBytes));
+    }
+  }
+  if (status != cudaSuccess || grid.cluster <= 8) return status;
+  return cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
+}
+#endif
 
 template <class Params>
 cudaError_t start_kernel(void (*kernel)(Params), const Grid& grid, cudaStream_t stream,
-                         [[maybe_unused]] bool dependent, const Params& params) {
+                         [[maybe_unused]] const DeviceInfo& device, const Params& params) {
   const dim3 ctas(static_cast<unsigned>(grid.ctas));
 #if OPFORGE_NVIDIA
-  const auto allow = [&](bool needed, cudaFuncAttribute attribute, size_t value) {
-    return needed ? cudaFuncSetAttribute(kernel, attribute, static_cast<int>(value)) : cudaSuccess;
-  };
-  for (const cudaError_t status :
-       {allow(grid.shared_bytes > 48 * 1024, cudaFuncAttributeMaxDynamicSharedMemorySize,
-              grid.most_shared_bytes),
-        allow(grid.cluster > 8, cudaFuncAttributeNonPortableClusterSizeAllowed, 1)}) {
-    if (status != cudaSuccess) return status;
-  }
+  if (const cudaError_t status = opt_in(kernel, grid, device.shared_bytes)) return status;
   cudaLaunchAttribute attributes[2] = {};
   cudaLaunchConfig_t config{ctas, grid.threads, grid.shared_bytes, stream, attributes, 0};
-  if (dependent) {
+  if (device.dependent_launch) {
     attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
   }

@@ -54,10 +54,7 @@ bool holds_cluster(void (*kernel)(Params), const simt::Grid& grid, int index) {
   const cudaLaunchConfig_t config{dim3(ctas), grid.threads, grid.shared_bytes, nullptr, &size, 1};
   int clusters = 0;
   const bool is_answered =
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                           static_cast<int>(grid.shared_bytes)) == cudaSuccess &&
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1) ==
-          cudaSuccess &&
+      simt::opt_in(kernel, grid, gpu::describe(index).shared_bytes) == cudaSuccess &&
       cudaOccupancyMaxActiveClusters(&clusters, kernel, &config) == cudaSuccess;
   if (!is_answered) cudaGetLastError();  // A size that the card lacks may be an error, or zero.
   return known[question] = is_answered && clusters > 0;

@@ -284,9 +284,8 @@ void delta_scan_simt(const DeltaParams& p, const Launch& launch) {
   constexpr int kLongRun = 32;
   const bool is_long = p.batch.num_tokens >= int64_t{kLongRun} * p.batch.num_seqs;
   const size_t over_half = kIsNvidia ? launch.device.shared_bytes / 2 + 1024 : 0;
-  const size_t most = greatest(over_half, sizeof(Shared));
   const Grid grid{heads * ceil_div(p.value_dim, kRecurrenceColumns), 2 * kRecurrenceThreads,
-                  is_long ? most : sizeof(Shared), 1, most};
+                  is_long ? greatest(over_half, sizeof(Shared)) : sizeof(Shared)};
   dispatch_float(p.dtype, [&](auto type) {
     using T = type_of<decltype(type)>;
     launch_grid(p.replay.data ? scan_kernel<T, true> : scan_kernel<T, false>, grid, launch, p);

@@ -325,8 +325,7 @@ void gemv_4bit_sm80(const GemmParams& p, const Launch& launch) {
         constexpr Scales kScales = decltype(known)::value;
         const size_t per_warp = sizeof(float4) * 32 * plan.runs_per_block * fragments +
                                 sizeof(Stage<kScales>) * kStages;
-        Grid grid{plan.ctas, dim3(32 * plan.warps), per_warp * plan.warps};
-        grid.most_shared_bytes = launch.device.shared_bytes - kFourBitStaticBytes;
+        const Grid grid{plan.ctas, dim3(32 * plan.warps), per_warp * plan.warps};
         launch_grid(four_bit_kernel<type_of<decltype(type)>, kScales, fragments>, grid, launch,
                     params);
       });

@@ -99,9 +99,8 @@ class Fp8Sums {
   static constexpr bool kIsOrdered = true;
 
   static simt::Grid grid(int64_t ctas, int warps, int k) {
-    const auto bytes = [](int length) { return sizeof(Slot) * ceil_div(length, kFp8SumsStep); };
-    return {ctas, dim3(sm90::kWarpgroup * greatest((warps + 2) / 4, 1)), bytes(k), 1,
-            bytes(kLongestFp8Sums)};
+    return {ctas, dim3(sm90::kWarpgroup * greatest((warps + 2) / 4, 1)),
+            sizeof(Slot) * ceil_div(k, kFp8SumsStep)};
   }
 
   template <class Tile, class T>
