@@ -398,6 +398,7 @@ _ATTENTION = [
     Case(5, 6, 2, 72, 2500, q_len=50, ragged=True, window=1700, extras=True, return_lse=True),
     Case(3, 6, 2, 512, 300, q_len=20, ragged=True, window=150, extras=True, return_lse=True),
     Case(2, 8, 1, 328, 700, q_len=3, ragged=True, softcap=2.0, e4m3=True),
+    Case(3, 22, 11, 80, 100, q_len=2, ragged=True, extras=True, return_lse=True),
 ]
 
 
@@ -418,7 +419,6 @@ SPECS = [
             Case(2, 4, 2, 128, 600, q_len=200, block_size=256, e4m3=True),
             Case(6, 12, 1, 176, 700, ragged=True, e4m3=True, longest=20000),
             Case(5, 4, 2, 128, 700, ragged=True, e4m3=True, longest=12000),
-            Case(3, 22, 11, 80, 100, q_len=2, ragged=True, extras=True, return_lse=True),
             Case(2, 8, 2, 128, 600, q_len=150),
         ],
         peers=partial(_peers, _paged),
@@ -458,7 +458,6 @@ SPECS = [
         cases=[
             Case(6, 4, 2, 64, 40, q_len=12, ragged=True, extras=True, return_lse=True),
             *_ATTENTION,
-            Case(3, 22, 11, 80, 100, q_len=2, ragged=True, extras=True, return_lse=True),
             Case(2, 8, 2, 128, 600, q_len=150),
             Case(3, 3, 3, 192, 300, q_len=70, ragged=True, value_dim=128, return_lse=True),
             Case(3, 4, 2, 64, 400, q_len=9, ragged=True, value_dim=264, e4m3=True),
