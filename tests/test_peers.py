@@ -11,6 +11,7 @@ from opforge._bench.peers.installed import Installed
 from opforge._checks.samples import Samples
 from opforge._checks.spec import Case, Row
 from opforge._specs import SPECS
+from opforge._specs.attention import attention_row
 
 
 @pytest.mark.parametrize(
@@ -46,3 +47,11 @@ def test_a_peer_with_another_result_is_named_and_not_timed(monkeypatch):
     result = measure(row, torch.device("cuda", 0), torch.bfloat16, False)
     assert "relu" in result.peers_us and "abs" not in result.peers_us
     assert "its result differs" in result.peers_failed["abs"]
+
+
+@pytest.mark.gpu
+def test_a_back_end_that_cannot_run_is_named_without_warnings(recwarn):
+    row = attention_row("decode", 128, 1, 16)
+    result = measure(row, torch.device("cuda", 0), torch.float32, False)
+    assert "cuDNN" in result.peers_failed
+    assert not [warning for warning in recwarn if "kernel not used" in str(warning.message)]

@@ -1,6 +1,7 @@
 """Measures one row."""
 
 import re
+import warnings
 from dataclasses import dataclass, field
 from functools import partial
 from statistics import mean
@@ -96,8 +97,10 @@ def _check_and_time(result: Measurement, row: Row, samples: Samples, with_compil
     installed = installed_peers(row.op, first) if samples.device.type == "cuda" else {}
     for name, peer in (offered | installed).items():
         try:
-            calls = [peer(**arguments) for arguments in sets]
-            _require_same_work(row.op, sets[0], calls[0]) if name in installed else calls[0]()
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # SDPA warns of each back end that it passes over.
+                calls = [peer(**arguments) for arguments in sets]
+                _require_same_work(row.op, sets[0], calls[0]) if name in installed else calls[0]()
             peers[name] = calls
         except Exception as error:  # Not every release of a peer takes every row.
             result.peers_failed[name] = str(error).partition("\n")[0]
