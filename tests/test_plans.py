@@ -77,6 +77,30 @@ def test_multicasting_weights_changes_no_bit(op, case, hopper):
             assert_same_bits(run(op, arguments), wanted)
 
 
+@pytest.mark.parametrize(
+    ("op", "case"),
+    [
+        ("linear", Case(70, 40, 128, kind="fp8a")),
+        ("linear", Case(250, 1000, 4496, kind="fp8a", with_bias=True)),
+        ("linear", Case(900, 2003, 384, kind="fp8a")),
+        ("norm_gated_linear", Case(330, 1216, 2176, kind="fp8a")),
+    ],
+    ids=str,
+)
+def test_the_width_of_an_fp8_tile_changes_no_bit(op, case, hopper):
+    arguments = sample(op, hopper, case)
+    run(op, arguments)
+    plans = [*opforge.last_plan().split(), *opforge.other_plans()]
+
+    def results_with(width):
+        plan = next(plan for plan in plans if f"gemm_fp8_sm90/tile{width}x" in plan)
+        with opforge.override(plan=plan), stale_memory():
+            return run(op, arguments)
+
+    for width in (32, 64, 128):
+        assert_same_bits(results_with(width), results_with(256))
+
+
 @pytest.mark.parametrize("case", CASES["linear"], ids=str)
 def test_float32_results_are_the_sums_before_their_rounding(case, device):
     arguments = sample("linear", device, case)

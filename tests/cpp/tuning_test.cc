@@ -130,16 +130,30 @@ TEST(Tuning, OneWaveOfDenseTilesFillsTheCard) {
   }
 }
 
+GemmParams in_fp8(GemmParams p, int row_shift = 7) {
+  p.weight.format = Format::fp8;
+  p.weight.quantizes_activations = true;
+  p.weight.row_shift = row_shift;
+  p.weight.column_shift = 7;
+  return p;
+}
+
+TEST(Tuning, Fp8TilesAreNarrowWhereWideOnesWouldLeaveSmsIdle) {
+  const auto width = [](const GemmParams& p) {
+    return choose_hopper_tile(in_fp8(p), kH100).weight_rows;
+  };
+  EXPECT_LE(width(gemm(256, 2048, 4096)), 64);
+  EXPECT_EQ(width(gemm(8192, 2048, 4096)), 256);
+  EXPECT_GE(width(gemm(256, 1024, 2048, 2)), 128);
+}
+
 TEST(Tuning, TokensAreRoundedForBlockScalesAndManyRows) {
   if (!OPFORGE_HAS_SM90) GTEST_SKIP() << "this build has no Hopper kernels to choose from";
-  const auto rounds = [](GemmParams p, int row_shift) {
-    p.weight.format = Format::fp8;
-    p.weight.quantizes_activations = true;
-    p.weight.row_shift = row_shift;
-    p.weight.column_shift = 7;
-    return planned(p).x_scales != nullptr;
+  const auto rounds = [](const GemmParams& p, int row_shift) {
+    return planned(in_fp8(p, row_shift)).x_scales != nullptr;
   };
   EXPECT_TRUE(rounds(gemm(4096, 4096, 4096), 7));
+  EXPECT_TRUE(rounds(gemm(256, 4096, 14336), 7));
   EXPECT_FALSE(rounds(gemm(4096, 4096, 4096), 0));
   EXPECT_FALSE(rounds(gemm(16, 12288, 2048), 7));
   GemmParams gated = gemm(4096, 336, 4096, 8);

@@ -359,6 +359,7 @@ SPECS = [
         gpu_rows=[
             _quantised_row("fp8a", 1, 12288, 2048),
             _quantised_row("fp8a", 256, 2048, 4096),
+            _quantised_row("fp8a", 256, 4096, 14336),
             _quantised_row("fp8a", 8192, 12288, 2048),
             _quantised_row("fp8a", 8192, 8192, 8192),
             _quantised_row("int4", 1, 12288, 2048),

@@ -6,7 +6,7 @@ namespace opforge {
 using namespace sm90;
 
 void gemm_fp8_sm90(const GemmParams& p, const Launch& launch) {
-  dispatch_value<128, 256>(p.hopper.weight_rows, [&](auto weight_rows) {
+  dispatch_value<32, 64, 128, 256>(p.hopper.weight_rows, [&](auto weight_rows) {
     launch_gemm<Tiling<weight_rows, kFp8TileRows, Format::fp8, Operands::fp8>>(p, launch);
   });
 }

@@ -4,7 +4,7 @@
 // picks at run time. An expert is therefore padded to 8 rows, not to a whole tile. Where tiles are
 // too few for the card, a cluster does split-K and adds up through distributed shared memory.
 //
-//   Tile      64 to 256 weight rows by 16 to 256 tokens by 64 to 256 of K, as tuning.cc chooses
+//   Tile      32 to 256 weight rows by 16 to 256 tokens by 64 to 256 of K, as tuning.cc chooses
 //   Pipeline  One producer warpgroup and up to three consumers, with 4 to 12 stages. Weights come
 //             by TMA, and tokens too unless cp.async gathers them. A cluster of two multicasts
 //             either

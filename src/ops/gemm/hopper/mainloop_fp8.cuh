@@ -11,9 +11,12 @@ namespace opforge::sm90 {
 
 template <class T, class Tile>
 class Fp8Consumer {
-  static constexpr int kHalves = Tile::kWeightRows / 128, kTileK = Tile::kTileK;
+  static constexpr int kWeightRows = Tile::kWeightRows, kTileK = Tile::kTileK;
+  /// The widest tile is multiplied in two halves.
+  static constexpr int kN = least(kWeightRows, 128), kHalves = kWeightRows / kN;
+  static constexpr int kPairs = kWeightRows / 4;  ///< Of a thread's accumulators.
   static constexpr int kStageBytes = sizeof(typename Tile::Stage);
-  using Part = float[64];
+  using Part = float[kN / 2];
 
  public:
   OPFORGE_DEVICE Fp8Consumer(const HopperParams& p, typename Tile::Shared& shared, int index)
@@ -35,9 +38,13 @@ class Fp8Consumer {
       const Work work = scheduler.work();
       if (p_.bias.data) add_bias(work);
       if (p_.gated) apply_gates();
-      if (kHalves == 2 && p_.out_scales) {
-        store_quantised(work, destination.row(p_));
-      } else if (p_.out_row_bytes > 0) {
+      if constexpr (kHalves == 2) {
+        if (p_.out_scales) {
+          store_quantised(work, destination.row(p_));
+          continue;
+        }
+      }
+      if (p_.out_row_bytes > 0) {
         store(work, destination.row(p_));
       } else if (p_.has_float_out) {
         store_singly<float>(work, destination.row(p_));
@@ -70,8 +77,8 @@ class Fp8Consumer {
       const auto promote = [&](int half) {
         pin(part);
 #pragma unroll
-        for (int i = 0; i < 64; ++i)
-          acc_[64 * half + i] += part[i] * (by_token[i / 2 % 2] * by_run[2 * half + i / 4 % 2]);
+        for (int i = 0; i < kN / 2; ++i)
+          acc_[kN / 2 * half + i] += part[i] * (by_token[i / 2 % 2] * by_run[2 * half + i / 4 % 2]);
       };
       const int stage = at_.stage;
       if constexpr (kHalves == 2) {
@@ -96,13 +103,13 @@ class Fp8Consumer {
 
   /// Starts this stage's MMAs for one half of the weights.
   OPFORGE_DEVICE void start(Part& part, int half) const {
-    constexpr uint32_t kNext64Rows = 4 * kNext16Rows;
-    const uint32_t tokens = (Tile::kWeightRows / 64 + index_) * kNext64Rows;
+    const uint32_t weights = kN / 16 * half * kNext16Rows;
+    const uint32_t tokens = (kWeightRows / 16 + 4 * index_) * kNext16Rows;
     cute::warpgroup_arrive();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      wgmma_fp8<128>(part, moved(stage_, tokens + i * kNext16Columns),
-                     moved(stage_, 2 * half * kNext64Rows + i * kNext16Columns), i > 0);
+      wgmma_fp8<kN>(part, moved(stage_, tokens + i * kNext16Columns),
+                    moved(stage_, weights + i * kNext16Columns), i > 0);
     }
     cute::warpgroup_commit_batch();
   }
@@ -129,7 +136,7 @@ class Fp8Consumer {
   OPFORGE_DEVICE void apply_gates() {
     with_activation(p_.activation, [&](auto kind) {
 #pragma unroll
-      for (int i = 0; i < 32 * kHalves; ++i) {
+      for (int i = 0; i < kPairs; ++i) {
         const int gate = i / 4 * 8 + i % 4;
         acc_[i] = act_and_mul<kind, simt::Math>(acc_[gate], acc_[gate + 4]);
       }
@@ -138,7 +145,7 @@ class Fp8Consumer {
 
   OPFORGE_DEVICE void add_bias(const Work& work) {
 #pragma unroll
-    for (int i = 0; i < 32 * kHalves; ++i) {
+    for (int i = 0; i < kPairs; ++i) {
       const int column = work.column + columns_of(p_, i / 4 * 16) + lane() % 4 * 2 + i % 2;
       const float bias = simt::paired_bias<T>(p_, work.tile.group, column, 8, i / 2 % 2);
       acc_[i / 2 * 4 + i % 2] += bias;
@@ -178,17 +185,18 @@ class Fp8Consumer {
   OPFORGE_DEVICE void store(const Work& work, int destination) {
     const simt::Vector<int, 4> rows = regrouped_rows(destination);
     const int column = work.column + lane() % 8 * 8;
+    const int end = kN < 128 ? least(p_.n, work.column + p_.columns) : p_.n;
     T* top = p_.out.row<T>(work.tile.group, 0) + column;
 #pragma unroll
-    for (int first = 0; first < Tile::kWeightRows; first += 64) {
-      if (first == Tile::kWeightRows / 2 && p_.gated) break;
+    for (int first = 0; first < kWeightRows; first += 64) {
+      if (first == kWeightRows / 2 && p_.gated) break;
       regroup(
           [&](int chunk, int h) {
-            const float* s = &acc_[first / 2 + 4 * chunk + 2 * h];
+            const float* s = &acc_[first / 2 + 4 * (chunk % (kN / 8)) + 2 * h];
             return simt::convert_pair<T>(s[0], s[1]);
           },
           [&](int i, uint4 chunk) {
-            store_if(rows[i] >= 0 && column + first < p_.n, top + first, rows[i], p_.out_row_bytes,
+            store_if(rows[i] >= 0 && column + first < end, top + first, rows[i], p_.out_row_bytes,
                      chunk);
           });
     }
@@ -204,7 +212,7 @@ class Fp8Consumer {
       Out* to = reinterpret_cast<Out*>(p_.out.row<T>(work.tile.group, row)) + work.column + first;
       const int end = row < 0 ? 0 : columns;
 #pragma unroll
-      for (int i = 0; i < 32 * kHalves; ++i) {
+      for (int i = 0; i < kPairs; ++i) {
         const int column = i / 2 * 8 + i % 2;
         if (column < end) to[column] = simt::round_to<Out>(acc_[i / 2 * 4 + 2 * h + i % 2]);
       }
@@ -250,7 +258,7 @@ class Fp8Consumer {
   Cursor<Tile::kStages> at_;
   uint64_t stage_;      ///< The descriptor of its weights, which its tokens follow.
   unsigned place_ = 0;  ///< In the rows of token_scales.
-  float acc_[64 * kHalves];
+  float acc_[2 * kPairs];
 };
 
 }  // namespace opforge::sm90

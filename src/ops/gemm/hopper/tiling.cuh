@@ -66,13 +66,13 @@ struct Tiling {
   /// How many times shorter than a token's row a weight row is.
   static constexpr int kPacking = kDequantizes ? opforge::kPacking<kFormat> : 1;
   static constexpr int kTileK = kFp8 ? kAtomK : tile_k_of(kFormat, kWeightRows, kTokens);
-  static constexpr int kConsumers = kWeightRows == 256 ? 2 : kWeightRows / 64;
+  static constexpr int kConsumers = kFp8 || kWeightRows == 256 ? 2 : kWeightRows / 64;
   static constexpr int kThreads = (1 + kConsumers) * kWarpgroup;
   static constexpr int kAtoms = kTileK / kAtomK, kWeightAtoms = kDequantizes ? 1 : kAtoms;
   /// Warps that start TMA loads. One alone cannot keep up with the smallest stages.
-  static constexpr int kLoaders = kConsumers == 1 && kAtoms == 1 ? 2 : 1;
+  static constexpr int kLoaders = kWeightRows < 128 && kAtoms == 1 ? 2 : 1;
   /// MMAs side by side per consumer.
-  static constexpr int kMmas = kWeightRows / kConsumers / 64;
+  static constexpr int kMmas = ceil_div(kWeightRows, kConsumers * 64);
   static constexpr int kRound = 32 / kMmas;  ///< Tokens that the epilogue transposes at once.
   static constexpr bool kSplitsK = kWeightRows <= 128 && !kTransposed && !kFp8;
 
@@ -87,7 +87,8 @@ struct Tiling {
   static constexpr int kPipelineBytes = (kFp8 || kConsumers > 2 ? 192 : 208) * 1024;
   /// Whether a stage ends with the last token of a whole tile, so that more stages fit.
   static constexpr bool kTrims = kAtoms == 1 && kFormat == Format::plain;
-  static constexpr int kStages = kTrims ? 12 : kPipelineBytes / sizeof(Stage);  ///< At the most.
+  /// At the most.
+  static constexpr int kStages = kTrims ? 12 : least<int>(kPipelineBytes / sizeof(Stage), 8);
 
   static constexpr unsigned kScaleRing = 4 * kStages;
 
@@ -103,7 +104,7 @@ struct Tiling {
                         [kConsumers * kWarpgroup];  ///< At the end of a split-K.
     };
     alignas(1024) uint4 transposed[kConsumers][2][kRound * kMmas * 8];
-    int32_t destinations[kConsumers][round_up(kTokens, kRound)];
+    int32_t destinations[kConsumers][kFp8 ? 1 : round_up(kTokens, kRound)];
     /// A ring for each token, filled four stages at a time, and padded so that eight rows differ in
     /// their banks.
     alignas(16) float token_scales[kFp8 ? kTokens : 1][kScaleRing + 4];

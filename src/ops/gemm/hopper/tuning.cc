@@ -45,6 +45,12 @@ constexpr struct {
   int most_paired_rows = 1024, least_paired_k = 2048, least_paired_weights = 6 << 20;
 } kDense;
 
+/// For e4m3 on both sides without groups, from 80 to 2,048 rows.
+constexpr struct {
+  double stage = 320, row = 0.7, per_mma = 0.78;
+  double quantising = 4500;  ///< The launch that rounds the tokens.
+} kDenseFp8;
+
 /// Which tiles compete, and how the winner runs.
 constexpr struct {
   /// Weight rows times tokens, for an atom, in one cycle of the tensor cores.
@@ -63,6 +69,7 @@ constexpr struct {
 } kTiles;
 
 double fourth_power(double x) { return x * x * x * x; }
+double fourth_root(double x) { return std::sqrt(std::sqrt(x)); }
 
 bool is_dense(const GemmParams& p) { return !p.grouped() && p.weight.format == Format::plain; }
 
@@ -97,7 +104,10 @@ double tile_cycles(const GemmParams& p, HopperTile tile, double rows) {
   const int tile_k = is_fp8 ? 128 : tile_k_of(p.weight.format, tile.weight_rows, tile.tokens);
   const double atoms = tile_k / 64.0, multiply = multiply_cycles(tile, rows);
   double stage = 0;
-  if (is_fp8) {
+  if (is_fp8 && !p.grouped()) {
+    stage = kDenseFp8.stage + kDenseFp8.row * (tile.weight_rows + tile.rows) +
+            kDenseFp8.per_mma * multiply_cycles(tile, round_up(tile.rows, kFp8TileRows / 2));
+  } else if (is_fp8) {
     stage = kGeneral.fp8_stage + kGeneral.fp8_per_mma * multiply_cycles(tile, kFp8TileRows);
   } else if (p.weight.format != Format::plain) {
     stage = kGeneral.dequant_stage +
@@ -161,8 +171,8 @@ double dense_cost(const GemmParams& p, HopperTile tile, const DeviceInfo& device
       (kDense.row * loaded + (kDense.busy_row * loaded + kDense.awaited_row * awaited) * use) *
       (is_coarse ? kDense.coarse_stages : 1) * (gains_by_pairs ? kDense.paired_load : 1);
   const double multiply = multiply_cycles(tile, std::max(tile.rows, 16));
-  const double atom = std::sqrt(
-      std::sqrt(fourth_power(multiply) + fourth_power(load) + fourth_power(kDense.least_atom)));
+  const double atom =
+      fourth_root(fourth_power(multiply) + fourth_power(load) + fourth_power(kDense.least_atom));
   const double atoms = ceil_div(p.k, tile_k * tile.split_k) * (tile_k / 64.0);
   const double exchange = tile.split_k > 1      ? kDense.split_k + kDense.split_k_per_mma * multiply
                           : tile.shares_weights ? kDense.pairing
@@ -212,7 +222,10 @@ int narrowest_width(const GemmParams& p, HopperTile tile, const DeviceInfo& devi
 /// Smallest first, which have more stages and so should win a tie.
 template <class F>
 void for_each_shape(const GemmParams& p, F f) {
-  if (p.weight.quantizes_activations) return f({128, kFp8TileRows}), f({256, kFp8TileRows});
+  if (p.weight.quantizes_activations) {
+    for (int rows = p.grouped() ? 128 : 32; rows <= 256; rows *= 2) f({rows, kFp8TileRows});
+    return;
+  }
   if (p.weight.format != Format::plain) {
     for (const int tokens : {32, 128, 256}) {
       const int tile_k = tile_k_of(p.weight.format, 128, tokens);
@@ -297,11 +310,15 @@ HopperTile choose_hopper_tile(const GemmParams& p, const DeviceInfo& device) {
 }
 
 bool prefers_fp8_tokens(const GemmParams& p, const DeviceInfo& device) {
+  if (p.grouped()) return true;
+  if (p.num_rows <= kFp8TileRows / 2) return false;  // Not worth the launch that quantises them.
   GemmParams dequantized = p;
   dequantized.weight.quantizes_activations = false;
-  // Few rows are not worth the launch that quantises them, and these tiles have no split-K.
-  return p.grouped() ||
-         (p.num_rows > kFp8TileRows / 2 && choose_hopper_tile(dequantized, device).split_k == 1);
+  // Dequantising can only win by its split-K, which these tiles lack.
+  const HopperTile rival = choose_hopper_tile(dequantized, device);
+  return rival.split_k == 1 ||
+         fourth_root(cost(p, choose_hopper_tile(p, device), device)) + kDenseFp8.quantising <
+             fourth_root(cost(dequantized, rival, device));
 }
 
 bool can_gather(const GemmParams& p) {
