@@ -97,8 +97,9 @@ def test_the_width_of_an_fp8_tile_changes_no_bit(op, case, hopper):
         with opforge.override(plan=plan), stale_memory():
             return run(op, arguments)
 
+    wanted = results_with(256)
     for width in (32, 64, 128):
-        assert_same_bits(results_with(width), results_with(256))
+        assert_same_bits(results_with(width), wanted)
 
 
 @pytest.mark.parametrize("case", CASES["linear"], ids=str)

@@ -314,7 +314,7 @@ bool prefers_fp8_tokens(const GemmParams& p, const DeviceInfo& device) {
   if (p.num_rows <= kFp8TileRows / 2) return false;  // Not worth the launch that quantises them.
   GemmParams dequantized = p;
   dequantized.weight.quantizes_activations = false;
-  // Dequantising can only win by its split-K, which these tiles lack.
+  // Dequantising competes only where it would use split-K, which these tiles lack.
   const HopperTile rival = choose_hopper_tile(dequantized, device);
   return rival.split_k == 1 ||
          fourth_root(cost(p, choose_hopper_tile(p, device), device)) + kDenseFp8.quantising <
