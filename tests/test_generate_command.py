@@ -1,6 +1,7 @@
 """`opforge generate`, and the files that it reads."""
 
 import json
+import sys
 
 import pytest
 
@@ -200,6 +201,30 @@ def test_under_torchrun_only_the_first_rank_reads_and_prints(folder, capsys):
     assert torchrun(2, *arguments, "hi") == capsys.readouterr().out
     lines = torchrun(2, *arguments, "--prompts=-", input="one\ntwo\n").splitlines()
     assert [json.loads(line)["prompt_tokens"] for line in lines] == [20, 20]
+
+
+COUNT_GLOO_THREADS = """
+import atexit, os, pathlib, sys
+
+def count():
+    names = pathlib.Path("/proc/self/task").glob("*/comm")
+    return sum("gloo" in name.read_text() for name in names)
+
+atexit.register(lambda: os.write(1, f"{running > 0} {count()}\\n".encode()))  # It runs last.
+import opforge, torch
+from opforge._models.ranks import Ranks
+Ranks.join(torch.device("cpu"))  # As the command does, before transformers is imported.
+llm = opforge.LLM(sys.argv[1], device="cpu")
+llm.generate([{"role": "user", "content": "hi"}], max_new_tokens=2)
+running = count()
+"""
+
+
+@pytest.mark.slow
+def test_under_torchrun_gloos_threads_end_before_the_interpreter(folder):
+    """One that frees a tensor any later aborts its rank, and torchrun then kills the others."""
+    printed = torchrun(2, "--no-python", sys.executable, "-c", COUNT_GLOO_THREADS, folder)
+    assert printed.splitlines() == ["True 0"] * 2
 
 
 @pytest.mark.parametrize("is_quantised", [False, True])

@@ -1,5 +1,7 @@
 """The processes that share a model, and each one's part of it."""
 
+import atexit
+import importlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +18,24 @@ from opforge._runtime import is_batch_invariant
 T = TypeVar("T")
 
 
+def _start_group(device: torch.device) -> None:
+    # Its default arguments would keep the group alive for ever, if it were imported any later.
+    importlib.import_module("torch.distributed.nn")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        dist.init_process_group("nccl")
+    else:
+        dist.init_process_group("gloo")
+        # A thread of gloo's aborts the process if it frees a tensor while Python shuts down.
+        atexit.register(end_group)
+
+
+def end_group() -> None:
+    """NCCL first waits for the graphs that use it to go."""
+    if dist.is_available() and dist.is_initialized():
+        dist.destroy_process_group()
+
+
 @dataclass(frozen=True)
 class Ranks:
     device: torch.device
@@ -28,9 +48,7 @@ class Ranks:
         if not (dist.is_available() and dist.is_initialized()):
             if int(os.environ.get("WORLD_SIZE", "1")) == 1:
                 return Ranks(device)
-            if device.type == "cuda":
-                torch.cuda.set_device(device)
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            _start_group(device)
         return Ranks(device, dist.get_rank(), dist.get_world_size())
 
     @property

@@ -12,9 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TextIO, cast
 
-import torch.distributed as dist
-
-from opforge._models.ranks import Ranks
+from opforge._models.ranks import Ranks, end_group
 from opforge._runner.checkpoint import Checkpoint
 from opforge._runner.generation import Generation
 from opforge._runner.llm import DRAFT_TOKENS, LLM
@@ -175,7 +173,6 @@ def generate(args: argparse.Namespace) -> int:
         else:
             file = stack.enter_context(args.output.open("a")) if args.output else sys.stdout
             _write_lines(_timed(results), entries, total, file)
-    del llm, results  # NCCL waits for the graphs that use it to go.
-    if dist.is_available() and dist.is_initialized():
-        dist.destroy_process_group()
+    del llm, results  # With their graphs.
+    end_group()
     return 0
