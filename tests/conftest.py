@@ -25,6 +25,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU and a CUDA build")
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 def on_variant(name):
     device = GPU if name in _runtime.GPU_TIERS else CPU
     if name == "cpu":
