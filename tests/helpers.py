@@ -146,6 +146,11 @@ def stale_memory():
         torch.use_deterministic_algorithms(False)
 
 
+def offered_plans():
+    """Those that the last call took, and then the others that it could have."""
+    return [*opforge.last_plan().split(), *opforge.other_plans()]
+
+
 def torchrun(count, *arguments, input=None):
     """What `count` ranks on the loopback interface print."""
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"]

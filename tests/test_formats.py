@@ -32,11 +32,6 @@ COMPRESSED = "compressed-tensors"
 HYBRID = {"family": "qwen3_5_moe_text", "shared_expert_intermediate_size": 64}
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
 def repacked(method, tensors, **options):
     if method == "awq":
         return Int4Weight.from_awq(**tensors)

@@ -15,11 +15,6 @@ from opforge._models.weights import RandomWeights
 from quantised_models import E2M1, random_e2m1, random_mxfp4, random_nvfp4
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
 @pytest.mark.parametrize("k", [32, 96, 256])
 @pytest.mark.parametrize("leading", [(), (3,)])
 def test_published_fp4_packings(k, leading, device):

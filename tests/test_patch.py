@@ -23,7 +23,6 @@ PATCHED = ["llama", "qwen3", "qwen3_moe", "mixtral", "qwen3_5_text", "qwen3_5_mo
 
 @pytest.fixture(autouse=True)
 def _inference():
-    torch.manual_seed(0)
     with torch.no_grad():
         yield
 

@@ -10,7 +10,7 @@ import torch
 
 import opforge
 from conftest import CPU
-from helpers import CASES, GuardBands, assert_same_bits, cloned, sample, stale_memory
+from helpers import CASES, GuardBands, assert_same_bits, cloned, offered_plans, sample, stale_memory
 from opforge import _cli
 from opforge._bench import plans
 from opforge._checks.compare import compare
@@ -90,7 +90,7 @@ def test_multicasting_weights_changes_no_bit(op, case, hopper):
 def test_the_width_of_an_fp8_tile_changes_no_bit(op, case, hopper):
     arguments = sample(op, hopper, case)
     run(op, arguments)
-    plans = [*opforge.last_plan().split(), *opforge.other_plans()]
+    plans = offered_plans()
 
     def results_with(width):
         plan = next(plan for plan in plans if f"gemm_fp8_sm90/tile{width}x" in plan)

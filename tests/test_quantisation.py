@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import opforge
 import real_layers
-from helpers import assert_refused, assert_right, assert_same_bits, cloned, sample
+from helpers import assert_refused, assert_right, assert_same_bits, cloned, offered_plans, sample
 from opforge import Fp8Weight, Int4Weight
 from opforge._checks.compare import Expected, compare, sum_slack
 from opforge._checks.run import run
@@ -34,11 +34,6 @@ from tiny_models import (
 )
 
 CPU = torch.device("cpu")
-
-
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
 
 
 def test_quantising_is_within_half_a_step():
@@ -137,7 +132,7 @@ def test_fused_moe_with_quantised_activations_equals_its_steps(
 def test_the_norm_quantises_as_the_gemm_would(hopper, tokens, k, half):
     a = sample("norm_linear", hopper, Case(tokens, 9000, k, kind="fp8a"), half)
     opforge.norm_linear(**a)
-    plans = [*opforge.last_plan().split(), *opforge.other_plans()]
+    plans = offered_plans()
     with opforge.override(plan=next(plan for plan in plans if "gemm_fp8" in plan)):
         out, normed, _ = opforge.norm_linear(**a)
         assert opforge.last_kernels() == ["norm_simt", "gemm_fp8_sm90"]

@@ -142,7 +142,6 @@ def test_without_seeds_the_generator_decides(best):
 @pytest.mark.gpu
 @pytest.mark.parametrize("seeded", [False, True])
 def test_each_replay_of_a_graph_draws_afresh(seeded):
-    torch.manual_seed(0)
     logits, steps = torch.zeros((50, 1000), device="cuda"), torch.arange(50, device="cuda")
     streams = {"seeds": steps.clone(), "steps": steps} if seeded else {}
     graph = torch.cuda.CUDAGraph()
