@@ -166,6 +166,13 @@ def test_the_combine_keeps_its_bits_with_the_shared_expert_inside(
     assert_same_bits(*results)
 
 
+@pytest.mark.parametrize(("tokens", "fuses"), [(24, False), (100, False), (200, True), (999, True)])
+def test_an_fp8_shared_expert_joins_the_combine_with_many_tokens(hopper, tokens, fuses):
+    case = Case(tokens, 8, 2, 2048, 512, shared_width=512, kind="fp8a", shared_kind="fp8a")
+    assert_right("fused_moe", sample("fused_moe", hopper, case))
+    assert ("combine_gemm_sm90" in opforge.last_kernels()) == fuses
+
+
 def test_a_forced_tile_of_the_shared_expert_runs(hopper):
     arguments = sample("fused_moe", hopper, Case(2000, 8, 2, 1024, 64, shared_width=64))
     for plan, fuses in (("", True), ("shared_w2=gemm_sm90/tile128x128", False)):

@@ -155,10 +155,22 @@ TEST(Tuning, TokensAreRoundedForBlockScalesAndManyRows) {
   EXPECT_TRUE(rounds(gemm(4096, 4096, 4096), 7));
   EXPECT_TRUE(rounds(gemm(256, 4096, 14336), 7));
   EXPECT_FALSE(rounds(gemm(4096, 4096, 4096), 0));
-  EXPECT_FALSE(rounds(gemm(16, 12288, 2048), 7));
+  EXPECT_FALSE(rounds(gemm(8, 12288, 2048), 7));
   GemmParams gated = gemm(4096, 336, 4096, 8);
   gated.gated = true;
   EXPECT_FALSE(rounds(gated, 7));
+}
+
+TEST(Tuning, FewTokensAreRoundedForManyWeightRowsOrByTheirNorm) {
+  const auto rounds = [](GemmParams p, bool follows_norm) {
+    p.fp8_adds_no_launch = follows_norm;
+    return prefers_fp8_tokens(in_fp8(p), kH100);
+  };
+  EXPECT_TRUE(rounds(gemm(48, 5120, 17408), false));
+  EXPECT_TRUE(rounds(gemm(16, 19456, 2560), true));
+  EXPECT_FALSE(rounds(gemm(64, 2048, 4096), false));
+  EXPECT_FALSE(rounds(gemm(48, 2048, 512), false));
+  EXPECT_TRUE(rounds(gemm(48, 2048, 512), true));
 }
 
 TEST(Tuning, EveryHopperTileIsOneThatItsKernelTakes) {

@@ -40,6 +40,7 @@ void multiply(const Context& ctx, const Tensor& out, const GemmParams& whole, co
 /// Where the GEMM wants its tokens in e4m3, the norm writes those too.
 void norm_and_multiply(const Call& call, NormParams norm, GemmParams p, const Tensor& normed) {
   p.x = Matrices(normed);
+  p.fp8_adds_no_launch = true;
   call.run([&](Arena& arena) {
     GemmPlan plan(p, call.device(), arena);
     if (const auto quantize = plan.hand_over_quantising())

@@ -34,6 +34,8 @@ struct GemmParams : Tiles {
   bool transposed = false;
   /// Or else an operand in their place, which is never promised constant.
   bool has_weights = true;
+  /// Another kernel would quantise the tokens on its way, or take in the GEMM of e4m3 ones.
+  bool fp8_adds_no_launch = false;
 
   /// The weights have 2n rows, and out is act_and_mul of their results.
   bool gated = false;

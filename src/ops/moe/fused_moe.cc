@@ -89,6 +89,14 @@ FirstExperts plan_first_experts(const GemmParams& up, const DeviceInfo& device) 
 constexpr Kernel<CombineGemmParams> kCombineGemmKernel{"combine_gemm_sm90",
                                                        OPFORGE_SM90(combine_gemm_sm90)};
 
+/// Of a shared expert's w2.
+bool prefers_fused_combine(const GemmParams& p, const DeviceInfo& device) {
+  const int64_t tiles =
+      int64_t{ceil_div(p.num_rows, kCombineGemmTile)} * ceil_div(p.n, kCombineGemmTile);
+  return tiles * kTuning.sms_per_combining_tile >= device.num_units &&
+         p.k <= kTuning.widest_combining;
+}
+
 /// Sort the slots; multiply by w13, gathering rows and applying the activation; multiply by w2,
 /// scattering rows back to slot order; add up each token's rows.
 class SortedPipeline {
@@ -134,8 +142,11 @@ class SortedPipeline {
     if (const auto& shared = layer.options.shared) {
       const Tensor inner = arena.take_tensor(dtype, {layer.num_tokens(), layer.shared_width()});
       shared_y_ = arena.take_tensor(dtype, shape_of(layer.out));
-      add_gemms(Choice::shared_w13, gated_gemm(inner, layer.x, shared->w13), Choice::shared_w2,
-                gemm_params(*shared_y_, inner, shared->w2));
+      GemmParams shared_up = gated_gemm(inner, layer.x, shared->w13);
+      GemmParams shared_down = gemm_params(*shared_y_, inner, shared->w2);
+      shared_up.fp8_adds_no_launch = gemms_[0].params().weight.quantizes_activations;
+      shared_down.fp8_adds_no_launch = prefers_fused_combine(shared_down, device);
+      add_gemms(Choice::shared_w13, shared_up, Choice::shared_w2, shared_down);
       gemms_[2].share_tokens_of(gemms_[0]);
       fuses_combine_ = device.tier == Tier::sm90 && fuses_combine(device);
     }
@@ -159,10 +170,7 @@ class SortedPipeline {
     const GemmParams& p = gemms_.back().params();
     const bool can_run =
         gemms_.back().is_plain_wgmma() && p.n % 8 == 0 && vector_of(layer_.out) >= 8;
-    const int64_t tiles =
-        int64_t{ceil_div(p.num_rows, kCombineGemmTile)} * ceil_div(p.n, kCombineGemmTile);
-    const bool pays = tiles * kTuning.sms_per_combining_tile >= device.num_units &&
-                      p.k <= kTuning.widest_combining && !is_forced(Choice::shared_w2);
+    const bool pays = prefers_fused_combine(p, device) && !is_forced(Choice::shared_w2);
     return takes_shortcut(Choice::combine, {"fused", can_run, pays, true}, "unfused");
   }
 

@@ -23,7 +23,7 @@ class Fp8Weight:
         scale: float32 or bfloat16 [..., ceil(N / 128), ceil(K / 128)], which is a checkpoint's
             `weight_scale_inv`. It may also have N rows, one for each row of `data`.
         quantize_activations: Permits passing the activations through `quantize_fp8` where that is
-            faster, which is with many tokens on Hopper.
+            faster, which on Hopper can be with nine tokens or more.
     """
 
     data: Tensor

@@ -45,10 +45,11 @@ constexpr struct {
   int most_paired_rows = 1024, least_paired_k = 2048, least_paired_weights = 6 << 20;
 } kDense;
 
-/// For e4m3 on both sides without groups, from 80 to 2,048 rows.
+/// For e4m3 on both sides without groups, from 16 to 2,048 rows.
 constexpr struct {
   double stage = 320, row = 0.7, per_mma = 0.78;
-  double quantising = 4500;  ///< The launch that rounds the tokens.
+  double quantising = 750, quantising_launch = 3250;
+  double dequantising_share = 0.9;  ///< Of kGeneral's time, which is high without groups.
 } kDenseFp8;
 
 /// Which tiles compete, and how the winner runs.
@@ -311,14 +312,14 @@ HopperTile choose_hopper_tile(const GemmParams& p, const DeviceInfo& device) {
 
 bool prefers_fp8_tokens(const GemmParams& p, const DeviceInfo& device) {
   if (p.grouped()) return true;
-  if (p.num_rows <= kFp8TileRows / 2) return false;  // Not worth the launch that quantises them.
-  GemmParams dequantized = p;
-  dequantized.weight.quantizes_activations = false;
-  // Dequantising competes only where it would use split-K, which these tiles lack.
-  const HopperTile rival = choose_hopper_tile(dequantized, device);
-  return rival.split_k == 1 ||
-         fourth_root(cost(p, choose_hopper_tile(p, device), device)) + kDenseFp8.quantising <
-             fourth_root(cost(dequantized, rival, device));
+  const auto cycles = [&](bool quantizes) {
+    GemmParams way = p;
+    way.weight.quantizes_activations = quantizes;
+    return fourth_root(cost(way, choose_hopper_tile(way, device), device));
+  };
+  const double launch = p.fp8_adds_no_launch ? 0 : kDenseFp8.quantising_launch;
+  return cycles(true) + kDenseFp8.quantising + launch <
+         cycles(false) * kDenseFp8.dequantising_share;
 }
 
 bool can_gather(const GemmParams& p) {
