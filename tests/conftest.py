@@ -26,7 +26,7 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def _seeded():
     torch.manual_seed(0)
 
 

@@ -156,6 +156,7 @@ TEST(Tuning, TokensAreRoundedForBlockScalesAndManyRows) {
   EXPECT_TRUE(rounds(gemm(256, 4096, 14336), 7));
   EXPECT_FALSE(rounds(gemm(4096, 4096, 4096), 0));
   EXPECT_FALSE(rounds(gemm(8, 12288, 2048), 7));
+  EXPECT_FALSE(rounds(gemm(16, 12288, 2048), 7));
   GemmParams gated = gemm(4096, 336, 4096, 8);
   gated.gated = true;
   EXPECT_FALSE(rounds(gated, 7));
